@@ -1,0 +1,78 @@
+"""The first half of Phase II: train the predictor behind the tests, and run the fast search."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from cmbrl.blanket.entropy import EntropyTest
+from cmbrl.blanket.evidence import Evidence
+from cmbrl.blanket.heldout import HeldOutTest
+from cmbrl.blanket.search import Map, fast_search
+from cmbrl.data.rows import Rows
+from cmbrl.nn.crossfit import Curve, Folds
+from cmbrl.nn.mlp import MLP
+from cmbrl.runtime import torch_stream
+from cmbrl.storage import read_record, write_record
+
+FOLDS = 4
+TESTS: dict[str, type[HeldOutTest] | type[EntropyTest]] = {
+    "heldout": HeldOutTest,
+    "entropy": EntropyTest,
+}
+
+
+@dataclass(frozen=True)
+class Screening:
+    test: str
+    max_rows: int
+    network: MLP | None
+    """None if there is nothing to test."""
+    evidence: list[Evidence]
+    curve: Curve
+
+    def restore_test(
+        self, latents: Rows, seed: int, device: torch.device
+    ) -> HeldOutTest | EntropyTest | None:
+        """The very test that gave the evidence, for the rest of the search."""
+        if self.network is None:
+            return None
+        rows, folds = _tested_rows(latents, self.max_rows, seed, device)
+        return TESTS[self.test](self.network.to(device), rows, folds, seed)
+
+    def save(self, folder: Path) -> None:
+        fields = {"test": self.test, "max_rows": self.max_rows, "curve": self.curve}
+        evidence = [asdict(item) for item in self.evidence]
+        tensors = None if self.network is None else self.network.state_dict()
+        write_record(folder, "screening", {**fields, "evidence": evidence}, tensors)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        fields, tensors = read_record(folder, "screening")
+        fields["evidence"] = [Evidence(**item) for item in fields["evidence"]]
+        return cls(network=MLP.from_state(tensors) if tensors else None, **fields)
+
+
+def screen_latents(
+    latents: Rows,
+    *,
+    test: str,
+    max_rows: int,
+    max_steps: int,
+    seed: int,
+    device: torch.device,
+    map_: Map = map,
+) -> Screening:
+    count = latents.x.shape[1]
+    if test == "none" or count == 0:
+        return Screening(test, max_rows, None, [], [])
+    rows, folds = _tested_rows(latents, max_rows, seed, device)
+    network, curve = TESTS[test].train(rows, folds, max_steps, seed)
+    evidence = fast_search(TESTS[test](network, rows, folds, seed), count, map_)
+    return Screening(test, max_rows, network, evidence, curve)
+
+
+def _tested_rows(latents: Rows, limit: int, seed: int, device: torch.device) -> tuple[Rows, Folds]:
+    rows = latents.sample(limit, torch_stream(seed, "tested rows")).to(device)
+    return rows, Folds(rows.group, FOLDS, seed)

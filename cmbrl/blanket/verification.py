@@ -1,0 +1,87 @@
+"""The second half of Phase II: verify the fast search's answer, and record every test."""
+
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import pandas as pd
+import torch
+
+from cmbrl.blanket.evidence import FalseDiscoveryRate, Threshold
+from cmbrl.blanket.heldout import HeldOutTest
+from cmbrl.blanket.screening import Screening
+from cmbrl.blanket.search import Decision, verify
+from cmbrl.data.rows import Rows
+from cmbrl.storage import read_record, write_record
+
+LENIENT_LEVELS = (0.25, 0.75)
+LENIENT_BELOW_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Blanket:
+    members: list[int]
+    latents: int
+    """How many latents the members were chosen from."""
+    level: float | None
+    """The level of the search that gave the members. None if nothing was tested."""
+    converged: bool
+    decisions: list[Decision]
+    """Every test, those of the other levels that were tried included."""
+
+    def tests_table(self) -> pd.DataFrame:
+        columns = [field.name for field in fields(Decision)]
+        return pd.DataFrame([vars(decision) for decision in self.decisions], columns=columns)
+
+    def save(self, folder: Path) -> None:
+        # A conditioning set as a hexadecimal bit mask keeps N tests on N latents from filling
+        # N^2 lines.
+        decisions = [
+            {**vars(decision), "given": format(sum(1 << i for i in decision.given), "x")}
+            for decision in self.decisions
+        ]
+        write_record(folder, "blanket", {**vars(self), "decisions": decisions})
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        stored, _ = read_record(folder, "blanket")
+        for decision in stored["decisions"]:
+            mask = int(decision["given"], 16)
+            decision["given"] = [i for i in range(mask.bit_length()) if mask >> i & 1]
+        stored["decisions"] = [Decision(**decision) for decision in stored["decisions"]]
+        return cls(**stored)
+
+
+def verify_blanket(
+    latents: Rows,
+    screening: Screening,
+    *,
+    level: float,
+    lenient: bool,
+    threshold: float,
+    max_rounds: int,
+    seed: int,
+    device: torch.device,
+) -> Blanket:
+    """For prediction a missed member costs more than an extra one. So with `lenient` and few rows,
+    the search also runs at higher levels, and the lowest held-out loss picks the blanket."""
+    count = latents.x.shape[1]
+    test = screening.restore_test(latents, seed, device)
+    if test is None:
+        return Blanket(list(range(count)), count, None, True, [])
+    cached = cache(test)
+    if not isinstance(test, HeldOutTest):
+        only = verify(cached, Threshold(threshold), screening.evidence, max_rounds)
+        return Blanket(only.members, count, threshold, only.converged, only.decisions)
+
+    levels = [level]
+    if lenient and len(latents) < LENIENT_BELOW_ROWS:
+        levels += [higher for higher in LENIENT_LEVELS if higher > level]
+    searches = {
+        tried: verify(cached, FalseDiscoveryRate(tried, count), screening.evidence, max_rounds)
+        for tried in levels
+    }
+    best = min(levels, key=lambda tried: test.held_out_loss(frozenset(searches[tried].members)))
+    decisions = [decision for search in searches.values() for decision in search.decisions]
+    return Blanket(searches[best].members, count, best, searches[best].converged, decisions)

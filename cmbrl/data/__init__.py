@@ -1,0 +1,1 @@
+"""From a user's data or a benchmark to the rows that the phases learn from."""

@@ -1,0 +1,50 @@
+"""Features on disk, keyed by an image's bytes and a backbone's fingerprint."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from platformdirs import user_cache_path
+from torch import Tensor
+
+from cmbrl.errors import InputError
+
+LOCK_WAIT_SECONDS = 600
+
+
+class FeatureCache:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.database = database
+        database.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")
+
+    def get(self, image: bytes) -> Tensor | None:
+        query = "SELECT value FROM features WHERE image = ?"
+        found = self.database.execute(query, (image,)).fetchone()
+        return None if found is None else torch.tensor(np.frombuffer(found[0], np.float32))
+
+    def put(self, features: Mapping[bytes, Tensor]) -> None:
+        """One transaction, so an interrupted extraction keeps every finished batch."""
+        rows = [(image, value.numpy().tobytes()) for image, value in features.items()]
+        with self.database:
+            self.database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", rows)
+
+
+@contextmanager
+def open_cache(fingerprint: str | None) -> Iterator[FeatureCache]:
+    """Without a fingerprint, a cache that is gone after the block."""
+    folder = Path(os.environ.get("CMBRL_CACHE") or user_cache_path("cmbrl"))
+    path = folder / f"features-{fingerprint}.sqlite" if fingerprint else ""
+    try:
+        if fingerprint:
+            folder.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(path, timeout=LOCK_WAIT_SECONDS)) as database:
+            yield FeatureCache(database)
+    except (sqlite3.DatabaseError, PermissionError, NotADirectoryError) as error:
+        raise InputError(
+            f"Cannot use the feature cache {path} ({error}). "
+            "Delete it, or set CMBRL_CACHE to another folder."
+        ) from None

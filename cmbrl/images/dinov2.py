@@ -1,0 +1,58 @@
+"""DINOv2 as Hugging Face publishes it, renamed for timm, which then builds every backbone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+SIDE = 224
+_LAYERS = {
+    "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.": "",
+    "encoder.layer": "blocks",
+    "attention.output.dense": "attn.proj",
+    "layer_scale1.lambda1": "ls1.gamma",
+    "layer_scale2.lambda1": "ls2.gamma",
+    "weights_in": "fc1",
+    "weights_out": "fc2",
+    "layernorm": "norm",
+}
+
+
+def dinov2_as_timm(
+    config: dict[str, Any], weights: dict[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and weights of the same network, whose features are its class token."""
+    renamed = {}
+    for key, value in weights.items():
+        name = key.removeprefix("dinov2.")
+        for theirs, ours in _LAYERS.items():
+            name = name.replace(theirs, ours)
+        if "attention.query" in key:
+            parts = [weights[key.replace("query", part)] for part in ("query", "key", "value")]
+            renamed[name.replace("attention.attention.query", "attn.qkv")] = torch.cat(parts)
+        else:
+            renamed[name] = value
+    patch = config["patch_size"]
+    renamed["pos_embed"] = _resize(renamed["pos_embed"], config["image_size"] // patch, SIDE // patch)
+    timm_config = {
+        "architecture": f"vit_{'giant' if config['use_swiglu_ffn'] else 'small'}_patch14_dinov2",
+        "model_args": {
+            "img_size": SIDE,
+            "patch_size": patch,
+            "embed_dim": config["hidden_size"],
+            "depth": config["num_hidden_layers"],
+            "num_heads": config["num_attention_heads"],
+        },
+        "pretrained_cfg": {"input_size": [3, SIDE, SIDE]},
+    }
+    return timm_config, renamed
+
+
+def _resize(positions: Tensor, old: int, new: int) -> Tensor:
+    """Interpolate the patches' position embeddings, which follow the class token's."""
+    grid = positions[:, 1:].mT.unflatten(-1, (old, old))
+    resized = interpolate(grid, (new, new), mode="bicubic").flatten(-2).mT
+    return torch.cat([positions[:, :1], resized], 1)

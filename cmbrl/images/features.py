@@ -1,0 +1,89 @@
+"""Stream image files through a backbone. Memory holds the features and two batches of images."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from cmbrl.images.backbone import Backbone
+from cmbrl.images.cache import FeatureCache
+from cmbrl.images.decode import Size, UnreadableImage, decode, file_bytes
+from cmbrl.progress import progress
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+BATCH_IMAGES = {"cpu": 16, "cuda": 128}
+
+
+class Features(NamedTuple):
+    values: Tensor
+    """A row per file. That of an unreadable one is zero."""
+    problems: dict[int, str]
+    """Why each unreadable row is so."""
+
+
+def in_background(work: Callable[[T], R], batches: Iterable[Sequence[T]]) -> Iterator[list[R]]:
+    """Map `work` over each batch in threads, one batch ahead of the consumer."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        ahead = None
+        for batch in batches:
+            current, ahead = ahead, pool.map(work, batch)
+            if current is not None:
+                yield list(current)
+        if ahead is not None:
+            yield list(ahead)
+
+
+def _decoded(
+    paths: Sequence[str], rows: Sequence[int], size: Size, batch: int, problems: dict[int, str]
+) -> Iterator[tuple[list[int], Tensor]]:
+    """Batches of readable images, with their row numbers. The other rows go into `problems`."""
+
+    def attempt(row: int) -> tuple[int, Tensor | None]:
+        try:
+            return row, decode(file_bytes(paths[row]), size)
+        except UnreadableImage as error:
+            problems[row] = str(error)
+            return row, None
+
+    batches = [rows[start : start + batch] for start in range(0, len(rows), batch)]
+    for attempts in in_background(attempt, progress(batches, "Reading images", "batch")):
+        images = {row: image for row, image in attempts if image is not None}
+        if images:
+            yield list(images), torch.stack(list(images.values()))
+
+
+def raw_pixels(paths: Sequence[str], size: Size) -> Features:
+    found = Features(torch.zeros(len(paths), 3 * size[0] * size[1]), {})
+    for rows, images in _decoded(paths, range(len(paths)), size, 256, found.problems):
+        found.values[rows] = images.flatten(1)
+    return found
+
+
+@torch.no_grad()
+def extract(
+    paths: Sequence[str], backbone: Backbone, cache: FeatureCache, device: torch.device
+) -> Features:
+    backbone.to(device)
+    width = backbone(torch.zeros(1, 3, *backbone.size, device=device)).shape[1]
+    found = Features(torch.zeros(len(paths), width), {})
+    missing: dict[int, bytes] = {}
+    for row, path in enumerate(progress(paths, "Looking up features", "image")):
+        try:
+            key = hashlib.sha256(file_bytes(path)).digest()
+        except UnreadableImage as error:
+            found.problems[row] = str(error)
+            continue
+        if (cached := cache.get(key)) is None:
+            missing[row] = key
+        else:
+            found.values[row] = cached
+    batch = BATCH_IMAGES[device.type]
+    for rows, images in _decoded(paths, list(missing), backbone.size, batch, found.problems):
+        found.values[rows] = backbone(images.to(device)).cpu()
+        cache.put({missing[row]: found.values[row] for row in rows})
+    return found

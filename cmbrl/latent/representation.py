@@ -1,0 +1,88 @@
+"""The result of Phase I: a map from inputs to the latents that the later phases use."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from cmbrl.data.rows import Rows
+from cmbrl.latent.inference import optimize_latents
+from cmbrl.latent.vae import VAE, Architecture, context_of
+from cmbrl.nn.crossfit import CHUNK_ROWS, Curve
+from cmbrl.params.schema import InferenceParams
+from cmbrl.progress import progress
+from cmbrl.storage import read_record, under_prefix, with_prefix, write_record
+
+
+@dataclass(frozen=True)
+class Representation:
+    vae: VAE | None
+    """None for the identity encoder, whose latents are the input's columns."""
+    active: Tensor
+    """The VAE's latents that carry information. Later phases number these from 0."""
+    centre: Tensor
+    scale: float
+    """One factor for all latents: whitening each would blow up the faint ones."""
+    curve: Curve
+
+    @classmethod
+    def identity(cls, columns: int) -> Self:
+        return cls(None, torch.arange(columns), torch.zeros(columns), 1.0, [])
+
+    @property
+    def encoder(self) -> str:
+        if self.vae is None:
+            return "identity"
+        return "xyu" if self.vae.architecture.encoder_sees_context else "x"
+
+    def training_latents(self, rows: Rows, device: torch.device) -> Rows:
+        """The means of q for training rows, whose y and u the paper's encoder may see."""
+        if self.vae is None:
+            return rows
+        means, _ = posterior(self.vae.to(device), rows, device)
+        return rows.with_x(self._standardise(means))
+
+    def infer(
+        self, x: Tensor, blanket: list[int], params: InferenceParams, device: torch.device
+    ) -> Tensor:
+        """The blanket's latents for new inputs."""
+        if self.vae is None:
+            return x[:, blanket]
+        vae, members = self.vae.to(device), self.active[blanket].to(device)
+        chunks = x.split(CHUNK_ROWS)
+        if params.mode == "optimize":
+            shown = progress(chunks, "Eq. 7", "batch")
+            z = [optimize_latents(vae, chunk.to(device), members, params).cpu() for chunk in shown]
+        else:
+            z = [vae.encode(chunk.to(device))[0].cpu() for chunk in chunks]
+        return self._standardise(torch.cat(z))[:, blanket]
+
+    def _standardise(self, z: Tensor) -> Tensor:
+        return (z[:, self.active] - self.centre) / self.scale
+
+    def save(self, folder: Path) -> None:
+        tensors = {"active": self.active, "centre": self.centre}
+        fields = {"architecture": None, "scale": self.scale, "curve": self.curve}
+        if self.vae is not None:
+            fields["architecture"] = asdict(self.vae.architecture)  # type: ignore[assignment]
+            tensors |= with_prefix("vae", self.vae.state_dict())
+        write_record(folder, "representation", fields, tensors)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        fields, tensors = read_record(folder, "representation")
+        vae = None
+        if architecture := fields.pop("architecture"):
+            vae = VAE(Architecture(**architecture), torch.Generator()).requires_grad_(False)
+            vae.load_state_dict(under_prefix("vae", tensors))
+        return cls(vae, tensors["active"], tensors["centre"], **fields)
+
+
+def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The means and log-variances of q, on the CPU."""
+    chunks = zip(rows.x.split(CHUNK_ROWS), context_of(rows).split(CHUNK_ROWS), strict=True)
+    parts = [torch.stack(vae.encode(x.to(device), given.to(device))).cpu() for x, given in chunks]
+    means, log_variances = torch.cat(parts, 1)
+    return means, log_variances

@@ -1,0 +1,1 @@
+"""The networks, likelihoods and training loop that the phases share."""

@@ -1,0 +1,114 @@
+"""Cross-fitting: member k of an ensemble trains on every fold but k, and is scored on fold k."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from cmbrl.errors import TrainingError
+from cmbrl.nn.mlp import MLP
+from cmbrl.progress import progress
+from cmbrl.runtime import torch_stream
+
+Net = TypeVar("Net", bound=nn.Module)
+Curve = list[dict[str, float]]
+
+CHUNK_ROWS = 4096
+SCORED_ROWS_PER_FOLD = 4096
+PATIENCE_STEPS = 300
+AVERAGING_RATE = 8
+
+
+@dataclass(frozen=True)
+class Schedule:
+    label: str
+    """Names the network in progress bars and errors, and picks its random stream."""
+    max_steps: int
+    batch_size: int = 128
+    learning_rate: float = 3e-3
+    weight_decay: float = 0.1
+
+
+class Folds:
+    """A partition of the rows that keeps each group in one fold."""
+
+    def __init__(self, groups: Tensor, count: int, seed: int) -> None:
+        distinct, group_of_row = groups.cpu().unique(return_inverse=True)
+        self.count = min(count, len(distinct))
+        shuffled = torch.randperm(len(distinct), generator=torch_stream(seed, "folds"))
+        fold = (shuffled % self.count)[group_of_row]
+        # Shuffled, so that the first rows of a fold are a fair sample of it.
+        order = torch.randperm(len(fold), generator=torch_stream(seed, "order"))
+        self.held_out = [order[fold[order] == k].to(groups.device) for k in range(self.count)]
+        self.training = [order[fold[order] != k].to(groups.device) for k in range(self.count)]
+
+
+def crossfit(
+    network: Net,
+    row_loss: Callable[[Net, Tensor, torch.Generator], Tensor],
+    folds: Folds,
+    schedule: Schedule,
+    seed: int,
+) -> tuple[Net, Curve]:
+    """Train an ensemble, and return it as it was at the lowest held-out loss.
+
+    `row_loss` takes row numbers of shape (members, batch) and returns a loss for each. What is
+    scored and returned is a running average of the recent weights. That does the work of a
+    decaying learning rate, which would need the number of steps in advance.
+    """
+    device = folds.training[0].device
+    stream = torch_stream(seed, schedule.label, device=device)
+    pool = pad_sequence(folds.training, batch_first=True)
+    pool_sizes = torch.tensor([[len(rows)] for rows in folds.training], device=device)
+    held_out = [rows[:SCORED_ROWS_PER_FOLD] for rows in folds.held_out]
+    scored = pad_sequence(held_out, batch_first=True, padding_value=-1)
+    batch = (folds.count, min(schedule.batch_size, pool.shape[1]))
+
+    average = copy.deepcopy(network.to(device)).requires_grad_(False)
+    weights, averaged = list(network.parameters()), list(average.parameters())
+    optimizer = torch.optim.AdamW(
+        weights, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
+    )
+    curve: Curve = []
+    best, best_loss, best_step, next_score = average, math.inf, 0, 1
+    for step in progress(range(1, schedule.max_steps + 1), schedule.label):
+        draws = torch.randint(2**62, batch, generator=stream, device=device)
+        optimizer.zero_grad()
+        row_loss(network, pool.gather(1, draws % pool_sizes), stream).mean().backward()
+        optimizer.step()
+        with torch.no_grad():
+            for kept, weight in zip(averaged, weights, strict=True):
+                kept.lerp_(weight, AVERAGING_RATE / (step + AVERAGING_RATE - 1))
+        if step < min(next_score, schedule.max_steps):
+            continue
+        next_score = math.ceil(step * 1.25) + 2
+        losses = row_loss(average, scored, torch_stream(seed, "scoring", device=device))
+        loss = losses[scored >= 0].mean().item()
+        if not math.isfinite(loss):
+            raise TrainingError(
+                f"The loss of the {schedule.label} became NaN or infinite by step {step}. "
+                f"Its learning_rate is {schedule.learning_rate:g}; try a lower one."
+            )
+        curve.append({"step": step, "held_out_loss": loss})
+        if loss < best_loss:
+            best, best_loss, best_step = copy.deepcopy(average), loss, step
+        elif step > 1.5 * best_step + PATIENCE_STEPS:
+            break
+    return best, curve
+
+
+def out_of_fold(network: MLP, inputs: Callable[[Tensor], Tensor], folds: Folds) -> Tensor:
+    """Each row's output from the member that never saw it. `inputs` maps row numbers to rows."""
+    outputs = torch.cat(
+        [
+            network(inputs(chunk), member)
+            for member, rows in enumerate(folds.held_out)
+            for chunk in rows.split(CHUNK_ROWS)
+        ]
+    )
+    return torch.empty_like(outputs).index_copy_(0, torch.cat(folds.held_out), outputs)

@@ -1,0 +1,56 @@
+"""A multilayer perceptron, alone or as an ensemble that trains in one batched product."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import relu
+
+
+class MLP(nn.Module):
+    """Dense layers with ReLU between them, drawn from `generator` and not the global seed.
+
+    With `members`, each weight has a leading axis of that length, and the network maps
+    (members, rows, inputs) to (members, rows, outputs). `zero_output` starts it at f(x) = 0.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        generator: torch.Generator,
+        *,
+        members: int | None = None,
+        zero_output: bool = False,
+    ) -> None:
+        super().__init__()
+        lead = () if members is None else (members,)
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for layer, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
+            bound = 0.0 if zero_output and layer == len(sizes) else max(inputs, 1) ** -0.5
+            for store, rows in ((self.weights, inputs), (self.biases, 1)):
+                draw = torch.empty(*lead, rows, outputs)
+                store.append(draw.uniform_(-bound, bound, generator=generator))
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Tensor]) -> Self:
+        """Rebuild a network from its `state_dict`, whose shapes say all about it."""
+        network = cls([], torch.Generator())
+        for layer in range(len(state) // 2):
+            network.weights.append(state[f"weights.{layer}"])
+            network.biases.append(state[f"biases.{layer}"])
+        return network.requires_grad_(False)
+
+    @property
+    def members(self) -> int:
+        return len(self.weights[0])
+
+    def forward(self, x: Tensor, member: int | None = None) -> Tensor:
+        """With `member`, that member of an ensemble maps (rows, inputs) alone."""
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            if member is not None:
+                weight, bias = weight[member], bias[member]
+            affine = torch.addmm if weight.ndim == 2 else torch.baddbmm
+            x = affine(bias, relu(x, inplace=True) if layer else x, weight)
+        return x

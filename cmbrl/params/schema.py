@@ -1,0 +1,98 @@
+"""The parameters with their defaults, bounds and one line of help. `params.yaml` mirrors them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Auto = Literal["auto"]
+Method = Literal["cmbrl", "cmbrl-paper", "erm"]
+PriorName = Literal["standard", "factorized", "nonfactorized", "shared"]
+
+
+def _param(default: Any, text: str, **bounds: float) -> Any:
+    """Bounds are any of `above`, `at_least`, `below` and `at_most`."""
+    return field(default=default, metadata={"help": text, "bounds": bounds})
+
+
+@dataclass(frozen=True)
+class DataParams:
+    """What to learn from"""
+
+    source: str = _param("cmnist", "cmnist, or an .npz with x, y and domain")
+    test_domain: str | None = _param(None, "the unseen domain; null: a benchmark's own, or none")
+    task: Auto | Literal["classification", "regression"] = _param("auto", "auto reads the labels")
+    rows: int = _param(50_000, "training rows that a benchmark draws", at_least=100, at_most=10**6)
+    validation: float = _param(
+        0.2, "share of the training rows held out, up to 5,000 rows", at_least=0, at_most=0.5
+    )
+
+
+@dataclass(frozen=True)
+class LatentParams:
+    """Phase I: the identifiable VAE"""
+
+    encoder: Auto | Literal["x", "xyu", "identity"] = _param(
+        "auto", "q(z|x), q(z|x,y,u), or the columns themselves"
+    )
+    prior: PriorName = _param("nonfactorized", "the family of p(z|y,u)")
+    size: int | Auto = _param("auto", "latents, before inactive ones go", at_least=1, at_most=1024)
+    noise: float | Auto = _param("auto", "the decoder's sigma, for inputs of variance 1", above=0)
+    hidden: int = _param(256, "width of the encoder and decoder", at_least=1, at_most=8192)
+    steps: int | Auto = _param("auto", "optimiser steps", at_least=1)
+    batch_size: int = _param(128, "rows per step", at_least=1, at_most=65_536)
+    learning_rate: float = _param(0.003, "peak rate of the encoder and decoder", above=0)
+    prior_learning_rate: float = _param(0.001, "peak rate of the prior", above=0)
+
+
+@dataclass(frozen=True)
+class BlanketParams:
+    """Phase II: the Markov blanket"""
+
+    test: Auto | Literal["heldout", "entropy", "none"] = _param(
+        "auto", "entropy is Eq. 3 to 5; none keeps every latent"
+    )
+    level: float = _param(0.05, "heldout: the false discovery rate", above=0, below=1)
+    lenient: bool = _param(True, "heldout: on small data, held-out loss may raise the level")
+    threshold: float = _param(0.003, "entropy: the paper's alpha, in nats", above=0)
+    max_rounds: int = _param(5, "backward and forward rounds of Algorithm 1", at_least=1)
+    max_rows: int = _param(20_000, "rows that the tests use", at_least=10)
+    max_steps: int = _param(2_000, "steps of the predictor behind the tests", at_least=1)
+
+
+@dataclass(frozen=True)
+class PredictorParams:
+    """Phase III: the predictor"""
+
+    correction: Auto | bool = _param("auto", "correct a predictor that fails the invariance check")
+    check_level: float = _param(0.001, "significance level of that check", above=0, below=1)
+    hidden: int = _param(256, "width of the two hidden layers", at_least=1, at_most=8192)
+    folds: int = _param(4, "cross-fitted predictors that are averaged", at_least=2, at_most=20)
+    max_steps: int = _param(5_000, "held-out loss stops training sooner", at_least=1)
+    batch_size: int = _param(128, "rows per step", at_least=1, at_most=65_536)
+    learning_rate: float = _param(0.003, "AdamW's rate", above=0)
+    weight_decay: float = _param(0.1, "AdamW's decay", at_least=0)
+
+
+@dataclass(frozen=True)
+class InferenceParams:
+    """The latents of a new input"""
+
+    mode: Auto | Literal["encoder", "optimize"] = _param("auto", "one encoder pass, or Eq. 7")
+    steps: int = _param(100, "Eq. 7: optimiser steps", at_least=1)
+    learning_rate: float = _param(0.1, "Eq. 7: Adam's first rate", above=0)
+    blanket_penalty: float = _param(0.5, "Eq. 7: lambda 1", at_least=0)
+    spurious_penalty: float = _param(0.5, "Eq. 7: lambda 2", at_least=0)
+
+
+@dataclass(frozen=True)
+class Params:
+    method: Method = _param("cmbrl", "sets each switch below that is left at auto")
+    seed: int = _param(0, "seeds the data and every phase", at_least=0)
+    device: Auto | Literal["cpu", "cuda"] = _param("auto", "auto takes CUDA when there is one")
+    workers: int = _param(
+        2, "per-latent tests at a time; changes no result", at_least=1, at_most=256
+    )
+    data: DataParams = field(default_factory=DataParams)
+    latent: LatentParams = field(default_factory=LatentParams)
+    blanket: BlanketParams = field(default_factory=BlanketParams)
+    predictor: PredictorParams = field(default_factory=PredictorParams)
+    inference: InferenceParams = field(default_factory=InferenceParams)
