@@ -29,10 +29,10 @@ def _flip(values: Array, chance: float | Array, classes: int, rng: np.random.Gen
     return np.where(rng.random(len(values)) < chance, other, values)
 
 
-def _shift_and_halve(images: Array, source: Array, rng: np.random.Generator) -> Array:
+def _shift_and_halve(images: Array, source: Array, shifts: Array) -> Array:
     margin = (MAX_SHIFT, MAX_SHIFT)
     padded = np.pad(images, ((0, 0), margin, margin))
-    top, left = rng.integers(0, 2 * MAX_SHIFT + 1, (2, len(source), 1, 1))
+    top, left = (shifts + MAX_SHIFT)[..., None, None]
     every_second = np.arange(0, 28, 2)
     return padded[source[:, None, None], top + every_second[:, None], left + every_second]
 
@@ -45,6 +45,7 @@ def colored_mnist(
     The label is the digit's bin (below 5 or not, for two classes), replaced a quarter of the time.
     The colour is the label, replaced as often as `colour_noise` says for the domain. The last
     domain is the unseen one: it gets a fifth as many rows, from digits that training never uses.
+    Training images are shifted by up to a pixel, since each digit is drawn many times.
     """
     rng = numpy_stream(seed, "cmnist")
     images, digits = _digits()
@@ -55,7 +56,8 @@ def colored_mnist(
 
     y = _flip(digits[source] * classes // 10, LABEL_NOISE, classes, rng)
     colour = _flip(y, np.array(list(colour_noise.values()))[domain], classes, rng)
+    shifts = rng.integers(-MAX_SHIFT, MAX_SHIFT + 1, (2, len(y))) * (domain != last)
     x = np.zeros((len(y), classes, 14, 14), dtype=np.float32)
-    x[np.arange(len(y)), colour] = _shift_and_halve(images, source, rng) / np.float32(255)
+    x[np.arange(len(y)), colour] = _shift_and_halve(images, source, shifts) / np.float32(255)
     names = list(colour_noise)
     return Dataset(x, y, np.array(names)[domain], group=source, test_domain=names[-1])

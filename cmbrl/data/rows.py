@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cmbrl.storage import read_record, write_record
 
-_TENSORS = ("x", "y", "u", "group")
+_TENSORS = ("x", "y", "u", "group", "origin")
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,15 @@ class Rows:
     """A position in `domains`."""
     group: Tensor
     """Rows with the same number stay in one fold."""
+    origin: Tensor
+    """Each row's position in the user's data."""
     classes: int | None
     """None for regression."""
     domains: list[str]
-    pixels: bool = False
+    channels: int | None = None
+    """If the inputs are pixels, laid out channel after channel."""
+    named: bool = False
+    """Whether the inputs are a table's columns, each with a meaning of its own."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -46,7 +51,7 @@ class Rows:
         return replace(self, **{name: getattr(self, name).to(device) for name in _TENSORS})
 
     def save(self, folder: Path) -> None:
-        fields = {"classes": self.classes, "domains": self.domains, "pixels": self.pixels}
+        fields = {name: value for name, value in vars(self).items() if name not in _TENSORS}
         write_record(folder, "rows", fields, {name: getattr(self, name) for name in _TENSORS})
 
     @classmethod

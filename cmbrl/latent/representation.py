@@ -13,7 +13,7 @@ from cmbrl.latent.vae import VAE, Architecture, context_of
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve
 from cmbrl.params.schema import InferenceParams
 from cmbrl.progress import progress
-from cmbrl.storage import read_record, under_prefix, with_prefix, write_record
+from cmbrl.storage import Json, read_record, under_prefix, with_prefix, write_record
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,12 @@ class Representation:
     active: Tensor
     """The VAE's latents that carry information. Later phases number these from 0."""
     centre: Tensor
-    scale: float
-    """One factor for all latents: whitening each would blow up the faint ones."""
+    scale: Tensor
     curve: Curve
 
     @classmethod
     def identity(cls, columns: int) -> Self:
-        return cls(None, torch.arange(columns), torch.zeros(columns), 1.0, [])
+        return cls(None, torch.arange(columns), torch.zeros(columns), torch.ones(columns), [])
 
     @property
     def encoder(self) -> str:
@@ -59,14 +58,22 @@ class Representation:
             z = [vae.encode(chunk.to(device))[0].cpu() for chunk in chunks]
         return self._standardise(torch.cat(z))[:, blanket]
 
+    def decode(self, latents: Tensor, device: torch.device) -> Tensor:
+        """The scaled inputs that these latents stand for."""
+        if self.vae is None:
+            return latents
+        z = latents.new_zeros(len(latents), self.vae.architecture.latents)
+        z[:, self.active] = latents * self.scale + self.centre
+        return self.vae.to(device).decode(z.to(device)).cpu()
+
     def _standardise(self, z: Tensor) -> Tensor:
         return (z[:, self.active] - self.centre) / self.scale
 
     def save(self, folder: Path) -> None:
-        tensors = {"active": self.active, "centre": self.centre}
-        fields = {"architecture": None, "scale": self.scale, "curve": self.curve}
+        tensors = {"active": self.active, "centre": self.centre, "scale": self.scale}
+        fields: Json = {"architecture": None, "curve": self.curve}
         if self.vae is not None:
-            fields["architecture"] = asdict(self.vae.architecture)  # type: ignore[assignment]
+            fields["architecture"] = asdict(self.vae.architecture)
             tensors |= with_prefix("vae", self.vae.state_dict())
         write_record(folder, "representation", fields, tensors)
 
@@ -77,7 +84,7 @@ class Representation:
         if architecture := fields.pop("architecture"):
             vae = VAE(Architecture(**architecture), torch.Generator()).requires_grad_(False)
             vae.load_state_dict(under_prefix("vae", tensors))
-        return cls(vae, tensors["active"], tensors["centre"], **fields)
+        return cls(vae, tensors["active"], tensors["centre"], tensors["scale"], **fields)
 
 
 def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -7,11 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from cmbrl.data.rows import Rows
+from cmbrl.latent.networks import FeatureDecoder, FeatureEncoder, PixelDecoder, PixelEncoder
 from cmbrl.latent.priors import PRIORS
-from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PriorName
-
-INITIAL_LOG_VARIANCE = -2.0
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,8 @@ class Architecture:
     noise: float
     prior: PriorName
     encoder_sees_context: bool
+    channels: int | None
+    """None unless the inputs are pixels."""
 
 
 def context_of(rows: Rows) -> Tensor:
@@ -32,27 +32,35 @@ def context_of(rows: Rows) -> Tensor:
 
 
 class VAE(nn.Module):
+    encoder: PixelEncoder | FeatureEncoder
+    decoder: PixelDecoder | FeatureDecoder
     mean_context: Tensor
 
     def __init__(self, architecture: Architecture, generator: torch.Generator) -> None:
         super().__init__()
         self.architecture = a = architecture
-        seen = a.inputs + (a.context if a.encoder_sees_context else 0)
-        self.encoder = MLP([seen, a.hidden, a.hidden, 2 * a.latents], generator)
-        self.decoder = MLP([a.latents, a.hidden, a.hidden, a.inputs], generator)
+        seen = a.context if a.encoder_sees_context else 0
+        down = [a.inputs, a.hidden, a.hidden, 2 * a.latents]
+        up = [a.latents, a.hidden, a.hidden, a.inputs]
+        if a.channels is None:
+            self.encoder = FeatureEncoder(down, seen, generator)
+            self.decoder = FeatureDecoder(up, generator)
+        else:
+            self.encoder = PixelEncoder(a.channels, down, seen, generator)
+            self.decoder = PixelDecoder(a.channels, up, generator)
         self.prior = PRIORS[a.prior](a.latents, a.context, generator)
         self.register_buffer("mean_context", torch.zeros(a.context))
 
     def encode(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The mean and log-variance of q. A new input has no (y, u), and gets their average."""
-        if self.architecture.encoder_sees_context:
-            known = self.mean_context.expand(len(x), -1) if context is None else context
-            x = torch.cat([x, known], 1)
-        mean, log_variance = self.encoder(x).chunk(2, -1)
-        return mean, log_variance + INITIAL_LOG_VARIANCE
+        if not self.architecture.encoder_sees_context:
+            context = x[:, :0]
+        elif context is None:
+            context = self.mean_context.expand(len(x), -1)
+        return self.encoder.forward(x, context)
 
     def decode(self, z: Tensor) -> Tensor:
-        return self.decoder(z)
+        return self.decoder.forward(z)
 
     def reconstruction_loss(self, x: Tensor, z: Tensor) -> Tensor:
         """-log p(x | z) for each row, up to a constant."""

@@ -16,7 +16,14 @@ _BOUNDS = {
     "at_most": operator.le,
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_NAME_LIST = tuple[str, ...]
+_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    _NAME_LIST: "a list of names",
+}
 _REFUSED = object()
 
 
@@ -70,6 +77,10 @@ def _as(option: Any, value: object) -> object:
     word = str(value).strip().lower()
     if isinstance(option, str):
         return option if word == option else _REFUSED
+    if option == _NAME_LIST:
+        names = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        parsed = tuple(_as(str, name) for name in names)
+        return _REFUSED if _REFUSED in parsed else parsed
     if value is None or option is type(None):
         return None if value is None and option is type(None) else _REFUSED
     if isinstance(value, Mapping | list | tuple):

@@ -17,13 +17,31 @@ def _param(default: Any, text: str, **bounds: float) -> Any:
 class DataParams:
     """What to learn from"""
 
-    source: str = _param("cmnist", "cmnist, or an .npz with x, y and domain")
+    source: str = _param("cmnist", "cmnist, a table, a folder of images, or an .npz")
+    target: str | None = _param(None, "a table's column to predict")
+    domain: str | None = _param(None, "a table's column that names each row's domain")
+    group: str | None = _param(None, "a table's column whose rows stay together, such as a patient")
+    drop: tuple[str, ...] = _param((), "a table's columns to leave out")
+    image_column: str | None = _param(None, "a table's column of image paths")
     test_domain: str | None = _param(None, "the unseen domain; null: a benchmark's own, or none")
     task: Auto | Literal["classification", "regression"] = _param("auto", "auto reads the labels")
     rows: int = _param(50_000, "training rows that a benchmark draws", at_least=100, at_most=10**6)
     validation: float = _param(
         0.2, "share of the training rows held out, up to 5,000 rows", at_least=0, at_most=0.5
     )
+
+
+@dataclass(frozen=True)
+class ImageParams:
+    """How image files become features"""
+
+    backbone: str = _param(
+        "facebook/dinov2-small", "DINOv2, a timm model, a .safetensors file, or none for pixels"
+    )
+    side: int = _param(32, "none: larger images shrink to this side", at_least=2, at_most=64)
+    finetune_steps: int = _param(0, "0 keeps the backbone frozen; DomainBed takes 5000", at_least=0)
+    finetune_batch_size: int = _param(32, "images per domain and step", at_least=2, at_most=1024)
+    finetune_learning_rate: float = _param(0.00005, "Adam's rate for the backbone", above=0)
 
 
 @dataclass(frozen=True)
@@ -64,7 +82,7 @@ class PredictorParams:
 
     correction: Auto | bool = _param("auto", "correct a predictor that fails the invariance check")
     check_level: float = _param(0.001, "significance level of that check", above=0, below=1)
-    hidden: int = _param(256, "width of the two hidden layers", at_least=1, at_most=8192)
+    hidden: int = _param(128, "width of the two hidden layers", at_least=1, at_most=8192)
     folds: int = _param(4, "cross-fitted predictors that are averaged", at_least=2, at_most=20)
     max_steps: int = _param(5_000, "held-out loss stops training sooner", at_least=1)
     batch_size: int = _param(128, "rows per step", at_least=1, at_most=65_536)
@@ -92,6 +110,7 @@ class Params:
         2, "per-latent tests at a time; changes no result", at_least=1, at_most=256
     )
     data: DataParams = field(default_factory=DataParams)
+    images: ImageParams = field(default_factory=ImageParams)
     latent: LatentParams = field(default_factory=LatentParams)
     blanket: BlanketParams = field(default_factory=BlanketParams)
     predictor: PredictorParams = field(default_factory=PredictorParams)

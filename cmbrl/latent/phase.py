@@ -1,0 +1,51 @@
+"""Phase I as a whole: size the VAE, train it, and keep the latents that carry information."""
+
+from functools import cache
+
+import torch
+
+from cmbrl.data.rows import Rows
+from cmbrl.latent.networks import FeatureDecoder, FeatureEncoder, PixelDecoder
+from cmbrl.latent.representation import Representation, posterior
+from cmbrl.latent.sizing import architecture_for, steps_for, wants_identity
+from cmbrl.latent.spectrum import Spectrum
+from cmbrl.latent.training import diverged, train_vae
+from cmbrl.latent.vae import VAE, context_of
+from cmbrl.params.schema import LatentParams
+from cmbrl.runtime import torch_stream
+
+ACTIVE_RATIO = 0.5
+"""A latent is active if its mean varies over the rows by this share of its posterior variance."""
+SUMMARY_ROWS = 20_000
+
+
+def fit_representation(
+    rows: Rows, params: LatentParams, seed: int, device: torch.device
+) -> Representation:
+    spectrum = cache(lambda: Spectrum.of(rows, seed))
+    if wants_identity(rows, params, spectrum):
+        return Representation.identity(rows.x.shape[1])
+
+    vae = VAE(architecture_for(rows, params, spectrum), torch_stream(seed, "vae"))
+    context = context_of(rows)
+    vae.mean_context.copy_(context.mean(0))
+    for network in (vae.encoder, vae.decoder):
+        if isinstance(network, FeatureEncoder | FeatureDecoder):
+            network.start_from(spectrum(), vae.architecture.noise)
+        elif isinstance(network, PixelDecoder):
+            network.start_from(rows.x)
+    steps = steps_for(rows, params)
+    curve = train_vae(vae.to(device), rows.x.to(device), context.to(device), steps, params, seed)
+
+    sample = rows.sample(SUMMARY_ROWS, torch_stream(seed, "latent summary"))
+    means, log_variances = posterior(vae, sample, device)
+    if not (means.isfinite().all() and log_variances.isfinite().all()):
+        raise diverged(steps)
+    uncertainty = log_variances.exp().mean(0)
+    active = (means.var(0) > ACTIVE_RATIO * uncertainty).nonzero()[:, 0]
+    means = means[:, active]
+    # Whitening each latent would blow up the faint ones, so they share one factor. Features' latents
+    # are white by construction: in units of their uncertainty, they get the inputs' geometry back.
+    unit = uncertainty[active].sqrt() if rows.channels is None else torch.ones(len(active))
+    scale = unit * (means.var(0) / unit**2).mean().sqrt() if len(active) else unit
+    return Representation(vae, active, means.mean(0), scale, curve)

@@ -1,0 +1,65 @@
+"""Give each `auto` of Phase I a value, from the training rows alone."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from cmbrl.data.rows import Rows
+from cmbrl.latent.spectrum import Spectrum
+from cmbrl.latent.vae import Architecture, context_of
+from cmbrl.params.schema import Auto, LatentParams
+
+T = TypeVar("T", int, float)
+
+NARROW = 128
+NARROW_IF_NAMED = 512
+IDENTITY_LIMIT = 2_048
+PIXEL_NOISE = 0.8
+KEPT_VARIANCE = 0.95
+MAX_AUTO_LATENTS = 256
+
+
+def _unless_auto(value: T | Auto, automatic: T) -> T:
+    return automatic if isinstance(value, str) else value
+
+
+def wants_identity(rows: Rows, params: LatentParams, spectrum: Callable[[], Spectrum]) -> bool:
+    """Columns are the latents if they are few, or so unrelated that a bottleneck must lose some."""
+    columns = rows.x.shape[1]
+    if params.encoder != "auto":
+        return params.encoder == "identity"
+    if columns <= (NARROW_IF_NAMED if rows.named else NARROW):
+        return True
+    if rows.channels is not None or columns > IDENTITY_LIMIT:
+        return False
+    return spectrum().components_for(0.6) > len(spectrum().variances) / 4
+
+
+def architecture_for(
+    rows: Rows, params: LatentParams, spectrum: Callable[[], Spectrum]
+) -> Architecture:
+    """Pixels hold much that does not matter, so they are compressed hard. Features are not."""
+    inputs = rows.x.shape[1]
+    if rows.channels is not None:
+        latents = _unless_auto(params.size, 32 if inputs <= 1_024 else 64)
+        noise = PIXEL_NOISE
+    else:
+        needed = max(spectrum().components_for(KEPT_VARIANCE), min(inputs, 32))
+        latents = _unless_auto(params.size, min(needed, MAX_AUTO_LATENTS))
+        # Well below the faintest component that has a latent, so that it stays active.
+        noise = max(0.5 * spectrum().variances[:latents][-1].sqrt().item(), 0.05)
+    return Architecture(
+        inputs=inputs,
+        context=context_of(rows).shape[1],
+        latents=latents,
+        hidden=params.hidden,
+        noise=_unless_auto(params.noise, noise),
+        prior=params.prior,
+        encoder_sees_context=params.encoder == "xyu",
+        channels=rows.channels,
+    )
+
+
+def steps_for(rows: Rows, params: LatentParams) -> int:
+    """About twelve epochs. Features start from PCA, and so need fewer steps than pixels."""
+    fewest, most = (200, 2_000) if rows.channels is None else (1_500, 6_000)
+    return _unless_auto(params.steps, min(max(12 * len(rows) // params.batch_size, fewest), most))
