@@ -1,17 +1,21 @@
 """Devices and random streams. Nothing in the library touches a global seed."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 import torch
 
-from cmbrl.errors import InputError
+from cmbrl.errors import InputError, unknown_name
 
+DEVICES = ("auto", "cpu", "cuda")
 CPU = torch.device("cpu")
 
 
 def resolve_device(name: str) -> torch.device:
     """Turn `auto`, `cpu` or `cuda` into a device that exists."""
+    if name not in DEVICES:
+        raise unknown_name("device", name, DEVICES)
     if name == "cpu":
         return CPU
     if torch.cuda.is_available():
@@ -19,6 +23,15 @@ def resolve_device(name: str) -> torch.device:
     if name == "cuda":
         raise InputError("device is 'cuda', but PyTorch finds no CUDA device. Use 'auto' or 'cpu'.")
     return CPU
+
+
+def seed_from(random_state: Any) -> int:
+    """The seed that scikit-learn's `random_state` stands for."""
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**31))
+    return int(random_state)
 
 
 def derive_seed(seed: int, *purpose: object) -> int:

@@ -6,6 +6,7 @@ from typing import Self
 
 import torch
 
+from cmbrl import limits
 from cmbrl.blanket.entropy import EntropyTest
 from cmbrl.blanket.evidence import Evidence
 from cmbrl.blanket.heldout import HeldOutTest
@@ -13,6 +14,7 @@ from cmbrl.blanket.search import Map, fast_search
 from cmbrl.data.rows import Rows
 from cmbrl.nn.crossfit import Curve, Folds
 from cmbrl.nn.mlp import MLP
+from cmbrl.params.schema import BlanketParams
 from cmbrl.runtime import torch_stream
 from cmbrl.storage import read_record, write_record
 
@@ -55,20 +57,15 @@ class Screening:
 
 
 def screen_latents(
-    latents: Rows,
-    *,
-    test: str,
-    max_rows: int,
-    max_steps: int,
-    seed: int,
-    device: torch.device,
-    map_: Map = map,
+    latents: Rows, params: BlanketParams, seed: int, device: torch.device, map_: Map = map
 ) -> Screening:
+    test, max_rows = params.test, params.max_rows
     count = latents.x.shape[1]
     if test == "none" or count == 0:
         return Screening(test, max_rows, None, [], [])
+    limits.refuse_above(limits.TESTED_LATENTS, count, "latents to test", "Set latent.encoder to x.")
     rows, folds = _tested_rows(latents, max_rows, seed, device)
-    network, curve = TESTS[test].train(rows, folds, max_steps, seed)
+    network, curve = TESTS[test].train(rows, folds, params.max_steps, seed)
     evidence = fast_search(TESTS[test](network, rows, folds, seed), count, map_)
     return Screening(test, max_rows, network, evidence, curve)
 

@@ -13,6 +13,7 @@ from cmbrl.blanket.heldout import HeldOutTest
 from cmbrl.blanket.screening import Screening
 from cmbrl.blanket.search import Decision, verify
 from cmbrl.data.rows import Rows
+from cmbrl.params.schema import BlanketParams
 from cmbrl.storage import read_record, write_record
 
 LENIENT_LEVELS = (0.25, 0.75)
@@ -30,9 +31,15 @@ class Blanket:
     decisions: list[Decision]
     """Every test, those of the other levels that were tried included."""
 
-    def tests_table(self) -> pd.DataFrame:
+    @property
+    def excludes_any(self) -> bool:
+        return len(self.members) < self.latents
+
+    def tests_table(self, names: list[str]) -> pd.DataFrame:
         columns = [field.name for field in fields(Decision)]
-        return pd.DataFrame([vars(decision) for decision in self.decisions], columns=columns)
+        table = pd.DataFrame([vars(decision) for decision in self.decisions], columns=columns)
+        table.insert(3, "name", [names[decision.latent] for decision in self.decisions])
+        return table
 
     def save(self, folder: Path) -> None:
         # A conditioning set as a hexadecimal bit mask keeps N tests on N latents from filling
@@ -54,29 +61,21 @@ class Blanket:
 
 
 def verify_blanket(
-    latents: Rows,
-    screening: Screening,
-    *,
-    level: float,
-    lenient: bool,
-    threshold: float,
-    max_rounds: int,
-    seed: int,
-    device: torch.device,
+    latents: Rows, screening: Screening, params: BlanketParams, seed: int, device: torch.device
 ) -> Blanket:
     """For prediction a missed member costs more than an extra one. So with `lenient` and few rows,
     the search also runs at higher levels, and the lowest held-out loss picks the blanket."""
-    count = latents.x.shape[1]
+    count, level, max_rounds = latents.x.shape[1], params.level, params.max_rounds
     test = screening.restore_test(latents, seed, device)
     if test is None:
         return Blanket(list(range(count)), count, None, True, [])
     cached = cache(test)
     if not isinstance(test, HeldOutTest):
-        only = verify(cached, Threshold(threshold), screening.evidence, max_rounds)
-        return Blanket(only.members, count, threshold, only.converged, only.decisions)
+        only = verify(cached, Threshold(params.threshold), screening.evidence, max_rounds)
+        return Blanket(only.members, count, params.threshold, only.converged, only.decisions)
 
     levels = [level]
-    if lenient and len(latents) < LENIENT_BELOW_ROWS:
+    if params.lenient and len(latents) < LENIENT_BELOW_ROWS:
         levels += [higher for higher in LENIENT_LEVELS if higher > level]
     searches = {
         tried: verify(cached, FalseDiscoveryRate(tried, count), screening.evidence, max_rounds)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,6 +38,12 @@ class Backbone(nn.Module):
     @property
     def size(self) -> Size:
         return self.spec.side, self.spec.side
+
+    @cached_property
+    def features(self) -> int:
+        with torch.no_grad():
+            blank = next(self.parameters()).new_zeros(1, 3, *self.size)
+            return self.forward(blank).shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
         """(rows, 3, side, side) from 0 to 1, to (rows, features)."""

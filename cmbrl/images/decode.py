@@ -1,5 +1,6 @@
 """Any ordinary image file as an upright RGB tensor."""
 
+import base64
 import io
 from pathlib import Path
 
@@ -15,6 +16,8 @@ SUFFIXES = frozenset(
     | {".ppm", ".pgm", ".pbm"}
 )
 MAX_FILE_BYTES = 2**30
+DATA_URL = "data:image/"
+"""An image may stand in place of its path, in base64, as a client of a served model needs."""
 
 Size = tuple[int, int]
 """Width and height."""
@@ -26,6 +29,8 @@ class UnreadableImage(Exception):
 
 def file_bytes(path: str) -> bytes:
     try:
+        if path.startswith(DATA_URL):
+            return base64.b64decode(path.partition(",")[2])
         if not Path(path).is_file():
             raise UnreadableImage("there is no such file")
         if Path(path).stat().st_size > MAX_FILE_BYTES:
@@ -33,6 +38,8 @@ def file_bytes(path: str) -> bytes:
         return Path(path).read_bytes()
     except OSError as error:
         raise UnreadableImage(error.strerror) from None
+    except ValueError as error:
+        raise UnreadableImage(str(error)) from None
 
 
 def open_image(content: bytes, wanted: Size | None = None) -> Image.Image:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from cmbrl.images.backbone import Backbone
 from cmbrl.images.cache import FeatureCache
-from cmbrl.images.decode import Size, UnreadableImage, decode, file_bytes
+from cmbrl.images.decode import Size, UnreadableImage, decode, file_bytes, open_image
 from cmbrl.progress import progress
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+SIZED_IMAGES = 50
 BATCH_IMAGES = {"cpu": 16, "cuda": 128}
 
 
@@ -57,6 +58,14 @@ def _decoded(
             yield list(images), torch.stack(list(images.values()))
 
 
+def typical_size(paths: Sequence[str], side: int) -> Size:
+    """The median width and height of a sample, shrunk to fit that side."""
+    sample = paths[:: max(len(paths) // SIZED_IMAGES, 1)]
+    sizes = torch.tensor([open_image(file_bytes(path)).size for path in sample]).median(0).values
+    width, height = (sizes * min(side / int(sizes.max()), 1)).round().clamp(min=1).int().tolist()
+    return width, height
+
+
 def raw_pixels(paths: Sequence[str], size: Size) -> Features:
     found = Features(torch.zeros(len(paths), 3 * size[0] * size[1]), {})
     for rows, images in _decoded(paths, range(len(paths)), size, 256, found.problems):
@@ -69,8 +78,7 @@ def extract(
     paths: Sequence[str], backbone: Backbone, cache: FeatureCache, device: torch.device
 ) -> Features:
     backbone.to(device)
-    width = backbone(torch.zeros(1, 3, *backbone.size, device=device)).shape[1]
-    found = Features(torch.zeros(len(paths), width), {})
+    found = Features(torch.zeros(len(paths), backbone.features), {})
     missing: dict[int, bytes] = {}
     for row, path in enumerate(progress(paths, "Looking up features", "image")):
         try:

@@ -1,5 +1,7 @@
 """A method is a preset: the values that it gives to the switches left at `auto`."""
 
+from typing import Any
+
 from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import Method, Params
 
@@ -25,3 +27,14 @@ def apply_method(params: Params) -> Params:
     current = flatten(params)
     preset = PRESETS[params.method]
     return override(params, {key: preset[key] for key in preset if current[key] == "auto"})
+
+
+def chosen_values(params: Params) -> dict[str, Any]:
+    """What sets `params` apart from its method's defaults, the seed and the data's place aside."""
+    defaults = flatten(apply_method(Params(params.method)))
+    about_data = ("data.validation", "data.categorical")
+    return {
+        key: value
+        for key, value in flatten(params).items()
+        if value != defaults[key] and "." in key and (key in about_data or "data." not in key)
+    }

@@ -22,6 +22,7 @@ class DataParams:
     domain: str | None = _param(None, "a table's column that names each row's domain")
     group: str | None = _param(None, "a table's column whose rows stay together, such as a patient")
     drop: tuple[str, ...] = _param((), "a table's columns to leave out")
+    categorical: tuple[str, ...] = _param((), "a table's columns whose numbers are mere codes")
     image_column: str | None = _param(None, "a table's column of image paths")
     test_domain: str | None = _param(None, "the unseen domain; null: a benchmark's own, or none")
     task: Auto | Literal["classification", "regression"] = _param("auto", "auto reads the labels")

@@ -45,9 +45,7 @@ def base_rate(rows: Rows) -> Tensor:
     return (rows.y.bincount(minlength=rows.classes).clamp(min=1) / len(rows)).log()
 
 
-def fit_plain(
-    rows: Rows, folds: Folds, params: PredictorParams, seed: int, label: str = "predictor"
-) -> Fit:
+def fit_plain(rows: Rows, folds: Folds, params: PredictorParams, seed: int) -> Fit:
     """Minimise cross-entropy or squared error. With no latents, predict the base rate."""
     if rows.x.shape[1] == 0:
         network = MLP([0, rows.classes or 1], torch.Generator(), members=1, zero_output=True)
@@ -61,5 +59,5 @@ def fit_plain(
         return -Categorical(rows.classes).log_prob(output, y)
 
     start = new_network(rows, folds, params, seed)
-    network, curve = crossfit(start, row_loss, folds, schedule_for(label, params), seed)
+    network, curve = crossfit(start, row_loss, folds, schedule_for("predictor", params), seed)
     return Fit(network, out_of_fold(network, rows.x.__getitem__, folds), curve)

@@ -50,13 +50,11 @@ class Predictor:
         return cls(MLP.from_state(under_prefix("network", tensors)), axes=tensors["axes"], **fields)
 
 
-def fit_predictor(
-    rows: Rows, params: PredictorParams, seed: int, device: torch.device, label: str = "predictor"
-) -> Predictor:
+def fit_predictor(rows: Rows, params: PredictorParams, seed: int, device: torch.device) -> Predictor:
     """`rows` holds the blanket's latents."""
     rows = rows.to(device)
     folds = Folds(rows.group, params.folds, seed)
-    fit = fit_plain(rows, folds, params, seed, label)
+    fit = fit_plain(rows, folds, params, seed)
     before, after = check_invariance(fit.out_of_fold, rows), None
     axes, curves = rows.x.new_zeros(rows.x.shape[1], 0), {"plain": fit.curve}
 

@@ -1,0 +1,36 @@
+"""What `data.source` may name: a benchmark, a folder of images, a table or an .npz."""
+
+from pathlib import Path
+
+from cmbrl.data.cmnist import colored_mnist
+from cmbrl.data.dataset import Dataset
+from cmbrl.data.npz import npz_dataset
+from cmbrl.errors import InputError, listing, nearest_name
+from cmbrl.images.folders import folder_dataset
+from cmbrl.params.schema import DataParams
+from cmbrl.tables import files
+from cmbrl.tables.dataset import table_dataset
+
+BENCHMARKS = ("cmnist",)
+TABLE_OPTIONS = ("target", "domain", "group", "drop", "categorical", "image_column")
+
+
+def load_dataset(params: DataParams, seed: int) -> Dataset:
+    """The seed matters only to a benchmark that draws its rows."""
+    path = Path(params.source).expanduser()
+    if path.is_file() and path.suffix.lower() in files.SUFFIXES:
+        return table_dataset(path, params)
+    if params.source not in BENCHMARKS and not path.exists():
+        siblings = [str(entry) for entry in path.parent.glob("*")]
+        raise InputError(
+            f"There is no file, folder or benchmark {params.source!r}."
+            f"{nearest_name(params.source, [*BENCHMARKS, *siblings])}"
+        )
+    if path.is_file() and path.suffix.lower() != ".npz":
+        raise InputError(f"Cannot read {path}. Save it as one of {listing([*files.SUFFIXES, '.npz'])}.")
+    for option in TABLE_OPTIONS:
+        if getattr(params, option):
+            raise InputError(f"data.{option} names a column, and {params.source} is not a table.")
+    if params.source == "cmnist":
+        return colored_mnist(params.rows, seed)
+    return folder_dataset(path) if path.is_dir() else npz_dataset(path)

@@ -1,0 +1,66 @@
+"""Resume a long training where it was stopped. Nothing is saved until a caller names a folder."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from cmbrl.progress import progress
+from cmbrl.storage import under_prefix, with_prefix
+
+INTERVAL_SECONDS = 20.0
+
+_folder: ContextVar[Path | None] = ContextVar("cmbrl_checkpoints", default=None)
+
+
+@contextmanager
+def checkpoints_in(folder: Path | None) -> Iterator[None]:
+    """The folder must belong to one set of data, parameters and code."""
+    token = _folder.set(folder)
+    try:
+        yield
+    finally:
+        _folder.reset(token)
+
+
+def resumable_steps(
+    label: str,
+    steps: int,
+    network: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    stream: torch.Generator,
+) -> Iterator[int]:
+    """Yield the step numbers that remain of 1 to `steps`, and save the state between steps."""
+    folder = _folder.get()
+    if folder is None:
+        yield from progress(range(1, steps + 1), label)
+        return
+    path, done = folder / "checkpoint.safetensors", 0
+    if path.exists():
+        stored = safetensors.torch.load(path.read_bytes())
+        done = int(stored["step"])
+        network.load_state_dict(under_prefix("network", stored))
+        stream.set_state(stored["stream"])
+        state: dict[int, dict[str, torch.Tensor]] = {}
+        for key, value in under_prefix("optimizer", stored).items():
+            number, name = key.split(".")
+            state.setdefault(int(number), {})[name] = value
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    saved = time.monotonic()
+    for step in progress(range(done + 1, steps + 1), label):
+        yield step
+        if time.monotonic() - saved >= INTERVAL_SECONDS:
+            tensors = {"step": torch.tensor(step), "stream": stream.get_state()}
+            tensors |= with_prefix("network", network.state_dict())
+            for index, moments in optimizer.state_dict()["state"].items():
+                tensors |= with_prefix(f"optimizer.{index}", moments)
+            folder.mkdir(parents=True, exist_ok=True)
+            on_cpu = {key: value.cpu().contiguous() for key, value in tensors.items()}
+            safetensors.torch.save_file(on_cpu, path.with_suffix(".partial"))
+            path.with_suffix(".partial").replace(path)
+            saved = time.monotonic()
