@@ -6,7 +6,6 @@ from torch import Tensor
 from cmbrl.coding.target import Target
 from cmbrl.data.rows import Rows
 from cmbrl.model import Model
-from cmbrl.predictor.check import Check
 from cmbrl.storage import Json
 
 
@@ -53,14 +52,11 @@ def blanket_summary(model: Model) -> Json:
 
 def invariance_summary(model: Model) -> Json:
     """`p_value` is that of the first check, and `p_value_after` that of the correction's."""
-    predictor = model.predictor
-
-    def p_value(check: Check | None) -> float | None:
-        return None if check is None else check.p_value
-
+    predictor, names = model.predictor, model.latent_names()
     return {
         "status": predictor.status,
-        "p_value": p_value(predictor.before),
-        "p_value_after": p_value(predictor.after),
+        "p_value": predictor.p_value,
+        "p_value_after": predictor.after and predictor.after.p_value,
         "shift_axes": predictor.axes.shape[1],
+        "left_out": [names[model.blanket.members[i]] for i in predictor.left_out],
     }

@@ -31,6 +31,8 @@ class Rows:
     """If the inputs are pixels, laid out channel after channel."""
     named: bool = False
     """Whether the inputs are a table's columns, each with a meaning of its own."""
+    own_columns: bool = True
+    """False once x holds a VAE's latents."""
 
     def __len__(self) -> int:
         return len(self.y)

@@ -1,6 +1,6 @@
 """The result of Phase I: a map from inputs to the latents that the later phases use."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -41,7 +41,7 @@ class Representation:
         if self.vae is None:
             return rows
         means, _ = posterior(self.vae.to(device), rows, device)
-        return rows.with_x(self._standardise(means))
+        return replace(rows, x=self._standardise(means), own_columns=False)
 
     def infer(
         self, x: Tensor, blanket: list[int], params: InferenceParams, device: torch.device

@@ -14,6 +14,7 @@ from cmbrl.data.rows import Rows
 
 MIN_ROWS = 10
 """A domain takes part if it has this many rows outside its largest class."""
+REQUIRED_CUT = 5
 RIDGE = 1e-3
 """Keeps a slope finite where the classes are perfectly separated."""
 
@@ -49,6 +50,18 @@ def check_invariance(prediction: Tensor, rows: Rows) -> Check | None:
     degrees = len(domains) - 1
     p_value = float(stats.chi2.sf(statistic, degrees))
     return Check(statistic, degrees, p_value, dict(zip(domains, slopes, strict=True)), skill)
+
+
+def correction_helps(before: Check, after: Check, level: float) -> bool:
+    """Did the correction remove a shortcut, and not the signal?
+
+    It must cut the statistic, less its degrees of freedom, to a fifth. The statistic also falls in
+    step with the predictor's skill, down to nothing for a useless one, so the cut is measured from
+    what the loss of skill alone would have left.
+    """
+    expected = before.excess * min(after.skill / before.skill, 1) if before.skill > 0 else 0
+    could_have_failed = stats.chi2.sf(expected + after.degrees, after.degrees) < level
+    return bool(could_have_failed and after.excess <= expected / REQUIRED_CUT)
 
 
 def _likelihood_ratio(domains: list[tuple[Array, Array]]) -> tuple[float, list[float], float]:

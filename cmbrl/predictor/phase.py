@@ -1,11 +1,10 @@
 """Phase III as a whole: fit, check, and correct if the check fails and the correction helps."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
 import torch
-from scipy import stats
 from torch import Tensor
 
 from cmbrl.data.rows import Rows
@@ -13,14 +12,13 @@ from cmbrl.nn.crossfit import Curve, Folds
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.axes import shift_axes
-from cmbrl.predictor.check import Check, check_invariance
+from cmbrl.predictor.check import Check, check_invariance, correction_helps
+from cmbrl.predictor.columns import Removal, remove_shifting_columns
 from cmbrl.predictor.correction import fit_corrected
-from cmbrl.predictor.network import fit_plain
+from cmbrl.predictor.network import Fit, fit_plain
 from cmbrl.storage import read_record, under_prefix, with_prefix, write_record
 
 Status = Literal["invariant", "corrected", "differs", "inconclusive"]
-
-REQUIRED_CUT = 5
 
 
 @dataclass(frozen=True)
@@ -28,19 +26,22 @@ class Predictor:
     network: MLP
     """Reads the blanket's latents and nothing else."""
     status: Status
+    p_value: float | None
+    """Of the plain predictor: the smaller of its check's and its most suspect column's."""
     before: Check | None
     after: Check | None
     """The check of the corrected predictor, if one was tried, whether or not it was kept."""
     axes: Tensor
+    left_out: list[int]
+    """Positions in the blanket of the columns that the correction gave no weight."""
     curves: dict[str, Curve]
 
     def save(self, folder: Path, name: str = "predictor") -> None:
         checks = {"before": self.before, "after": self.after}
         fields = {key: check and asdict(check) for key, check in checks.items()}
         tensors = {"axes": self.axes, **with_prefix("network", self.network.state_dict())}
-        write_record(
-            folder, name, {"status": self.status, **fields, "curves": self.curves}, tensors
-        )
+        plain = {key: getattr(self, key) for key in ("status", "p_value", "left_out", "curves")}
+        write_record(folder, name, {**plain, **fields}, tensors)
 
     @classmethod
     def load(cls, folder: Path, name: str = "predictor") -> Self:
@@ -55,30 +56,35 @@ def fit_predictor(rows: Rows, params: PredictorParams, seed: int, device: torch.
     rows = rows.to(device)
     folds = Folds(rows.group, params.folds, seed)
     fit = fit_plain(rows, folds, params, seed)
-    before, after = check_invariance(fit.out_of_fold, rows), None
-    axes, curves = rows.x.new_zeros(rows.x.shape[1], 0), {"plain": fit.curve}
+    before = check_invariance(fit.out_of_fold, rows)
+    no_axes = rows.x.new_zeros(rows.x.shape[1], 0)
+    plain = Predictor(fit.network, "inconclusive", None, None, None, no_axes, [], {"plain": fit.curve})
+    if before is None:
+        return plain
 
-    status: Status = "inconclusive"
-    if before is not None:
-        status = "invariant" if before.p_value >= params.check_level else "differs"
-    if before is not None and status == "differs" and params.correction:
-        axes = shift_axes(rows, seed)
-        if axes.shape[1]:
-            corrected = fit_corrected(rows, axes, folds, params, seed)
-            after = check_invariance(corrected.out_of_fold, rows)
-            curves["corrected"] = corrected.curve
-            if after is not None and correction_helps(before, after, params.check_level):
-                fit, status = corrected, "corrected"
-    return Predictor(fit.network, status, before, after, axes, curves)
+    removal = Removal(None, [], None)
+    if params.correction and rows.own_columns:
+        removal = remove_shifting_columns(rows, fit, folds, params, seed)
+    p_value = before.p_value if removal.p_value is None else min(before.p_value, removal.p_value)
+    status: Status = "invariant" if p_value >= params.check_level else "differs"
+    plain = replace(plain, status=status, p_value=p_value, before=before)
 
+    def corrected(new: Fit, axes: Tensor, left_out: list[int]) -> Predictor:
+        after, curves = check_invariance(new.out_of_fold, rows), {**plain.curves, "corrected": new.curve}
+        return Predictor(new.network, "corrected", p_value, before, after, axes, left_out, curves)
 
-def correction_helps(before: Check, after: Check, level: float) -> bool:
-    """Did the correction remove a shortcut, and not the signal?
-
-    It must cut the statistic, less its degrees of freedom, to a fifth. The statistic also falls in
-    step with the predictor's skill, down to nothing for a useless one, so the cut is measured from
-    what the loss of skill alone would have left.
-    """
-    expected = before.excess * min(after.skill / before.skill, 1) if before.skill > 0 else 0
-    could_have_failed = stats.chi2.sf(expected + after.degrees, after.degrees) < level
-    return bool(could_have_failed and after.excess <= expected / REQUIRED_CUT)
+    if removal.fit is not None:
+        axes = torch.eye(rows.x.shape[1])[:, removal.columns]
+        plain = corrected(removal.fit, axes, removal.columns)
+        # A shortcut that many columns share is better removed as a direction, if that works.
+        if len(removal.columns) <= max(rows.x.shape[1] / 3, 1):
+            return plain
+    if status == "invariant" or not params.correction:
+        return plain
+    axes = shift_axes(rows, seed)
+    if not axes.shape[1]:
+        return plain
+    tried = corrected(fit_corrected(rows, axes, folds, params, seed), axes, [])
+    if tried.after is not None and correction_helps(before, tried.after, params.check_level):
+        return tried
+    return plain if removal.fit else replace(tried, network=fit.network, status=status)

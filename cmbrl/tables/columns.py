@@ -15,8 +15,6 @@ from cmbrl.tables.cells import as_numbers, as_text, finite_numbers, first_cell, 
 from cmbrl.tables.dates import as_dates, looks_like_dates
 
 CODED_CATEGORIES = 100
-GAP_SHARE = 0.02
-"""A column that is missing this often gets a second one that says where."""
 FEW_VALUES = 10
 IDENTIFIER = re.compile(r"(?i:unnamed.*|index|row|#|(.*[\W_])?id)|.*[a-z]I[dD]")
 ALMOST_A_NUMBER = r"[^0-9A-Za-z]{0,3}[0-9][0-9., ]*[^0-9]{0,10}"
@@ -29,17 +27,17 @@ class LeftOut(Exception):
 
 @dataclass(frozen=True)
 class NumberColumn:
+    """A missing value gets the mean. It gets no indicator: what is missing mostly tells the site."""
+
     kind: ClassVar = "number"
     name: str
-    gaps: bool
 
     @property
     def names(self) -> list[str]:
-        return [self.name, f"{self.name} is missing"][: 1 + self.gaps]
+        return [self.name]
 
     def encode(self, cells: pd.Series) -> list[Array]:
-        numbers = finite_numbers(cells).to_numpy()
-        return [numbers, np.isnan(numbers)][: 1 + self.gaps]
+        return [finite_numbers(cells).to_numpy()]
 
 
 @dataclass(frozen=True)
@@ -92,12 +90,11 @@ def fit_column(cells: pd.Series, categorical: bool) -> Column:
     numbers, stray = as_numbers(cells)
     if not len(stray):
         present = finite_numbers(cells).dropna()
-        gaps = GAP_SHARE <= 1 - len(present) / len(cells) < 1
-        if present.nunique() + gaps < 2:
+        if present.nunique() < 2:
             raise LeftOut("constant" if len(present) else "empty")
         if _numbers_rows(name, present):
             raise LeftOut("a row number")
-        return NumberColumn(name, gaps)
+        return NumberColumn(name)
     if looks_like_dates(cells):
         return _fit_date(cells)
     almost = stray[stray.str.fullmatch(ALMOST_A_NUMBER)]

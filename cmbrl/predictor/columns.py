@@ -1,0 +1,170 @@
+"""Where the latents are a table's columns, a shortcut is usually one of them, and can be left out.
+
+A column is a suspect if two things differ between domains: how it follows y, and how y follows it
+given the prediction. The first is measured precisely, but a cause whose spread varies shows it too.
+The second is what invariance forbids.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from cmbrl.data.dataset import Array
+from cmbrl.data.rows import Rows
+from cmbrl.nn.crossfit import Folds
+from cmbrl.nn.mlp import MLP
+from cmbrl.params.schema import PredictorParams
+from cmbrl.predictor.check import MIN_ROWS, REQUIRED_CUT
+from cmbrl.predictor.network import Fit, fit_plain
+from cmbrl.runtime import torch_stream
+
+MAX_ROWS = 100_000
+MAX_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class _Slopes:
+    """Cochran's test of equal slopes in all domains. Each array is (classes, columns)."""
+
+    disagreement: Array
+    degrees: Array
+    strength: Array
+    """The squared common slope over its variance."""
+
+    @classmethod
+    def of(cls, per_domain: list[tuple[Tensor, Tensor]]) -> "_Slopes":
+        """From each domain's slopes and their precisions, which are zero where it has none."""
+        slopes, precisions = (torch.stack(part) for part in zip(*per_domain, strict=True))
+        total = precisions.sum(0)
+        common = (slopes * precisions).sum(0) / total.clamp(min=1e-12)
+        disagreement = ((slopes - common).square() * precisions).sum(0)
+        degrees = ((precisions > 0).sum(0) - 1).clamp(min=1)
+        return cls(disagreement.numpy(), degrees.numpy(), (common**2 * total).numpy())
+
+    def log_p_values(self) -> Array:
+        """For each column, corrected for the number of classes."""
+        log_p = stats.chi2.logsf(self.disagreement.clip(max=1_400), self.degrees)
+        return log_p.min(0) + np.log(len(log_p))
+
+    def instability(self) -> Array:
+        """For each column, about the variance of its slope over the square of the mean."""
+        return (self.disagreement - self.degrees).sum(0) / self.strength.sum(0).clip(min=1)
+
+
+def _outcomes(rows: Rows) -> Tensor:
+    """y, or an indicator for each class. Of two classes, one says all."""
+    if rows.classes is None:
+        return rows.y[:, None].double()
+    return one_hot(rows.y, rows.classes)[:, rows.classes == 2 :].double()
+
+
+def _domains(rows: Rows) -> list[Tensor]:
+    return [(rows.u == u).nonzero()[:, 0] for u in rows.u.unique()]
+
+
+def _enough(y: Tensor) -> Tensor:
+    """For each outcome, whether enough rows differ from its commonest value."""
+    return ((y != y.mode(0).values).sum(0) >= MIN_ROWS)[:, None]
+
+
+def _on_label(z: Tensor, rows: Rows) -> _Slopes:
+    """The slope of each column on y."""
+    outcomes, floor, found = _outcomes(rows), 1e-2 * z.var(0) + 1e-12, []
+    for here in _domains(rows):
+        y, x = outcomes[here] - outcomes[here].mean(0), z[here] - z[here].mean(0)
+        spread = y.square().sum(0)[:, None].clamp(min=1e-12)
+        slopes = y.T @ x / spread
+        noise = (x.square().sum(0) - slopes**2 * spread) / len(here)
+        found.append((slopes, _enough(y) * spread / noise.clamp(min=floor)))
+    return _Slopes.of(found)
+
+
+def _on_residual(z: Tensor, output: Tensor, rows: Rows) -> _Slopes:
+    """The slope that y has on each column beyond the prediction: one step of Newton's method."""
+    outcomes, found = _outcomes(rows), []
+    expected = output if rows.classes is None else output.softmax(1)[:, -outcomes.shape[1] :]
+    for here in _domains(rows):
+        x, residual = z[here], outcomes[here] - expected[here]
+        weight = torch.ones_like(residual)
+        if rows.classes is not None:
+            weight = (expected[here] * (1 - expected[here])).clamp(min=1e-6)
+        residual -= weight * residual.sum(0) / weight.sum(0)  # The domain's own intercept.
+        centre = weight.T @ x / weight.sum(0)[:, None]
+        curvature, variance = (
+            (w.T @ x**2 - 2 * centre * (w.T @ x) + centre**2 * w.sum(0)[:, None]).clamp(min=1e-9)
+            for w in (weight, residual**2)
+        )
+        # With few errors the robust variance is too small, so the model's own is a floor.
+        variance = variance.maximum(curvature * (residual.var() if rows.classes is None else 1))
+        usable = _enough(outcomes[here]) & (curvature > 1e-6)
+        found.append((residual.T @ x / curvature, usable * curvature**2 / variance))
+    return _Slopes.of(found)
+
+
+@dataclass(frozen=True)
+class Removal:
+    p_value: float | None
+    """That the first suspect's effect is the same in all domains. None without a suspect."""
+    columns: list[int]
+    fit: Fit | None
+    """Gives the columns no weight. None if leaving them out did not help."""
+
+
+def remove_shifting_columns(
+    rows: Rows, plain: Fit, folds: Folds, params: PredictorParams, seed: int
+) -> Removal:
+    """Leave out suspects and refit, for a few rounds.
+
+    The result stands only if its prediction follows y five times more steadily than the columns
+    did, and is strong enough that it could have failed to. Where domains differ only in how hard
+    they are, everything is as unsteady as the suspects, and nothing is left out.
+    """
+    picked = torch.randperm(len(rows), generator=torch_stream(seed, "column rows"))[:MAX_ROWS]
+    sample = rows.to(torch.device("cpu")).take(picked)
+    z = sample.x.double()
+    on_label = _on_label(z, sample)
+    shifts = on_label.log_p_values() < np.log(params.check_level / z.shape[1])
+    instability = on_label.instability()
+    removal, fit, kept = Removal(None, [], None), plain, np.ones(z.shape[1], dtype=bool)
+    for _ in range(MAX_ROUNDS):
+        if not (candidates := shifts & kept).any():
+            break
+        log_p = _on_residual(z, fit.out_of_fold.cpu()[picked].double(), sample).log_p_values()
+        log_p = np.where(candidates, log_p + np.log(candidates.sum()), 0)
+        worst = log_p.argmin()
+        if removal.p_value is None:
+            removal = replace(removal, p_value=float(np.exp(min(log_p[worst], 0))))
+        suspects = log_p < np.log(params.column_level)
+        kept &= ~(suspects & (instability >= instability[worst] / 2))
+        if not suspects.any() or not kept.any():
+            break
+        fit = _fit_on(rows, kept, folds, params, seed)
+        output = fit.out_of_fold.cpu()[picked].double()
+        if _is_steady(output, sample, instability[~kept].min(), params.check_level):
+            removal = Removal(removal.p_value, (~kept).nonzero()[0].tolist(), fit)
+    return removal
+
+
+def _is_steady(output: Tensor, rows: Rows, instability: float, level: float) -> bool:
+    if rows.classes is not None:
+        output = (output - output.mean(1, keepdim=True))[:, rows.classes == 2 :]
+    slopes = _on_label(output, rows)
+    disagreement, degrees, strength = (np.trace(part) for part in vars(slopes).values())
+    expected = instability * strength
+    could_have_failed = stats.chi2.sf(expected + degrees, degrees) < level
+    return bool(could_have_failed and disagreement - degrees <= expected / REQUIRED_CUT)
+
+
+def _fit_on(rows: Rows, kept: Array, folds: Folds, params: PredictorParams, seed: int) -> Fit:
+    """A predictor of the kept columns, with zero weights for the others."""
+    mask = torch.from_numpy(kept).to(rows.x.device)
+    fit = fit_plain(rows.with_x(rows.x[:, mask]), folds, params, seed)
+    state = fit.network.state_dict()
+    first = state["weights.0"]
+    state["weights.0"] = first.new_zeros(len(first), len(kept), first.shape[2])
+    state["weights.0"][:, mask] = first
+    return replace(fit, network=MLP.from_state(state))
