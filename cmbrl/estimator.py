@@ -100,7 +100,9 @@ class _CMBRL(TransformerMixin, BaseEstimator):
         if isinstance(reader, TableReader):
             record_features(self, len(reader.given), reader.given)
         else:
-            record_features(self, reader.shape[0] if isinstance(reader, ArrayReader) else None, None)
+            record_features(
+                self, reader.shape[0] if isinstance(reader, ArrayReader) else None, None
+            )
         return self
 
     @property

@@ -9,13 +9,14 @@ from torch import Tensor
 from cmbrl.blanket.verification import Blanket
 from cmbrl.coding.coding import Coding
 from cmbrl.errors import InputError
+from cmbrl.files import staged_folder
 from cmbrl.latent.representation import Representation
 from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import Params
 from cmbrl.predictor.network import average_output
 from cmbrl.predictor.phase import Predictor
-from cmbrl.runtime import resolve_device
-from cmbrl.storage import Json, read_record, staged_folder, write_record
+from cmbrl.runtime import one_thread, resolve_device
+from cmbrl.storage import Json, read_record, write_record
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,13 @@ class Model:
     predictor: Predictor
     validation: Json | None = None
 
+    @one_thread()
     def latents(self, x: Tensor, device: str) -> Tensor:
         """The blanket's latents for scaled inputs."""
         members, inference = self.blanket.members, self.params.inference
         return self.representation.infer(x, members, inference, resolve_device(device))
 
+    @one_thread()
     def outputs(self, x: Tensor, device: str) -> Tensor:
         """Logits, or a standardised y, for scaled inputs."""
         return average_output(self.predictor.network.cpu(), self.latents(x, device))

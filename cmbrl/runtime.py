@@ -1,10 +1,14 @@
 """Devices and random streams. Nothing in the library touches a global seed."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 
 from cmbrl.errors import InputError, unknown_name
 
@@ -23,6 +27,29 @@ def resolve_device(name: str) -> torch.device:
     if name == "cuda":
         raise InputError("device is 'cuda', but PyTorch finds no CUDA device. Use 'auto' or 'cpu'.")
     return CPU
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """A sum's rounding depends on how many threads share it, and training magnifies that. On one
+    thread a seed gives one result on any number of cores, and networks this small lose little."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with _pools().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+_pools = cache(ThreadpoolController)
+
+
+def fast_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 in hardware."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def seed_from(random_state: Any) -> int:

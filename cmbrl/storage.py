@@ -2,9 +2,7 @@
 
 import json
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +11,11 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from cmbrl.errors import InputError
+from cmbrl.files import write_json
 
 FORMAT_VERSION = 1
 
 Json = dict[str, Any]
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def write_record(
@@ -66,27 +61,3 @@ def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
 def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     start = f"{prefix}."
     return {key[len(start) :]: value for key, value in tensors.items() if key.startswith(start)}
-
-
-@contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty folder whose entries move into `target` only if the block succeeds.
-
-    They replace entries of the same name. Whatever else `target` holds is left alone.
-    """
-    target = target.resolve()
-    # Scratch space on the target's own file system makes each move a rename.
-    nearest = next(folder for folder in (target, *target.parents) if folder.exists())
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearest) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        old.mkdir()
-        yield new
-        target.mkdir(parents=True, exist_ok=True)
-        entries = sorted(new.iterdir())
-        # All old entries leave first, so that a kill in between never mixes two results.
-        for entry in entries:
-            if (target / entry.name).exists():
-                (target / entry.name).rename(old / entry.name)
-        for entry in entries:
-            entry.rename(target / entry.name)

@@ -14,35 +14,41 @@ from cmbrl.model import Model
 from cmbrl.params.methods import apply_method
 from cmbrl.params.schema import Params
 from cmbrl.predictor.phase import Predictor, fit_predictor
-from cmbrl.runtime import resolve_device
+from cmbrl.runtime import one_thread, resolve_device
 
 
+@one_thread()
 def learn_latents(training: Rows, params: Params) -> tuple[Representation, Rows]:
     device = resolve_device(params.device)
     representation = fit_representation(training, params.latent, params.seed, device)
     return representation, representation.training_latents(training, device)
 
 
+@one_thread()
 def screen(latents: Rows, params: Params, map_: Map = map) -> Screening:
     return screen_latents(latents, params.blanket, params.seed, resolve_device(params.device), map_)
 
 
+@one_thread()
 def verify(latents: Rows, screening: Screening, params: Params) -> Blanket:
     device = resolve_device(params.device)
     return verify_blanket(latents, screening, params.blanket, params.seed, device)
 
 
+@one_thread()
 def learn_predictor(latents: Rows, blanket: Blanket, params: Params) -> Predictor:
     rows = latents.with_x(latents.x[:, blanket.members]) if blanket.excludes_any else latents
     return fit_predictor(rows, params.predictor, params.seed, resolve_device(params.device))
 
 
+@one_thread()
 def learn_baseline(training: Rows, params: Params) -> Predictor:
     """ERM: the same predictor on the inputs themselves. It equals the method `erm`."""
     plain = replace(params.predictor, correction=False)
     return fit_predictor(training, plain, params.seed, resolve_device(params.device))
 
 
+@one_thread()
 def validated(model: Model, validation: Rows, device: str) -> Model:
     found = scores(model.outputs(validation.x, device), validation, model.coding.target)
     return replace(model, validation=found)

@@ -1,0 +1,1 @@
+"""The command line, the DVC stages, the Prefect flows and the MLflow tracking. No mathematics."""

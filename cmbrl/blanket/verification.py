@@ -35,6 +35,11 @@ class Blanket:
     def excludes_any(self) -> bool:
         return len(self.members) < self.latents
 
+    def last_tests(self) -> list[Decision]:
+        """Each latent's last test in the search that gave the members."""
+        last = {test.latent: test for test in self.decisions if test.level == self.level}
+        return [last[latent] for latent in sorted(last)]
+
     def tests_table(self, names: list[str]) -> pd.DataFrame:
         columns = [field.name for field in fields(Decision)]
         table = pd.DataFrame([vars(decision) for decision in self.decisions], columns=columns)

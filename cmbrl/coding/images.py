@@ -73,8 +73,9 @@ class ImageReader:
         if self.backbone is None:
             found = raw_pixels(list(x.paths), (self.size[0], self.size[1]))
         else:
-            with open_cache(self.backbone.fingerprint() if self.cached else None) as cache:
-                found = extract(list(x.paths), self.backbone, cache, resolve_device(device))
+            on = resolve_device(device)
+            with open_cache(self.backbone.fingerprint(on) if self.cached else None) as cache:
+                found = extract(list(x.paths), self.backbone, cache, on)
         return Reading(found.values.numpy(), found.problems)
 
     def save(self, folder: Path) -> Json:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cmbrl.data.dataset import Array
+from cmbrl.runtime import one_thread
 
 CHUNK_VALUES = 2**22
 CLIP = 20.0
@@ -22,6 +23,7 @@ class Scaler:
     """Zero for a column that was constant in training, which then never matters."""
 
     @classmethod
+    @one_thread()
     def fit(cls, values: Array, pixels: bool) -> Self:
         """Pixels share one factor, or those at an image's edge would be blown up."""
         width = max(CHUNK_VALUES // len(values), 1)

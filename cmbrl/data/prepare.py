@@ -24,6 +24,7 @@ from cmbrl.params.schema import Params
 from cmbrl.storage import read_record, write_record
 from cmbrl.tables.cells import Names
 
+PARTS = ("training", "validation", "test")
 ONLY_DOMAIN = "all"
 NAMED_PROBLEMS = 20
 ONE_DOMAIN_WARNING = (
@@ -39,13 +40,6 @@ class DataSummary:
     paths: list[str] | None
     """Of the images, by each row's origin."""
 
-    def save(self, folder: Path) -> None:
-        write_record(folder, "summary", asdict(self))
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(**read_record(folder, "summary")[0])
-
 
 @dataclass(frozen=True)
 class Prepared:
@@ -55,6 +49,18 @@ class Prepared:
     test: Rows
     """Empty if no domain is left out."""
     summary: DataSummary
+
+    def save(self, folder: Path) -> None:
+        write_record(folder, "summary", asdict(self.summary))
+        self.coding.save(folder)
+        for part in PARTS:
+            getattr(self, part).save(folder, part)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        training, validation, test = (Rows.load(folder, part) for part in PARTS)
+        summary = DataSummary(**read_record(folder, "summary")[0])
+        return cls(Coding.load(folder), training, validation, test, summary)
 
 
 def prepare(dataset: Dataset, params: Params) -> Prepared:

@@ -52,11 +52,11 @@ class Rows:
     def to(self, device: torch.device) -> Self:
         return replace(self, **{name: getattr(self, name).to(device) for name in _TENSORS})
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, part: str) -> None:
         fields = {name: value for name, value in vars(self).items() if name not in _TENSORS}
-        write_record(folder, "rows", fields, {name: getattr(self, name) for name in _TENSORS})
+        write_record(folder, part, fields, {name: getattr(self, name) for name in _TENSORS})
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        fields, tensors = read_record(folder, "rows")
+    def load(cls, folder: Path, part: str) -> Self:
+        fields, tensors = read_record(folder, part)
         return cls(**fields, **{name: tensors[name] for name in _TENSORS})  # type: ignore[arg-type]

@@ -27,7 +27,9 @@ def load_dataset(params: DataParams, seed: int) -> Dataset:
             f"{nearest_name(params.source, [*BENCHMARKS, *siblings])}"
         )
     if path.is_file() and path.suffix.lower() != ".npz":
-        raise InputError(f"Cannot read {path}. Save it as one of {listing([*files.SUFFIXES, '.npz'])}.")
+        raise InputError(
+            f"Cannot read {path}. Save it as one of {listing([*files.SUFFIXES, '.npz'])}."
+        )
     for option in TABLE_OPTIONS:
         if getattr(params, option):
             raise InputError(f"data.{option} names a column, and {params.source} is not a table.")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from cmbrl.images.decode import Size
+from cmbrl.runtime import fast_bfloat16
 from cmbrl.storage import read_record, write_record
 
 DECODING_VERSION = 1
@@ -33,7 +34,7 @@ class Backbone(nn.Module):
     def __init__(self, spec: BackboneSpec, network: nn.Module) -> None:
         super().__init__()
         self.spec, self.network = spec, network
-        self.eval().requires_grad_(False)
+        self.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
     def size(self) -> Size:
@@ -48,12 +49,15 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """(rows, 3, side, side) from 0 to 1, to (rows, features)."""
         mean, std = images.new_tensor([self.spec.mean, self.spec.std])[..., None, None]
-        features: Tensor = self.network((images - mean) / std)
-        return features.flatten(1)
+        inputs = ((images - mean) / std).contiguous(memory_format=torch.channels_last)
+        with torch.autocast(images.device.type, torch.bfloat16, fast_bfloat16(images.device)):
+            features: Tensor = self.network(inputs)
+        return features.flatten(1).float()
 
-    def fingerprint(self) -> str:
-        """Covers the weights and the preprocessing, and not the name that they were loaded by."""
+    def fingerprint(self, device: torch.device) -> str:
+        """Covers the weights, the preprocessing and the precision, and not the name."""
         settings = {**asdict(self.spec), "name": None, "decoding": DECODING_VERSION}
+        settings["bfloat16"] = fast_bfloat16(device)
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for weights in self.network.state_dict().values():
             digest.update(weights.cpu().contiguous().numpy().data)

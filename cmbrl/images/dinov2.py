@@ -36,7 +36,9 @@ def dinov2_as_timm(
         else:
             renamed[name] = value
     patch = config["patch_size"]
-    renamed["pos_embed"] = _resize(renamed["pos_embed"], config["image_size"] // patch, SIDE // patch)
+    renamed["pos_embed"] = _resize(
+        renamed["pos_embed"], config["image_size"] // patch, SIDE // patch
+    )
     timm_config = {
         "architecture": f"vit_{'giant' if config['use_swiglu_ffn'] else 'small'}_patch14_dinov2",
         "model_args": {

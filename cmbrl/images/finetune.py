@@ -29,7 +29,9 @@ CHECK_EVERY = 50
 def augmented(content: bytes, side: int, rng: np.random.Generator) -> Tensor:
     """A crop of 70% or more, a flip, colour jitter, and one time in ten no colour."""
     area, aspect = rng.uniform(0.7, 1), np.exp(rng.uniform(np.log(3 / 4), np.log(4 / 3)))
-    width, height = (max(round(side / (area * ratio) ** 0.5), side) for ratio in (aspect, 1 / aspect))
+    width, height = (
+        max(round(side / (area * ratio) ** 0.5), side) for ratio in (aspect, 1 / aspect)
+    )
     left, top = rng.integers(width - side + 1), rng.integers(height - side + 1)
     image = decode(content, (width, height))[:, top : top + side, left : left + side]
     if rng.random() < 0.5:
@@ -73,8 +75,7 @@ def finetune(
                 [rng.choice(by_domain[u], params.finetune_batch_size) for u in domains]
             )
             images = torch.stack(list(pool.map(load, [step] * len(rows), range(len(rows)), rows)))
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                output = network(images.to(device)).float()
+            output = network(images.to(device))
             y = labels.y[rows].to(device)
             loss = mse_loss(output[:, 0], y) if labels.classes is None else cross_entropy(output, y)
             optimizer.zero_grad()

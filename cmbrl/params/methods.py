@@ -38,3 +38,7 @@ def chosen_values(params: Params) -> dict[str, Any]:
         for key, value in flatten(params).items()
         if value != defaults[key] and "." in key and (key in about_data or "data." not in key)
     }
+
+
+def runs_tests(params: Params) -> bool:
+    return apply_method(params).blanket.test != "none"

@@ -24,7 +24,9 @@ class Fit:
 def average_output(network: MLP, z: Tensor) -> Tensor:
     """The members' mean output."""
     members = network.members
-    return torch.cat([network(part.expand(members, -1, -1)).mean(0) for part in z.split(CHUNK_ROWS)])
+    return torch.cat(
+        [network(part.expand(members, -1, -1)).mean(0) for part in z.split(CHUNK_ROWS)]
+    )
 
 
 def new_network(rows: Rows, folds: Folds, params: PredictorParams, seed: int) -> MLP:

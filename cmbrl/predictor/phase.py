@@ -51,14 +51,18 @@ class Predictor:
         return cls(MLP.from_state(under_prefix("network", tensors)), axes=tensors["axes"], **fields)
 
 
-def fit_predictor(rows: Rows, params: PredictorParams, seed: int, device: torch.device) -> Predictor:
+def fit_predictor(
+    rows: Rows, params: PredictorParams, seed: int, device: torch.device
+) -> Predictor:
     """`rows` holds the blanket's latents."""
     rows = rows.to(device)
     folds = Folds(rows.group, params.folds, seed)
     fit = fit_plain(rows, folds, params, seed)
     before = check_invariance(fit.out_of_fold, rows)
     no_axes = rows.x.new_zeros(rows.x.shape[1], 0)
-    plain = Predictor(fit.network, "inconclusive", None, None, None, no_axes, [], {"plain": fit.curve})
+    plain = Predictor(
+        fit.network, "inconclusive", None, None, None, no_axes, [], {"plain": fit.curve}
+    )
     if before is None:
         return plain
 
@@ -70,7 +74,10 @@ def fit_predictor(rows: Rows, params: PredictorParams, seed: int, device: torch.
     plain = replace(plain, status=status, p_value=p_value, before=before)
 
     def corrected(new: Fit, axes: Tensor, left_out: list[int]) -> Predictor:
-        after, curves = check_invariance(new.out_of_fold, rows), {**plain.curves, "corrected": new.curve}
+        after, curves = (
+            check_invariance(new.out_of_fold, rows),
+            {**plain.curves, "corrected": new.curve},
+        )
         return Predictor(new.network, "corrected", p_value, before, after, axes, left_out, curves)
 
     if removal.fit is not None:

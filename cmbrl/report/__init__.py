@@ -1,0 +1,1 @@
+"""What a run says about itself: the verdict, the figures and the HTML report."""

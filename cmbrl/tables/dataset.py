@@ -9,8 +9,16 @@ from cmbrl.data.dataset import Array, Dataset, ImageFiles, Inputs
 from cmbrl.errors import InputError, listing
 from cmbrl.images.decode import DATA_URL
 from cmbrl.params.schema import DataParams
-from cmbrl.tables.cells import MISSING, NO_NUMBER, Names, as_numbers, as_text, first_cell
-from cmbrl.tables.cells import finite_numbers, keys_of
+from cmbrl.tables.cells import (
+    MISSING,
+    NO_NUMBER,
+    Names,
+    as_numbers,
+    as_text,
+    finite_numbers,
+    first_cell,
+    keys_of,
+)
 from cmbrl.tables.columns import ALMOST_A_NUMBER
 from cmbrl.tables.files import read_table
 
@@ -33,7 +41,9 @@ def table_dataset(path: Path, params: DataParams) -> Dataset:
     columns = Names("column", table.columns)
     roles = [columns.find(name) for name in target + names]
     if len(set(roles)) < len(roles):
-        raise InputError(f"One column cannot play two parts, and these are named: {listing(roles)}.")
+        raise InputError(
+            f"One column cannot play two parts, and these are named: {listing(roles)}."
+        )
 
     def column(name: str) -> pd.Series:
         return table[columns.find(name)]

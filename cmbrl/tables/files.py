@@ -54,7 +54,9 @@ def read_table(
     respelt = set(order if numeric is None else names_found(order, numeric))
     respelt.difference_update(names_found(order, verbatim))
     untouched = {name: columns.pop(name) for name in order if name not in respelt}
-    read_numbers(columns, keep_text=names_found(order, keep_text), point_by_default=delimiter != ";")
+    read_numbers(
+        columns, keep_text=names_found(order, keep_text), point_by_default=delimiter != ";"
+    )
     columns |= untouched
     return pd.DataFrame({name: columns[name] for name in order}, copy=False)
 

@@ -49,5 +49,7 @@ def planted_table(
     else:
         strength = np.array([2.0, 1.4, 0.8, 1.5 * last])[domain] * (unseen != "noise")
         shortcut = strength * driver + rng.normal(size=len(y))
-    table = pd.DataFrame(x, columns=[f"x{i}" for i in range(columns)]).assign(**{SHORTCUT: shortcut})
+    table = pd.DataFrame(x, columns=[f"x{i}" for i in range(columns)]).assign(
+        **{SHORTCUT: shortcut}
+    )
     return Planted(table, y if task == "regression" else (y > 0).astype(int), domain, domain < 3)

@@ -1,0 +1,36 @@
+"""Write files so that a failure or a kill never leaves half of one."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def staged_folder(target: Path) -> Iterator[Path]:
+    """Yield an empty folder whose entries move into `target` only if the block succeeds.
+
+    They replace entries of the same name. Whatever else `target` holds is left alone.
+    """
+    target = target.resolve()
+    # Scratch space on the target's own file system makes each move a rename.
+    nearest = next(folder for folder in (target, *target.parents) if folder.exists())
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearest) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new.mkdir()
+        old.mkdir()
+        yield new
+        target.mkdir(parents=True, exist_ok=True)
+        entries = sorted(new.iterdir())
+        # All old entries leave first, so that a kill in between never mixes two results.
+        for entry in entries:
+            if (target / entry.name).exists():
+                (target / entry.name).rename(old / entry.name)
+        for entry in entries:
+            entry.rename(target / entry.name)

@@ -1,0 +1,54 @@
+"""The figures of a run, as PNG bytes. No user's text is drawn into them."""
+
+import io
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from cmbrl.model import Model
+from cmbrl.nn.crossfit import Curve
+
+BLUE, GREY, ORANGE = "#2563a8", "#a3abb5", "#c2571a"
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130)
+    return buffer.getvalue()
+
+
+def curves_figure(curves: dict[str, Curve]) -> bytes:
+    """A panel for each loss of each curve."""
+    panels = [
+        (f"{name}\n{loss.replace('_', ' ')}", pd.DataFrame(curve).set_index("step")[loss])
+        for name, curve in curves.items()
+        for loss in (curve[0] if curve else [])
+        if loss != "step"
+    ]
+    columns = min(max(len(panels), 1), 3)
+    rows = max(-(-len(panels) // columns), 1)
+    figure = Figure((2.6 * columns, 2.1 * rows), layout="constrained")
+    for number, (title, losses) in enumerate(panels, start=1):
+        axes = figure.add_subplot(rows, columns, number)
+        axes.plot(losses, color=BLUE, marker="." if len(losses) < 5 else None)
+        axes.set_title(title, fontsize=9)
+        axes.set_xlabel("step", fontsize=8)
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    return png(figure)
+
+
+def information_figure(model: Model) -> bytes:
+    tests = model.blanket.last_tests()
+    figure = Figure((7, 2.8), layout="constrained")
+    axes = figure.subplots()
+    for member, label, colour in ((True, "in the blanket", BLUE), (False, "not in it", GREY)):
+        if shown := [test for test in tests if (test.latent in model.blanket.members) == member]:
+            heights = [test.estimate for test in shown]
+            axes.bar([test.latent for test in shown], heights, color=colour, label=label)
+            axes.legend(frameon=False)
+    axes.set(xlabel="latent", ylabel="I(y; z | rest of blanket), nats")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    return png(figure)

@@ -1,0 +1,82 @@
+"""The result in plain words, for the terminal and for the top of the report."""
+
+from cmbrl.errors import listing
+from cmbrl.metrics import headline_metric
+from cmbrl.storage import Json
+
+HEADLINES = {
+    "invariant": "No shortcut was found.",
+    "corrected": "A shortcut was found and removed.",
+    "differs": "The domains differ, and the model is not corrected for it.",
+    "inconclusive": "The model could not be checked for shortcuts.",
+}
+_EXPLANATIONS = {
+    "invariant": "The label follows the prediction alike in every training domain.",
+    "corrected": "Something predicted the label better in some training domains than in others, "
+    "so it cannot be trusted in a new one. The model ignores it, which may cost accuracy in the "
+    "training domains.",
+    "differs": "The label follows the prediction differently from one training domain to another. "
+    "Some domains may simply be harder, or a shortcut may remain. Test the model in a new domain "
+    "before you rely on it there.",
+    "inconclusive": "The check needs two training domains with enough rows, and a prediction that "
+    "varies.",
+}
+_ENCODERS = {"x": "latents of a VAE", "xyu": "latents of the paper's VAE"}
+CAVEAT = (
+    "The check is evidence, not a guarantee: it cannot see a shortcut that is equally strong in "
+    "all training domains, and with few rows it can miss a real difference."
+)
+
+
+def spelt_score(value: float | None, task: str) -> str:
+    if value is None:
+        return "n/a"
+    return f"{value:.3f}" if task == "regression" else f"{value:.1%}"
+
+
+def spelt_p(p_value: float) -> str:
+    return "p < 1e-300" if p_value < 1e-300 else f"p = {p_value:.2g}"
+
+
+def score_lines(metrics: Json, method: str) -> list[str]:
+    task, lines = metrics["data"]["task"], []
+    name = headline_metric(task)
+    for split in ("validation", "test"):
+        if metrics[split] is not None:
+            unseen = f"on the unseen domain {listing(metrics[split]['per_domain'])}"
+            own, erm = (spelt_score(m[split][name], task) for m in (metrics, metrics["baseline"]))
+            lines.append(
+                f"{'R2' if task == 'regression' else 'Accuracy'} "
+                f"{unseen if split == 'test' else 'in distribution'}: {method} {own}, ERM {erm}."
+            )
+    return lines
+
+
+def blanket_line(metrics: Json) -> str:
+    blanket = metrics["blanket"]
+    kind = _ENCODERS.get(blanket["encoder"], "columns (identity encoder)")
+    if not blanket["size"]:
+        return (
+            "Blanket: empty. No input tells about the label, so the model predicts the base rate."
+        )
+    return (
+        f"Blanket: {blanket['size']} of {blanket['candidates']} {kind}, {blanket['tests']} tests."
+    )
+
+
+def explanation(metrics: Json) -> str:
+    invariance = metrics["invariance"]
+    left_out = f" Left out: {listing(invariance['left_out'])}." if invariance["left_out"] else ""
+    return _EXPLANATIONS[invariance["status"]] + left_out
+
+
+def summary_lines(metrics: Json, method: str) -> list[str]:
+    data, invariance = metrics["data"], metrics["invariance"]
+    p_value = "" if invariance["p_value"] is None else f" ({spelt_p(invariance['p_value'])})"
+    left_out = f" Left out: {listing(invariance['left_out'])}." if invariance["left_out"] else ""
+    return [
+        f"Task: {data['task']}, on {data['rows']:,} rows ({data['skipped']:,} skipped).",
+        *score_lines(metrics, method),
+        blanket_line(metrics),
+        f"Invariance: {invariance['status']}{p_value}. {HEADLINES[invariance['status']]}{left_out}",
+    ]

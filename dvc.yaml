@@ -1,0 +1,150 @@
+stages:
+  prepare:
+    cmd: cmbrl stage prepare
+    deps:
+      - flows/stages/prepare.py
+      - cmbrl/coding
+      - cmbrl/data
+      - cmbrl/data/rows.py
+      - cmbrl/images
+      - cmbrl/params
+      - cmbrl/runtime.py
+      - cmbrl/storage.py
+      - cmbrl/tables
+    params:
+      - seed
+      - device
+      - data
+      - images
+    outs:
+      - outputs/stages/prepare
+  train_vae:
+    cmd: cmbrl stage train_vae
+    deps:
+      - outputs/stages/prepare
+      - flows/stages/train_vae.py
+      - cmbrl/data/rows.py
+      - cmbrl/latent
+      - cmbrl/nn
+      - cmbrl/params
+      - cmbrl/runtime.py
+      - cmbrl/storage.py
+      - cmbrl/training.py
+    params:
+      - method
+      - seed
+      - device
+      - latent
+    outs:
+      - outputs/stages/train_vae
+  mi_tests:
+    cmd: cmbrl stage mi_tests
+    deps:
+      - outputs/stages/prepare
+      - outputs/stages/train_vae
+      - flows/stages/mi_tests.py
+      - cmbrl/blanket/entropy.py
+      - cmbrl/blanket/evidence.py
+      - cmbrl/blanket/heldout.py
+      - cmbrl/blanket/screening.py
+      - cmbrl/blanket/search.py
+      - cmbrl/data/rows.py
+      - cmbrl/nn
+      - cmbrl/params
+      - cmbrl/runtime.py
+      - cmbrl/storage.py
+      - cmbrl/training.py
+    params:
+      - method
+      - seed
+      - device
+      - blanket.test
+      - blanket.max_rows
+      - blanket.max_steps
+    outs:
+      - outputs/stages/mi_tests
+  verify:
+    cmd: cmbrl stage verify
+    deps:
+      - outputs/stages/prepare
+      - outputs/stages/train_vae
+      - outputs/stages/mi_tests
+      - flows/stages/verify.py
+      - cmbrl/blanket
+      - cmbrl/data/rows.py
+      - cmbrl/nn
+      - cmbrl/params
+      - cmbrl/runtime.py
+      - cmbrl/storage.py
+      - cmbrl/training.py
+    params:
+      - seed
+      - device
+      - blanket.level
+      - blanket.lenient
+      - blanket.threshold
+      - blanket.max_rounds
+    outs:
+      - outputs/stages/verify
+  train_predictor:
+    cmd: cmbrl stage train_predictor
+    deps:
+      - outputs/stages/prepare
+      - outputs/stages/train_vae
+      - outputs/stages/verify
+      - flows/stages/train_predictor.py
+      - cmbrl/data/rows.py
+      - cmbrl/nn
+      - cmbrl/params
+      - cmbrl/predictor
+      - cmbrl/runtime.py
+      - cmbrl/storage.py
+      - cmbrl/training.py
+    params:
+      - method
+      - seed
+      - device
+      - predictor
+    outs:
+      - outputs/stages/train_predictor
+  evaluate:
+    cmd: cmbrl stage evaluate
+    deps:
+      - outputs/stages/prepare
+      - outputs/stages/train_vae
+      - outputs/stages/mi_tests
+      - outputs/stages/verify
+      - outputs/stages/train_predictor
+      - flows/stages/evaluate.py
+      - cmbrl/data/rows.py
+      - cmbrl/evaluation.py
+      - cmbrl/latent
+      - cmbrl/metrics.py
+      - cmbrl/model.py
+      - cmbrl/params
+      - cmbrl/report
+      - cmbrl/runtime.py
+      - cmbrl/storage.py
+    params:
+      - params.yaml:
+    outs:
+      - outputs/model
+      - outputs/report.html
+      - outputs/tests.csv
+      - outputs/plots
+    metrics:
+      - outputs/metrics.json
+plots:
+  - outputs/plots/vae.csv:
+      x: step
+      y: reconstruction
+      title: 'Phase I: reconstruction loss'
+  - outputs/plots/information.csv:
+      template: scatter
+      x: latent
+      y: estimate
+      title: 'Phase II: mutual information given the blanket, in nats'
+  - outputs/plots/predictor.csv:
+      x: step
+      y: held_out_loss
+      title: 'Phase III: held-out loss'

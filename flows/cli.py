@@ -1,0 +1,98 @@
+"""The `cmbrl` command. Only the chosen subcommand's code is imported, so `--help` is quick."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import get_args
+
+from cmbrl import __version__
+from cmbrl.errors import InputError, TrainingError
+from cmbrl.flows.environment import set_defaults
+from cmbrl.flows.options import add_data_options
+from cmbrl.flows.stages.graph import STAGES
+from cmbrl.params.schema import Method
+
+DATA_HELP = "a table, a folder laid out domain/class/image, an .npz, or a benchmark such as cmnist"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "cmbrl", description="Learn from a few domains a model that works in an unseen one."
+    )
+    parser.add_argument("--version", action="version", version=f"cmbrl {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    methods = ", ".join(get_args(Method))
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+
+    run = command("run", "Train a model, and write it with its metrics and a report.")
+    run.add_argument("data", metavar="DATA", help=DATA_HELP)
+    run.add_argument("--out", type=Path, required=True, metavar="DIR", help="the output folder")
+    run.add_argument("--method", metavar="NAME", help=f"one of {methods}")
+    add_data_options(run)
+
+    predict = command("predict", "Predict with a trained model.")
+    predict.add_argument("model", type=Path, metavar="MODEL", help="a model's folder")
+    predict.add_argument(
+        "input", type=Path, metavar="INPUT", help="a table, an .npz, an image or a folder of images"
+    )
+    predict.add_argument("--out", type=Path, required=True, metavar="FILE", help="a CSV file")
+    predict.add_argument("--device", default="auto", metavar="NAME", help="auto, cpu or cuda")
+
+    sweep = command("sweep", "Leave each domain out in turn, for several methods and seeds.")
+    sweep.add_argument("data", metavar="DATA", help=DATA_HELP)
+    sweep.add_argument("--out", type=Path, required=True, metavar="DIR", help="resumed if begun")
+    sweep.add_argument(
+        "--methods", default="cmbrl,erm", metavar="A,B", help=f"default cmbrl,erm; of {methods}"
+    )
+    sweep.add_argument(
+        "--seeds", type=int, default=3, metavar="N", help="from --seed up; default 3"
+    )
+    sweep.add_argument(
+        "--grid",
+        action="append",
+        default=[],
+        metavar="KEY=A,B",
+        help="values to try, chosen among on validation rows; may be repeated",
+    )
+    where = sweep.add_mutually_exclusive_group()
+    where.add_argument("--workers", type=int, default=1, metavar="N", help="local processes")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="an existing Dask cluster")
+    sweep.add_argument(
+        "--serve", action="store_true", help="wait to be started from Prefect's UI, as a deployment"
+    )
+    add_data_options(sweep)
+
+    ui = command("ui", "Serve the Prefect and MLflow UIs on loopback, over this project's runs.")
+    ui.add_argument("--prefect-port", type=int, metavar="N", help="default 4200, if it is free")
+    ui.add_argument("--mlflow-port", type=int, metavar="N", help="default 5000, if it is free")
+
+    init = command("init", "Make a DVC project of your own, which `dvc repro` runs.")
+    init.add_argument("folder", type=Path, metavar="DIR")
+    init.add_argument("data", nargs="?", metavar="DATA", help="default: an example table")
+    init.add_argument("--method", metavar="NAME", help=f"one of {methods}")
+    add_data_options(init)
+
+    stage = command("stage", "Run one stage from params.yaml. dvc.yaml calls this.")
+    stage.add_argument("name", choices=list(STAGES), metavar="NAME", help=", ".join(STAGES))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The status is 2 for bad input, and 1 if training diverged or a sweep's cell failed."""
+    args = build_parser().parse_args(argv)
+    set_defaults()
+    from cmbrl.progress import show_progress
+
+    try:
+        with show_progress():
+            return import_module(f"cmbrl.flows.commands.{args.command}").main(args) or 0
+    except (InputError, TrainingError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, TrainingError) else 2
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 130

@@ -1,0 +1,63 @@
+"""`cmbrl init`: a DVC project for a user's own data."""
+
+import argparse
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from cmbrl.errors import InputError
+from cmbrl.flows.options import params_from
+from cmbrl.flows.stages.dvc_file import render_dvc
+from cmbrl.params.file import render_params
+from cmbrl.params.parse import override
+
+DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
+EXAMPLE = {"source": "example.csv", "target": "label", "domain": "site", "test_domain": "site-3"}
+
+
+def main(args: argparse.Namespace) -> None:
+    folder, params = args.folder, params_from(args)
+    files = {}
+    if args.data is None:
+        params = override(params, {"data": EXAMPLE})
+        files[EXAMPLE["source"]] = _example_table()
+    elif Path(args.data).exists():
+        params = override(params, {"data.source": os.path.relpath(args.data, folder)})
+    else:
+        raise InputError(f"There is no file or folder {args.data}.")
+    files |= {"params.yaml": render_params(params), "dvc.yaml": render_dvc(checkout=False)}
+    for name in files:
+        if (folder / name).exists():
+            raise InputError(f"{folder / name} exists already. Choose another folder.")
+
+    (folder / ".dvc").mkdir(parents=True, exist_ok=True)
+    optional = {
+        ".dvc/config": DVC_CONFIG + "    no_scm = true\n" * (not _use_git(folder)),
+        ".dvc/.gitignore": "/config.local\n/tmp\n/cache\n",
+        ".dvcignore": ".cmbrl/\n.DS_Store\n",
+        ".gitignore": "/outputs/\n/dvc_plots/\n",
+    }
+    for name, text in (files | optional).items():
+        if not (folder / name).exists():
+            (folder / name).write_text(text, "utf-8")
+    print(
+        f"Wrote params.yaml and dvc.yaml. Check the section `data`, then: cd {folder} && dvc repro"
+    )
+
+
+def _use_git(folder: Path) -> bool:
+    """Start a repository, unless the folder is in one or git is missing."""
+    if not shutil.which("git"):
+        return False
+    if subprocess.run(["git", "rev-parse"], cwd=folder, capture_output=True).returncode:
+        subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True, capture_output=True)
+    return True
+
+
+def _example_table() -> str:
+    from cmbrl.data.planted import planted_table
+
+    table = planted_table(seed=0, rows=1_000)
+    sites = [f"site-{number}" for number in table.domain]
+    return str(table.x.round(3).assign(site=sites, label=table.y).to_csv(index=False))

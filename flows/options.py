@@ -1,0 +1,56 @@
+"""The options that `run`, `sweep` and `init` share, each a shorthand for a parameter."""
+
+import argparse
+from pathlib import Path
+
+from cmbrl.errors import InputError
+from cmbrl.params.parse import SPECS, override
+from cmbrl.params.schema import Params
+
+OPTIONS = {
+    "--test-domain": ("data.test_domain", "NAME"),
+    "--target": ("data.target", "COL"),
+    "--domain": ("data.domain", "COL"),
+    "--drop": ("data.drop", "COL"),
+    "--categorical": ("data.categorical", "COL"),
+    "--group": ("data.group", "COL"),
+    "--image-column": ("data.image_column", "COL"),
+    "--task": ("data.task", "classification|regression"),
+    "--backbone": ("images.backbone", "NAME"),
+    "--device": ("device", "auto|cpu|cuda"),
+    "--seed": ("seed", "N"),
+}
+REPEATED = ("--drop", "--categorical")
+
+
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    for flag, (key, metavar) in OPTIONS.items():
+        text = SPECS[key].field.metadata["help"] + "; may be repeated" * (flag in REPEATED)
+        action = "append" if flag in REPEATED else "store"
+        parser.add_argument(flag, dest=key, metavar=metavar, action=action, help=text)
+    parser.add_argument("--params", type=Path, metavar="FILE", help="a params.yaml to start from")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="any parameter, such as latent.steps=500; may be repeated",
+    )
+
+
+def assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"Expected KEY=VALUE, such as latent.steps=500, and not {text!r}.")
+    return key.strip(), value.strip()
+
+
+def params_from(args: argparse.Namespace) -> Params:
+    from cmbrl.params.file import read_params
+
+    given = {"data.source": args.data, "method": getattr(args, "method", None)}
+    given |= {key: getattr(args, key) for key, _ in OPTIONS.values()}
+    params = read_params(args.params) if args.params else Params()
+    params = override(params, {key: value for key, value in given.items() if value is not None})
+    assigned = map(assignment, args.set)
+    return override(params, {key: None if value == "null" else value for key, value in assigned})

@@ -1,0 +1,130 @@
+"""Start, find and stop the Prefect and MLflow servers. Those started here bind to loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from cmbrl.errors import InputError
+from cmbrl.flows.environment import created_home, home
+
+HOST = "127.0.0.1"
+START_SECONDS = 300
+UI_FILE = "ui.json"
+
+
+def answers(url: str) -> bool:
+    """Whether a server's health check responds. One that asks for a password is up too."""
+    address = urlsplit(url)
+    bare = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl().rstrip("/")
+    local = address.hostname in (HOST, "localhost")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+    try:
+        with opener.open(f"{bare}/health", timeout=10):
+            return True
+    except urllib.error.HTTPError as error:
+        return error.code in (401, 403)
+    except (OSError, ValueError):
+        return False
+
+
+def free_port(wanted: int = 0) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, wanted))
+        except (OSError, OverflowError) as error:
+            raise InputError(f"Cannot listen on port {wanted} ({error}). Choose another.") from None
+        return int(probe.getsockname()[1])
+
+
+class Server:
+    """A server process that starts at once, and ends with this one at the latest."""
+
+    def __init__(self, name: str, url: str, arguments: list[str], env: Mapping[str, str]) -> None:
+        self.name, self.url, self.log = name, url, created_home() / f"{name.lower()}.log"
+        tether = Path(__file__).with_name("tether.py")
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-I", tether, sys.executable, "-P", "-m", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **env},
+                start_new_session=True,
+            )
+
+    def wait(self) -> str:
+        deadline = time.monotonic() + START_SECONDS
+        while not answers(self.url):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise InputError(f"The {self.name} server did not start. See {self.log}.")
+            time.sleep(0.1)
+        return self.url
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.communicate()
+
+
+def prefect_server(port: int, *, ui: bool) -> Server:
+    url = f"http://{HOST}:{port}/api"
+    Path(os.environ["PREFECT_HOME"]).mkdir(parents=True, exist_ok=True)
+    arguments = ["prefect", "server", "start", "--host", HOST, "--port", str(port)]
+    settings = {
+        "PREFECT_API_URL": url,
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        # By default any web page may call the API.
+        "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://{HOST}:{port},http://localhost:{port}",
+    }
+    return Server("Prefect", url, [*arguments, "--ui" if ui else "--no-ui"], settings)
+
+
+def mlflow_server(port: int) -> Server:
+    arguments = ["mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
+    store = ["--backend-store-uri", local_mlflow_uri()]
+    artifacts = ["--artifacts-destination", str(home() / "artifacts")]
+    settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    return Server("MLflow", f"http://{HOST}:{port}", [*arguments, *store, *artifacts], settings)
+
+
+def local_mlflow_uri() -> str:
+    return f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def ui_address(name: str) -> str | None:
+    """That of `prefect` or `mlflow`, if `cmbrl ui` is up for this project."""
+    from filelock import FileLock, Timeout
+
+    if not (home() / UI_FILE).exists():
+        return None
+    try:
+        with FileLock(home() / "ui.lock", timeout=0):
+            return None  # The file was left behind by a kill.
+    except Timeout:
+        return str(json.loads((home() / UI_FILE).read_bytes())[name])
+
+
+def running_prefect() -> str | None:
+    return os.environ.get("PREFECT_API_URL") or ui_address("prefect")
+
+
+def check_configured_servers() -> None:
+    for variable in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
+        url = os.environ.get(variable, "")
+        if url and (url.startswith("http") or "PREFECT" in variable) and not answers(url):
+            raise InputError(
+                f"No server answers at {url.rpartition('@')[2]}, which {variable} names. "
+                f"Start it, or unset {variable}."
+            )

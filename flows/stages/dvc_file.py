@@ -1,0 +1,53 @@
+"""The text of dvc.yaml, for this repository and for a user's project."""
+
+import io
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from cmbrl.flows.stages.graph import SHARED_CODE, STAGES, Stage
+
+OUTPUTS = "outputs"
+PLOTS = {
+    "vae": {"x": "step", "y": "reconstruction", "title": "Phase I: reconstruction loss"},
+    "information": {
+        "template": "scatter",
+        "x": "latent",
+        "y": "estimate",
+        "title": "Phase II: mutual information given the blanket, in nats",
+    },
+    "predictor": {"x": "step", "y": "held_out_loss", "title": "Phase III: held-out loss"},
+}
+
+
+def stage_folder(name: str) -> str:
+    return OUTPUTS if name == "evaluate" else f"{OUTPUTS}/stages/{name}"
+
+
+def _entry(stage: Stage, checkout: bool) -> dict[str, Any]:
+    deps = [stage_folder(need) for need in stage.needs]
+    if checkout:
+        deps += [f"flows/stages/{stage.name}.py"]
+        deps += [f"cmbrl/{path}" for path in sorted({*stage.code, *SHARED_CODE})]
+    elif stage.name == "prepare":
+        deps += ["${data.source}"]
+    entry: dict[str, Any] = {"cmd": f"cmbrl stage {stage.name}", "deps": deps}
+    if stage.name != "evaluate":
+        return entry | {"params": list(stage.params), "outs": [stage_folder(stage.name)]}
+    return entry | {
+        "params": [{"params.yaml": None}],
+        "outs": [f"{OUTPUTS}/{name}" for name in ("model", "report.html", "tests.csv", "plots")],
+        "metrics": [f"{OUTPUTS}/metrics.json"],
+    }
+
+
+def render_dvc(*, checkout: bool) -> str:
+    """In the checkout, stages depend on their code. In a user's project, on the data."""
+    content = {
+        "stages": {name: _entry(stage, checkout) for name, stage in STAGES.items()},
+        "plots": [{f"{OUTPUTS}/plots/{name}.csv": plot} for name, plot in PLOTS.items()],
+    }
+    text, yaml = io.StringIO(), YAML()
+    yaml.indent(sequence=4, offset=2)
+    yaml.dump(content, text)
+    return text.getvalue()

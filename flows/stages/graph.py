@@ -1,0 +1,66 @@
+"""What each stage reads: parameters, earlier stages and code. dvc.yaml is written from this."""
+
+from dataclasses import dataclass
+
+from cmbrl.params.methods import apply_method
+from cmbrl.params.parse import SECTIONS, SPECS, flatten, override
+from cmbrl.params.schema import Params
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    params: tuple[str, ...]
+    """Keys or whole sections."""
+    needs: tuple[str, ...]
+    code: tuple[str, ...]
+    """Files and folders of the library, besides those that every stage reads."""
+
+    def values(self, params: Params) -> dict[str, object]:
+        """What the stage reads, once the method's presets are applied."""
+        resolved = flatten(apply_method(params))
+        keys = [key for key in SPECS if key in self.params or key.split(".")[0] in self.params]
+        return {key: resolved[key] for key in keys}
+
+    def view(self, params: Params) -> Params:
+        """Every other parameter is at its default, so none can be read by mistake."""
+        return override(Params(), self.values(params))
+
+
+SHARED_CODE = ("data/rows.py", "params", "runtime.py", "storage.py")
+_RUN = ("seed", "device")
+_TESTS = ("blanket/entropy.py", "blanket/evidence.py", "blanket/heldout.py", "blanket/search.py")
+
+STAGES = {
+    stage.name: stage
+    for stage in (
+        Stage("prepare", (*_RUN, "data", "images"), (), ("coding", "data", "images", "tables")),
+        Stage(
+            "train_vae", ("method", *_RUN, "latent"), ("prepare",), ("latent", "nn", "training.py")
+        ),
+        Stage(
+            "mi_tests",
+            ("method", *_RUN, "blanket.test", "blanket.max_rows", "blanket.max_steps"),
+            ("prepare", "train_vae"),
+            (*_TESTS, "blanket/screening.py", "nn", "training.py"),
+        ),
+        Stage(
+            "verify",
+            (*_RUN, "blanket.level", "blanket.lenient", "blanket.threshold", "blanket.max_rounds"),
+            ("prepare", "train_vae", "mi_tests"),
+            ("blanket", "nn", "training.py"),
+        ),
+        Stage(
+            "train_predictor",
+            ("method", *_RUN, "predictor"),
+            ("prepare", "train_vae", "verify"),
+            ("predictor", "nn", "training.py"),
+        ),
+        Stage(
+            "evaluate",
+            ("method", *_RUN, *SECTIONS),
+            ("prepare", "train_vae", "mi_tests", "verify", "train_predictor"),
+            ("evaluation.py", "latent", "metrics.py", "model.py", "report"),
+        ),
+    )
+}

@@ -1,0 +1,17 @@
+"""Phase III, and ERM beside it."""
+
+from pathlib import Path
+
+from cmbrl.blanket.verification import Blanket
+from cmbrl.flows.stages.job import Job
+from cmbrl.predictor.phase import Predictor
+from cmbrl.training import learn_baseline, learn_predictor
+
+
+def predictor_of(job: Job) -> Predictor:
+    return learn_predictor(job.latents(), Blanket.load(job.folders["verify"]), job.params)
+
+
+def run(job: Job, out: Path) -> None:
+    predictor_of(job).save(out)
+    learn_baseline(job.training(), job.params).save(out, "baseline")

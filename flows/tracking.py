@@ -1,0 +1,104 @@
+"""Write runs to MLflow, under the same parameter and metric names everywhere."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from filelock import FileLock
+from mlflow.entities import Metric, Param
+
+from cmbrl import __version__
+from cmbrl.flows import servers
+from cmbrl.flows.environment import created_home
+from cmbrl.nn.crossfit import Curve
+
+EXPERIMENT = "cmbrl"
+DEFAULT_UI = f"http://{servers.HOST}:5000"
+
+
+def flat_metrics(values: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    """The numbers of metrics.json, as `test_accuracy` or `validation_per_domain_art_accuracy`."""
+    flat: dict[str, float] = {}
+    for key, value in values.items():
+        name = prefix + re.sub(r"[^\w-]", "_", key, flags=re.ASCII)[:100]
+        if isinstance(value, Mapping):
+            flat |= flat_metrics(value, f"{name}_")
+        elif isinstance(value, int | float):
+            flat[name] = value
+    return flat
+
+
+class Tracker:
+    def __init__(self) -> None:
+        given = os.environ.get("MLFLOW_TRACKING_URI")
+        self.uri = given or servers.local_mlflow_uri()
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
+        # Two processes that both create the database crash.
+        with FileLock(created_home() / "mlflow.lock"):
+            self.client = mlflow.MlflowClient(self.uri)
+            if found := self.client.get_experiment_by_name(name):
+                if found.lifecycle_stage == "deleted":
+                    self.client.restore_experiment(found.experiment_id)
+                self.experiment: str = found.experiment_id
+            else:
+                place = None if given else (created_home() / "artifacts" / "runs").as_uri()
+                kind = {"mlflow.experimentKind": "custom_model_development"}
+                self.experiment = self.client.create_experiment(name, place, kind)
+
+    def link(self, run_id: str) -> str:
+        base = self.uri if self.uri.startswith("http") else servers.ui_address("mlflow")
+        base = re.sub("//[^/]*@", "//", base or DEFAULT_UI).rstrip("/")
+        return f"{base}/#/experiments/{self.experiment}/runs/{run_id}"
+
+    def start(self, name: str, parent: str | None = None, **tags: str) -> str:
+        tags |= {"mlflow.parentRunId": parent} if parent else {}
+        return str(self.client.create_run(self.experiment, tags=tags, run_name=name).info.run_id)
+
+    @contextmanager
+    def run(self, name: str, parent: str | None = None, **tags: str) -> Iterator[str]:
+        run_id = self.start(name, parent, **tags)
+        yield run_id
+        self.client.set_terminated(run_id)
+
+    def log(
+        self,
+        run_id: str,
+        params: Mapping[str, Any],
+        metrics: Mapping[str, Any],
+        curves: Mapping[str, Curve] | None = None,
+    ) -> None:
+        now = int(time.time() * 1_000)
+        points = [Metric(key, value, now, 0) for key, value in flat_metrics(metrics).items()]
+        for name, curve in (curves or {}).items():
+            for point in curve:
+                losses = [(key, value) for key, value in point.items() if key != "step"]
+                points += [Metric(f"{name}_{k}", v, now, int(point["step"])) for k, v in losses]
+        self.client.log_batch(run_id, points, [Param(k, str(v)) for k, v in params.items()])
+
+    def log_model(self, run_id: str, folder: Path) -> str:
+        """As `runs:/RUN/model`, which can be served and registered. Returns the model's own URI."""
+        mlflow.set_tracking_uri(self.uri)
+        with mlflow.start_run(run_id, self.experiment):
+            logged = mlflow.pyfunc.log_model(
+                name="model",
+                python_model=str(Path(__file__).with_name("served_model.py")),
+                artifacts={"model": str(folder)},
+                pip_requirements=[f"cmbrl=={__version__}"],
+            )
+        return str(logged.model_uri)
+
+
+@contextmanager
+def tolerating_outage() -> Iterator[None]:
+    """Results are on disk before they are logged, so a failure to log costs only a warning."""
+    try:
+        yield
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        print(f"warning: The results are saved, but not in MLflow: {reason}", file=sys.stderr)
