@@ -78,9 +78,9 @@ class _CMBRL(TransformerMixin, BaseEstimator):
             raise InputError(f"data.task cannot be changed on a {type(self).__name__}.")
         resolve_device(params.device)
         dataset = as_dataset(X, y, domains, groups)
-        if self._task == "classification" and dataset.y.dtype.kind == "f":
-            if type_of_target(dataset.y, input_name="y") == "continuous":
-                raise InputError("Unknown label type: continuous. Use CMBRLRegressor.")
+        float_classes = self._task == "classification" and dataset.y.dtype.kind == "f"
+        if float_classes and type_of_target(dataset.y, input_name="y") == "continuous":
+            raise InputError("Unknown label type: continuous. Use CMBRLRegressor.")
         with show_progress(self.verbose):
             prepared = prepare(dataset, params)
             for note in prepared.summary.notes:
@@ -113,13 +113,12 @@ class _CMBRL(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         reader = self._model.coding.reader
         x = model_inputs(reader, as_inputs(X))
-        flat = isinstance(x, np.ndarray) and x.ndim == 2
-        if flat and isinstance(reader, ArrayReader) and len(reader.shape) == 1:
-            if (width := np.shape(x)[1]) != self.n_features_in_:
-                raise InputError(
-                    f"X has {width} features, but {type(self).__name__} is expecting "
-                    f"{self.n_features_in_} features as input."
-                )
+        flat = isinstance(reader, ArrayReader) and len(reader.shape) == 1
+        if flat and isinstance(x, np.ndarray) and x.ndim == 2 and x.shape[1] != self.n_features_in_:
+            raise InputError(
+                f"X has {x.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input."
+            )
         with show_progress(self.verbose):
             scaled, problems = self._model.coding.inputs(x, self.device)
         if problems and isinstance(x, ImageFiles):

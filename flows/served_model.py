@@ -1,4 +1,4 @@
-"""A cmbrl model as MLflow serves it. MLflow stores this file with the model, and pickles nothing."""
+"""A cmbrl model as MLflow serves it. MLflow stores this file with it, and pickles nothing."""
 
 from pathlib import Path
 from typing import Any

@@ -52,7 +52,7 @@ class ArrayReader:
         values = x.to_numpy() if isinstance(x, pd.DataFrame) else x
         if list(values.shape[1:]) not in (self.shape, [math.prod(self.shape)]):
             raise InputError(
-                f"A row has the shape {values.shape[1:]}, and the model expects {tuple(self.shape)}."
+                f"A row has the shape {values.shape[1:]}, and the model needs {tuple(self.shape)}."
             )
         if values.dtype.kind not in "biuf":
             try:

@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from cmbrl import limits
 from cmbrl.coding.reader import Reading
 from cmbrl.data.dataset import ImageFiles, Inputs
 from cmbrl.data.rows import Rows
@@ -16,6 +17,8 @@ from cmbrl.images.features import extract, raw_pixels, typical_size
 from cmbrl.params.schema import ImageParams
 from cmbrl.runtime import resolve_device
 from cmbrl.storage import Json
+
+PIXEL_SIDE, MAX_PIXEL_SIDE = 32, 64
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,12 @@ class ImageReader:
         if params.backbone.strip().lower() == "none":
             if params.finetune_steps:
                 raise InputError("images.finetune_steps needs a backbone, and it is 'none'.")
-            return cls(None, [params.side] * 2, files.column, cached=False)
+            side = PIXEL_SIDE if params.side == "auto" else params.side
+            limits.refuse_above(MAX_PIXEL_SIDE, side, "pixels in images.side", "Use a backbone.")
+            return cls(None, [side] * 2, files.column, cached=False)
         from cmbrl.images.pretrained import load_backbone  # timm takes seconds to import.
 
-        backbone = load_backbone(params.backbone)
+        backbone = load_backbone(params.backbone, None if params.side == "auto" else params.side)
         return cls(backbone, list(backbone.size), files.column, cached=not params.finetune_steps)
 
     def unreadable(self, files: ImageFiles, device: str) -> dict[int, str]:
@@ -51,7 +56,7 @@ class ImageReader:
         self, files: ImageFiles, labels: Rows, params: ImageParams, seed: int, device: str
     ) -> Self:
         if self.backbone is None:
-            return replace(self, size=list(typical_size(list(files.paths), params.side)))
+            return replace(self, size=list(typical_size(list(files.paths), self.size[0])))
         if params.finetune_steps:
             from cmbrl.images.finetune import finetune  # So does torchvision.
 

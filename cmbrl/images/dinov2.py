@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-SIDE = 224
 _LAYERS = {
     "embeddings.patch_embeddings.projection": "patch_embed.proj",
     "embeddings.position_embeddings": "pos_embed",
@@ -22,7 +21,7 @@ _LAYERS = {
 
 
 def dinov2_as_timm(
-    config: dict[str, Any], weights: dict[str, Tensor]
+    config: dict[str, Any], weights: dict[str, Tensor], side: int
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config and weights of the same network, whose features are its class token."""
     renamed = {}
@@ -37,18 +36,18 @@ def dinov2_as_timm(
             renamed[name] = value
     patch = config["patch_size"]
     renamed["pos_embed"] = _resize(
-        renamed["pos_embed"], config["image_size"] // patch, SIDE // patch
+        renamed["pos_embed"], config["image_size"] // patch, side // patch
     )
     timm_config = {
         "architecture": f"vit_{'giant' if config['use_swiglu_ffn'] else 'small'}_patch14_dinov2",
         "model_args": {
-            "img_size": SIDE,
+            "img_size": side,
             "patch_size": patch,
             "embed_dim": config["hidden_size"],
             "depth": config["num_hidden_layers"],
             "num_heads": config["num_attention_heads"],
         },
-        "pretrained_cfg": {"input_size": [3, SIDE, SIDE]},
+        "pretrained_cfg": {"input_size": [3, side, side]},
     }
     return timm_config, renamed
 

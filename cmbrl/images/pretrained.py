@@ -17,9 +17,10 @@ from cmbrl.images.backbone import Backbone, BackboneSpec, empty_network
 from cmbrl.images.dinov2 import dinov2_as_timm
 
 PICKLE_SUFFIXES = {".pt", ".pth", ".bin", ".ckpt", ".pkl"}
+DINOV2_SIDE = 224
 
 
-def load_backbone(name: str) -> Backbone:
+def load_backbone(name: str, side: int | None = None) -> Backbone:
     """`name` is a timm model, a DINOv2 repository, or a safetensors file or its folder."""
     path = Path(name).expanduser()
     if path.suffix.lower() in PICKLE_SUFFIXES:
@@ -28,12 +29,12 @@ def load_backbone(name: str) -> Backbone:
             "Save its weights with safetensors.torch.save_file, and pass that file."
         )
     if path.suffix.lower() == ".safetensors":
-        return _from_file(path.name, path, path.with_name("config.json"))
+        return _from_file(path.name, path, path.with_name("config.json"), side)
     if (path / "model.safetensors").is_file():
-        return _from_file(path.name, path / "model.safetensors", path / "config.json")
+        return _from_file(path.name, path / "model.safetensors", path / "config.json", side)
     repository = _repository(name)
     weights, config = (_download(repository, file) for file in ("model.safetensors", "config.json"))
-    return _from_file(repository, weights, config)
+    return _from_file(repository, weights, config, side)
 
 
 def _repository(name: str) -> str:
@@ -64,15 +65,15 @@ def _download(repository: str, file: str) -> Path:
         ) from None
 
 
-def _from_file(name: str, weights: Path, config_path: Path) -> Backbone:
+def _from_file(name: str, weights: Path, config_path: Path, side: int | None) -> Backbone:
     """A config.json beside the weights names the architecture, or else the file's name does."""
     try:
         named = {"architecture": weights.stem.partition(".")[0]}
         config = json.loads(config_path.read_bytes()) if config_path.is_file() else named
         tensors = safetensors.torch.load_file(weights)
         if config.get("model_type") == "dinov2":
-            config, tensors = dinov2_as_timm(config, tensors)
-        return _timm(name, config, tensors)
+            config, tensors = dinov2_as_timm(config, tensors, side or DINOV2_SIDE)
+        return _timm(name, config, tensors, side)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
@@ -80,7 +81,7 @@ def _from_file(name: str, weights: Path, config_path: Path) -> Backbone:
         raise InputError(f"Cannot use {weights} as a backbone: {reason}") from None
 
 
-def _timm(name: str, config: dict[str, Any], weights: dict[str, Tensor]) -> Backbone:
+def _timm(name: str, config: dict[str, Any], weights: dict[str, Tensor], side: int | None) -> Backbone:
     architecture, arguments = config.get("architecture", ""), config.get("model_args", {})
     if not timm.is_model(architecture):
         raise InputError(
@@ -93,5 +94,7 @@ def _timm(name: str, config: dict[str, Any], weights: dict[str, Tensor]) -> Back
     if missing:
         raise InputError(f"{name} does not hold a {architecture}: it lacks {missing[0]}.")
     inputs = resolve_data_config(pretrained_cfg=config.get("pretrained_cfg"), model=network)
-    side, mean, std = inputs["input_size"][-1], list(inputs["mean"]), list(inputs["std"])
-    return Backbone(BackboneSpec(name, architecture, arguments, side, mean, std), network)
+    own, mean, std = inputs["input_size"][-1], list(inputs["mean"]), list(inputs["std"])
+    if side not in (None, own) and network.pretrained_cfg.get("fixed_input_size"):  # type: ignore[union-attr, operator]
+        raise InputError(f"{name} reads {own} pixels a side only. Leave images.side at auto.")
+    return Backbone(BackboneSpec(name, architecture, arguments, side or own, mean, std), network)

@@ -44,8 +44,8 @@ def fit_representation(
     uncertainty = log_variances.exp().mean(0)
     active = (means.var(0) > ACTIVE_RATIO * uncertainty).nonzero()[:, 0]
     means = means[:, active]
-    # Whitening each latent would blow up the faint ones, so they share one factor. Features' latents
-    # are white by construction: in units of their uncertainty, they get the inputs' geometry back.
+    # Whitening each latent would blow up the faint ones, so they share one factor. Features'
+    # latents start white: in units of their uncertainty, they get the inputs' geometry back.
     unit = uncertainty[active].sqrt() if rows.channels is None else torch.ones(len(active))
     scale = unit * (means.var(0) / unit**2).mean().sqrt() if len(active) else unit
     return Representation(vae, active, means.mean(0), scale, curve)

@@ -39,7 +39,9 @@ class ImageParams:
     backbone: str = _param(
         "facebook/dinov2-small", "DINOv2, a timm model, a .safetensors file, or none for pixels"
     )
-    side: int = _param(32, "none: larger images shrink to this side", at_least=2, at_most=64)
+    side: int | Auto = _param(
+        "auto", "pixels; auto is the backbone's own, or up to 32", at_least=2, at_most=1024
+    )
     finetune_steps: int = _param(0, "0 keeps the backbone frozen; DomainBed takes 5000", at_least=0)
     finetune_batch_size: int = _param(32, "images per domain and step", at_least=2, at_most=1024)
     finetune_learning_rate: float = _param(0.00005, "Adam's rate for the backbone", above=0)

@@ -23,7 +23,7 @@ from cmbrl.predictor.network import Fit, fit_plain
 from cmbrl.runtime import torch_stream
 
 MAX_ROWS = 100_000
-MAX_ROUNDS = 4
+MAX_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,13 @@ class _Slopes:
         log_p = stats.chi2.logsf(self.disagreement.clip(max=1_400), self.degrees)
         return log_p.min(0) + np.log(len(log_p))
 
+    def excess(self) -> Array:
+        """For each column, the disagreement beyond what chance gives."""
+        return (self.disagreement - self.degrees).sum(0)
+
     def instability(self) -> Array:
         """For each column, about the variance of its slope over the square of the mean."""
-        return (self.disagreement - self.degrees).sum(0) / self.strength.sum(0).clip(min=1)
+        return self.excess() / self.strength.sum(0).clip(min=1)
 
 
 def _outcomes(rows: Rows) -> Tensor:
@@ -117,34 +121,39 @@ class Removal:
 def remove_shifting_columns(
     rows: Rows, plain: Fit, folds: Folds, params: PredictorParams, seed: int
 ) -> Removal:
-    """Leave out suspects and refit, for a few rounds.
+    """Leave out suspects and refit, for a few rounds, and never more than half of the columns.
 
-    The result stands only if its prediction follows y five times more steadily than the columns
-    did, and is strong enough that it could have failed to. Where domains differ only in how hard
-    they are, everything is as unsteady as the suspects, and nothing is left out.
+    The result stands only if it cures what was found. No effect may still differ between domains
+    by more than a fifth of the first suspect's. And the prediction must follow y five times more
+    steadily than the columns did, though strong enough that it could have failed to. Where domains
+    merely differ, everything is as unsteady as the suspects, and nothing is left out.
     """
     picked = torch.randperm(len(rows), generator=torch_stream(seed, "column rows"))[:MAX_ROWS]
     sample = rows.to(torch.device("cpu")).take(picked)
-    z = sample.x.double()
+    z, count = sample.x.double(), sample.x.shape[1]
+    log_level = np.log(params.check_level / count)
     on_label = _on_label(z, sample)
-    shifts = on_label.log_p_values() < np.log(params.check_level / z.shape[1])
-    instability = on_label.instability()
-    removal, fit, kept = Removal(None, [], None), plain, np.ones(z.shape[1], dtype=bool)
+    shifts, instability = on_label.log_p_values() < log_level, on_label.instability()
+    if not shifts.any():
+        return Removal(None, [], None)
+    effects = _on_residual(z, plain.out_of_fold.cpu()[picked].double(), sample)
+    log_p = effects.log_p_values()[shifts].min() + np.log(shifts.sum())
+    removal = Removal(float(np.exp(min(log_p, 0))), [], None)
+    tolerated = effects.excess()[shifts].max() / REQUIRED_CUT
+    kept = np.ones(count, dtype=bool)
     for _ in range(MAX_ROUNDS):
-        if not (candidates := shifts & kept).any():
-            break
-        log_p = _on_residual(z, fit.out_of_fold.cpu()[picked].double(), sample).log_p_values()
-        log_p = np.where(candidates, log_p + np.log(candidates.sum()), 0)
-        worst = log_p.argmin()
-        if removal.p_value is None:
-            removal = replace(removal, p_value=float(np.exp(min(log_p[worst], 0))))
+        candidates = shifts & kept
+        log_p = np.where(candidates, effects.log_p_values() + np.log(max(candidates.sum(), 1)), 0)
         suspects = log_p < np.log(params.column_level)
-        kept &= ~(suspects & (instability >= instability[worst] / 2))
-        if not suspects.any() or not kept.any():
+        kept &= ~(suspects & (instability >= instability[log_p.argmin()] / 2))
+        if not suspects.any() or kept.sum() < count / 2:
             break
         fit = _fit_on(rows, kept, folds, params, seed)
         output = fit.out_of_fold.cpu()[picked].double()
-        if _is_steady(output, sample, instability[~kept].min(), params.check_level):
+        effects = _on_residual(z, output, sample)
+        differs = kept & (effects.log_p_values() < log_level) & (effects.excess() > tolerated)
+        steady = _is_steady(output, sample, instability[~kept].min(), params.check_level)
+        if steady and not differs.any():
             removal = Removal(removal.p_value, (~kept).nonzero()[0].tolist(), fit)
     return removal
 

@@ -74,18 +74,12 @@ def fit_predictor(
     plain = replace(plain, status=status, p_value=p_value, before=before)
 
     def corrected(new: Fit, axes: Tensor, left_out: list[int]) -> Predictor:
-        after, curves = (
-            check_invariance(new.out_of_fold, rows),
-            {**plain.curves, "corrected": new.curve},
-        )
+        after = check_invariance(new.out_of_fold, rows)
+        curves = {**plain.curves, "corrected": new.curve}
         return Predictor(new.network, "corrected", p_value, before, after, axes, left_out, curves)
 
     if removal.fit is not None:
-        axes = torch.eye(rows.x.shape[1])[:, removal.columns]
-        plain = corrected(removal.fit, axes, removal.columns)
-        # A shortcut that many columns share is better removed as a direction, if that works.
-        if len(removal.columns) <= max(rows.x.shape[1] / 3, 1):
-            return plain
+        return corrected(removal.fit, torch.eye(rows.x.shape[1])[:, removal.columns], removal.columns)
     if status == "invariant" or not params.correction:
         return plain
     axes = shift_axes(rows, seed)
@@ -94,4 +88,4 @@ def fit_predictor(
     tried = corrected(fit_corrected(rows, axes, folds, params, seed), axes, [])
     if tried.after is not None and correction_helps(before, tried.after, params.check_level):
         return tried
-    return plain if removal.fit else replace(tried, network=fit.network, status=status)
+    return replace(tried, network=fit.network, status=status)

@@ -27,7 +27,7 @@ class LeftOut(Exception):
 
 @dataclass(frozen=True)
 class NumberColumn:
-    """A missing value gets the mean. It gets no indicator: what is missing mostly tells the site."""
+    """A missing value gets the mean. It gets no indicator, which would mostly tell the site."""
 
     kind: ClassVar = "number"
     name: str
