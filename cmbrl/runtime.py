@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -45,11 +45,18 @@ def one_thread() -> Iterator[None]:
 _pools = cache(ThreadpoolController)
 
 
+@cache
 def fast_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 in hardware."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
+    """For the small networks. On a CPU they stay in float32, whatever its instructions."""
+    on = device.type == "cuda" and fast_bfloat16(device)
+    return torch.autocast("cuda", torch.bfloat16) if on else nullcontext()
 
 
 def seed_from(random_state: Any) -> int:

@@ -44,7 +44,7 @@ def learn_predictor(latents: Rows, blanket: Blanket, params: Params) -> Predicto
 @one_thread()
 def learn_baseline(training: Rows, params: Params) -> Predictor:
     """ERM: the same predictor on the inputs themselves. It equals the method `erm`."""
-    plain = replace(params.predictor, correction=False)
+    plain = replace(params.predictor, correction=False, objective="erm")
     return fit_predictor(training, plain, params.seed, resolve_device(params.device))
 
 

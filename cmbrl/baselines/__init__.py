@@ -1,0 +1,1 @@
+"""The methods that the paper compares with. Each is an objective for the one predictor."""

@@ -28,6 +28,7 @@ TESTS: dict[str, type[HeldOutTest] | type[EntropyTest]] = {
 @dataclass(frozen=True)
 class Screening:
     test: str
+    search: str
     max_rows: int
     network: MLP | None
     """None if there is nothing to test."""
@@ -44,7 +45,7 @@ class Screening:
         return TESTS[self.test](self.network.to(device), rows, folds, seed)
 
     def save(self, folder: Path) -> None:
-        fields = {"test": self.test, "max_rows": self.max_rows, "curve": self.curve}
+        fields = {key: getattr(self, key) for key in ("test", "search", "max_rows", "curve")}
         evidence = [asdict(item) for item in self.evidence]
         tensors = None if self.network is None else self.network.state_dict()
         write_record(folder, "screening", {**fields, "evidence": evidence}, tensors)
@@ -59,15 +60,17 @@ class Screening:
 def screen_latents(
     latents: Rows, params: BlanketParams, seed: int, device: torch.device, map_: Map = map
 ) -> Screening:
-    test, max_rows = params.test, params.max_rows
+    test, search, max_rows = params.test, params.search, params.max_rows
     count = latents.x.shape[1]
-    if test == "none" or count == 0:
-        return Screening(test, max_rows, None, [], [])
+    if test == "none" or search == "pc" or count == 0:
+        return Screening(test, search, max_rows, None, [], [])
     limits.refuse_above(limits.TESTED_LATENTS, count, "latents to test", "Set latent.encoder to x.")
     rows, folds = _tested_rows(latents, max_rows, seed, device)
     network, curve = TESTS[test].train(rows, folds, params.max_steps, seed)
-    evidence = fast_search(TESTS[test](network, rows, folds, seed), count, map_)
-    return Screening(test, max_rows, network, evidence, curve)
+    evidence = []
+    if search != "iamb":
+        evidence = fast_search(TESTS[test](network, rows, folds, seed), count, map_)
+    return Screening(test, search, max_rows, network, evidence, curve)
 
 
 def _tested_rows(latents: Rows, limit: int, seed: int, device: torch.device) -> tuple[Rows, Folds]:

@@ -8,12 +8,15 @@ from typing import Self
 import pandas as pd
 import torch
 
-from cmbrl.blanket.evidence import FalseDiscoveryRate, Threshold
+from cmbrl.blanket.evidence import FalseDiscoveryRate, Rule, Threshold
 from cmbrl.blanket.heldout import HeldOutTest
+from cmbrl.blanket.iamb import iamb
+from cmbrl.blanket.parents import label_parents
 from cmbrl.blanket.screening import Screening
-from cmbrl.blanket.search import Decision, verify
+from cmbrl.blanket.search import Decision, Search, verify
 from cmbrl.data.rows import Rows
 from cmbrl.params.schema import BlanketParams
+from cmbrl.runtime import torch_stream
 from cmbrl.storage import read_record, write_record
 
 LENIENT_LEVELS = (0.25, 0.75)
@@ -71,21 +74,26 @@ def verify_blanket(
     """For prediction a missed member costs more than an extra one. So with `lenient` and few rows,
     the search also runs at higher levels, and the lowest held-out loss picks the blanket."""
     count, level, max_rounds = latents.x.shape[1], params.level, params.max_rounds
+    if screening.search == "pc" and count:
+        rows = latents.sample(screening.max_rows, torch_stream(seed, "tested rows"))
+        return Blanket(label_parents(rows, level, seed), count, level, True, [])
     test = screening.restore_test(latents, seed, device)
     if test is None:
         return Blanket(list(range(count)), count, None, True, [])
     cached = cache(test)
-    if not isinstance(test, HeldOutTest):
-        only = verify(cached, Threshold(params.threshold), screening.evidence, max_rounds)
-        return Blanket(only.members, count, params.threshold, only.converged, only.decisions)
 
+    def search(rule: Rule) -> Search:
+        if screening.search == "iamb":
+            return iamb(cached, rule, count)
+        return verify(cached, rule, screening.evidence, max_rounds)
+
+    if not isinstance(test, HeldOutTest):
+        only = search(Threshold(params.threshold))
+        return Blanket(only.members, count, params.threshold, only.converged, only.decisions)
     levels = [level]
     if params.lenient and len(latents) < LENIENT_BELOW_ROWS:
         levels += [higher for higher in LENIENT_LEVELS if higher > level]
-    searches = {
-        tried: verify(cached, FalseDiscoveryRate(tried, count), screening.evidence, max_rounds)
-        for tried in levels
-    }
+    searches = {tried: search(FalseDiscoveryRate(tried, count)) for tried in levels}
     best = min(levels, key=lambda tried: test.held_out_loss(frozenset(searches[tried].members)))
-    decisions = [decision for search in searches.values() for decision in search.decisions]
+    decisions = [decision for found in searches.values() for decision in found.decisions]
     return Blanket(searches[best].members, count, best, searches[best].converged, decisions)

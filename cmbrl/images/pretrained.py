@@ -81,7 +81,9 @@ def _from_file(name: str, weights: Path, config_path: Path, side: int | None) ->
         raise InputError(f"Cannot use {weights} as a backbone: {reason}") from None
 
 
-def _timm(name: str, config: dict[str, Any], weights: dict[str, Tensor], side: int | None) -> Backbone:
+def _timm(
+    name: str, config: dict[str, Any], weights: dict[str, Tensor], side: int | None
+) -> Backbone:
     architecture, arguments = config.get("architecture", ""), config.get("model_args", {})
     if not timm.is_model(architecture):
         raise InputError(

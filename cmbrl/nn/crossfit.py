@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -32,6 +32,8 @@ class Schedule:
     batch_size: int = 128
     learning_rate: float = 3e-3
     weight_decay: float = 0.1
+    warm_up: int = 0
+    """No weights up to this step are scored or averaged."""
 
 
 class Folds:
@@ -54,12 +56,16 @@ def crossfit(
     folds: Folds,
     schedule: Schedule,
     seed: int,
+    step_loss: Callable[[Net, int, torch.Generator], Tensor] | None = None,
+    helpers: Sequence[nn.Parameter] = (),
 ) -> tuple[Net, Curve]:
     """Train an ensemble, and return it as it was at the lowest held-out loss.
 
     `row_loss` takes row numbers of shape (members, batch) and returns a loss for each. What is
     scored and returned is a running average of the recent weights. That does the work of a
     decaying learning rate, which would need the number of steps in advance.
+
+    With `step_loss`, that draws its own batches and trains the network and the `helpers`.
     """
     device = folds.training[0].device
     stream = torch_stream(seed, schedule.label, device=device)
@@ -70,23 +76,30 @@ def crossfit(
     batch = (folds.count, min(schedule.batch_size, pool.shape[1]))
 
     average = copy.deepcopy(network.to(device)).requires_grad_(False)
-    weights, averaged = list(network.parameters()), list(average.parameters())
+    weights: list[Tensor] = list(network.parameters())
+    averaged: list[Tensor] = list(average.parameters())
     optimizer = torch.optim.AdamW(
-        weights, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
+        [*weights, *helpers], schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
     )
-    curve: Curve = []
-    best, best_loss, best_step, next_score = average, math.inf, 0, 1
-    for step in progress(range(1, schedule.max_steps + 1), schedule.label):
+
+    def plain_loss(network: Net, step: int, stream: torch.Generator) -> Tensor:
         draws = torch.randint(2**62, batch, generator=stream, device=device)
+        return row_loss(network, pool.gather(1, draws % pool_sizes), stream)
+
+    curve: Curve = []
+    # Right after a warm-up the predictor is still the warm-up's, so scoring waits as long again.
+    best, best_loss, best_step, next_score = average, math.inf, 0, schedule.warm_up
+    for step in progress(range(1, schedule.max_steps + 1), schedule.label):
         optimizer.zero_grad()
-        row_loss(network, pool.gather(1, draws % pool_sizes), stream).mean().backward()
+        (step_loss or plain_loss)(network, step, stream).mean().backward()
         optimizer.step()
-        with torch.no_grad():
-            for kept, weight in zip(averaged, weights, strict=True):
-                kept.lerp_(weight, AVERAGING_RATE / (step + AVERAGING_RATE - 1))
-        if step < min(next_score, schedule.max_steps):
+        if (counted := step - schedule.warm_up) < 1:
             continue
-        next_score = math.ceil(step * 1.25) + 2
+        with torch.no_grad():
+            torch._foreach_lerp_(averaged, weights, AVERAGING_RATE / (counted + AVERAGING_RATE - 1))
+        if counted < next_score and step < schedule.max_steps:
+            continue
+        next_score = math.ceil(counted * 1.25) + 2
         losses = row_loss(average, scored, torch_stream(seed, "scoring", device=device))
         loss = losses[scored >= 0].mean().item()
         if not math.isfinite(loss):

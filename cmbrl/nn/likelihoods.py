@@ -18,11 +18,12 @@ class Categorical:
     outputs: int
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        return output.gather(-1, y[..., None])[..., 0] - output.logsumexp(-1)
+        # With the classes first, the softmax is vectorised over rows, which is faster for a few.
+        return output.movedim(-1, 0).log_softmax(0).gather(0, y[None])[0]
 
-    def residual(self, output: Tensor, y: Tensor) -> Tensor:
-        """y - E[y], less the last class, which the others determine."""
-        return (one_hot(y, self.outputs) - output.softmax(-1))[..., :-1]
+    def observed_and_mean(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """y and E[y] as columns, less the last class, which the others determine."""
+        return one_hot(y, self.outputs)[..., :-1], output.softmax(-1)[..., :-1]
 
     def mixture_entropy(self, output: Tensor) -> Tensor:
         """The entropy of the average distribution over the first axis."""
@@ -43,8 +44,8 @@ class Gaussian:
         mean, variance = self.moments(output)
         return -0.5 * ((y - mean) ** 2 / variance + variance.log() + _LOG_2PI)
 
-    def residual(self, output: Tensor, y: Tensor) -> Tensor:
-        return y[..., None] - output[..., :1]
+    def observed_and_mean(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return y[..., None], output[..., :1]
 
     def mixture_entropy(self, output: Tensor) -> Tensor:
         """The entropy of a Gaussian with the variance of the mixture over the first axis."""
@@ -57,3 +58,10 @@ Likelihood = Categorical | Gaussian
 
 def likelihood_for(classes: int | None) -> Likelihood:
     return Gaussian() if classes is None else Categorical(classes)
+
+
+def prediction_loss(output: Tensor, y: Tensor) -> Tensor:
+    """Each row's cross-entropy for logits, or squared error for one number."""
+    if y.is_floating_point():
+        return (output[..., 0] - y).square()
+    return -Categorical(output.shape[-1]).log_prob(output, y)

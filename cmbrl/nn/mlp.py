@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu
 
+from cmbrl.runtime import mixed_precision
+
 
 class MLP(nn.Module):
     """Dense layers with ReLU between them, drawn from `generator` and not the global seed.
@@ -48,9 +50,24 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, member: int | None = None) -> Tensor:
         """With `member`, that member of an ensemble maps (rows, inputs) alone."""
-        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            if member is not None:
-                weight, bias = weight[member], bias[member]
-            affine = torch.addmm if weight.ndim == 2 else torch.baddbmm
-            x = affine(bias, relu(x, inplace=True) if layer else x, weight)
-        return x
+        return self.head(self.features(x, member), member)
+
+    def features(self, x: Tensor, member: int | None = None, start: int = 0) -> Tensor:
+        """The last hidden layer. On a GPU the hidden layers, and no others, run in bfloat16."""
+        with mixed_precision(x.device):
+            for layer in range(start, len(self.weights) - 1):
+                x = relu(self._affine(layer, x, member), inplace=True)
+        return x.float()
+
+    def head(self, features: Tensor, member: int | None = None) -> Tensor:
+        return self._affine(len(self.weights) - 1, features, member)
+
+    def after_first(self, first_layer: Tensor, member: int) -> Tensor:
+        """The output, from the first layer's before its ReLU, which is overwritten."""
+        return self.head(self.features(relu(first_layer, inplace=True), member, start=1), member)
+
+    def _affine(self, layer: int, x: Tensor, member: int | None) -> Tensor:
+        weight, bias = self.weights[layer], self.biases[layer]
+        if member is not None:
+            weight, bias = weight[member], bias[member]
+        return (torch.addmm if weight.ndim == 2 else torch.baddbmm)(bias, x, weight)

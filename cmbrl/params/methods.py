@@ -1,24 +1,30 @@
 """A method is a preset: the values that it gives to the switches left at `auto`."""
 
-from typing import Any
+from typing import Any, get_args
 
 from cmbrl.params.parse import flatten, override
-from cmbrl.params.schema import Method, Params
+from cmbrl.params.schema import Method, ObjectiveName, Params
 
+_PLAIN: dict[str, object] = {
+    "blanket.search": "algorithm1",
+    "predictor.objective": "erm",
+    "predictor.correction": False,
+    "inference.mode": "encoder",
+}
+_ON_INPUTS = {"latent.encoder": "identity", "blanket.test": "none"}
+# Where the encoder stays `auto`, Phase I chooses between q(z|x) and the identity from the data.
 PRESETS: dict[Method, dict[str, object]] = {
-    # The encoder stays `auto`: Phase I chooses between q(z|x) and the identity from the data.
-    "cmbrl": {"blanket.test": "heldout", "predictor.correction": True, "inference.mode": "encoder"},
+    "cmbrl": {**_PLAIN, "blanket.test": "heldout", "predictor.correction": True},
     "cmbrl-paper": {
+        **_PLAIN,
         "latent.encoder": "xyu",
         "blanket.test": "entropy",
-        "predictor.correction": False,
         "inference.mode": "optimize",
     },
-    "erm": {
-        "latent.encoder": "identity",
-        "blanket.test": "none",
-        "predictor.correction": False,
-        "inference.mode": "encoder",
+    "icarl": {**_PLAIN, "blanket.test": "none", "blanket.search": "pc"},
+    **{
+        name: {**_PLAIN, **_ON_INPUTS, "predictor.objective": name}
+        for name in get_args(ObjectiveName)
     },
 }
 
@@ -41,4 +47,6 @@ def chosen_values(params: Params) -> dict[str, Any]:
 
 
 def runs_tests(params: Params) -> bool:
-    return apply_method(params).blanket.test != "none"
+    """Whether there is a fast search, whose tests can run in parallel."""
+    blanket = apply_method(params).blanket
+    return blanket.test != "none" and blanket.search == "algorithm1"

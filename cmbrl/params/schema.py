@@ -4,7 +4,21 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Auto = Literal["auto"]
-Method = Literal["cmbrl", "cmbrl-paper", "erm"]
+ObjectiveName = Literal[
+    "erm",
+    "irm",
+    "vrex",
+    "minmax",
+    "groupdro",
+    "coral",
+    "mmd",
+    "dann",
+    "cdann",
+    "mixup",
+    "mldg",
+    "rsc",
+]
+Method = Literal["cmbrl", "cmbrl-paper", ObjectiveName, "icarl"]
 PriorName = Literal["standard", "factorized", "nonfactorized", "shared"]
 
 
@@ -17,7 +31,9 @@ def _param(default: Any, text: str, **bounds: float) -> Any:
 class DataParams:
     """What to learn from"""
 
-    source: str = _param("cmnist", "cmnist, a table, a folder of images, or an .npz")
+    source: str = _param("cmnist", "a table, a folder of images, an .npz, or a benchmark")
+    folder: str | None = _param(None, "a benchmark's files; null downloads them, if need be")
+    setting: str | None = _param(None, "a benchmark's variant; see docs/datasets.md")
     target: str | None = _param(None, "a table's column to predict")
     domain: str | None = _param(None, "a table's column that names each row's domain")
     group: str | None = _param(None, "a table's column whose rows stay together, such as a patient")
@@ -26,7 +42,9 @@ class DataParams:
     image_column: str | None = _param(None, "a table's column of image paths")
     test_domain: str | None = _param(None, "the unseen domain; null: a benchmark's own, or none")
     task: Auto | Literal["classification", "regression"] = _param("auto", "auto reads the labels")
-    rows: int = _param(50_000, "training rows that a benchmark draws", at_least=100, at_most=10**6)
+    rows: int | Auto = _param(
+        "auto", "training rows that a benchmark draws", at_least=100, at_most=10**6
+    )
     validation: float = _param(
         0.2, "share of the training rows held out, up to 5,000 rows", at_least=0, at_most=0.5
     )
@@ -71,6 +89,9 @@ class BlanketParams:
     test: Auto | Literal["heldout", "entropy", "none"] = _param(
         "auto", "entropy is Eq. 3 to 5; none keeps every latent"
     )
+    search: Auto | Literal["algorithm1", "iamb", "pc"] = _param(
+        "auto", "Algorithm 1, IAMB, or the label's parents by the PC algorithm"
+    )
     level: float = _param(0.05, "heldout: the false discovery rate", above=0, below=1)
     lenient: bool = _param(True, "heldout: on small data, held-out loss may raise the level")
     threshold: float = _param(0.003, "entropy: the paper's alpha, in nats", above=0)
@@ -83,6 +104,9 @@ class BlanketParams:
 class PredictorParams:
     """Phase III: the predictor"""
 
+    objective: Auto | ObjectiveName = _param("auto", "erm, or a baseline's; see docs/baselines.md")
+    weight: float | Auto = _param("auto", "that baseline's main hyperparameter", at_least=0)
+    warm_up: int | Auto = _param("auto", "irm and vrex: steps before the full penalty", at_least=0)
     correction: Auto | bool = _param("auto", "correct a predictor that fails the invariance check")
     check_level: float = _param(0.001, "significance level of that check", above=0, below=1)
     column_level: float = _param(

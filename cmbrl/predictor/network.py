@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cmbrl.data.rows import Rows
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve, Folds, Schedule, crossfit, out_of_fold
-from cmbrl.nn.likelihoods import Categorical
+from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
 from cmbrl.runtime import torch_stream
@@ -55,10 +55,7 @@ def fit_plain(rows: Rows, folds: Folds, params: PredictorParams, seed: int) -> F
         return Fit(network, average_output(network, rows.x), [])
 
     def row_loss(network: MLP, batch: Tensor, _: torch.Generator) -> Tensor:
-        output, y = network(rows.x[batch]), rows.y[batch]
-        if rows.classes is None:
-            return (output[..., 0] - y).square()
-        return -Categorical(rows.classes).log_prob(output, y)
+        return prediction_loss(network(rows.x[batch]), rows.y[batch])
 
     start = new_network(rows, folds, params, seed)
     network, curve = crossfit(start, row_loss, folds, schedule_for("predictor", params), seed)

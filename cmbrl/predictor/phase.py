@@ -7,6 +7,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from cmbrl.baselines.training import fit_objective
 from cmbrl.data.rows import Rows
 from cmbrl.nn.crossfit import Curve, Folds
 from cmbrl.nn.mlp import MLP
@@ -57,7 +58,8 @@ def fit_predictor(
     """`rows` holds the blanket's latents."""
     rows = rows.to(device)
     folds = Folds(rows.group, params.folds, seed)
-    fit = fit_plain(rows, folds, params, seed)
+    is_plain = params.objective in ("auto", "erm") or not rows.x.shape[1]
+    fit = (fit_plain if is_plain else fit_objective)(rows, folds, params, seed)
     before = check_invariance(fit.out_of_fold, rows)
     no_axes = rows.x.new_zeros(rows.x.shape[1], 0)
     plain = Predictor(
@@ -79,7 +81,9 @@ def fit_predictor(
         return Predictor(new.network, "corrected", p_value, before, after, axes, left_out, curves)
 
     if removal.fit is not None:
-        return corrected(removal.fit, torch.eye(rows.x.shape[1])[:, removal.columns], removal.columns)
+        return corrected(
+            removal.fit, torch.eye(rows.x.shape[1])[:, removal.columns], removal.columns
+        )
     if status == "invariant" or not params.correction:
         return plain
     axes = shift_axes(rows, seed)

@@ -29,7 +29,7 @@ class Stage:
 
 SHARED_CODE = ("data/rows.py", "params", "runtime.py", "storage.py")
 _RUN = ("seed", "device")
-_TESTS = ("blanket/entropy.py", "blanket/evidence.py", "blanket/heldout.py", "blanket/search.py")
+_TESTS = ("entropy", "evidence", "heldout", "masked", "regression", "screening", "search")
 
 STAGES = {
     stage.name: stage
@@ -40,9 +40,13 @@ STAGES = {
         ),
         Stage(
             "mi_tests",
-            ("method", *_RUN, "blanket.test", "blanket.max_rows", "blanket.max_steps"),
+            (
+                "method",
+                *_RUN,
+                *(f"blanket.{k}" for k in ("test", "search", "max_rows", "max_steps")),
+            ),
             ("prepare", "train_vae"),
-            (*_TESTS, "blanket/screening.py", "nn", "training.py"),
+            (*(f"blanket/{name}.py" for name in _TESTS), "nn", "training.py"),
         ),
         Stage(
             "verify",
@@ -54,7 +58,7 @@ STAGES = {
             "train_predictor",
             ("method", *_RUN, "predictor"),
             ("prepare", "train_vae", "verify"),
-            ("predictor", "nn", "training.py"),
+            ("baselines", "predictor", "nn", "training.py"),
         ),
         Stage(
             "evaluate",

@@ -1,0 +1,1 @@
+"""The paper's tables and the comparisons with peers. Run one as `python -m benchmarks NAME`."""

@@ -1,0 +1,81 @@
+"""One cross-fitted predictor that is told which latents are known, and so serves every set."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cmbrl.data.rows import Rows
+from cmbrl.nn.crossfit import Curve, Folds, Schedule, crossfit
+from cmbrl.nn.likelihoods import likelihood_for
+from cmbrl.nn.mlp import MLP
+from cmbrl.runtime import torch_stream
+
+HIDDEN = 64
+CHUNK_ROWS = 1_024
+
+
+def masked_input(z: Tensor, mask: Tensor) -> Tensor:
+    """The known latents, and which ones are unknown."""
+    return torch.cat([z * mask, (1 - mask).expand_as(z)], -1)
+
+
+def train_masked(rows: Rows, folds: Folds, max_steps: int, seed: int) -> tuple[MLP, Curve]:
+    likelihood = likelihood_for(rows.classes)
+
+    def row_loss(network: MLP, batch: Tensor, stream: torch.Generator) -> Tensor:
+        z = rows.x[batch]
+        draw = torch.rand((*batch.shape, z.shape[-1] + 1), generator=stream, device=z.device)
+        # Each row has its own masking rate, usually low: most tests know most of the blanket.
+        mask = (draw[..., 1:] > draw[..., :1] ** 2).float()
+        return -likelihood.log_prob(network(masked_input(z, mask)), rows.y[batch])
+
+    sizes = [2 * rows.x.shape[1], HIDDEN, HIDDEN, likelihood.outputs]
+    stream = torch_stream(seed, "masked predictor")
+    start = MLP(sizes, stream, members=folds.count, zero_output=True)
+    return crossfit(start, row_loss, folds, Schedule("Phase II predictor", max_steps), seed)
+
+
+class MaskedOutputs:
+    """Out-of-fold outputs, for rows that come fold after fold.
+
+    The first layer is linear, so it is reached from the empty set or the full one, whichever is
+    nearer, and one more latent adds one outer product. No test pays for all N columns.
+    """
+
+    def __init__(self, network: MLP, z: Tensor, fold_sizes: Sequence[int]) -> None:
+        self.network, self.sizes = network, list(fold_sizes)
+        self.columns = z.T.contiguous()
+        self.on_value, self.on_unknown = network.weights[0].chunk(2, 1)
+        self.everything = self._from(network.biases[0], slice(None), 1)
+
+    def first_layer(self, known: frozenset[int]) -> list[Tensor]:
+        unknown = [i for i in range(len(self.columns)) if i not in known]
+        flags = self.on_unknown[:, unknown].sum(1, keepdim=True)
+        if len(known) <= len(unknown):
+            return self._from(self.network.biases[0] + flags, sorted(known), 1)
+        starts = [full + flag for full, flag in zip(self.everything, flags, strict=True)]
+        return self._from(starts, unknown, -1)
+
+    def outputs(self, first_layer: list[Tensor]) -> Tensor:
+        parts = enumerate(first_layer)
+        return torch.cat([self.network.after_first(part.clone(), k) for k, part in parts])
+
+    def outputs_with(self, first_layer: list[Tensor], latent: int, values: Tensor) -> Tensor:
+        """(variants, rows, outputs) once that latent is known too, for (variants, rows) values."""
+        found = []
+        for k, fold in enumerate(values.split(self.sizes, 1)):
+            weight, flag = self.on_value[k, latent], self.on_unknown[k, latent]
+            chunks = zip(first_layer[k].split(CHUNK_ROWS), fold.split(CHUNK_ROWS, 1), strict=True)
+            for start, value in chunks:
+                hidden = torch.addcmul(start - flag, value[..., None], weight).flatten(0, 1)
+                found.append(self.network.after_first(hidden, k).unflatten(0, value.shape))
+        return torch.cat(found, 1)
+
+    def _from(
+        self, starts: Tensor | list[Tensor], latents: list[int] | slice, sign: int
+    ) -> list[Tensor]:
+        folds = enumerate(self.columns[latents].split(self.sizes, 1))
+        return [
+            torch.addmm(starts[k], z.T, self.on_value[k, latents], alpha=sign) for k, z in folds
+        ]
