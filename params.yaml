@@ -5,7 +5,9 @@ workers: 2                        # per-latent tests at a time; changes no resul
 
 # What to learn from
 data:
-  source: cmnist                  # cmnist, a table, a folder of images, or an .npz
+  source: cmnist                  # a table, a folder of images, an .npz, or a benchmark
+  folder: null                    # a benchmark's files; null downloads them, if need be
+  setting: null                   # a benchmark's variant; see docs/datasets.md
   target: null                    # a table's column to predict
   domain: null                    # a table's column that names each row's domain
   group: null                     # a table's column whose rows stay together, such as a patient
@@ -14,13 +16,13 @@ data:
   image_column: null              # a table's column of image paths
   test_domain: null               # the unseen domain; null: a benchmark's own, or none
   task: auto                      # auto reads the labels
-  rows: 50000                     # training rows that a benchmark draws
+  rows: auto                      # training rows that a benchmark draws
   validation: 0.2                 # share of the training rows held out, up to 5,000 rows
 
 # How image files become features
 images:
   backbone: facebook/dinov2-small  # DINOv2, a timm model, a .safetensors file, or none for pixels
-  side: 32                        # none: larger images shrink to this side
+  side: auto                      # pixels; auto is the backbone's own, or up to 32
   finetune_steps: 0               # 0 keeps the backbone frozen; DomainBed takes 5000
   finetune_batch_size: 32         # images per domain and step
   finetune_learning_rate: 5e-05   # Adam's rate for the backbone
@@ -40,6 +42,7 @@ latent:
 # Phase II: the Markov blanket
 blanket:
   test: auto                      # entropy is Eq. 3 to 5; none keeps every latent
+  search: auto                    # Algorithm 1, IAMB, or the label's parents by the PC algorithm
   level: 0.05                     # heldout: the false discovery rate
   lenient: true                   # heldout: on small data, held-out loss may raise the level
   threshold: 0.003                # entropy: the paper's alpha, in nats
@@ -49,6 +52,9 @@ blanket:
 
 # Phase III: the predictor
 predictor:
+  objective: auto                 # erm, or a baseline's; see docs/baselines.md
+  weight: auto                    # that baseline's main hyperparameter
+  warm_up: auto                   # irm and vrex: steps before the full penalty
   correction: auto                # correct a predictor that fails the invariance check
   check_level: 0.001              # significance level of that check
   column_level: 0.01              # the level for a column that is already suspect

@@ -40,6 +40,8 @@ class Dataset:
     skipped: int = 0
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the data was read."""
+    truth: Array | None = None
+    """What only a benchmark knows of each row, such as its true latents. No method reads it."""
 
     def skipping(self, unusable: Array, reason: str) -> Self:
         """Without the rows that are true in `unusable`, which are counted and explained."""
@@ -53,6 +55,7 @@ class Dataset:
             y=self.y[kept],
             domain=None if self.domain is None else self.domain[kept],
             group=None if self.group is None else self.group[kept],
+            truth=None if self.truth is None else self.truth[kept],
             skipped=self.skipped + count,
             notes=[*self.notes, f"Skipped {count:,} row{'s' * (count > 1)} {reason}."],
         )

@@ -1,26 +1,31 @@
 """What `data.source` may name: a benchmark, a folder of images, a table or an .npz."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from cmbrl.data.cmnist import colored_mnist
 from cmbrl.data.dataset import Dataset
 from cmbrl.data.npz import npz_dataset
 from cmbrl.errors import InputError, listing, nearest_name
 from cmbrl.images.folders import folder_dataset
-from cmbrl.params.schema import DataParams
+from cmbrl.params.schema import BENCHMARKS, DataParams
 from cmbrl.tables import files
 from cmbrl.tables.dataset import table_dataset
 
-BENCHMARKS = ("cmnist",)
 TABLE_OPTIONS = ("target", "domain", "group", "drop", "categorical", "image_column")
 
 
 def load_dataset(params: DataParams, seed: int) -> Dataset:
     """The seed matters only to a benchmark that draws its rows."""
     path = Path(params.source).expanduser()
+    named = params.source in BENCHMARKS
+    if not named and (params.folder, params.setting, params.rows) != (None, None, "auto"):
+        raise InputError(
+            f"data.folder, data.setting and data.rows are for a benchmark, and {params.source} "
+            "is none."
+        )
     if path.is_file() and path.suffix.lower() in files.SUFFIXES:
         return table_dataset(path, params)
-    if params.source not in BENCHMARKS and not path.exists():
+    if not named and not path.exists():
         siblings = [str(entry) for entry in path.parent.glob("*")]
         raise InputError(
             f"There is no file, folder or benchmark {params.source!r}."
@@ -33,6 +38,10 @@ def load_dataset(params: DataParams, seed: int) -> Dataset:
     for option in TABLE_OPTIONS:
         if getattr(params, option):
             raise InputError(f"data.{option} names a column, and {params.source} is not a table.")
-    if params.source == "cmnist":
-        return colored_mnist(params.rows, seed)
+    if named:
+        if params.folder is None and params.source in ("pacs", "vlcs", "celeba") and path.is_dir():
+            params = replace(params, folder=params.source)  # The user's copy, under that name.
+        from cmbrl.datasets.named import load_benchmark
+
+        return load_benchmark(params, seed)
     return folder_dataset(path) if path.is_dir() else npz_dataset(path)
