@@ -6,6 +6,7 @@ stages:
       - cmbrl/coding
       - cmbrl/data
       - cmbrl/data/rows.py
+      - cmbrl/datasets
       - cmbrl/images
       - cmbrl/params
       - cmbrl/runtime.py
@@ -46,6 +47,8 @@ stages:
       - cmbrl/blanket/entropy.py
       - cmbrl/blanket/evidence.py
       - cmbrl/blanket/heldout.py
+      - cmbrl/blanket/masked.py
+      - cmbrl/blanket/regression.py
       - cmbrl/blanket/screening.py
       - cmbrl/blanket/search.py
       - cmbrl/data/rows.py
@@ -59,6 +62,7 @@ stages:
       - seed
       - device
       - blanket.test
+      - blanket.search
       - blanket.max_rows
       - blanket.max_steps
     outs:
@@ -93,6 +97,7 @@ stages:
       - outputs/stages/train_vae
       - outputs/stages/verify
       - flows/stages/train_predictor.py
+      - cmbrl/baselines
       - cmbrl/data/rows.py
       - cmbrl/nn
       - cmbrl/params

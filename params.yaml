@@ -33,6 +33,8 @@ latent:
   prior: nonfactorized            # the family of p(z|y,u)
   size: auto                      # latents, before inactive ones go
   noise: auto                     # the decoder's sigma, for inputs of variance 1
+  annealing: 1.0                  # sigma starts this many times as large
+  smooth: false                   # SiLU and antithetic noise, to identify a few latents
   hidden: 256                     # width of the encoder and decoder
   steps: auto                     # optimiser steps
   batch_size: 128                 # rows per step

@@ -1,11 +1,19 @@
 """Write files so that a failure or a kill never leaves half of one."""
 
 import json
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from platformdirs import user_cache_path
+
+
+def cache_folder() -> Path:
+    """For image features and downloaded benchmarks. Anything in it may be deleted."""
+    return Path(os.environ.get("CMBRL_CACHE") or user_cache_path("cmbrl"))
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -1,17 +1,15 @@
 """Features on disk, keyed by an image's bytes and a backbone's fingerprint."""
 
-import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import numpy as np
 import torch
-from platformdirs import user_cache_path
 from torch import Tensor
 
 from cmbrl.errors import InputError
+from cmbrl.files import cache_folder
 
 LOCK_WAIT_SECONDS = 600
 
@@ -36,7 +34,7 @@ class FeatureCache:
 @contextmanager
 def open_cache(fingerprint: str | None) -> Iterator[FeatureCache]:
     """Without a fingerprint, a cache that is gone after the block."""
-    folder = Path(os.environ.get("CMBRL_CACHE") or user_cache_path("cmbrl"))
+    folder = cache_folder()
     path = folder / f"features-{fingerprint}.sqlite" if fingerprint else ""
     try:
         if fingerprint:

@@ -31,16 +31,25 @@ def score_matching_loss(score: Tensor, noise: Tensor, std: Tensor) -> Tensor:
     return (score + noise / std.detach()).square().sum(-1).mean()
 
 
-def vae_losses(vae: VAE, x: Tensor, context: Tensor, generator: torch.Generator) -> Losses:
+def vae_losses(
+    vae: VAE, x: Tensor, context: Tensor, generator: torch.Generator, sigma: float | None = None
+) -> Losses:
     mean, log_variance = vae.encode(x, context)
     std = (0.5 * log_variance).exp()
     noise = torch.randn(mean.shape, generator=generator, device=mean.device)
+    if vae.architecture.smooth:
+        # Each row is drawn twice, with opposite noise. That cancels most of the variance of score
+        # matching, whose target grows as the posterior narrows.
+        x, context, mean, std, log_variance = (
+            values.repeat(2, 1) for values in (x, context, mean, std, log_variance)
+        )
+        noise = torch.cat([noise, -noise])
     z = mean + std * noise
     log_density, score = log_density_and_score(vae.prior, z, context)
     # This has the prior's value and its gradient in z, but no path to the prior's parameters.
     log_prior = log_density + (score.detach() * (z - z.detach())).sum(-1)
     entropy = 0.5 * log_variance.sum(-1)
-    reconstruction = vae.reconstruction_loss(x, z)
+    reconstruction = vae.reconstruction_loss(x, z, sigma)
     return Losses(
         elbo=(reconstruction - log_prior - entropy).mean(),
         score_matching=score_matching_loss(score, noise, std),

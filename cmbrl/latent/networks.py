@@ -106,3 +106,26 @@ class FeatureDecoder(_LinearPlusNetwork):
 
     def forward(self, z: Tensor) -> Tensor:
         return torch.addmm(self.network(z), z, self.linear)
+
+
+class SmoothMap(nn.Module):
+    """A trained linear map plus a SiLU network. Unlike the pair for features, this one turns its
+    latents freely, which identifying them takes."""
+
+    def __init__(self, sizes: list[int], stream: torch.Generator) -> None:
+        super().__init__()
+        self.linear = MLP([sizes[0], sizes[-1]], stream)
+        self.network = MLP(sizes, stream, smooth=True, zero_output=True)
+
+    def forward(self, z: Tensor) -> Tensor:
+        return self.linear(z) + self.network(z)
+
+
+class SmoothEncoder(nn.Module):
+    def __init__(self, sizes: list[int], context: int, stream: torch.Generator) -> None:
+        super().__init__()
+        self.map = SmoothMap([sizes[0] + context, *sizes[1:]], stream)
+
+    def forward(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_variance = self.map(torch.cat([x, context], 1)).chunk(2, 1)
+        return mean, log_variance + INITIAL_LOG_VARIANCE

@@ -23,7 +23,9 @@ NETWORK_STATISTICS = 32
 class Prior(nn.Module):
     """`standard`, the VAE's N(0, I): nothing depends on (y, u)."""
 
-    def __init__(self, latents: int, context: int, generator: torch.Generator) -> None:
+    def __init__(
+        self, latents: int, context: int, generator: torch.Generator, smooth: bool
+    ) -> None:
         super().__init__()
 
     def forward(self, context: Tensor) -> LogDensity:
@@ -33,8 +35,10 @@ class Prior(nn.Module):
 class FactorizedPrior(Prior):
     """The iVAE's: T(z) = [z, z^2], so the latents are independent Gaussians given (y, u)."""
 
-    def __init__(self, latents: int, context: int, generator: torch.Generator) -> None:
-        super().__init__(latents, context, generator)
+    def __init__(
+        self, latents: int, context: int, generator: torch.Generator, smooth: bool
+    ) -> None:
+        super().__init__(latents, context, generator, smooth)
         self.gaussian_lambda = MLP([context, HIDDEN, 2 * latents], generator, zero_output=True)
 
     def forward(self, context: Tensor) -> LogDensity:
@@ -45,9 +49,11 @@ class FactorizedPrior(Prior):
 class NonFactorizedPrior(FactorizedPrior):
     """The paper's NF-iVAE: a network of z joins T(z), and lets the latents depend on each other."""
 
-    def __init__(self, latents: int, context: int, generator: torch.Generator) -> None:
-        super().__init__(latents, context, generator)
-        self.statistics = MLP([latents, HIDDEN, NETWORK_STATISTICS], generator)
+    def __init__(
+        self, latents: int, context: int, generator: torch.Generator, smooth: bool
+    ) -> None:
+        super().__init__(latents, context, generator, smooth)
+        self.statistics = MLP([latents, HIDDEN, NETWORK_STATISTICS], generator, smooth=smooth)
         self.network_lambda = MLP(
             [context, HIDDEN, NETWORK_STATISTICS], generator, zero_output=True
         )
@@ -60,9 +66,13 @@ class NonFactorizedPrior(FactorizedPrior):
 class SharedPrior(FactorizedPrior):
     """The NF-iVAE with a sparser lambda: the network term is the same for every (y, u)."""
 
-    def __init__(self, latents: int, context: int, generator: torch.Generator) -> None:
-        super().__init__(latents, context, generator)
-        self.coupling = MLP([latents, HIDDEN, HIDDEN, 1], generator, zero_output=True)
+    def __init__(
+        self, latents: int, context: int, generator: torch.Generator, smooth: bool
+    ) -> None:
+        super().__init__(latents, context, generator, smooth)
+        self.coupling = MLP(
+            [latents, HIDDEN, HIDDEN, 1], generator, zero_output=True, smooth=smooth
+        )
 
     def forward(self, context: Tensor) -> LogDensity:
         gaussian = super().forward(context)

@@ -56,6 +56,7 @@ def architecture_for(
         prior=params.prior,
         encoder_sees_context=params.encoder == "xyu",
         channels=rows.channels,
+        smooth=params.smooth,
     )
 
 

@@ -15,6 +15,8 @@ from cmbrl.params.schema import LatentParams
 from cmbrl.runtime import torch_stream
 
 CURVE_POINTS = 100
+ANNEALED = 0.7
+"""The share of the steps after which sigma has its final value."""
 
 
 def train_vae(
@@ -34,7 +36,8 @@ def train_vae(
 
     for step in resumable_steps("Phase I: VAE", steps, saved, optimizer, stream):
         rows = torch.randint(len(x), (params.batch_size,), generator=stream, device=x.device)
-        losses = vae_losses(vae, x[rows], context[rows], stream)
+        sigma = vae.architecture.noise * params.annealing ** max(1 - step / steps / ANNEALED, 0)
+        losses = vae_losses(vae, x[rows], context[rows], stream, sigma)
         optimizer.zero_grad()
         (losses.elbo + losses.score_matching).backward()
         set_rates(optimizer, rates, one_cycle(step, steps))

@@ -7,7 +7,14 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from cmbrl.data.rows import Rows
-from cmbrl.latent.networks import FeatureDecoder, FeatureEncoder, PixelDecoder, PixelEncoder
+from cmbrl.latent.networks import (
+    FeatureDecoder,
+    FeatureEncoder,
+    PixelDecoder,
+    PixelEncoder,
+    SmoothEncoder,
+    SmoothMap,
+)
 from cmbrl.latent.priors import PRIORS
 from cmbrl.params.schema import PriorName
 
@@ -23,6 +30,7 @@ class Architecture:
     encoder_sees_context: bool
     channels: int | None
     """None unless the inputs are pixels."""
+    smooth: bool
 
 
 def context_of(rows: Rows) -> Tensor:
@@ -32,8 +40,8 @@ def context_of(rows: Rows) -> Tensor:
 
 
 class VAE(nn.Module):
-    encoder: PixelEncoder | FeatureEncoder
-    decoder: PixelDecoder | FeatureDecoder
+    encoder: PixelEncoder | FeatureEncoder | SmoothEncoder
+    decoder: PixelDecoder | FeatureDecoder | SmoothMap
     mean_context: Tensor
 
     def __init__(self, architecture: Architecture, generator: torch.Generator) -> None:
@@ -42,13 +50,16 @@ class VAE(nn.Module):
         seen = a.context if a.encoder_sees_context else 0
         down = [a.inputs, a.hidden, a.hidden, 2 * a.latents]
         up = [a.latents, a.hidden, a.hidden, a.inputs]
-        if a.channels is None:
+        if a.smooth:
+            self.encoder = SmoothEncoder(down, seen, generator)
+            self.decoder = SmoothMap(up, generator)
+        elif a.channels is None:
             self.encoder = FeatureEncoder(down, seen, generator)
             self.decoder = FeatureDecoder(up, generator)
         else:
             self.encoder = PixelEncoder(a.channels, down, seen, generator)
             self.decoder = PixelDecoder(a.channels, up, generator)
-        self.prior = PRIORS[a.prior](a.latents, a.context, generator)
+        self.prior = PRIORS[a.prior](a.latents, a.context, generator, a.smooth)
         self.register_buffer("mean_context", torch.zeros(a.context))
 
     def encode(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -62,6 +73,6 @@ class VAE(nn.Module):
     def decode(self, z: Tensor) -> Tensor:
         return self.decoder.forward(z)
 
-    def reconstruction_loss(self, x: Tensor, z: Tensor) -> Tensor:
+    def reconstruction_loss(self, x: Tensor, z: Tensor, noise: float | None = None) -> Tensor:
         """-log p(x | z) for each row, up to a constant."""
-        return (self.decode(z) - x).square().sum(-1) / (2 * self.architecture.noise**2)
+        return (self.decode(z) - x).square().sum(-1) / (2 * (noise or self.architecture.noise) ** 2)

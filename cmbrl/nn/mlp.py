@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import relu
+from torch.nn.functional import relu, silu
 
 from cmbrl.runtime import mixed_precision
 
@@ -16,6 +16,7 @@ class MLP(nn.Module):
 
     With `members`, each weight has a leading axis of that length, and the network maps
     (members, rows, inputs) to (members, rows, outputs). `zero_output` starts it at f(x) = 0.
+    `smooth` takes SiLU for ReLU.
     """
 
     def __init__(
@@ -25,8 +26,10 @@ class MLP(nn.Module):
         *,
         members: int | None = None,
         zero_output: bool = False,
+        smooth: bool = False,
     ) -> None:
         super().__init__()
+        self.smooth = smooth
         lead = () if members is None else (members,)
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for layer, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
@@ -37,7 +40,7 @@ class MLP(nn.Module):
 
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor]) -> Self:
-        """Rebuild a network from its `state_dict`, whose shapes say all about it."""
+        """Rebuild a ReLU network from its `state_dict`, whose shapes say all about it."""
         network = cls([], torch.Generator())
         for layer in range(len(state) // 2):
             network.weights.append(state[f"weights.{layer}"])
@@ -56,7 +59,8 @@ class MLP(nn.Module):
         """The last hidden layer. On a GPU the hidden layers, and no others, run in bfloat16."""
         with mixed_precision(x.device):
             for layer in range(start, len(self.weights) - 1):
-                x = relu(self._affine(layer, x, member), inplace=True)
+                x = self._affine(layer, x, member)
+                x = silu(x) if self.smooth else relu(x, inplace=True)
         return x.float()
 
     def head(self, features: Tensor, member: int | None = None) -> Tensor:

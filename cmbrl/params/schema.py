@@ -19,6 +19,7 @@ ObjectiveName = Literal[
     "rsc",
 ]
 Method = Literal["cmbrl", "cmbrl-paper", ObjectiveName, "icarl"]
+BENCHMARKS = ("cmnist", "scm", "celeba", "pacs", "vlcs")
 PriorName = Literal["standard", "factorized", "nonfactorized", "shared"]
 
 
@@ -75,6 +76,8 @@ class LatentParams:
     prior: PriorName = _param("nonfactorized", "the family of p(z|y,u)")
     size: int | Auto = _param("auto", "latents, before inactive ones go", at_least=1, at_most=1024)
     noise: float | Auto = _param("auto", "the decoder's sigma, for inputs of variance 1", above=0)
+    annealing: float = _param(1.0, "sigma starts this many times as large", at_least=1)
+    smooth: bool = _param(False, "SiLU and antithetic noise, to identify a few latents")
     hidden: int = _param(256, "width of the encoder and decoder", at_least=1, at_most=8192)
     steps: int | Auto = _param("auto", "optimiser steps", at_least=1)
     batch_size: int = _param(128, "rows per step", at_least=1, at_most=65_536)

@@ -11,6 +11,7 @@ from cmbrl.flows.options import params_from
 from cmbrl.flows.stages.dvc_file import render_dvc
 from cmbrl.params.file import render_params
 from cmbrl.params.parse import override
+from cmbrl.params.schema import BENCHMARKS
 
 DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 EXAMPLE = {"source": "example.csv", "target": "label", "domain": "site", "test_domain": "site-3"}
@@ -24,9 +25,10 @@ def main(args: argparse.Namespace) -> None:
         files[EXAMPLE["source"]] = _example_table()
     elif Path(args.data).exists():
         params = override(params, {"data.source": os.path.relpath(args.data, folder)})
-    else:
+    elif args.data not in BENCHMARKS:
         raise InputError(f"There is no file or folder {args.data}.")
-    files |= {"params.yaml": render_params(params), "dvc.yaml": render_dvc(checkout=False)}
+    pipeline = render_dvc(checkout=False, data=params.data.source not in BENCHMARKS)
+    files |= {"params.yaml": render_params(params), "dvc.yaml": pipeline}
     for name in files:
         if (folder / name).exists():
             raise InputError(f"{folder / name} exists already. Choose another folder.")
@@ -56,7 +58,7 @@ def _use_git(folder: Path) -> bool:
 
 
 def _example_table() -> str:
-    from cmbrl.data.planted import planted_table
+    from cmbrl.datasets.planted import planted_table
 
     table = planted_table(seed=0, rows=1_000)
     sites = [f"site-{number}" for number in table.domain]

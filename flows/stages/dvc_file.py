@@ -24,12 +24,12 @@ def stage_folder(name: str) -> str:
     return OUTPUTS if name == "evaluate" else f"{OUTPUTS}/stages/{name}"
 
 
-def _entry(stage: Stage, checkout: bool) -> dict[str, Any]:
+def _entry(stage: Stage, checkout: bool, data: bool) -> dict[str, Any]:
     deps = [stage_folder(need) for need in stage.needs]
     if checkout:
         deps += [f"flows/stages/{stage.name}.py"]
         deps += [f"cmbrl/{path}" for path in sorted({*stage.code, *SHARED_CODE})]
-    elif stage.name == "prepare":
+    if data and stage.name == "prepare":
         deps += ["${data.source}"]
     entry: dict[str, Any] = {"cmd": f"cmbrl stage {stage.name}", "deps": deps}
     if stage.name != "evaluate":
@@ -41,10 +41,10 @@ def _entry(stage: Stage, checkout: bool) -> dict[str, Any]:
     }
 
 
-def render_dvc(*, checkout: bool) -> str:
+def render_dvc(*, checkout: bool, data: bool) -> str:
     """In the checkout, stages depend on their code. In a user's project, on the data."""
     content = {
-        "stages": {name: _entry(stage, checkout) for name, stage in STAGES.items()},
+        "stages": {name: _entry(stage, checkout, data) for name, stage in STAGES.items()},
         "plots": [{f"{OUTPUTS}/plots/{name}.csv": plot} for name, plot in PLOTS.items()],
     }
     text, yaml = io.StringIO(), YAML()

@@ -34,7 +34,12 @@ _TESTS = ("entropy", "evidence", "heldout", "masked", "regression", "screening",
 STAGES = {
     stage.name: stage
     for stage in (
-        Stage("prepare", (*_RUN, "data", "images"), (), ("coding", "data", "images", "tables")),
+        Stage(
+            "prepare",
+            (*_RUN, "data", "images"),
+            (),
+            ("coding", "data", "datasets", "images", "tables"),
+        ),
         Stage(
             "train_vae", ("method", *_RUN, "latent"), ("prepare",), ("latent", "nn", "training.py")
         ),
