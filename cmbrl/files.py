@@ -1,5 +1,6 @@
 """Write files so that a failure or a kill never leaves half of one."""
 
+import hashlib
 import json
 import os
 import tempfile
@@ -14,6 +15,11 @@ from platformdirs import user_cache_path
 def cache_folder() -> Path:
     """For image features and downloaded benchmarks. Anything in it may be deleted."""
     return Path(os.environ.get("CMBRL_CACHE") or user_cache_path("cmbrl"))
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -4,10 +4,12 @@ import os
 import re
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import mlflow
 from filelock import FileLock
@@ -60,6 +62,13 @@ class Tracker:
         tags |= {"mlflow.parentRunId": parent} if parent else {}
         return str(self.client.create_run(self.experiment, tags=tags, run_name=name).info.run_id)
 
+    def reopen(self, run_id: str) -> bool:
+        """False if the run has been deleted."""
+        query = f"attributes.run_id = '{UUID(run_id).hex}'"
+        if found := bool(self.client.search_runs([self.experiment], query)):
+            self.client.update_run(run_id, "RUNNING")
+        return found
+
     @contextmanager
     def run(self, name: str, parent: str | None = None, **tags: str) -> Iterator[str]:
         run_id = self.start(name, parent, **tags)
@@ -84,7 +93,8 @@ class Tracker:
     def log_model(self, run_id: str, folder: Path) -> str:
         """As `runs:/RUN/model`, which can be served and registered. Returns the model's own URI."""
         mlflow.set_tracking_uri(self.uri)
-        with mlflow.start_run(run_id, self.experiment):
+        # MLflow asks for type hints on `predict`, which served_model.py leaves out on purpose.
+        with mlflow.start_run(run_id, self.experiment), warnings.catch_warnings(record=True):
             logged = mlflow.pyfunc.log_model(
                 name="model",
                 python_model=str(Path(__file__).with_name("served_model.py")),

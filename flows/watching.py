@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
+from uuid import UUID
 
 from cmbrl.flows import servers
 from cmbrl.flows.environment import created_home
@@ -26,6 +28,9 @@ class Watcher:
     def map(self, test: Callable[[int], T], latents: Sequence[int]) -> list[T]:
         return [test(latent) for latent in progress(latents, "Phase II: fast search", "test")]
 
+    def publish(self, key: str, markdown: str, flow_run: str | None = None) -> None:
+        """Attach an artifact to this flow run, or to that one."""
+
 
 class PrefectWatcher(Watcher):
     """Makes each step a task, and each latent's test a task that runs beside the others."""
@@ -36,20 +41,33 @@ class PrefectWatcher(Watcher):
         self.run_id = flow_run.id
 
     def step(self, name: str, work: Callable[[], T]) -> T:
-        return _task(lambda: work(), name, name)()
+        return named_task(lambda: work(), name, name)()
 
     def map(self, test: Callable[[int], T], latents: Sequence[int]) -> list[T]:
-        task = _task(lambda latent: test(latent), "test-latent", "test-latent-{latent}")
+        task = named_task(
+            lambda latent: test(latent), "test-latent", name_by="test-latent-{latent}"
+        )
         futures = task.map(list(latents))
         return [future.result() for future in progress(futures, "Phase II: fast search", "test")]
 
+    def publish(self, key: str, markdown: str, flow_run: str | None = None) -> None:
+        from prefect import get_client
+        from prefect.client.schemas.actions import ArtifactCreate
 
-def _task(function: Callable[..., T], name: str, label: str) -> Any:
+        owner = UUID(flow_run or self.run_id)
+        artifact = ArtifactCreate(key=key, type="markdown", data=markdown, flow_run_id=owner)
+        with suppress(Exception), get_client(sync_client=True) as client:
+            client.create_artifact(artifact)
+
+
+def named_task(function: Callable[..., T], name: str, label: str = "", name_by: str = "") -> Any:
+    """Its runs are named `label` to the letter, or by the template `name_by`."""
     from prefect import Task
     from prefect.cache_policies import NO_CACHE
 
+    template = name_by or label.replace("{", "{{").replace("}", "}}")
     return Task(
-        function, name=name, task_run_name=label, cache_policy=NO_CACHE, persist_result=False
+        function, name=name, task_run_name=template, cache_policy=NO_CACHE, persist_result=False
     )
 
 
@@ -57,15 +75,22 @@ def run_name(params: Params) -> str:
     return f"{params.method} on {Path(params.data.source).name}, seed {params.seed}"
 
 
+_body: ContextVar[Callable[[], None]] = ContextVar("cmbrl_flow_body")
+
+
+def _run_body() -> None:
+    # A flow travels to Dask's workers with its tasks, so its function cannot be a closure.
+    _body.get()()
+
+
 def as_flow(
     url: str | None,
     name: str,
     label: str,
     work: Callable[[Watcher], T],
-    runner: Any = 1,
+    threads: int = 1,
 ) -> T:
-    """Run `work` exactly once, as a flow if that server answers. `runner` is a number of threads
-    for the flow's tasks, or a task runner."""
+    """Run `work` exactly once, as a flow if that server answers."""
     if url is None or not servers.answers(url):
         return work(Watcher())
     from prefect import Flow
@@ -82,11 +107,12 @@ def as_flow(
             errors.append(error)
             raise
 
+    token = _body.set(body)
     flow: Any = Flow(
-        body,
+        _run_body,
         name=name,
         flow_run_name=lambda: label,  # A string would be read as a template.
-        task_runner=ThreadPoolTaskRunner(runner) if isinstance(runner, int) else runner,
+        task_runner=ThreadPoolTaskRunner(threads),
         persist_result=False,
         validate_parameters=False,
     )
@@ -96,6 +122,8 @@ def as_flow(
     except Exception as error:
         if not errors:
             print(f"warning: Prefect lost track of {label}: {error!r}", file=sys.stderr)
+    finally:
+        _body.reset(token)
     if errors:
         raise errors[0]
     return results[0] if results else work(Watcher())
@@ -118,13 +146,14 @@ def prefect_address() -> Iterator[Callable[[], str]]:
             if not created.exists():
                 server.wait()
                 created.touch()
+        stack.callback(_deliver_events, server.url)
         yield server.wait
-        if "prefect" in sys.modules and servers.answers(server.url):
-            _deliver_events()
 
 
-def _deliver_events() -> None:
+def _deliver_events(url: str) -> None:
     """Tasks and logs are reported in the background, and must arrive before the server stops."""
+    if "prefect" not in sys.modules or not servers.answers(url):
+        return
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 

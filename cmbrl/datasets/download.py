@@ -1,6 +1,5 @@
 """Download a benchmark's file, whole and checked or not at all."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from http.client import HTTPException
 from pathlib import Path
@@ -9,11 +8,6 @@ from torch.hub import download_url_to_file
 
 from cmbrl.errors import InputError
 from cmbrl.files import staged_folder
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def download(urls: Sequence[str], target: Path, is_whole: Callable[[Path], bool]) -> Path:

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from cmbrl.data.dataset import Dataset, ImageFiles
-from cmbrl.datasets.download import download, sha256_of
+from cmbrl.datasets.download import download
 from cmbrl.errors import InputError, listing
-from cmbrl.files import cache_folder, staged_folder
+from cmbrl.files import cache_folder, sha256_of, staged_folder
 from cmbrl.images.folders import find_images, folder_dataset
 
 PACS_URL = (

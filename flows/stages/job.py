@@ -20,6 +20,8 @@ class Job:
     folders: Mapping[str, Path]
     """Where each stage's output is, or is to go."""
     watcher: Watcher = field(default_factory=Watcher)
+    digest: str | None = None
+    """The checksum that the data must have."""
 
     def run(self, name: str) -> None:
         stage, started = STAGES[name], time.perf_counter()

@@ -1,0 +1,19 @@
+"""`cmbrl sweep`."""
+
+import argparse
+
+from cmbrl.flows.options import params_from
+from cmbrl.flows.sweep.plan import Sweep
+
+
+def main(args: argparse.Namespace) -> int:
+    params, methods = params_from(args), args.methods.split(",")
+    sweep = Sweep(params, args.out, methods, args.seeds, args.grid, args.workers, args.scheduler)
+    if args.serve:
+        from cmbrl.flows.sweep.deployment import serve
+
+        serve(sweep)
+        return 0
+    from cmbrl.flows.sweep.running import run_sweep
+
+    return 1 if run_sweep(sweep).failed else 0

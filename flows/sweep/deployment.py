@@ -1,0 +1,60 @@
+"""A sweep as a Prefect deployment, which is started from the UI."""
+
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.types.entrypoint import EntrypointType
+
+from cmbrl.errors import InputError, TrainingError
+from cmbrl.flows import servers
+from cmbrl.flows.sweep.plan import Sweep, plan
+from cmbrl.flows.sweep.running import run_sweep
+from cmbrl.params.parse import flatten, override
+from cmbrl.params.schema import Params
+
+
+@flow(name="served sweep", persist_result=False, log_prints=True)
+def served_sweep(
+    out: str,
+    methods: list[str],
+    seeds: int,
+    grid: list[str],
+    params: dict[str, Any],
+    workers: int = 1,
+    scheduler: str | None = None,
+) -> None:
+    """Leave each domain out in turn.
+
+    Args:
+        out: The sweep's folder. Cells that are finished there are not run again.
+        methods: Such as cmbrl and erm.
+        seeds: How many.
+        grid: Each as KEY=A,B.
+        params: Values for keys of params.yaml, such as latent.steps.
+        workers: Local processes.
+        scheduler: The address of a Dask cluster.
+    """
+    sweep = Sweep(override(Params(), params), Path(out), methods, seeds, grid, workers, scheduler)
+    if failed := run_sweep(sweep).failed:
+        raise TrainingError(f"{failed} cells failed. results.csv says why.")
+
+
+def serve(sweep: Sweep) -> None:
+    plan(sweep)
+    servers.check_configured_servers()
+    if (url := servers.running_prefect()) is None:
+        raise InputError(
+            "--serve needs a Prefect server. Start `cmbrl ui`, or set PREFECT_API_URL."
+        )
+    defaults = flatten(Params())
+    params = {key: value for key, value in flatten(sweep.params).items() if value != defaults[key]}
+    parameters = {**vars(sweep), "out": str(sweep.out), "params": params}
+    with temporary_settings({PREFECT_API_URL: url}):
+        served_sweep.serve(
+            sweep.out.resolve().name.translate(str.maketrans("/%&><", "-----")),
+            parameters=parameters,
+            limit=1,
+            entrypoint_type=EntrypointType.MODULE_PATH,
+        )

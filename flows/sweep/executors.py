@@ -1,0 +1,117 @@
+"""Run cells in this process or on a Dask cluster, and yield each as it ends."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from cmbrl.errors import InputError, TrainingError
+from cmbrl.flows import servers
+from cmbrl.flows.sweep.cell import Cell
+from cmbrl.flows.sweep.computing import compute
+from cmbrl.flows.watching import Watcher, as_flow, named_task
+from cmbrl.progress import show_progress
+
+CONNECT_SECONDS = 10
+
+_one_cell = threading.Lock()
+"""torch's thread count is the whole process's, so two cells in one would disturb each other."""
+
+
+class Ending(NamedTuple):
+    error: str
+    """Empty if the cell finished."""
+    flow_run: str | None = None
+
+
+def attempt(cell: Cell, prefect_url: str | None) -> Ending:
+    """Run the cell as a flow of its own. A failure is an answer, not an exception."""
+    flow_run = None
+
+    def work(watcher: Watcher) -> None:
+        nonlocal flow_run
+        flow_run = watcher.run_id
+        compute(cell, watcher)
+
+    try:
+        with _one_cell, show_progress(False):
+            as_flow(prefect_url, "cell", cell.name, work)
+    except Exception as error:
+        plain = isinstance(error, InputError | TrainingError)
+        return Ending(str(error) if plain else f"{type(error).__name__}: {error}", flow_run)
+    return Ending("", flow_run)
+
+
+@contextmanager
+def dask_client(workers: int, scheduler: str | None) -> Iterator[Any]:
+    """None if the cells are to run in this process."""
+    if scheduler is None and workers == 1:
+        yield None
+        return
+    from distributed import LocalCluster
+    from prefect_dask import PrefectDaskClient
+
+    with ExitStack() as stack:
+        if scheduler is None:
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                host=servers.HOST,
+                dashboard_address=f"{servers.HOST}:0",
+                scheduler_kwargs={"dashboard": False},
+                memory_limit=0,
+                silence_logs="CRITICAL",
+            )
+            stack.enter_context(cluster)
+        try:
+            client = PrefectDaskClient(
+                scheduler or cluster, timeout=CONNECT_SECONDS, set_as_default=False
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f"No Dask scheduler answers at {scheduler} ({error}).") from None
+        stack.enter_context(client)
+        if scheduler is None:
+            client.run(torch.set_num_threads, max((os.cpu_count() or 1) // workers, 1))
+        yield client
+
+
+def endings(
+    cells: Sequence[Cell], client: Any, prefect_url: str | None
+) -> Iterator[tuple[Cell, Ending]]:
+    if client is None:
+        yield from ((cell, attempt(cell, prefect_url)) for cell in cells)
+        return
+    from distributed import KilledWorker, as_completed
+
+    if not client.nthreads():
+        print("The scheduler has no worker yet. Waiting for one...", flush=True)
+        client.wait_for_workers(1)
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    resources = {"GPU": 1} if any("GPU" in worker["resources"] for worker in workers) else None
+    submitted: dict[Any, tuple[int, bool]] = {}
+    running = as_completed(loop=client.loop)
+
+    def submit(number: int, url: str | None) -> None:
+        work = named_task(attempt, "cell", cells[number].name) if url else attempt
+        options = {"resources": resources, "priority": -number, "pure": False}
+        future = client.submit(work, cells[number], url, **options)
+        submitted[future] = number, url is not None
+        running.add(future)
+
+    for number in range(len(cells)):
+        submit(number, prefect_url)
+    for future in running:
+        number, watched = submitted.pop(future)
+        try:
+            ending = future.result()
+        except KilledWorker:
+            ending = Ending("Each worker that ran this cell died. Did it run out of memory?")
+        except Exception as error:
+            if watched and client.status == "running":
+                submit(number, None)  # It was Prefect that failed: `attempt` raises nothing.
+                continue
+            ending = Ending(f"Dask lost this cell: {error!r}")
+        yield cells[number], ending

@@ -1,0 +1,121 @@
+"""A sweep in MLflow: one parent run, and a child for each cell.
+
+Only the sweep's own process logs, so workers need no tracking server. A cell that could not be
+logged is logged by the next run of the sweep.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cmbrl.files import staged_folder
+from cmbrl.flows import servers
+from cmbrl.flows.sweep.cell import Cell
+from cmbrl.flows.sweep.results import Summary
+from cmbrl.params.methods import apply_method
+from cmbrl.params.parse import flatten
+from cmbrl.storage import Json, read_record, write_record
+
+if TYPE_CHECKING:
+    from cmbrl.flows.tracking import Tracker
+
+MAX_MODEL_BYTES = 50 * 2**20
+"""A larger model, one with a backbone, would be copied once per cell. It stays in its folder."""
+CELL_TAG = "cmbrl.cell"
+FILES = ("results.csv", "table.md", "table.tex", "results.png")
+
+
+class Ledger:
+    def __init__(self, out: Path, name: str) -> None:
+        self.out, self.name, self.working, self.used = out, name, True, False
+        uri = os.environ.get("MLFLOW_TRACKING_URI") or servers.local_mlflow_uri()
+        store = hashlib.sha256(uri.rpartition("@")[2].encode()).hexdigest()[:12]
+        self.folder = out / "mlflow" / store
+
+    def run_of(self, key: str) -> str | None:
+        """For a cell's key, its run if that is logged in full."""
+        known = (self.folder / f"{key}.json").exists()
+        return read_record(self.folder, key)[0]["run_id"] if known else None
+
+    def _remember(self, key: str, run_id: str) -> None:
+        with staged_folder(self.folder) as new:
+            write_record(new, key, {"run_id": run_id})
+
+    @cached_property
+    def tracker(self) -> "Tracker":
+        from cmbrl.flows.tracking import Tracker  # A finished sweep does not import MLflow.
+
+        return Tracker()
+
+    @cached_property
+    def parent(self) -> str:
+        self.used = True
+        run_id = self.run_of("parent")
+        if run_id is None or not self.tracker.reopen(run_id):
+            run_id = self.tracker.start(self.name)
+            self._remember("parent", run_id)
+        return run_id
+
+    @contextmanager
+    def _logging(self) -> Iterator[None]:
+        """After one failure nothing more is tried, since each try would wait for its retries."""
+        from cmbrl.flows.tracking import tolerating_outage
+
+        self.working = False
+        with tolerating_outage():
+            yield
+            self.working = True
+
+    def log_cell(self, cell: Cell, error: str = "") -> str | None:
+        if self.working:
+            with self._logging():
+                run_id = self._log_cell(cell, error)
+            if self.working:
+                return run_id
+        return None
+
+    def _log_cell(self, cell: Cell, error: str) -> str:
+        tracker, key = self.tracker, cell.folder.name
+        # A run that a kill or a failure left behind is taken up again.
+        query = f"tags.`{CELL_TAG}` = '{key}' and tags.`mlflow.parentRunId` = '{self.parent}'"
+        earlier = tracker.client.search_runs([tracker.experiment], query, max_results=1)
+        if earlier:
+            run_id: str = earlier[0].info.run_id
+        else:
+            run_id = tracker.start(cell.name, self.parent, **{CELL_TAG: key})
+            tracker.log(run_id, flatten(apply_method(cell.params)), {})
+        if error:
+            tracker.client.set_tag(run_id, "error", error[:1_000])
+            tracker.client.set_terminated(run_id, "FAILED")
+            return run_id
+        result, model = cell.result(), cell.folder / "model"
+        params: Json = {}
+        if earlier:
+            params = {} if earlier[0].data.params else flatten(apply_method(cell.params))
+            if "error" in earlier[0].data.tags:
+                tracker.client.delete_tag(run_id, "error")
+        tracker.log(run_id, params, {**result["metrics"], "seconds": result["seconds"]})
+        tracker.client.set_tag(run_id, "invariance", result["metrics"]["invariance"]["status"])
+        if sum(file.stat().st_size for file in model.iterdir()) <= MAX_MODEL_BYTES:
+            tracker.log_model(run_id, model)
+        tracker.client.set_terminated(run_id)
+        self._remember(key, run_id)
+        return run_id
+
+    def close(self, summary: Summary) -> None:
+        if self.used and self.working:
+            with self._logging():
+                averages = summary.mean.iloc[:, -1].dropna() / (
+                    100 if summary.metric != "r2" else 1
+                )
+                self.tracker.log(self.parent, {}, {f"mean_test_{summary.metric}": dict(averages)})
+                for name in FILES:
+                    self.tracker.client.log_artifact(self.parent, str(self.out / name))
+                note = (self.out / "table.md").read_text("utf-8")[:5_000]
+                self.tracker.client.set_tag(self.parent, "mlflow.note.content", note)
+                status = "FAILED" if summary.failed else "FINISHED"
+                self.tracker.client.set_terminated(self.parent, status)

@@ -1,0 +1,75 @@
+"""A sweep's summary for the terminal, Markdown, LaTeX and a plot. Domains' names stay text."""
+
+import html
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps, rc_context
+from matplotlib.figure import Figure
+from pandas.io.formats.style import Styler
+from tabulate import tabulate
+
+from cmbrl.files import staged_folder
+from cmbrl.flows.sweep.results import Summary
+from cmbrl.report.figures import png
+
+
+def _one_line(name: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in name)
+
+
+def _markdown_text(text: str) -> str:
+    return html.escape(re.sub(r"([\\`*_\[\]|~$!:@])", r"\\\1", _one_line(text)), quote=False)
+
+
+def as_text(summary: Summary) -> str:
+    table = summary.spelt()
+    names = [_one_line(name) for name in table.columns]
+    return f"{summary.caption}\n\n{tabulate(table.to_numpy(), names, disable_numparse=True)}"
+
+
+def as_markdown(summary: Summary) -> str:
+    table = summary.spelt()
+    names = [_markdown_text(name) for name in table.columns]
+    body = tabulate(table.to_numpy(), names, "github", disable_numparse=True)
+    return f"{_markdown_text(summary.caption)}\n\n{body}\n"
+
+
+def as_latex(summary: Summary) -> str:
+    """It needs the package booktabs."""
+    styler = Styler(summary.spelt().rename(columns=_one_line), escape="latex").hide()
+    styler.format_index(escape="latex", axis="columns")
+    caption = re.sub("[%_]", r"\\\g<0>", summary.caption)
+    text: str = styler.to_latex(caption=caption, hrules=True)
+    return text.replace("±", r"$\pm$").replace("R²", "$R^2$")
+
+
+@rc_context({"text.parse_math": False})
+def as_plot(summary: Summary) -> bytes:
+    methods, names = summary.methods, [*summary.domains, "Average"]
+    width = min(max(len(names) * (0.6 + 0.14 * len(methods)) + 2.5, 6), 40)
+    figure = Figure((width, 3.8), layout="constrained")
+    axes = figure.subplots()
+    colours = colormaps["tab10" if len(methods) <= 10 else "tab20"]
+    for i, method in enumerate(methods):
+        places = np.arange(len(names)) + 0.7 * ((i + 0.5) / len(methods) - 0.5)
+        mean, spread = summary.mean.iloc[i], summary.std.iloc[i].fillna(0)
+        axes.errorbar(places, mean, spread, fmt="o", color=colours(i), label=method, capsize=2)
+    axes.set_xticks(range(len(names)), [_one_line(name)[:20] for name in names])
+    axes.set_xticks(np.arange(len(names) + 1) - 0.5, minor=True)
+    axes.grid(axis="x", which="minor", color="0.9")
+    axes.tick_params(axis="x", which="both", length=0, labelrotation=45 * (len(names) > 6))
+    axes.set(xlabel="unseen domain", ylabel=summary.unit)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right upper", frameon=False, fontsize=9)
+    with warnings.catch_warnings(action="ignore"):  # A name may have letters that the font lacks.
+        return png(figure)
+
+
+def write_summary(summary: Summary, out: Path) -> None:
+    with staged_folder(out) as new:
+        (new / "table.md").write_text(as_markdown(summary), "utf-8")
+        (new / "table.tex").write_text(as_latex(summary), "utf-8")
+        (new / "results.png").write_bytes(as_plot(summary))

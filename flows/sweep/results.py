@@ -1,0 +1,89 @@
+"""results.csv, and its summary in the layout of the paper's Table 3."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from cmbrl.flows.sweep.cell import Cell
+from cmbrl.storage import Json
+
+METRICS = ("accuracy", "balanced_accuracy", "rmse", "r2")
+
+
+def result_row(cell: Cell, error: str, run_id: str | None) -> Json:
+    params = cell.params
+    row = {"method": params.method, "test_domain": params.data.test_domain, "seed": params.seed}
+    row |= {**cell.grid, "status": "failed" if error else "ok", "error": error}
+    if error:
+        return row | {"mlflow_run_id": run_id}
+    result = cell.result()
+    metrics = result["metrics"]
+    for split, prefix in (("test", ""), ("validation", "validation_")):
+        scores = metrics[split] or {}
+        row |= {prefix + name: scores[name] for name in METRICS if name in scores}
+    return row | {
+        "seconds": round(result["seconds"], 3),
+        "mlflow_run_id": run_id,
+        "invariance": metrics["invariance"]["status"],
+        "blanket_size": metrics["blanket"]["size"],
+        "model": f"cells/{cell.folder.name}/model",
+    }
+
+
+def results_table(rows: Sequence[Json]) -> pd.DataFrame:
+    fullest = max(rows, key=len)
+    columns = dict.fromkeys([*fullest, "seconds", *(key for row in rows for key in row)])
+    return pd.DataFrame(rows, columns=list(columns))
+
+
+class Summary:
+    """For each method, unseen domain and seed, the score of the cell that validation chooses."""
+
+    def __init__(self, results: pd.DataFrame, grid: Sequence[str]) -> None:
+        self.metric = "accuracy" if "accuracy" in results else "r2"
+        self.grid, self.seeds = list(grid), results["seed"].nunique()
+        self.failed = int((results["status"] != "ok").sum())
+        self.methods, self.domains = (list(results[k].unique()) for k in ("method", "test_domain"))
+        place, validation = ["method", "seed", "test_domain"], f"validation_{self.metric}"
+        finished = results[results["status"] == "ok"].reindex(
+            columns=[*place, self.metric, validation]
+        )
+        chosen = finished.sort_values(validation, ascending=False, kind="stable")
+        scores = chosen.drop_duplicates(place).set_index(place)[self.metric].astype(float)
+        table = scores.unstack().reindex(columns=self.domains)
+        # A seed that lacks a domain has no average.
+        table.insert(len(self.domains), "Average", table.mean(axis=1, skipna=False), True)
+        by_method = (table * (100 if self.metric == "accuracy" else 1)).groupby("method")
+        self.mean, self.std = (
+            part.reindex(self.methods) for part in (by_method.mean(), by_method.std())
+        )
+
+    @property
+    def unit(self) -> str:
+        return "Accuracy (%)" if self.metric == "accuracy" else "R²"
+
+    @property
+    def caption(self) -> str:
+        text = f"{self.unit} on the unseen domain, "
+        text += (
+            f"mean ± standard deviation of {self.seeds} seeds." if self.seeds > 1 else "one seed."
+        )
+        if self.grid:
+            text += f" {', '.join(self.grid)}: chosen on the training domains' validation rows."
+        return text + (f" Failed cells, which are left out: {self.failed}." if self.failed else "")
+
+    def spelt(self) -> pd.DataFrame:
+        digits = 1 if self.metric == "accuracy" else 3
+        rows = [
+            [spelt_mean(*pair, digits) for pair in zip(means, spreads, strict=True)]
+            for means, spreads in zip(self.mean.to_numpy(), self.std.to_numpy(), strict=True)
+        ]
+        table = pd.DataFrame(rows, columns=[*self.domains, "Average"])
+        table.insert(0, "Method", self.methods, True)
+        return table
+
+
+def spelt_mean(mean: float, spread: float, digits: int) -> str:
+    if pd.isna(mean):
+        return "n/a"
+    return f"{mean:.{digits}f}" + ("" if pd.isna(spread) else f" ± {spread:.{digits}f}")

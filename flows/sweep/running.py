@@ -1,0 +1,132 @@
+"""Run a sweep's missing cells, and write its results."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from cmbrl.errors import InputError
+from cmbrl.files import staged_folder
+from cmbrl.flows import servers
+from cmbrl.flows.folders import check_output_folder
+from cmbrl.flows.sweep.cell import Cell
+from cmbrl.flows.sweep.ledger import FILES, Ledger
+from cmbrl.flows.sweep.plan import Sweep, plan
+from cmbrl.flows.sweep.rendering import as_markdown, as_text, write_summary
+from cmbrl.flows.sweep.results import Summary, result_row, results_table
+from cmbrl.flows.watching import Watcher, as_flow, prefect_address
+from cmbrl.runtime import resolve_device
+from cmbrl.storage import Json, read_record, write_record
+from cmbrl.tables.output import write_csv
+
+WRITE_SECONDS = 5
+
+
+class _Progress:
+    """The rows of the cells that have ended, in the order of the plan."""
+
+    def __init__(self, cells: Sequence[Cell], out: Path) -> None:
+        self.out, self.grid, self.written = out, list(cells[0].grid), 0.0
+        self.rows: dict[str, Json | None] = dict.fromkeys(cell.name for cell in cells)
+
+    def add(self, cell: Cell, error: str, run_id: str | None) -> Json:
+        self.rows[cell.name] = row = result_row(cell, error, run_id)
+        return row
+
+    def write(self) -> Summary:
+        table = results_table([row for row in self.rows.values() if row])
+        write_csv(table, self.out / "results.csv")
+        self.written = time.monotonic()
+        return Summary(table, self.grid)
+
+
+def run_sweep(sweep: Sweep) -> Summary:
+    check_output_folder(sweep.out, "sweep.json", "cmbrl sweep")
+    if sweep.scheduler is None:
+        resolve_device(sweep.params.device)
+    cells = plan(sweep)
+    with _claimed(sweep.out):
+        name = f"sweep of {Path(sweep.params.data.source).name} into {sweep.out.resolve().name}"
+        ledger, progress = Ledger(sweep.out, name), _Progress(cells, sweep.out)
+        missing = [cell for cell in cells if not cell.folder.exists()]
+        print(f"{len(cells)} cells, of which {len(missing)} are still to run.", flush=True)
+        if missing:
+            servers.check_configured_servers()
+            _refuse_bad_data(missing, sweep)
+        for cell in cells:
+            if cell.folder.exists():
+                progress.add(cell, "", ledger.run_of(cell.folder.name) or ledger.log_cell(cell))
+        if missing:
+            _run(missing, sweep, ledger, progress)
+        summary = progress.write()
+        write_summary(summary, sweep.out)
+        ledger.close(summary)
+    print("", as_text(summary), "", f"Outputs in {sweep.out}: {', '.join(FILES)}", sep="\n")
+    return summary
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    try:
+        lock = FileLock(out / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another sweep is running in {out}. Wait for it, or stop it.") from None
+    with lock:
+        if (out / "sweep.json").exists():
+            read_record(out, "sweep")
+        else:
+            with staged_folder(out) as new:
+                write_record(new, "sweep", {})
+        yield
+
+
+def _refuse_bad_data(cells: Sequence[Cell], sweep: Sweep) -> None:
+    """Data is bad if no cell can be prepared. This also extracts features, on all cores."""
+    from cmbrl.flows.sweep.computing import compute_stage
+
+    if sweep.scheduler is not None or any(cell.params.images.finetune_steps for cell in cells):
+        return
+    errors = []
+    for cell in {cell.stage_folder("prepare"): cell for cell in cells}.values():
+        try:
+            return compute_stage(cell, "prepare", Watcher())
+        except InputError as error:
+            errors.append(error)
+    if not any(sweep.out.glob("cells/*")):
+        raise errors[0]
+
+
+def _run(cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progress) -> None:
+    from cmbrl.flows.sweep.executors import dask_client, endings
+
+    def work(watcher: Watcher) -> None:
+        watched = url if watcher.run_id else None
+        for number, (cell, ending) in enumerate(endings(cells, client, watched), start=1):
+            error = "" if cell.folder.exists() else ending.error
+            run_id = ledger.log_cell(cell, error)
+            row = progress.add(cell, error, run_id)
+            if run_id and ending.flow_run:
+                link = f"[This cell in MLflow]({ledger.tracker.link(run_id)})"
+                watcher.publish("mlflow-run", link, ending.flow_run)
+            outcome = f"failed: {error}" if error else _score(row)
+            print(f"[{number}/{len(cells)}] {cell.name}: {outcome}", file=sys.stderr, flush=True)
+            if time.monotonic() - progress.written > WRITE_SECONDS:
+                progress.write()
+        watcher.publish("sweep-results", as_markdown(progress.write()))
+
+    try:
+        with prefect_address() as address, dask_client(sweep.workers, sweep.scheduler) as client:
+            url = address()
+            as_flow(url, "cmbrl sweep", ledger.name, work)
+    except KeyboardInterrupt:
+        if any(progress.rows.values()):
+            progress.write()
+        raise
+
+
+def _score(row: Json) -> str:
+    found = [f"{name} {row[name]:.3f}" for name in ("accuracy", "r2") if row.get(name) is not None]
+    return ", ".join([*found, f"{row['seconds']:.0f} s"])
