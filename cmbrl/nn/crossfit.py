@@ -75,7 +75,7 @@ def crossfit(
     scored = pad_sequence(held_out, batch_first=True, padding_value=-1)
     batch = (folds.count, min(schedule.batch_size, pool.shape[1]))
 
-    average = copy.deepcopy(network.to(device)).requires_grad_(False)
+    average = copy.deepcopy(network.to(device)).requires_grad_(False).eval()
     weights: list[Tensor] = list(network.parameters())
     averaged: list[Tensor] = list(average.parameters())
     optimizer = torch.optim.AdamW(

@@ -19,6 +19,7 @@ PRESETS: dict[Method, dict[str, object]] = {
         **_PLAIN,
         "latent.encoder": "xyu",
         "blanket.test": "entropy",
+        "predictor.jitter": 0,
         "inference.mode": "optimize",
     },
     "icarl": {**_PLAIN, "blanket.test": "none", "blanket.search": "pc"},

@@ -13,7 +13,7 @@ from cmbrl.nn.crossfit import Curve, Folds, Schedule, crossfit, out_of_fold
 from cmbrl.nn.likelihoods import Categorical, Gaussian, likelihood_for
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.network import Fit, base_rate, new_network, schedule_for
+from cmbrl.predictor.network import Fit, base_rate, inputs_of, new_network, schedule_for
 from cmbrl.runtime import torch_stream
 
 OFFSET_HIDDEN = 32
@@ -24,9 +24,15 @@ def fit_corrected(
     rows: Rows, axes: Tensor, folds: Folds, params: PredictorParams, seed: int
 ) -> Fit:
     offset = _shift_expert(rows, axes, folds, min(OFFSET_STEPS, params.max_steps), seed)
+    return fit_beside(rows, offset, folds, params, seed)
+
+
+def fit_beside(rows: Rows, offset: Tensor, folds: Folds, params: PredictorParams, seed: int) -> Fit:
+    """The second expert, given the first one's output for each row."""
     train = _train_regressor if rows.classes is None else _train_classifier
-    start = new_network(rows, folds, params, seed)
-    network, curve = train(start, rows, offset, folds, schedule_for("correction", params), seed)
+    network, curve = train(
+        new_network(rows, folds, params, seed), rows, offset, folds, params, seed
+    )
     return Fit(network, out_of_fold(network, rows.x.__getitem__, folds), curve)
 
 
@@ -48,15 +54,16 @@ def _shift_expert(rows: Rows, axes: Tensor, folds: Folds, steps: int, seed: int)
 
 
 def _train_classifier(
-    start: MLP, rows: Rows, offset: Tensor, folds: Folds, schedule: Schedule, seed: int
+    start: MLP, rows: Rows, offset: Tensor, folds: Folds, params: PredictorParams, seed: int
 ) -> tuple[MLP, Curve]:
     """The experts' logits add. The offset absorbed the class frequencies, so they go back in."""
     likelihood = Categorical(offset.shape[1])
 
-    def row_loss(network: MLP, batch: Tensor, _: torch.Generator) -> Tensor:
-        return -likelihood.log_prob(network(rows.x[batch]) + offset[batch], rows.y[batch])
+    def row_loss(network: MLP, batch: Tensor, stream: torch.Generator) -> Tensor:
+        z = inputs_of(rows, batch, params, network, stream)
+        return -likelihood.log_prob(network(z) + offset[batch], rows.y[batch])
 
-    network, curve = crossfit(start, row_loss, folds, schedule, seed)
+    network, curve = crossfit(start, row_loss, folds, schedule_for("correction", params), seed)
     network.biases[-1].add_(base_rate(rows))
     return network, curve
 
@@ -78,16 +85,17 @@ class _GaussianExpert(nn.Module):
 
 
 def _train_regressor(
-    start: MLP, rows: Rows, offset: Tensor, folds: Folds, schedule: Schedule, seed: int
+    start: MLP, rows: Rows, offset: Tensor, folds: Folds, params: PredictorParams, seed: int
 ) -> tuple[MLP, Curve]:
     """The experts' natural parameters add. The network itself is the prediction eta / (1 + tau)."""
     mean, variance = Gaussian().moments(offset)
 
-    def row_loss(expert: _GaussianExpert, batch: Tensor, _: torch.Generator) -> Tensor:
-        eta, tau = expert(rows.x[batch])
+    def row_loss(expert: _GaussianExpert, batch: Tensor, stream: torch.Generator) -> Tensor:
+        eta, tau = expert(inputs_of(rows, batch, params, expert, stream))
         precision = tau + 1 / variance[batch]
         joint_mean = (eta + mean[batch] / variance[batch]) / precision
         return 0.5 * (precision * (rows.y[batch] - joint_mean).square() - precision.log())
 
+    schedule = schedule_for("correction", params)
     expert, curve = crossfit(_GaussianExpert(start), row_loss, folds, schedule, seed)
     return expert.network, curve

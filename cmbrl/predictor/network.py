@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cmbrl.data.rows import Rows
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve, Folds, Schedule, crossfit, out_of_fold
@@ -11,6 +11,8 @@ from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
 from cmbrl.runtime import torch_stream
+
+LATENT_JITTER = 0.25
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,19 @@ def schedule_for(label: str, params: PredictorParams) -> Schedule:
     )
 
 
+def inputs_of(
+    rows: Rows, batch: Tensor, params: PredictorParams, network: nn.Module, stream: torch.Generator
+) -> Tensor:
+    """While it trains, a network sees a VAE's latents with noise. Nearby latents decode to like
+    inputs, so this augments the data, and keeps the network from learning noisy labels by heart."""
+    z, jitter = rows.x[batch], params.jitter
+    if jitter == "auto":
+        jitter = 0 if rows.own_columns else LATENT_JITTER
+    if not (network.training and jitter):
+        return z
+    return z.add_(torch.randn(z.shape, generator=stream, device=z.device), alpha=jitter)
+
+
 def base_rate(rows: Rows) -> Tensor:
     """The best constant output: log class frequencies, or the mean."""
     if rows.classes is None:
@@ -54,8 +69,9 @@ def fit_plain(rows: Rows, folds: Folds, params: PredictorParams, seed: int) -> F
         network.to(rows.x.device).requires_grad_(False).biases[-1].add_(base_rate(rows))
         return Fit(network, average_output(network, rows.x), [])
 
-    def row_loss(network: MLP, batch: Tensor, _: torch.Generator) -> Tensor:
-        return prediction_loss(network(rows.x[batch]), rows.y[batch])
+    def row_loss(network: MLP, batch: Tensor, stream: torch.Generator) -> Tensor:
+        z = inputs_of(rows, batch, params, network, stream)
+        return prediction_loss(network(z), rows.y[batch])
 
     start = new_network(rows, folds, params, seed)
     network, curve = crossfit(start, row_loss, folds, schedule_for("predictor", params), seed)
