@@ -60,6 +60,7 @@ predictor:
   correction: auto                # correct a predictor that fails the invariance check
   check_level: 0.001              # significance level of that check
   column_level: 0.01              # the level for a column that is already suspect
+  jitter: auto                    # noise on the latents in training; auto: 0.25 for pixels
   hidden: 128                     # width of the two hidden layers
   folds: 4                        # cross-fitted predictors that are averaged
   max_steps: 5000                 # held-out loss stops training sooner

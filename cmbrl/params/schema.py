@@ -116,7 +116,7 @@ class PredictorParams:
         0.01, "the level for a column that is already suspect", above=0, below=1
     )
     jitter: float | Auto = _param(
-        "auto", "noise on the latents in training; auto: 0.25 for a VAE's", at_least=0
+        "auto", "noise on the latents in training; auto: 0.25 for pixels", at_least=0
     )
     hidden: int = _param(128, "width of the two hidden layers", at_least=1, at_most=8192)
     folds: int = _param(4, "cross-fitted predictors that are averaged", at_least=2, at_most=20)

@@ -45,11 +45,11 @@ def schedule_for(label: str, params: PredictorParams) -> Schedule:
 def inputs_of(
     rows: Rows, batch: Tensor, params: PredictorParams, network: nn.Module, stream: torch.Generator
 ) -> Tensor:
-    """While it trains, a network sees a VAE's latents with noise. Nearby latents decode to like
-    inputs, so this augments the data, and keeps the network from learning noisy labels by heart."""
+    """While it trains, a network sees the latents of pixels with noise. Nearby ones decode to like
+    images, so this augments the data, and keeps the network from learning noisy labels by heart."""
     z, jitter = rows.x[batch], params.jitter
     if jitter == "auto":
-        jitter = 0 if rows.own_columns else LATENT_JITTER
+        jitter = 0 if rows.own_columns or rows.channels is None else LATENT_JITTER
     if not (network.training and jitter):
         return z
     return z.add_(torch.randn(z.shape, generator=stream, device=z.device), alpha=jitter)
