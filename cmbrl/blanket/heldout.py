@@ -55,10 +55,10 @@ class HeldOutTest:
         self._given = lru_cache(maxsize=2)(self._fit_given)
 
     def __call__(self, latent: int, given: frozenset[int]) -> Evidence:
-        shared, column = self._given(given), self.regression.columns[latent]
-        z_residual = self.regression.residuals(column[:, None], given)[:, 0]
+        z_residual = self.regression.latent_residual(latent, given)
         if z_residual.square().sum() <= REDUNDANT * self.regression.gram[latent, latent]:
             return Evidence(0.0, 1.0)
+        shared = self._given(given)
         stream = torch_stream(self.seed, "draw", latent, sorted(given))
         permuted = z_residual[torch.randperm(len(z_residual), generator=stream)]
         real = self.masked.columns[latent]
@@ -79,7 +79,7 @@ class HeldOutTest:
         noisier than the better of the two leaves."""
         first_layer = self.masked.first_layer(given)
         output = self.masked.outputs(first_layer)
-        columns = [part.double() for part in self.likelihood.observed_and_mean(output, self.rows.y)]
+        columns = [part.float() for part in self.likelihood.observed_and_mean(output, self.rows.y)]
         y, mean = self.regression.residuals(torch.cat(columns, 1), given).chunk(2, 1)
         basis, strengths, _ = torch.linalg.svd(mean, full_matrices=False)
         basis = basis * (strengths > REDUNDANT * len(y) ** 0.5)

@@ -23,7 +23,8 @@ class Categorical:
 
     def observed_and_mean(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """y and E[y] as columns, less the last class, which the others determine."""
-        return one_hot(y, self.outputs)[..., :-1], output.softmax(-1)[..., :-1]
+        mean = output.movedim(-1, 0).softmax(0)[:-1].movedim(0, -1)
+        return one_hot(y, self.outputs)[..., :-1], mean
 
     def mixture_entropy(self, output: Tensor) -> Tensor:
         """The entropy of the average distribution over the first axis."""

@@ -68,7 +68,10 @@ class MLP(nn.Module):
 
     def after_first(self, first_layer: Tensor, member: int) -> Tensor:
         """The output, from the first layer's before its ReLU, which is overwritten."""
-        return self.head(self.features(relu(first_layer, inplace=True), member, start=1), member)
+        features = self.features(relu(first_layer, inplace=True), member, start=1)
+        weight, bias = self.weights[-1][member], self.biases[-1][member]
+        # With few outputs, the transposed product is several times as fast on a CPU.
+        return torch.addmm(bias.T, weight.T.contiguous(), features.T).T
 
     def _affine(self, layer: int, x: Tensor, member: int | None) -> Tensor:
         weight, bias = self.weights[layer], self.biases[layer]
