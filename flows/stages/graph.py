@@ -22,6 +22,12 @@ class Stage:
         keys = [key for key in SPECS if key in self.params or key.split(".")[0] in self.params]
         return {key: resolved[key] for key in keys}
 
+    def inputs(self, params: Params) -> dict[str, object]:
+        """All that decides its result. It sees a method only through the switches that it sets."""
+        stages = [*(STAGES[need] for need in self.needs), self]
+        read = {key: value for stage in stages for key, value in stage.values(params).items()}
+        return {key: read[key] for key in read if key != "method" or self.name == "evaluate"}
+
     def view(self, params: Params) -> Params:
         """Every other parameter is at its default, so none can be read by mistake."""
         return override(Params(), self.values(params))

@@ -63,12 +63,6 @@ class Cell:
         return read_record(self.folder, "cell")[0]
 
     def _key(self, stage: str) -> str:
-        # A stage sees a method only through the switches that it sets.
-        ignored = PLACES if stage == "evaluate" else (*PLACES, "method")
-        read = {
-            key: value
-            for name in (*STAGES[stage].needs, stage)
-            for key, value in STAGES[name].values(self.params).items()
-            if key not in ignored
-        }
+        inputs = STAGES[stage].inputs(self.params)
+        read = {key: value for key, value in inputs.items() if key not in PLACES}
         return _digest([self.code, self.data, self.weights, read])

@@ -10,6 +10,10 @@ from cmbrl.storage import Json
 METRICS = ("accuracy", "balanced_accuracy", "rmse", "r2")
 
 
+def named_scores(scores: Json | None, prefix: str = "") -> Json:
+    return {prefix + name: scores[name] for name in METRICS if scores and name in scores}
+
+
 def result_row(cell: Cell, error: str, run_id: str | None) -> Json:
     params = cell.params
     row = {"method": params.method, "test_domain": params.data.test_domain, "seed": params.seed}
@@ -18,9 +22,7 @@ def result_row(cell: Cell, error: str, run_id: str | None) -> Json:
         return row | {"mlflow_run_id": run_id}
     result = cell.result()
     metrics = result["metrics"]
-    for split, prefix in (("test", ""), ("validation", "validation_")):
-        scores = metrics[split] or {}
-        row |= {prefix + name: scores[name] for name in METRICS if name in scores}
+    row |= named_scores(metrics["test"]) | named_scores(metrics["validation"], "validation_")
     return row | {
         "seconds": round(result["seconds"], 3),
         "mlflow_run_id": run_id,

@@ -1,0 +1,1 @@
+"""Phase II alone, against known blankets and beside other selectors."""

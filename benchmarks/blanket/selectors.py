@@ -1,0 +1,105 @@
+"""This project's searches and the peers, behind one signature. Each runs on one thread."""
+
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.blanket.graphs import Case, f1
+from cmbrl import MarkovBlanketSelector
+from cmbrl.data.dataset import Array
+from cmbrl.runtime import one_thread
+from cmbrl.storage import Json
+
+Found = tuple[set[str], int | None]
+"""The selected columns, and the number of tests if the selector counts them."""
+
+LEVEL = 0.05
+PC_DEPTH = 3
+"""Without a bound on its conditioning sets, PC does not finish on the larger blankets."""
+
+
+def _own(params: Json, x: pd.DataFrame, y: Array, seed: int) -> Found:
+    selector = MarkovBlanketSelector(LEVEL, params=params, random_state=seed).fit(x, y)
+    return set(selector.get_feature_names_out()), len(selector.tests_)
+
+
+def _numbers(x: pd.DataFrame) -> pd.DataFrame:
+    """Standardised, with a category as indicators named `column=category`."""
+    table = pd.get_dummies(x, prefix_sep="=", drop_first=True, dtype=float)
+    return (table - table.mean()) / table.std()
+
+
+def _columns(names: list[str]) -> Found:
+    return {name.partition("=")[0] for name in names}, None
+
+
+def _hidimstat(x: pd.DataFrame, y: Array, seed: int) -> Found:
+    """Conditional feature importance of an MLP, in two folds, at that false discovery rate."""
+    from hidimstat import CFI
+    from scipy import stats
+    from sklearn.metrics import log_loss, mean_squared_error
+    from sklearn.model_selection import KFold
+    from sklearn.neural_network import MLPClassifier, MLPRegressor
+
+    table, discrete, gains = _numbers(x), y.dtype.kind == "i", []
+    values, y = table.to_numpy(), y if discrete else (y - y.mean()) / y.std()
+    kind, method, loss = (
+        (MLPClassifier, "predict_proba", log_loss)
+        if discrete
+        else (MLPRegressor, "predict", mean_squared_error)
+    )
+    for train, test in KFold(2, shuffle=True, random_state=seed).split(values):
+        model = kind(hidden_layer_sizes=(64, 64), early_stopping=True, random_state=seed)
+        importance = CFI(model.fit(values[train], y[train]), method, loss, random_state=seed)
+        importance.fit(values[train], y[train]).importance(values[test], y[test])
+        gains.append(np.nan_to_num(importance.pvalues_, nan=1))
+    # A column must be significant in both folds: one fold's p-value ignores the sampling of rows.
+    adjusted = stats.false_discovery_control(np.max(gains, 0))
+    return _columns(list(table.columns[adjusted <= LEVEL]))
+
+
+def _pyimpetus(x: pd.DataFrame, y: Array, seed: int) -> Found:
+    """With its own defaults."""
+    from PyImpetus import PPIMBC, PPIMBR
+
+    kind = PPIMBC if y.dtype.kind == "i" else PPIMBR
+    selector = kind(p_val_thresh=LEVEL, random_state=seed, n_jobs=1, verbose=0)
+    selector.fit(_numbers(x), y)
+    return _columns(selector.MB)
+
+
+def _pc(x: pd.DataFrame, y: Array, seed: int) -> Found:
+    """The label's neighbours, and the other parents of its children."""
+    from causallearn.search.ConstraintBased.PC import pc
+
+    table = _numbers(x)
+    data = np.column_stack([table, y])
+    ends = pc(data, LEVEL, "fisherz", show_progress=False, max_k=PC_DEPTH).G.graph
+    points_to = (ends == -1) & (ends.T == 1)
+    members = (ends[-1] != 0) | points_to[:, points_to[-1]].any(1)
+    return _columns(list(table.columns[members[:-1]]))
+
+
+SELECTORS: dict[str, Callable[[pd.DataFrame, Array, int], Found]] = {
+    "cmbrl": partial(_own, {}),
+    "iamb": partial(_own, {"blanket.search": "iamb"}),
+    "entropy": partial(_own, {"blanket.test": "entropy"}),
+    "hidimstat": _hidimstat,
+    "pyimpetus": _pyimpetus,
+    "pc": _pc,
+}
+PEERS = ("hidimstat", "pyimpetus", "pc")
+
+
+def measure(selector: str, case: Case, seed: int) -> Json:
+    """The time is the processor's, so that other work on the machine does not count."""
+    with one_thread(), warnings.catch_warnings(action="ignore"):
+        started = time.process_time()
+        found, tests = SELECTORS[selector](case.x, case.y, seed)
+        seconds = time.process_time() - started
+    figures = {"f1": f1(found, case.blanket), "selected": len(found), "seconds": seconds}
+    return {**figures, "tests": tests, "tested": pd.get_dummies(case.x).shape[1]}

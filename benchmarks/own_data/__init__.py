@@ -1,0 +1,1 @@
+"""The untuned defaults on data such as users bring."""

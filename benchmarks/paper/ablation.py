@@ -1,0 +1,34 @@
+"""From `cmbrl-paper` to `cmbrl` one switch at a time, and which latents the predictor reads."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.harness import Bench, Trial
+from benchmarks.lab import Lab
+from benchmarks.paper.table1 import full_cmnist
+from cmbrl.storage import Json
+
+SWITCHES: dict[str, Json] = {
+    "cmbrl-paper": {"method": "cmbrl-paper"},
+    "+ the encoder sees x alone": {"latent.encoder": "x"},
+    "+ one encoder pass for Eq. 7": {"inference.mode": "encoder"},
+    "+ the held-out test": {"blanket.test": "heldout"},
+    "+ the correction": {"predictor.correction": True},
+    "+ jitter (= cmbrl)": {"method": "cmbrl"},
+}
+INPUTS: dict[str, Json] = {
+    "cmbrl on all latents": {"blanket.test": "none"},
+    "cmbrl on the parents only": {"blanket.test": "none", "blanket.search": "pc"},
+}
+
+
+def trials(bench: Bench) -> Iterator[Trial]:
+    lab = Lab()
+    for seed in bench.seeds(2):
+        values, variants = full_cmnist(bench), {}
+        for name, change in SWITCHES.items():
+            variants[name] = values = values | change
+        variants |= {name: values | change for name, change in INPUTS.items()}
+        for name, chosen in variants.items():
+            params = bench.params(seed, chosen)
+            yield Trial({"variant": name, "seed": seed}, partial(lab.scores, params))

@@ -1,0 +1,60 @@
+"""Figure 3: each prior's MCC, against the true latents of `scm` and between seeds on digits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from typing import get_args
+
+from benchmarks.harness import Bench, Trial
+from benchmarks.lab import Lab
+from benchmarks.paper.table1 import full_cmnist
+from cmbrl.data.dataset import Array
+from cmbrl.datasets.scm import VARIANTS
+from cmbrl.latent.mcc import mean_correlation
+from cmbrl.params.schema import Params, PriorName
+from cmbrl.storage import Json
+from cmbrl.training import learn_latents
+
+IDENTIFYING = {
+    "encoder": "x",
+    "size": 6,
+    "noise": 0.05,
+    "annealing": 8,
+    "smooth": True,
+    "hidden": 32,
+    "steps": 12_000,
+    "batch_size": 256,
+    "learning_rate": 0.01,
+    "prior_learning_rate": 0.01,
+}
+"""The same budget for every prior."""
+
+
+def trials(bench: Bench) -> Iterator[Trial]:
+    lab = Lab()
+
+    def against_truth(params: Params) -> Json:
+        (dataset, _), (_, z) = lab.data(params), lab.latents(params)
+        assert dataset.truth is not None
+        return {"mcc": mean_correlation(dataset.truth[z.origin], z.x.numpy())}
+
+    @cache
+    def latents(params: Params, seed: int) -> Array:
+        return learn_latents(lab.data(params)[1].training, replace(params, seed=seed))[1].x.numpy()
+
+    def between_seeds(params: Params, seed: int) -> Json:
+        first, second = latents(params, params.seed), latents(params, seed + 1)
+        return {"mcc": (mean_correlation(first, second) + mean_correlation(second, first)) / 2}
+
+    for variant in (*VARIANTS, "cmnist"):
+        for seed in bench.seeds(3 if variant == "strong" else 1):
+            for prior in get_args(PriorName):
+                key = {"data": variant, "prior": prior, "seed": seed}
+                if variant == "cmnist":
+                    values = {**full_cmnist(bench), "latent.prior": prior}
+                    params = bench.params(bench.first_seed, values)
+                    yield Trial(key, partial(between_seeds, params, seed))
+                else:
+                    values = {"data": {"source": "scm", "setting": variant}, "latent": IDENTIFYING}
+                    params = bench.params(seed, {**values, "latent.prior": prior})
+                    yield Trial(key, partial(against_truth, params))
