@@ -38,28 +38,23 @@ def _columns(names: list[str]) -> Found:
 
 
 def _hidimstat(x: pd.DataFrame, y: Array, seed: int) -> Found:
-    """Conditional feature importance of an MLP, in two folds, at that false discovery rate."""
-    from hidimstat import CFI
-    from scipy import stats
+    """Its cross-validated conditional feature importance of an MLP, with its own test and rule."""
+    from hidimstat import CFICV
     from sklearn.metrics import log_loss, mean_squared_error
     from sklearn.model_selection import KFold
     from sklearn.neural_network import MLPClassifier, MLPRegressor
 
-    table, discrete, gains = _numbers(x), y.dtype.kind == "i", []
-    values, y = table.to_numpy(), y if discrete else (y - y.mean()) / y.std()
+    table, discrete = _numbers(x), y.dtype.kind == "i"
     kind, method, loss = (
         (MLPClassifier, "predict_proba", log_loss)
         if discrete
         else (MLPRegressor, "predict", mean_squared_error)
     )
-    for train, test in KFold(2, shuffle=True, random_state=seed).split(values):
-        model = kind(hidden_layer_sizes=(64, 64), early_stopping=True, random_state=seed)
-        importance = CFI(model.fit(values[train], y[train]), method, loss, random_state=seed)
-        importance.fit(values[train], y[train]).importance(values[test], y[test])
-        gains.append(np.nan_to_num(importance.pvalues_, nan=1))
-    # A column must be significant in both folds: one fold's p-value ignores the sampling of rows.
-    adjusted = stats.false_discovery_control(np.max(gains, 0))
-    return _columns(list(table.columns[adjusted <= LEVEL]))
+    model = kind(hidden_layer_sizes=(64, 64), early_stopping=True, random_state=seed)
+    folds = KFold(5, shuffle=True, random_state=seed)
+    importance = CFICV(model, folds, method=method, loss=loss, random_state=seed)
+    importance.fit_importance(table.to_numpy(), y if discrete else (y - y.mean()) / y.std())
+    return _columns(list(table.columns[importance.fdr_selection(LEVEL)]))
 
 
 def _pyimpetus(x: pd.DataFrame, y: Array, seed: int) -> Found:

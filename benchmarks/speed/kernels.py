@@ -1,0 +1,110 @@
+"""The inner loops beside their floors: a VAE step, a prediction, and feature extraction."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.harness import Bench, Trial
+from benchmarks.lab import Lab
+from cmbrl.data.rows import Rows
+from cmbrl.images.cache import open_cache
+from cmbrl.images.features import BATCH_IMAGES, extract
+from cmbrl.images.folders import find_images
+from cmbrl.images.pretrained import load_backbone
+from cmbrl.latent.sizing import architecture_for
+from cmbrl.latent.spectrum import Spectrum
+from cmbrl.latent.training import train_vae
+from cmbrl.latent.vae import VAE, context_of
+from cmbrl.params.parse import override
+from cmbrl.params.schema import LatentParams, Params
+from cmbrl.runtime import CPU, one_thread, torch_stream
+from cmbrl.storage import Json
+
+STEPS, IMAGES = 300, 96
+PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+STEP_VARIANTS = ("default", "batch of 512", "bfloat16", "torch.compile")
+BACKBONES = ("facebook/dinov2-small", "timm/resnet50.a1_in1k")
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+class _Products(TorchDispatchMode):
+    """Records the matrix products that a block makes, so that they can be run alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Callable[[], object]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ in PRODUCTS:
+            self.calls.append(partial(func, *(arg.detach() for arg in args), **(kwargs or {})))
+        return func(*args, **(kwargs or {}))
+
+
+@one_thread()
+def _step(rows: Rows, variant: str) -> Json:
+    params = LatentParams(batch_size=512) if variant == "batch of 512" else LatentParams()
+    vae = VAE(architecture_for(rows, params, lambda: Spectrum.of(rows, 0)), torch_stream(0))
+    context = context_of(rows)
+
+    def train(steps: int) -> None:
+        with torch.autocast("cpu") if variant == "bfloat16" else nullcontext():
+            train_vae(vae.requires_grad_(), rows.x, context, steps, params, 0)
+
+    train(3)
+    with _Products() as products:
+        train(1)
+    if variant == "torch.compile":  # The prior is differentiated twice, which it cannot do.
+        for network in (vae.encoder, vae.decoder):
+            network.forward = torch.compile(network.forward)  # type: ignore[method-assign]
+    start = _seconds(partial(train, 3))
+    floor = _seconds(lambda: [call().ndim for call in products.calls * STEPS])  # type: ignore[attr-defined]
+    step = _seconds(partial(train, STEPS))
+    return {"time": 1_000 * step / STEPS, "floor": 1_000 * floor / STEPS, "start_seconds": start}
+
+
+def _prediction(lab: Lab, params: Params, mode: str) -> Json:
+    model, test = lab.model(params), lab.data(params)[1].test
+    model = replace(model, params=override(model.params, {"inference.mode": mode}))
+    started = time.perf_counter()
+    right = model.outputs(test.x, "cpu").argmax(1) == test.y
+    return {
+        "time": 1_000 * (time.perf_counter() - started),
+        "accuracy": right.float().mean().item(),
+    }
+
+
+@torch.no_grad()
+def _extraction(bench: Bench, name: str) -> Json:
+    backbone, paths = load_backbone(name), list(find_images(bench.file("PACS")).paths[:IMAGES])
+    batch = torch.rand(BATCH_IMAGES["cpu"], 3, *backbone.size)
+    backbone(batch)
+    assert backbone.features
+    floor = _seconds(lambda: [backbone(batch) for _ in range(IMAGES // len(batch))])
+    with open_cache(None) as cache:
+        whole = _seconds(lambda: extract(paths, backbone, cache, CPU))
+    return {"time": 1_000 * whole / IMAGES, "floor": 1_000 * floor / IMAGES}
+
+
+def trials(bench: Bench) -> Iterator[Trial]:
+    """`time` and `floor` are in milliseconds."""
+    lab, params = Lab(), bench.params(bench.first_seed, {"device": "cpu"})
+    for variant in STEP_VARIANTS:
+        step = partial(_step, lab.data(params)[1].training, variant)
+        yield Trial({"loop": "step", "variant": variant}, step)
+    for mode in ("encoder", "optimize"):
+        yield Trial(
+            {"loop": "prediction", "variant": mode}, partial(_prediction, lab, params, mode)
+        )
+    for name in BACKBONES:
+        yield Trial({"loop": "extraction", "variant": name}, partial(_extraction, bench, name))
