@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
@@ -77,8 +78,8 @@ class MarkovBlanketSelector(SelectorMixin, BaseEstimator):
             members = np.array(reader.sources)[members].tolist()
             given = reader.given if reader.given == list(X.columns) else None
         record_features(self, dataset.x.shape[1], given)
-        self.blanket_ = np.unique(np.array(members, dtype=int))
-        self.tests_ = blanket.tests_table(reader.names)
+        self.blanket_: Array = np.unique(np.array(members, dtype=int))
+        self.tests_: pd.DataFrame = blanket.tests_table(reader.names)
         return self
 
     def _get_support_mask(self) -> Array:

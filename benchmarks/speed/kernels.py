@@ -43,7 +43,7 @@ class _Products(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Callable[[], object]] = []
+        self.calls: list[Callable[[], torch.Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket.__name__ in PRODUCTS:
@@ -66,9 +66,9 @@ def _step(rows: Rows, variant: str) -> Json:
         train(1)
     if variant == "torch.compile":  # The prior is differentiated twice, which it cannot do.
         for network in (vae.encoder, vae.decoder):
-            network.forward = torch.compile(network.forward)  # type: ignore[method-assign]
+            vars(network)["forward"] = torch.compile(network.forward)
     start = _seconds(partial(train, 3))
-    floor = _seconds(lambda: [call().ndim for call in products.calls * STEPS])  # type: ignore[attr-defined]
+    floor = _seconds(lambda: [call().ndim for call in products.calls * STEPS])
     step = _seconds(partial(train, STEPS))
     return {"time": 1_000 * step / STEPS, "floor": 1_000 * floor / STEPS, "start_seconds": start}
 

@@ -1,7 +1,7 @@
 """Data as it arrives, in the user's own labels and units."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import pandas as pd
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ class ImageFiles:
         return len(self.paths)
 
 
-Inputs = Array | pd.DataFrame | ImageFiles
+Inputs: TypeAlias = Array | pd.DataFrame | ImageFiles
 
 
 def take(x: Inputs, rows: Array) -> Inputs:

@@ -23,7 +23,7 @@ def structural_model(rows: int, seed: int, variant: str = "strong") -> Dataset:
 
     def latent(parent: Array | float = 0, by: Array = domain) -> Array:
         d, m = np.exp(rng.uniform(0, np.log(6), DOMAINS))[by], rng.uniform(-0.3, 0.3, DOMAINS)[by]
-        weight = {"strong": 5 / d, "weak": 1 / d, "additive": 1}[variant]
+        weight = {"strong": 5 / d, "weak": 1 / d, "additive": np.ones(rows)}[variant]
         return m + weight * parent + rng.normal(size=rows) / np.sqrt(d)
 
     p1, s = latent(), latent()

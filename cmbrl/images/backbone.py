@@ -34,7 +34,7 @@ class Backbone(nn.Module):
     def __init__(self, spec: BackboneSpec, network: nn.Module) -> None:
         super().__init__()
         self.spec, self.network = spec, network
-        self.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.eval().requires_grad_(False).to(memory_format=torch.channels_last)
 
     @property
     def size(self) -> Size:

@@ -9,7 +9,7 @@ import timm
 from httpx2 import HTTPError
 from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
-from timm.data import resolve_data_config
+from timm.data.config import resolve_data_config
 from torch import Tensor
 
 from cmbrl.errors import InputError, nearest_name
@@ -51,7 +51,8 @@ def _repository(name: str) -> str:
             f"There is no backbone {name!r}.{nearest_name(name, known + untagged)} Give a timm "
             "model, facebook/dinov2-small, a .safetensors file, or none for raw pixels."
         )
-    return str(timm.models.get_pretrained_cfg(name).hf_hub_id or f"timm/{name}")
+    config = timm.models.get_pretrained_cfg(name)
+    return str((config and config.hf_hub_id) or f"timm/{name}")
 
 
 def _download(repository: str, file: str) -> Path:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from cmbrl.errors import InputError
 from cmbrl.params.parse import SECTIONS, SPECS, flatten, override

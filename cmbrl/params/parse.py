@@ -57,7 +57,7 @@ class Spec:
         ]
         return " or ".join(named) + (f" ({bounds})" if bounds else "")
 
-    def _within_bounds(self, value: object) -> bool:
+    def _within_bounds(self, value: Any) -> bool:
         bounds = self.field.metadata["bounds"].items()
         return isinstance(value, str) or all(_BOUNDS[name](value, limit) for name, limit in bounds)
 

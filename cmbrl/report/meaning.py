@@ -78,8 +78,8 @@ class Meanings:
         """Decode a typical row as it moves that way, with the other latents following."""
         direction = position @ self.z / len(position)
         start = self.z[position.abs().argmin()]
-        ends = position.quantile(torch.tensor([0.02, 0.98])).tolist()
-        moved = start + torch.linspace(*ends, 2 * SHOWN_EXAMPLES)[:, None] * direction
+        first, last = position.quantile(torch.tensor([0.02, 0.98])).tolist()
+        moved = start + torch.linspace(first, last, 2 * SHOWN_EXAMPLES)[:, None] * direction
         undo = self.model.coding.scaler.undo
         low, high = undo(torch.stack(self.rows.x.aminmax(dim=0))).aminmax()
         images = (undo(self.model.representation.decode(moved, CPU)) - low) / (high - low)

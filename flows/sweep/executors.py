@@ -52,7 +52,7 @@ def dask_client(workers: int, scheduler: str | None) -> Iterator[Any]:
         yield None
         return
     from distributed import LocalCluster
-    from prefect_dask import PrefectDaskClient
+    from prefect_dask.client import PrefectDaskClient
 
     with ExitStack() as stack:
         if scheduler is None:

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+from benchmarks.blanket.graphs import MADE_UP, made_up_case
+from cmbrl import MarkovBlanketSelector
+
+SHORT = {"blanket.max_steps": 700}
+
+
+@pytest.mark.parametrize("kind", [*MADE_UP, "null"])
+def test_it_finds_the_true_blanket(kind):
+    case = made_up_case(kind, seed=200, rows=3_000, columns=10)
+    selector = MarkovBlanketSelector(params=SHORT, random_state=0).fit(case.x, case.y)
+    assert set(selector.get_feature_names_out()) == case.blanket
+
+
+@pytest.mark.parametrize("search", ["algorithm1", "iamb"])
+def test_it_keeps_one_of_two_duplicates_and_records_every_test(search):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(500, 3))[:, [0, 0, 1, 2]]
+    params = {"blanket.search": search, "blanket.max_steps": 100}
+    selector = MarkovBlanketSelector(params=params, random_state=0).fit(
+        x, x[:, 0] + rng.normal(size=500)
+    )
+    assert selector.get_support().tolist() in (
+        [True, False, False, False],
+        [False, True, False, False],
+    )
+    tests = selector.tests_
+    assert {"latent", "given", "estimate", "p_value", "dependent"} <= set(tests)
+    assert set(tests["latent"]) == {0, 1, 2, 3}
+    assert tests["p_value"].between(0, 1).all()

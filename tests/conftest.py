@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+
+from cmbrl.flows.environment import DEFAULTS
+from tests.support import hospital_table
+
+os.environ.update(DEFAULTS)
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_stores(tmp_path_factory):
+    """No test reads or writes the developer's runs, servers or feature cache."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CMBRL_HOME", str(home))
+        patch.setenv("CMBRL_CACHE", str(home / "cache"))
+        patch.setenv("PREFECT_HOME", str(home / "prefect"))
+        for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture
+def hospitals(tmp_path):
+    path = tmp_path / "hospitals.csv"
+    hospital_table().to_csv(path, index=False)
+    return path

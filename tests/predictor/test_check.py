@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from scipy import special
+
+from cmbrl.predictor.axes import shift_axes
+from cmbrl.predictor.check import check_invariance
+from tests.support import rows_of
+
+DOMAIN = np.arange(1_500) % 3
+
+
+def checked(seed, discrete, slopes):
+    """Base rates and noise always differ between the domains."""
+    rng = np.random.default_rng(seed)
+    score = rng.normal(size=len(DOMAIN))
+    mean = np.array(slopes)[DOMAIN] * score + DOMAIN - 1
+    if not discrete:
+        y = mean + (1 + DOMAIN) * np.abs(score) * rng.normal(size=len(score)) / 3
+        return check_invariance(torch.tensor(score[:, None]), rows_of(score[:, None], y, DOMAIN))
+    y, logits = 1 * (rng.random(len(score)) < special.expit(mean)), np.stack([0 * score, score], 1)
+    return check_invariance(torch.tensor(logits), rows_of(logits, y, DOMAIN))
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_equal_slopes_pass_at_the_stated_level(discrete):
+    p_values = np.array([checked(seed, discrete, [1, 1, 1]).p_value for seed in range(100)])
+    assert (p_values < 0.05).mean() <= 0.1
+    assert 0.35 < np.median(p_values) < 0.65
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_unequal_slopes_are_measured_and_fail(discrete):
+    check = checked(0, discrete, [0.5, 1, 2])
+    assert check.p_value < 1e-6
+    assert list(check.slopes.values()) == pytest.approx([0.5, 1, 2], rel=0.3)
+
+
+def test_one_usable_domain_is_not_compared():
+    score = torch.randn(100, 2, generator=torch.Generator().manual_seed(0))
+    assert (
+        check_invariance(score, rows_of(score, np.arange(100) % 2, 1 * (np.arange(100) > 90)))
+        is None
+    )
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_the_shift_axis_is_where_the_label_moves_and_not_where_the_domain_does(discrete):
+    rng = np.random.default_rng(0)
+    z, y = rng.normal(size=(len(DOMAIN), 5)), rng.choice([0, 1], len(DOMAIN))
+    z[:, 0] += 2 * y
+    z[:, 1] += 3 * DOMAIN
+    labels = y if discrete else y.astype(float)
+    assert shift_axes(rows_of(z, labels, DOMAIN), 0).shape[1] == 0
+    z[:, 2] += 2 * y * DOMAIN
+    (axis,) = shift_axes(rows_of(z, labels, DOMAIN), 0).T
+    assert axis[2].abs() / axis.norm() > 0.95

@@ -1,0 +1,123 @@
+"""Small data and short trainings that the tests share."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+from cmbrl.data.rows import Rows
+from cmbrl.flows.stages.graph import STAGES
+from cmbrl.flows.stages.job import Job
+from cmbrl.params.parse import override
+from cmbrl.params.schema import Params
+
+PROJECT = Path(__file__).parents[1]
+CMBRL = [sys.executable, "-m", "cmbrl"]
+QUICK = {
+    "latent.steps": 40,
+    "latent.hidden": 32,
+    "blanket.max_steps": 40,
+    "predictor.max_steps": 60,
+    "predictor.hidden": 32,
+    "inference.steps": 5,
+}
+QUICK_OPTIONS = [f"--set={key}={value}" for key, value in QUICK.items()]
+ROLES = {"data.target": "disease", "data.domain": "hospital"}
+ROLE_OPTIONS = ["--target", "disease", "--domain", "hospital"]
+
+
+def quick(*changes):
+    params = override(Params(device="cpu"), QUICK)
+    for change in changes:
+        params = override(params, change)
+    return params
+
+
+def rows_of(x, y, domain=None):
+    y, count = np.asarray(y), len(y)
+    u = torch.zeros(count, dtype=torch.long) if domain is None else torch.as_tensor(domain)
+    discrete = y.dtype.kind != "f"
+    return Rows(
+        x=torch.as_tensor(np.array(x), dtype=torch.float32),
+        y=torch.as_tensor(y, dtype=torch.long if discrete else torch.float32),
+        u=u,
+        group=torch.arange(count),
+        origin=torch.arange(count),
+        classes=int(y.max()) + 1 if discrete else None,
+        domains=[str(number) for number in range(int(u.max()) + 1)],
+    )
+
+
+def hospital_table(rows=240, seed=0):
+    rng = np.random.default_rng(seed)
+    age, dose = rng.integers(30, 80, rows), rng.normal(2, 0.5, rows).round(2)
+    pain = rng.choice(["none", "mild", "severe"], rows)
+    risk = (age - 55) / 8 + 2 * (pain == "severe") - 0.7 + 0.5 * rng.normal(size=rows)
+    visit = pd.Timestamp("2021-01-01") + pd.to_timedelta(rng.integers(0, 300, rows), "D")
+    return pd.DataFrame(
+        {
+            "hospital": np.resize(["north", "south", "east"], rows),
+            "age": age,
+            "dose": dose,
+            "pain": pain,
+            "visit": visit.strftime("%Y-%m-%d"),
+            "disease": np.where(risk > 0, "yes", "no"),
+        }
+    )
+
+
+def write_images(folder, each=12, domains=("day", "dusk", "night"), classes=("dark", "light")):
+    """domain/class/image, of mixed sizes. The second class is the brighter."""
+    rng = np.random.default_rng(0)
+    for domain in domains:
+        for level, name in enumerate(classes):
+            (folder / domain / name).mkdir(parents=True)
+            for number in range(each):
+                pixels = rng.integers(0, 100, (10 + number % 3, 12, 3)) + 140 * level
+                Image.fromarray(pixels.astype("uint8")).save(
+                    folder / domain / name / f"{number}.png"
+                )
+    return folder
+
+
+def run_stages(params, out):
+    """What `cmbrl run` computes, without its servers."""
+    job = Job(
+        params, {name: out.with_name(f"{out.name}-{name}") for name in STAGES} | {"evaluate": out}
+    )
+    for name in STAGES:
+        job.run(name)
+    return out
+
+
+def call(*command, cwd=None, status=0, **environment):
+    """A command's output and errors, which must end with that status."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path} | environment
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return found
+
+
+def program(name, *folders):
+    """Without it a test is skipped, except in CI."""
+    found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)]))
+    if found is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return found
