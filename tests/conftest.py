@@ -1,9 +1,11 @@
 import os
 
 import pytest
+import safetensors.torch
 import torch
 
 from cmbrl.flows.environment import DEFAULTS
+from cmbrl.images.backbone import empty_network
 from tests.support import hospital_table
 
 os.environ.update(DEFAULTS)
@@ -32,4 +34,12 @@ def pytest_runtest_setup(item):
 def hospitals(tmp_path):
     path = tmp_path / "hospitals.csv"
     hospital_table().to_csv(path, index=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def backbone_file(tmp_path_factory):
+    """A tiny network with random weights, so that nothing is downloaded."""
+    path = tmp_path_factory.mktemp("backbone") / "test_resnet.safetensors"
+    safetensors.torch.save_file(empty_network("test_resnet", {}).state_dict(), path)
     return path

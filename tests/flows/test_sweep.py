@@ -1,0 +1,162 @@
+"""Real sweeps, which report to the servers of `cmbrl ui`."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import httpx2
+import pandas as pd
+import pytest
+
+from cmbrl import load
+from cmbrl.flows.servers import answers, free_port
+from tests.flows.stores import children, finished_cells, mlflow_client, prefect_items, results
+from tests.support import CMBRL, QUICK_OPTIONS, ROLE_OPTIONS, call, hospital_table, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory, ui):
+    path = tmp_path_factory.mktemp("sweep") / "hospitals.csv"
+    hospital_table().to_csv(path, index=False)
+    options = [
+        *ROLE_OPTIONS,
+        *QUICK_OPTIONS,
+        "--methods=cmbrl",
+        "--set=latent.encoder=x",
+        "--seeds=4",
+    ]
+    return [*CMBRL, "sweep", path, *options]
+
+
+@pytest.fixture(scope="module")
+def whole(sweep):
+    out = sweep[4].with_name("whole")
+    call(*sweep, "--out", out)
+    return out
+
+
+def test_prefect_shows_each_cell_with_its_phases_tests_and_link(whole, ui, page):
+    url, name = ui["prefect"], "cmbrl, unseen east, seed 0"
+    cell = prefect_items(url, "flow_runs", flow_runs={"name": {"any_": [name]}})[0]
+    of_cell = {"flow_runs": {"id": {"any_": [cell["id"]]}}}
+    wanted = {
+        "train_vae",
+        "mi_tests",
+        "test-latent-0",
+        "test-latent-1",
+        "train_predictor",
+        "evaluate",
+    }
+    wait_until(
+        lambda: wanted <= {task["name"] for task in prefect_items(url, "task_runs", **of_cell)}
+    )
+    run_id = pd.read_csv(whole / "results.csv")["mlflow_run_id"][0]
+    (link,) = prefect_items(url, "artifacts", **of_cell)
+    assert f"{ui['mlflow']}/#/experiments/1/runs/{run_id}" in link["data"]
+    tables = prefect_items(url, "artifacts", artifacts={"key": {"any_": ["sweep-results"]}})
+    assert (whole / "table.md").read_text() in [table["data"] for table in tables]
+    page.goto(link["data"].partition("(")[2].rstrip(")"))
+    page.get_by_text(name).first.wait_for(timeout=60_000)
+    page.goto(url.removesuffix("/api") + "/runs")
+    page.get_by_text("sweep of hospitals.csv into whole").first.wait_for(timeout=60_000)
+
+
+def test_mlflow_compares_registers_and_serves_the_cells(whole, ui, start):
+    table, client = pd.read_csv(whole / "results.csv"), mlflow_client(ui["mlflow"])
+    first = table.iloc[0]
+    runs = children(client, client.get_run(first["mlflow_run_id"]).data.tags["mlflow.parentRunId"])
+    logged = {run.info.run_id: run.data.metrics["test_accuracy"] for run in runs}
+    assert logged == pytest.approx(
+        dict(zip(table["mlflow_run_id"], table["accuracy"], strict=True))
+    )
+    assert len({frozenset(run.data.params) for run in runs}) == 1
+
+    script = f"import mlflow; mlflow.register_model('runs:/{first['mlflow_run_id']}/model', 'best')"
+    call(sys.executable, "-c", script, MLFLOW_TRACKING_URI=ui["mlflow"])
+    port, new = free_port(), hospital_table(5, seed=1).assign(pain="new")
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    serve = [
+        "mlflow",
+        "models",
+        "serve",
+        "-m",
+        "models:/best/1",
+        "--env-manager=local",
+        f"--port={port}",
+    ]
+    start(*serve, env=os.environ | {"MLFLOW_TRACKING_URI": ui["mlflow"], "PATH": path})
+    wait_until(lambda: answers(f"http://127.0.0.1:{port}"))
+    request = {"dataframe_records": new.to_dict("records")}
+    reply = httpx2.post(
+        f"http://127.0.0.1:{port}/invocations", json=request, trust_env=False, timeout=60
+    )
+    served = [row["probability_yes"] for row in reply.json()["predictions"]]
+    assert served == pytest.approx(load(whole / first["model"]).predict_proba(new)[:, 1])
+
+
+def test_after_ten_kills_no_cell_is_lost_or_repeated(sweep, whole, start, tmp_path):
+    rng, done = random.Random(0), {}
+    for kill in range(10):
+        process = start(*sweep, "--out", tmp_path, stdout=subprocess.PIPE)
+        assert b"still to run" in process.stdout.readline()
+        if kill % 2:
+            wait_until(
+                lambda p=process, n=len(done): (
+                    len(finished_cells(tmp_path)) > n or p.poll() is not None
+                )
+            )
+        time.sleep(rng.uniform(0, 0.7 if kill % 2 else 5))
+        process.send_signal(signal.SIGINT if kill == 3 else signal.SIGKILL)
+        process.wait(120)
+        assert done.items() <= (done := finished_cells(tmp_path)).items()
+        assert all(load(tmp_path / "cells" / key) for key in done)
+    assert done
+    call(*sweep, "--out", tmp_path)
+    assert done.items() <= finished_cells(tmp_path).items()
+    pd.testing.assert_frame_equal(results(tmp_path), results(whole))
+    client, run_ids = mlflow_client(), pd.read_csv(tmp_path / "results.csv")["mlflow_run_id"]
+    runs = children(client, client.get_run(run_ids[0]).data.tags["mlflow.parentRunId"])
+    assert sorted(run.info.run_id for run in runs) == sorted(run_ids)
+
+
+def test_two_workers_give_the_same_results_and_a_second_sweep_is_refused(
+    sweep, whole, start, tmp_path
+):
+    first = start(*sweep, "--workers=2", "--out", tmp_path, stdout=subprocess.PIPE)
+    first.stdout.readline()
+    first.send_signal(signal.SIGSTOP)
+    assert "Another sweep is running" in call(*sweep, "--out", tmp_path, status=2)
+    first.send_signal(signal.SIGCONT)
+    assert first.wait(600) == 0
+    pd.testing.assert_frame_equal(results(tmp_path), results(whole))
+
+
+def test_a_failing_cell_is_recorded_and_a_grid_trains_no_extra_vae(sweep, tmp_path):
+    command = [*sweep, "--seeds=1", "--out", tmp_path]
+    call(*command, "--grid=predictor.learning_rate=0.003,1e20", status=1)
+    table, done = results(tmp_path), finished_cells(tmp_path)
+    assert table["status"].tolist() == ["ok"] * 3 + ["failed"] * 3
+    assert table["error"][3:].str.contains("NaN").all()
+    assert len(list(tmp_path.glob("work/train_vae-*"))) == 3
+    assert "6 cells, of which 3 are still to run" in call(*command, "--methods=cmbrl,erm")
+    assert done.items() < finished_cells(tmp_path).items()
+
+
+def test_a_finished_sweep_needs_no_server(sweep, whole):
+    before, dead = results(whole), f"http://127.0.0.1:{free_port()}/api"
+    assert "0 are still to run" in call(*sweep, "--out", whole, PREFECT_API_URL=dead)
+    pd.testing.assert_frame_equal(results(whole), before)
+
+
+def test_a_served_sweep_starts_when_prefect_asks(sweep, whole, ui, start, tmp_path):
+    start(*sweep, "--seeds=1", "--serve", "--out", tmp_path / "served")
+    (deployment,) = wait_until(lambda: prefect_items(ui["prefect"], "deployments"))
+    address = f"{ui['prefect']}/deployments/{deployment['id']}/create_flow_run"
+    httpx2.post(address, json={}, trust_env=False, timeout=60).raise_for_status()
+    wait_until((tmp_path / "served" / "table.md").exists)
+    pd.testing.assert_frame_equal(results(tmp_path / "served"), results(whole)[:3])
