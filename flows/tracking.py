@@ -55,7 +55,8 @@ class Tracker:
 
     def link(self, run_id: str) -> str:
         base = self.uri if self.uri.startswith("http") else servers.ui_address("mlflow")
-        base = re.sub("//[^/]*@", "//", base or DEFAULT_UI).rstrip("/")
+        base = os.environ.get("CMBRL_MLFLOW_UI") or base or DEFAULT_UI
+        base = re.sub("//[^/]*@", "//", base).rstrip("/")
         return f"{base}/#/experiments/{self.experiment}/runs/{run_id}"
 
     def start(self, name: str, parent: str | None = None, **tags: str) -> str:

@@ -107,11 +107,11 @@ def call(*command, cwd=None, status=0, **environment):
     return done.stdout + done.stderr
 
 
-def wait_until(condition, seconds=240):
+def wait_until(condition, seconds=240, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(pause)
     return found
 
 

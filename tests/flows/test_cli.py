@@ -12,7 +12,11 @@ from tests.support import CMBRL, QUICK, QUICK_OPTIONS, ROLE_OPTIONS, call, hospi
 
 
 def test_help_imports_no_torch():
-    script = "import sys, cmbrl.flows.cli as c; c.build_parser().print_help(); print('torch' in sys.modules)"
+    script = """
+import sys, cmbrl.flows.cli
+cmbrl.flows.cli.build_parser().print_help()
+print("torch" in sys.modules)
+"""
     output = call(sys.executable, "-c", script)
     assert "predict" in output
     assert output.endswith("False\n")

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import httpx2
 import pandas as pd
@@ -100,20 +101,20 @@ def test_mlflow_compares_registers_and_serves_the_cells(whole, ui, start):
 
 
 def test_after_ten_kills_no_cell_is_lost_or_repeated(sweep, whole, start, tmp_path):
+    def advanced(process, count):
+        return len(finished_cells(tmp_path)) > count or process.poll() is not None
+
     rng, done = random.Random(0), {}
     for kill in range(10):
         process = start(*sweep, "--out", tmp_path, stdout=subprocess.PIPE)
         assert b"still to run" in process.stdout.readline()
         if kill % 2:
-            wait_until(
-                lambda p=process, n=len(done): (
-                    len(finished_cells(tmp_path)) > n or p.poll() is not None
-                )
-            )
+            wait_until(partial(advanced, process, len(done)))
         time.sleep(rng.uniform(0, 0.7 if kill % 2 else 5))
         process.send_signal(signal.SIGINT if kill == 3 else signal.SIGKILL)
         process.wait(120)
-        assert done.items() <= (done := finished_cells(tmp_path)).items()
+        before, done = done, finished_cells(tmp_path)
+        assert before.items() <= done.items()
         assert all(load(tmp_path / "cells" / key) for key in done)
     assert done
     call(*sweep, "--out", tmp_path)

@@ -57,7 +57,7 @@ def test_the_robust_methods_minimise_the_worst_domains_risk(name, wanted):
 
 
 def shifted_features(name):
-    """How far the domains' mean features lie apart, after training with a column that tells them."""
+    """How far the domains' features lie apart, after training on a column that tells them."""
     rng, stream = np.random.default_rng(0), torch_stream(0)
     domain, y = np.repeat([0, 1], 64), rng.integers(2, size=128)
     x = rows_of(rng.normal(size=(128, 2)) / 3 + np.stack([2 * y - 1, 2 * domain - 1], 1), y).x[None]
