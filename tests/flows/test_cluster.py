@@ -156,9 +156,17 @@ def test_a_sweep_runs_through_the_services_and_survives_a_killed_worker(
         dask.wait_for_workers(2, timeout=120)
         pids = dask.run(os.getpid)
         sweep = start(
-            *services["cmbrl"]["entrypoint"], "sweep", hospitals, *options, "--methods=cmbrl", "--seeds=2",
-            f"--scheduler={address}", f"--out={out}", env=environment("cmbrl"), cwd=tmp_path,
-        )  # fmt: skip
+            *services["cmbrl"]["entrypoint"],
+            "sweep",
+            hospitals,
+            *options,
+            "--methods=cmbrl",
+            "--seeds=2",
+            f"--scheduler={address}",
+            f"--out={out}",
+            env=environment("cmbrl"),
+            cwd=tmp_path,
+        )
         wait_until(lambda: list(out.glob("work/unfinished/train_vae-*")))
         busy = [worker for worker, tasks in dask.processing().items() if tasks]
         assert any(
