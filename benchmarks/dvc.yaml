@@ -1,0 +1,24 @@
+# One target for each benchmark: `dvc repro benchmarks/dvc.yaml:run@table1`.
+stages:
+  run:
+    foreach:
+      - table1
+      - irm
+      - figure3
+      - table2
+      - table3
+      - table3-finetuned # needs a GPU
+      - ablation
+      - digits
+      - tables
+      - planted
+      - recovery
+      - "null"
+      - scaling
+    do:
+      wdir: ..
+      cmd: python -m benchmarks ${item} --data "${data}" && python -m benchmarks pages
+      deps: [cmbrl, benchmarks/blanket, benchmarks/own_data, benchmarks/paper, benchmarks/lab.py]
+      outs:
+        # It persists, so that an interrupted benchmark goes on.
+        - benchmarks/results/${item}.csv: { cache: false, persist: true }

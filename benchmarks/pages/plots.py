@@ -1,0 +1,62 @@
+"""The pictures under docs/images."""
+
+from matplotlib.figure import Figure
+
+from benchmarks.blanket.graphs import ROWS
+from benchmarks.blanket.scaling import COLUMNS
+from benchmarks.pages.tables import Results
+from cmbrl.report.figures import BLUE, GREY, png
+
+
+def table1_plot(results: Results) -> bytes:
+    scores = (
+        100
+        * results("table1")
+        .groupby("method", sort=False)[["validation_accuracy", "accuracy"]]
+        .mean()
+    )
+    figure = Figure((8, 2.9), layout="constrained")
+    axes, places = figure.subplots(), range(len(scores))
+    for column, width, colour, label in (
+        ("validation_accuracy", -0.4, GREY, "in distribution"),
+        ("accuracy", 0.4, BLUE, "unseen domain"),
+    ):
+        axes.bar(places, scores[column], width, align="edge", color=colour, label=label)
+    axes.axhline(75, color="black", linewidth=0.8, linestyle="--", label="the most without colour")
+    axes.set_xticks(places, scores.index, rotation=35, ha="right")
+    axes.set(ylabel="accuracy (%)", ylim=(0, 100))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return png(figure)
+
+
+def figure3_plot(results: Results) -> bytes:
+    scores = results("figure3").pivot_table("mcc", "data", "prior", sort=False)
+    figure = Figure((7, 2.8), layout="constrained")
+    axes = scores.plot.bar(
+        ax=figure.subplots(), rot=0, legend=False, ylim=(0, 1), ylabel="MCC", xlabel=""
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    return png(figure)
+
+
+def scaling_plot(results: Results) -> bytes:
+    figure = Figure((7, 4.6), layout="constrained")
+    grid = figure.subplots(2, 2, sharex="col", sharey="row")
+    for (top, bottom), axis, fixed in zip(
+        grid.T, ("rows", "columns"), ({"columns": COLUMNS}, {"rows": ROWS}), strict=True
+    ):
+        for (name, part), marker in zip(
+            results("scaling", **fixed).groupby("selector", sort=False), "osD^", strict=False
+        ):
+            means = part.groupby(axis)[["f1", "seconds"]].mean()
+            top.semilogx(means["f1"], marker=marker, fillstyle="none", label=name)
+            bottom.loglog(means["seconds"], marker=marker, fillstyle="none")
+        bottom.set_xlabel(f"{axis}, at {', '.join(f'{n:,} {key}' for key, n in fixed.items())}")
+    grid[0, 0].set(ylabel="F1", ylim=(0, 1.05))
+    grid[1, 0].set(ylabel="seconds")
+    figure.legend(
+        *grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
+    )
+    return png(figure)

@@ -1,0 +1,67 @@
+"""Fill what stands between `<!-- NAME -->` and `<!-- end -->` in the README and the docs."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from benchmarks.pages import blanket, own_data, paper, plots, speed
+from benchmarks.pages.tables import Results
+
+PROJECT = Path(__file__).parents[2]
+BLOCK = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
+
+OF_ONE_BENCHMARK: dict[str, Callable[[Results], str]] = {
+    "table1": paper.table1,
+    "irm": paper.irm,
+    "figure3": paper.figure3,
+    "table2": paper.table2,
+    "table3": paper.table3,
+    "table3-finetuned": partial(paper.table3, name="table3-finetuned"),
+    "ablation": paper.ablation,
+    "digits": own_data.digits,
+    "tables": own_data.tables,
+    "planted": own_data.planted,
+    "recovery": blanket.recovery,
+    "null": blanket.null,
+    **{
+        name: partial(speed.as_measured, name=name)
+        for name in ("size", "kernels", "pipeline", "sweeps", "devices")
+    },
+}
+SUMMARIES: dict[str, Callable[[Results], str]] = {
+    "headline": paper.headline,
+    "claims": paper.claims,
+    "paper-targets": paper.paper_targets,
+    "default-targets": own_data.default_targets,
+    "blanket-targets": blanket.blanket_targets,
+    "speed-targets": speed.speed_targets,
+}
+PLOTS = {"table1": plots.table1_plot, "figure3": plots.figure3_plot, "scaling": plots.scaling_plot}
+
+
+def filled_pages(folder: Path) -> dict[Path, str]:
+    results = Results(folder)
+
+    def block(match: re.Match[str]) -> str:
+        name = match[1]
+        try:
+            if name in SUMMARIES:
+                text = SUMMARIES[name](results)
+            else:
+                text = f"{OF_ONE_BENCHMARK[name](results)}\n\n{results.source(name)}"
+        except FileNotFoundError as error:
+            text = f"Not measured. `python -m benchmarks {Path(error.filename).stem}` measures it."
+        return f"<!-- {name} -->\n{text}\n<!-- end -->"
+
+    pages = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+    return {page: BLOCK.sub(block, page.read_text("utf-8")) for page in pages}
+
+
+def write_pages(folder: Path) -> None:
+    for page, text in filled_pages(folder).items():
+        page.write_text(text, "utf-8")
+    for name, plot in PLOTS.items():
+        with suppress(FileNotFoundError):
+            (PROJECT / "docs" / "images" / f"{name}.png").write_bytes(plot(Results(folder)))
