@@ -22,6 +22,7 @@ print("torch" in sys.modules)
     assert output.endswith("False\n")
 
 
+@pytest.mark.slow
 def test_run_and_predict_agree_with_the_estimator_and_reach_mlflow(hospitals, tmp_path):
     options = [*ROLE_OPTIONS, *QUICK_OPTIONS, "--test-domain", "East", "--out", "run"]
     output = call(*CMBRL, "run", hospitals, *options, cwd=tmp_path)

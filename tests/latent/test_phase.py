@@ -35,7 +35,8 @@ def test_narrow_tables_need_no_vae(columns, named, encoder):
 
 def test_the_active_latents_are_as_many_as_the_sources_and_span_them():
     z, rows = mixed(200)
-    found = fit_representation(rows, SHORT, 0, CPU).training_latents(rows, CPU).x.numpy()
+    representation = fit_representation(rows, replace(SHORT, noise=0.3), 0, CPU)
+    found = representation.training_latents(rows, CPU).x.numpy()
     assert found.shape[1] == 4
     assert np.linalg.lstsq(found, z - z.mean(0))[1].max() / len(z) < 0.01
 

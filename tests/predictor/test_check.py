@@ -39,7 +39,9 @@ def test_unequal_slopes_are_measured_and_fail(discrete):
 def test_one_usable_domain_is_not_compared():
     score = torch.randn(100, 2, generator=torch.Generator().manual_seed(0))
     assert (
-        check_invariance(score, rows_of(score, np.arange(100) % 2, 1 * (np.arange(100) > 90)))
+        check_invariance(
+            score, rows_of(score.numpy(), np.arange(100) % 2, 1 * (np.arange(100) > 90))
+        )
         is None
     )
 
