@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
+from filelock import FileLock, Timeout
+
 from cmbrl.errors import InputError
 from cmbrl.flows.environment import created_home, home
+from cmbrl.flows.stores import create_mlflow_store, create_prefect_store
 
 HOST = "127.0.0.1"
 START_SECONDS = 300
@@ -79,7 +82,7 @@ class Server:
 
 def prefect_server(port: int, *, ui: bool) -> Server:
     url = f"http://{HOST}:{port}/api"
-    Path(os.environ["PREFECT_HOME"]).mkdir(parents=True, exist_ok=True)
+    create_prefect_store()
     arguments = ["prefect", "server", "start", "--host", HOST, "--port", str(port)]
     settings = {
         "PREFECT_API_URL": url,
@@ -92,6 +95,7 @@ def prefect_server(port: int, *, ui: bool) -> Server:
 
 
 def mlflow_server(port: int) -> Server:
+    create_mlflow_store()
     arguments = ["mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     store = ["--backend-store-uri", local_mlflow_uri()]
     artifacts = ["--artifacts-destination", str(home() / "artifacts")]
@@ -105,8 +109,6 @@ def local_mlflow_uri() -> str:
 
 def ui_address(name: str) -> str | None:
     """That of `prefect` or `mlflow`, if `cmbrl ui` is up for this project."""
-    from filelock import FileLock, Timeout
-
     if not (home() / UI_FILE).exists():
         return None
     try:

@@ -18,6 +18,7 @@ from mlflow.entities import Metric, Param
 from cmbrl import __version__
 from cmbrl.flows import servers
 from cmbrl.flows.environment import created_home
+from cmbrl.flows.stores import create_mlflow_store
 from cmbrl.nn.crossfit import Curve
 
 EXPERIMENT = "cmbrl"
@@ -41,7 +42,8 @@ class Tracker:
         given = os.environ.get("MLFLOW_TRACKING_URI")
         self.uri = given or servers.local_mlflow_uri()
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
-        # Two processes that both create the database crash.
+        if not given:
+            create_mlflow_store()
         with FileLock(created_home() / "mlflow.lock"):
             self.client = mlflow.MlflowClient(self.uri)
             if found := self.client.get_experiment_by_name(name):

@@ -1,8 +1,8 @@
 """Show work in Prefect. Prefect only watches: if its server goes away, the work goes on."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from uuid import UUID
 
 from cmbrl.flows import servers
-from cmbrl.flows.environment import created_home
 from cmbrl.params.schema import Params
 from cmbrl.progress import progress
 
@@ -133,21 +132,18 @@ def as_flow(
 def prefect_address() -> Iterator[Callable[[], str]]:
     """A server that is up, or else a temporary one. That starts in the background, and calling
     what is yielded waits for it."""
-    from filelock import FileLock
-
     if url := servers.running_prefect():
         yield lambda: url
         return
-    with ExitStack() as stack:
-        # Two processes that both create the database crash, so the first one holds the others up.
-        with FileLock(created_home() / "prefect.lock"):
-            created = Path(os.environ["PREFECT_HOME"], "created")
-            server = stack.enter_context(servers.prefect_server(servers.free_port(), ui=False))
-            if not created.exists():
-                server.wait()
-                created.touch()
+
+    def start() -> servers.Server:
+        server = stack.enter_context(servers.prefect_server(servers.free_port(), ui=False))
         stack.callback(_deliver_events, server.url)
-        yield server.wait
+        return server
+
+    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(start)
+        yield lambda: starting.result().wait()
 
 
 def _deliver_events(url: str) -> None:

@@ -11,6 +11,7 @@ from cmbrl.flows import servers
 from cmbrl.flows.folders import check_output_folder
 from cmbrl.flows.options import params_from
 from cmbrl.flows.stages.graph import STAGES
+from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address, run_name
 from cmbrl.params.methods import runs_tests
 
@@ -35,7 +36,10 @@ def main(args: argparse.Namespace) -> None:
             as_flow(url, "cmbrl run", label, lambda w: stages(w, *rest), params.workers)
         else:
             # A temporary server starts while the VAE trains, and serves the tests alone.
-            with prefect_address() if runs_tests(params) else nullcontext(lambda: None) as address:
+            with (
+                prefect_address() if runs_tests(params) else nullcontext(lambda: None) as address,
+                stores_created_meanwhile(prefect=False),
+            ):
                 job.run("train_vae")
                 as_flow(
                     address(), "mi_tests", label, lambda w: stages(w, "mi_tests"), params.workers

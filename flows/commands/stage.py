@@ -9,6 +9,7 @@ from pathlib import Path
 from cmbrl.flows import servers
 from cmbrl.flows.stages.dvc_file import stage_folder
 from cmbrl.flows.stages.graph import STAGES
+from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address, run_name
 from cmbrl.params.file import read_params
 from cmbrl.params.methods import runs_tests
@@ -21,7 +22,11 @@ def main(args: argparse.Namespace) -> None:
         _warn_if_untracked(params.data.source)
     # Without a server that is up, only the stage with parallel tasks is worth starting one for.
     fans_out = args.name == "mi_tests" and runs_tests(params)
-    with prefect_address() if fans_out else nullcontext(servers.running_prefect) as address:
+    is_long = args.name == "train_vae"
+    with (
+        prefect_address() if fans_out else nullcontext(servers.running_prefect) as address,
+        stores_created_meanwhile(prefect=runs_tests(params)) if is_long else nullcontext(),
+    ):
         from cmbrl.flows.stages.job import Job
 
         job = Job(params, {name: Path(stage_folder(name)) for name in STAGES})

@@ -11,6 +11,7 @@ from cmbrl.errors import InputError
 from cmbrl.files import staged_folder, write_json
 from cmbrl.flows import servers
 from cmbrl.flows.environment import created_home
+from cmbrl.flows.stores import stores_created_meanwhile
 
 
 def _port(chosen: int | None, usual: int) -> int:
@@ -32,7 +33,7 @@ def main(args: argparse.Namespace) -> None:
         (home / servers.UI_FILE).unlink(missing_ok=True)
         ports = _port(args.prefect_port, 4200), _port(args.mlflow_port, 5000)
         print("Starting Prefect and MLflow...", flush=True)
-        with FileLock(home / "prefect.lock"), FileLock(home / "mlflow.lock"):
+        with stores_created_meanwhile(prefect=True):
             prefect = stack.enter_context(servers.prefect_server(ports[0], ui=True))
             mlflow = stack.enter_context(servers.mlflow_server(ports[1]))
             addresses = {"prefect": prefect.wait(), "mlflow": mlflow.wait()}

@@ -12,6 +12,7 @@ from cmbrl.errors import InputError
 from cmbrl.files import staged_folder
 from cmbrl.flows import servers
 from cmbrl.flows.folders import check_output_folder
+from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.ledger import FILES, Ledger
 from cmbrl.flows.sweep.plan import Sweep, plan
@@ -118,7 +119,11 @@ def _run(cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progres
         watcher.publish("sweep-results", as_markdown(progress.write()))
 
     try:
-        with prefect_address() as address, dask_client(sweep.workers, sweep.scheduler) as client:
+        with (
+            stores_created_meanwhile(prefect=False),
+            prefect_address() as address,
+            dask_client(sweep.workers, sweep.scheduler) as client,
+        ):
             url = address()
             as_flow(url, "cmbrl sweep", ledger.name, work)
     except KeyboardInterrupt:
