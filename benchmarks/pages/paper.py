@@ -4,11 +4,20 @@ from typing import get_args
 
 import pandas as pd
 
-from benchmarks.pages.tables import Results, mean, seeds, table, target, targets, where
+from benchmarks.pages.tables import (
+    NOT_MEASURED,
+    Results,
+    mean,
+    seeds,
+    table,
+    target,
+    targets,
+    where,
+)
 from benchmarks.paper.table2 import BASELINES, MAIN, NARROW, WIDE
 from benchmarks.paper.table3 import DINOV2
 from cmbrl.datasets.celeba import CONTROL, DEGENERATE_SETTINGS, SOUND_SETTINGS
-from cmbrl.params.schema import PriorName
+from cmbrl.params.schema import Method, PriorName
 
 QUOTED_1 = {
     "cmbrl-paper": "76.4 / 74.1",
@@ -126,21 +135,28 @@ def _score(results: Results, name: str, column: str = "accuracy", **wanted: obje
 
 
 def _best_other(results: Results, name: str, column: str = "accuracy", **wanted: object) -> float:
-    scores = results(name, **wanted).groupby("method")[column].mean()
-    return float(100 * scores.drop(["cmbrl", "cmbrl-paper", "oracle"], errors="ignore").max())
+    """Of the baselines that were run."""
+    others = [method for method in get_args(Method) if not method.startswith("cmbrl")]
+    return float(
+        pd.Series([_score(results, name, column, method=m, **wanted) for m in others]).max()
+    )
+
+
+def _mcc(results: Results, data: str) -> pd.Series:
+    priors = get_args(PriorName)
+    return (
+        pd.Series({p: _score(results, "figure3", "mcc", data=data, prior=p) for p in priors}) / 100
+    )
 
 
 def claims(results: Results) -> str:
     def claim(text: str, evidence: str, own: float, other: float) -> list[str]:
-        verdict = "not measured" if pd.isna(own - other) else "yes" if own > other else "**no**"
-        return [text, evidence.format(own, other), verdict]
+        if pd.isna(own - other):
+            return [text, NOT_MEASURED, ""]
+        return [text, evidence.format(own, other), "yes" if own > other else "**no**"]
 
     paper, own = (_score(results, "table1", method=m) for m in ("cmbrl-paper", "cmbrl"))
-    mcc = {
-        p: _score(results, "figure3", "mcc", data="strong", prior=p) / 100
-        for p in get_args(PriorName)
-    }
-    seeded = {p: _score(results, "figure3", "mcc", data="cmnist", prior=p) / 100 for p in mcc}
+    mcc, seeded = _mcc(results, "strong"), _mcc(results, "cmnist")
     celeba = {"setting": SOUND_SETTINGS + DEGENERATE_SETTINGS, "agreement": NARROW, "seed": 0}
     pacs = {"data": "pacs", "backbone": DINOV2}
     rows = [
@@ -206,7 +222,7 @@ def paper_targets(results: Results) -> str:
     erm, oracle, own = (celeba(method, CONTROL, (NARROW, WIDE)) for method in MAIN)
     pacs = _score(results, "table3", method="cmbrl", data="pacs", backbone=DINOV2)
     best = _best_other(results, "table3", data="pacs", backbone=DINOV2)
-    mcc = results("figure3", data="strong").groupby("prior")["mcc"].mean().max()
+    mcc = _mcc(results, "strong").max()
     return targets(
         target("Colored MNIST, full", _score(results, "table1", method="cmbrl"), 72.5, "{:.1f}"),
         target(f"CelebA, five sound settings at {NARROW}, over ERM", narrow, 0, "{:+.1f}"),

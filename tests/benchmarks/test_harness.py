@@ -1,0 +1,60 @@
+import re
+
+import pandas as pd
+import pytest
+
+from benchmarks.harness import RESULTS, Bench, Trial, record
+from benchmarks.lab import Lab
+from benchmarks.pages.tables import mean, target
+from benchmarks.pages.writing import filled_pages
+from cmbrl.data.prepare import prepare
+from cmbrl.data.sources import load_dataset
+from cmbrl.training import train
+from tests.support import ROLES, quick
+
+
+def test_an_interrupted_benchmark_goes_on_and_a_finished_one_starts_again(tmp_path):
+    path, ran = tmp_path / "result.csv", []
+
+    def run():
+        ran.append(None)
+        if len(ran) == 2:
+            raise KeyboardInterrupt
+        return {"call": len(ran)}
+
+    def calls():
+        record([Trial({"seed": seed}, run) for seed in range(3)], path, Bench(tmp_path), False, [])
+        return pd.read_csv(path)["call"].tolist()
+
+    with pytest.raises(KeyboardInterrupt):
+        calls()
+    assert (calls(), calls()) == ([1, 3, 4], [5, 6, 7])
+
+
+def test_shared_phases_give_the_librarys_own_result(hospitals):
+    lab = Lab()
+    for method in ("icarl", "cmbrl", "erm"):
+        params = quick(
+            ROLES, {"data.source": str(hospitals), "latent.encoder": "x", "method": method}
+        )
+        alone = train(prepare(load_dataset(params.data, 0), params), params)
+        assert lab.model(params).predictor.curves == alone.predictor.curves
+
+
+def test_a_spread_is_over_seeds_and_a_missed_target_says_so():
+    assert (
+        mean(pd.DataFrame({"seed": [0, 0, 1, 1], "a": [0.1, 0.3, 0.3, 0.5]}), "a") == "30.0 ± 14.1"
+    )
+    assert target("time", 3.2, 3, "{:.1f}", most=True) == ["time", "≤ 3.0", "3.2", "**no**"]
+
+
+def test_the_docs_show_the_recorded_results_and_their_links_lead_somewhere():
+    for page, text in filled_pages(RESULTS).items():
+        assert page.read_text("utf-8") == text, "run `python -m benchmarks pages`"
+        for path, anchor in re.findall(r"]\(([\w./-]+)#?([\w-]*)\)", text):
+            headings = re.findall(rb"(?m)^#+ (.*)", (page.parent / path).read_bytes())
+            names = [
+                re.sub(r"[^\w -]", "", h.decode("latin-1").lower()).replace(" ", "-")
+                for h in headings
+            ]
+            assert anchor in ["", *names]
