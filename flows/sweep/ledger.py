@@ -115,7 +115,9 @@ class Ledger:
                 self.tracker.log(self.parent, {}, {f"mean_test_{summary.metric}": dict(averages)})
                 for name in FILES:
                     self.tracker.client.log_artifact(self.parent, str(self.out / name))
-                note = (self.out / "table.md").read_text("utf-8")[:5_000]
+                # MLflow draws a table's cells with no space between them.
+                table = (self.out / "table.md").read_text("utf-8")
+                note = table.replace(" | ", "&emsp;&emsp;| ")[:5_000]
                 self.tracker.client.set_tag(self.parent, "mlflow.note.content", note)
                 status = "FAILED" if summary.failed else "FINISHED"
                 self.tracker.client.set_terminated(self.parent, status)

@@ -66,6 +66,8 @@ def run_sweep(sweep: Sweep) -> Summary:
         write_summary(summary, sweep.out)
         ledger.close(summary)
     print("", as_text(summary), "", f"Outputs in {sweep.out}: {', '.join(FILES)}", sep="\n")
+    if ledger.used and ledger.working:
+        print(f"In MLflow, which `cmbrl ui` serves: {ledger.tracker.link(ledger.parent)}")
     return summary
 
 
