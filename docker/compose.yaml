@@ -56,6 +56,8 @@ services:
       <<: *quiet
       PGPASSWORD: *password
       PREFECT_API_DATABASE_CONNECTION_URL: postgresql+asyncpg://cmbrl@postgres:5432/prefect
+      PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE: "100"
+      PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL: "1"
       PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /work/prefect-ui
       PREFECT_SERVER_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200,http://localhost:4200

@@ -20,7 +20,7 @@ from cmbrl.storage import Json
 from cmbrl.training import train
 
 TINY = {"blanket.max_steps": 10, "predictor.max_steps": 10}
-TINY_SEEDS, LONG_SEEDS = 50, 6
+TINY_SEEDS, LONG_SEEDS = 50, 3
 """There are four domains, so four cells to a seed."""
 
 

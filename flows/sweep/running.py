@@ -1,5 +1,6 @@
 """Run a sweep's missing cells, and write its results."""
 
+import gc
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -111,6 +112,8 @@ def _run(cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progres
             error = "" if cell.folder.exists() else ending.error
             run_id = ledger.log_cell(cell, error)
             row = progress.add(cell, error, run_id)
+            if number == 1:
+                gc.freeze()  # All is imported by now, and each full collection would walk it.
             if run_id and ending.flow_run:
                 link = f"[This cell in MLflow]({ledger.tracker.link(run_id)})"
                 watcher.publish("mlflow-run", link, ending.flow_run)
