@@ -1,10 +1,17 @@
 """What each stage reads: parameters, earlier stages and code. dvc.yaml is written from this."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import SECTIONS, SPECS, flatten, override
 from cmbrl.params.schema import Params
+
+
+@lru_cache(maxsize=16)
+def _resolved(params: Params) -> dict[str, object]:
+    """A sweep asks for this many times in a row for each cell."""
+    return flatten(apply_method(params))
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,7 @@ class Stage:
 
     def values(self, params: Params) -> dict[str, object]:
         """What the stage reads, once the method's presets are applied."""
-        resolved = flatten(apply_method(params))
+        resolved = _resolved(params)
         keys = [key for key in SPECS if key in self.params or key.split(".")[0] in self.params]
         return {key: resolved[key] for key in keys}
 

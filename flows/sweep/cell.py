@@ -7,7 +7,7 @@ equal results, and whatever changes gets a new folder.
 import hashlib
 import json
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import cmbrl
@@ -51,7 +51,7 @@ class Cell:
         p, values = self.params, (f"{key}={value}" for key, value in self.grid.items())
         return ", ".join([p.method, f"unseen {p.data.test_domain}", f"seed {p.seed}", *values])
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         """It exists only once the cell is finished."""
         return self.out / "cells" / self._key("evaluate")

@@ -98,10 +98,11 @@ class Ledger:
             params = {} if earlier[0].data.params else flatten(apply_method(cell.params))
             if "error" in earlier[0].data.tags:
                 tracker.client.delete_tag(run_id, "error")
-        tracker.log(run_id, params, {**result["metrics"], "seconds": result["seconds"]})
-        tracker.client.set_tag(run_id, "invariance", result["metrics"]["invariance"]["status"])
+        # The model comes first, or MLflow would copy each metric to it.
         if sum(file.stat().st_size for file in model.iterdir()) <= MAX_MODEL_BYTES:
             tracker.log_model(run_id, model)
+        tracker.log(run_id, params, {**result["metrics"], "seconds": result["seconds"]})
+        tracker.client.set_tag(run_id, "invariance", result["metrics"]["invariance"]["status"])
         tracker.client.set_terminated(run_id)
         self._remember(key, run_id)
         return run_id

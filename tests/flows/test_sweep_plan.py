@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 
@@ -32,7 +34,7 @@ def test_a_key_follows_data_parameters_and_code_but_not_places(hospitals):
     first = cells(hospitals)
     assert keys(first) < keys(cells(hospitals, ["erm", "cmbrl"], 2, workers=7))
     assert not keys(first) & keys(cells(hospitals, **{"latent.steps": 41}))
-    assert not keys(first) & keys(type(cell)(**vars(cell) | {"code": "other"}) for cell in first)
+    assert not keys(first) & keys(replace(cell, code="other") for cell in first)
     moved = hospitals.rename(hospitals.with_name("moved.csv"))
     assert keys(cells(moved)) == keys(first)
     moved.write_text(moved.read_text().replace("yes", "no", 1))
