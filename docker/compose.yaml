@@ -25,6 +25,9 @@ x-client: &client
     PREFECT_API_URL: http://prefect:4200/api
     MLFLOW_TRACKING_URI: http://mlflow:5000
     CMBRL_MLFLOW_UI: http://127.0.0.1:5000
+    # Dask's own threshold makes training much slower.
+    MALLOC_TRIM_THRESHOLD_: "268435456"
+    MALLOC_MMAP_THRESHOLD_: "33554432"
     CMBRL_CACHE: /work/cache
     HF_HOME: /work/backbones
   volumes:

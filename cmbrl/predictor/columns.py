@@ -119,9 +119,12 @@ class Removal:
 
 
 def remove_shifting_columns(
-    rows: Rows, plain: Fit, folds: Folds, params: PredictorParams, seed: int
+    rows: Rows, plain: Fit, failed: bool, folds: Folds, params: PredictorParams, seed: int
 ) -> Removal:
     """Leave out suspects and refit, for a few rounds, and never more than half of the columns.
+
+    If the predictor has `failed` its check, the first suspect is the column whose relation to y
+    differs most clearly. A shortcut distorts the effects of honest columns too.
 
     The result stands only if it cures what was found. No effect may still differ between domains
     by more than a fifth of the first suspect's. And the prediction must follow y five times more
@@ -145,7 +148,12 @@ def remove_shifting_columns(
         candidates = shifts & kept
         log_p = np.where(candidates, effects.log_p_values() + np.log(max(candidates.sum(), 1)), 0)
         suspects = log_p < np.log(params.column_level)
-        kept &= ~(suspects & (instability >= instability[log_p.argmin()] / 2))
+        if failed and kept.all():
+            clarity = np.where(shifts, on_label.excess(), 0)
+            suspects = (clarity == clarity.max()) | (suspects & (clarity >= clarity.max() / 2))
+        else:
+            suspects &= instability >= instability[log_p.argmin()] / 2
+        kept &= ~suspects
         if not suspects.any() or kept.sum() < count / 2:
             break
         fit = _fit_on(rows, kept, folds, params, seed)

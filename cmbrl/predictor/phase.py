@@ -70,7 +70,8 @@ def fit_predictor(
 
     removal = Removal(None, [], None)
     if params.correction and rows.own_columns:
-        removal = remove_shifting_columns(rows, fit, folds, params, seed)
+        failed = before.p_value < params.check_level
+        removal = remove_shifting_columns(rows, fit, failed, folds, params, seed)
     p_value = before.p_value if removal.p_value is None else min(before.p_value, removal.p_value)
     status: Status = "invariant" if p_value >= params.check_level else "differs"
     plain = replace(plain, status=status, p_value=p_value, before=before)

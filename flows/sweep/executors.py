@@ -16,6 +16,12 @@ from cmbrl.flows.watching import Watcher, as_flow, named_task
 from cmbrl.progress import show_progress
 
 CONNECT_SECONDS = 10
+LOCAL_DASK = {
+    # With it, each tensor's memory goes back to the system at once, which halves training's speed.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 
 _one_cell = threading.Lock()
 """torch's thread count is the whole process's, so two cells in one would disturb each other."""
@@ -51,11 +57,13 @@ def dask_client(workers: int, scheduler: str | None) -> Iterator[Any]:
     if scheduler is None and workers == 1:
         yield None
         return
+    import dask.config
     from distributed import LocalCluster
     from prefect_dask.client import PrefectDaskClient
 
     with ExitStack() as stack:
         if scheduler is None:
+            stack.enter_context(dask.config.set(LOCAL_DASK))
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=1,

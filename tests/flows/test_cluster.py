@@ -10,11 +10,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from distributed import Client
 from ruamel.yaml import YAML
 
 from cmbrl import CMBRLClassifier, load
 from cmbrl.flows.servers import free_port
+from cmbrl.flows.sweep.executors import dask_client
 from tests.flows.stores import finished_cells, mlflow_client, prefect_items
 from tests.support import (
     CMBRL,
@@ -187,3 +189,11 @@ def test_a_sweep_runs_through_the_services_and_survives_a_killed_worker(
         x, seen["disease"], seen["hospital"]
     )
     assert (load(out / table["model"][0]).predict_proba(x) == local.predict_proba(x)).all()
+
+
+@pytest.mark.slow
+def test_local_workers_share_the_cores_and_keep_the_usual_allocator(monkeypatch):
+    monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)
+    with dask_client(2, None) as client:
+        found = client.run(lambda: (torch.get_num_threads(), os.getenv("MALLOC_TRIM_THRESHOLD_")))
+    assert list(found.values()) == [(max(os.cpu_count() // 2, 1), None)] * 2
