@@ -73,7 +73,7 @@ def figure3(results: Results) -> str:
         [data, seeds(part), *(mean(where(part, prior=prior), "mcc", 2, 1) for prior in priors)]
         for data, part in results("figure3").groupby("data", sort=False)
     ]
-    return table(["Data", "Seeds", *priors], rows)
+    return table(["Data", "Seeds", *priors], rows) + "\n\n![MCC of each prior](images/figure3.png)"
 
 
 def table2(results: Results) -> str:
@@ -128,10 +128,7 @@ def ablation(results: Results) -> str:
 
 
 def _score(results: Results, name: str, column: str = "accuracy", **wanted: object) -> float:
-    try:
-        return float(100 * results(name, **wanted)[column].mean())
-    except FileNotFoundError:
-        return float("nan")
+    return 100 * results.average(name, column, **wanted)
 
 
 def _best_other(results: Results, name: str, column: str = "accuracy", **wanted: object) -> float:
@@ -167,7 +164,7 @@ def claims(results: Results) -> str:
             72.6,
         ),
         claim(
-            "That level can be reached without the unseen domain",
+            "That range can be reached without the unseen domain",
             "`cmbrl` {:.1f}, by this project's correction",
             own,
             72.6,
@@ -234,7 +231,7 @@ def paper_targets(results: Results) -> str:
             "{:.0%}",
         ),
         target("PACS, frozen DINOv2", pacs, 91, "{:.1f}"),
-        target("The same, over the best baseline", pacs - best, -0.5, "{:+.1f}"),
+        target("The same, over the best baseline in Table 3", pacs - best, -0.5, "{:+.1f}"),
         target("MCC of the best prior on `scm`", mcc, 0.85, "{:.2f}"),
         target("IRM with its published settings", _score(results, "irm"), 62, "{:.1f}"),
     )

@@ -24,56 +24,42 @@ def as_measured(results: Results, name: str) -> str:
 
 
 def speed_targets(results: Results) -> str:
-    run, size = results("pipeline").set_index("part"), results("size", data="table")
-    loops, sweeps = results("kernels").set_index("variant"), results("sweeps").set_index("sweep")
-    over_floor, tiny = loops["time"] / loops["floor"], sweeps.loc["tiny cells"]
-    return targets(
-        target("`dvc repro` from nothing", run["seconds"]["dvc repro"], 180, "{:.0f} s", most=True),
-        target("Its memory", run["gigabytes"]["dvc repro"], 3, "{:.1f} GB", most=True),
-        target("`cmbrl --help`", run["seconds"]["cmbrl --help"], 1, "{:.2f} s", most=True),
-        target(
-            "A VAE step over its matrix products",
-            over_floor["default"],
+    def figure(name: str, column: str, **wanted: object) -> float:
+        return results.average(name, column, **wanted)
+
+    def loop(variant: str, column: str = "time") -> float:
+        return figure("kernels", column, variant=variant)
+
+    def run(column: str, part: str = "dvc repro") -> float:
+        return figure("pipeline", column, part=part)
+
+    def rows(column: str, count: int = 500_000) -> float:
+        return figure("size", column, data="table", rows=count)
+
+    one, two = (figure("sweeps", "seconds", sweep=name) for name in ("one worker", "two workers"))
+    at_most = [
+        ("`dvc repro` from nothing", run("seconds"), 180, "{:.0f} s"),
+        ("Its memory", run("gigabytes"), 3, "{:.1f} GB"),
+        ("`cmbrl --help`", run("seconds", "cmbrl --help"), 1, "{:.2f} s"),
+        ("500,000 rows of 100 columns", rows("gigabytes"), 4, "{:.1f} GB"),
+        ("Their time over 50,000's", rows("seconds") / rows("seconds", 50_000), 12, "{:.1f} times"),
+        (
+            "A VAE step over its floor",
+            loop("default") / loop("default", "floor"),
             2,
             "{:.1f} times",
-            most=True,
         ),
-        target(
-            "Prediction, as fast as Eq. 7",
-            loops["time"]["optimize"] / loops["time"]["encoder"],
-            50,
-            "{:.0f} times",
-        ),
+        ("A sweep's overhead per cell", figure("sweeps", "overhead_per_cell"), 1.5, "{:.2f} s"),
+        ("Rerunning 200 finished cells", figure("sweeps", "rerun_seconds"), 10, "{:.1f} s"),
+    ]
+    at_least = [
+        ("Two workers, as fast as one", one / two, 1.6, "{:.2f} times"),
+        ("Prediction, as fast as Eq. 7", loop("optimize") / loop("encoder"), 50, "{:.0f} times"),
         *(
-            target(f"Extraction, of `{name}` alone", 1 / over_floor[name], 0.9, "{:.0%}")
-            for name in BACKBONES
+            (f"Extraction, of `{b}` alone", loop(b, "floor") / loop(b), 0.9, "{:.0%}")
+            for b in BACKBONES
         ),
-        target("500,000 rows of 100 columns", size["gigabytes"].max(), 4, "{:.1f} GB", most=True),
-        target(
-            "Their time over that of 50,000",
-            size["seconds"].iloc[1] / size["seconds"].iloc[0],
-            12,
-            "{:.1f} times",
-            most=True,
-        ),
-        target(
-            "Orchestration and tracking per cell",
-            tiny["overhead_per_cell"],
-            1.5,
-            "{:.2f} s",
-            most=True,
-        ),
-        target(
-            "Two workers, as fast as one",
-            sweeps["seconds"]["one worker"] / sweeps["seconds"]["two workers"],
-            1.6,
-            "{:.2f} times",
-        ),
-        target(
-            "Rerunning a finished sweep of 200 cells",
-            tiny["rerun_seconds"],
-            10,
-            "{:.1f} s",
-            most=True,
-        ),
+    ]
+    return targets(
+        *(target(*row, most=True) for row in at_most), *(target(*row) for row in at_least)
     )

@@ -24,6 +24,13 @@ class Results:
             **wanted,
         )
 
+    def average(self, name: str, column: str, **wanted: object) -> float:
+        """NaN if it has not been measured."""
+        try:
+            return float(self(name, **wanted)[column].mean())
+        except FileNotFoundError:
+            return float("nan")
+
     def source(self, name: str) -> str:
         machine = json.loads((self.folder / f"{name}.json").read_bytes())["machine"]
         return f"`python -m benchmarks {name}`, on {machine}."

@@ -25,6 +25,7 @@ OF_ONE_BENCHMARK: dict[str, Callable[[Results], str]] = {
     "planted": own_data.planted,
     "recovery": blanket.recovery,
     "null": blanket.null,
+    "scaling": lambda _: "![F1 and time against rows and columns](images/scaling.png)",
     **{
         name: partial(speed.as_measured, name=name)
         for name in ("size", "kernels", "pipeline", "sweeps", "devices")
