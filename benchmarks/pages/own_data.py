@@ -48,8 +48,8 @@ def planted(results: Results) -> str:
 
 
 def default_targets(results: Results) -> str:
-    def gain(name: str, column: str, other: str, **wanted: object) -> float:
-        scores = results(name, **wanted).groupby("method")[column].mean()
+    def gain(name: str, metric: str, other: str, **wanted: object) -> float:
+        scores = results(name, **wanted).groupby("method")[metric].mean()
         return float(scores["cmbrl"] - scores[other])
 
     def worst_planted(task: str) -> float:
