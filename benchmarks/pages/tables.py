@@ -36,7 +36,7 @@ class Results:
         return f"`python -m benchmarks {name}`, on {machine}."
 
 
-def where(rows: pd.DataFrame, **wanted: object) -> pd.DataFrame:
+def where(rows: pd.DataFrame, /, **wanted: object) -> pd.DataFrame:
     for column, value in wanted.items():
         rows = rows[rows[column].isin(value if isinstance(value, tuple) else [value])]
     return rows
