@@ -1,9 +1,11 @@
-"""Progress bars for long steps. The library is silent until a caller turns them on."""
+"""The steps of long work, shown or cancelled. The library is silent until a caller asks."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import Event
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -11,6 +13,7 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 _shown: ContextVar[bool] = ContextVar("cmbrl_progress", default=False)
+_cancelled: ContextVar[Event | None] = ContextVar("cmbrl_cancelled", default=None)
 
 
 @contextmanager
@@ -22,7 +25,22 @@ def show_progress(shown: bool = True) -> Iterator[None]:
         _shown.reset(token)
 
 
-def progress(items: Iterable[T], label: str, unit: str = "step") -> Iterable[T]:
+@contextmanager
+def meanwhile(work: Callable[[], T]) -> Iterator[Future[T]]:
+    """Work silently in another thread. Once the block is left, that stops at its next step."""
+    left = Event()
+    with ThreadPoolExecutor(1, initializer=_cancelled.set, initargs=(left,)) as pool:
+        try:
+            yield pool.submit(work)
+        finally:
+            left.set()
+
+
+def progress(items: Iterable[T], label: str, unit: str = "step") -> Iterator[T]:
     """Yield the items, with a bar once they have taken a second."""
     interval = 0.2 if sys.stderr.isatty() else 10.0  # A log file keeps every refresh.
-    return tqdm(items, label, unit=unit, disable=not _shown.get(), mininterval=interval, delay=1)
+    hidden, cancelled = not _shown.get(), _cancelled.get()
+    for item in tqdm(items, label, unit=unit, disable=hidden, mininterval=interval, delay=1):
+        if cancelled is not None and cancelled.is_set():
+            raise CancelledError
+        yield item

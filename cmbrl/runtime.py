@@ -1,6 +1,7 @@
 """Devices and random streams. Nothing in the library touches a global seed."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -43,6 +44,18 @@ def one_thread() -> Iterator[None]:
 
 
 _pools = cache(ThreadpoolController)
+
+
+@contextmanager
+def no_denormals() -> Iterator[None]:
+    """Adam's moments of an idle unit decay into denormal numbers, on which a CPU is very slow.
+    The setting is this thread's alone."""
+    before = math.ulp(0) * 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(before)
 
 
 @cache

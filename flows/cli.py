@@ -10,6 +10,7 @@ from typing import get_args
 from cmbrl import __version__
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows.environment import set_defaults
+from cmbrl.flows.garbage import collect_seldom
 from cmbrl.flows.options import add_data_options
 from cmbrl.flows.stages.graph import STAGES
 from cmbrl.params.schema import Method
@@ -85,6 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The status is 2 for bad input, and 1 if training diverged or a sweep's cell failed."""
     args = build_parser().parse_args(argv)
     set_defaults()
+    collect_seldom()
     from cmbrl.progress import show_progress
 
     try:

@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from cmbrl.errors import InputError
 from cmbrl.flows.environment import created_home, home
+from cmbrl.flows.garbage import module_command
 from cmbrl.flows.stores import create_mlflow_store, create_prefect_store
 
 HOST = "127.0.0.1"
@@ -57,7 +58,7 @@ class Server:
         tether = Path(__file__).with_name("tether.py")
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-I", tether, sys.executable, "-P", "-m", *arguments],
+                [sys.executable, "-I", tether, *module_command(*arguments)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -16,6 +16,7 @@ from filelock import FileLock
 from cmbrl.errors import InputError
 from cmbrl.files import staged_folder
 from cmbrl.flows.environment import created_home
+from cmbrl.flows.garbage import module_command
 
 _MLFLOW = """
 import sys
@@ -26,19 +27,20 @@ SqlAlchemyStore("sqlite:///mlflow.db", sys.argv[1])
 
 def create_prefect_store() -> None:
     database = Path(os.environ["PREFECT_HOME"], "prefect.db")
-    _create(database, "-m", "prefect", "server", "database", "upgrade", "--yes")
+    _create(database, module_command("prefect", "server", "database", "upgrade", "--yes"))
 
 
 def create_mlflow_store() -> None:
-    _create(created_home() / "mlflow.db", "-c", _MLFLOW, (created_home() / "artifacts").as_uri())
+    artifacts = (created_home() / "artifacts").as_uri()
+    _create(created_home() / "mlflow.db", [sys.executable, "-c", _MLFLOW, artifacts])
 
 
-def _create(database: Path, *arguments: str) -> None:
+def _create(database: Path, command: list[str]) -> None:
     with FileLock(created_home() / f"{database.name}.lock"):
         if not database.exists():
             database.parent.mkdir(parents=True, exist_ok=True)
             with staged_folder(database.parent) as new:
-                env, command = os.environ | {"PREFECT_HOME": str(new)}, [sys.executable, *arguments]
+                env = os.environ | {"PREFECT_HOME": str(new)}
                 done = subprocess.run(command, cwd=new, env=env, capture_output=True, text=True)
                 if done.returncode:
                     raise InputError(f"Cannot create {database}: {done.stderr.strip()[-300:]}")

@@ -4,7 +4,6 @@ p1 and p2 are the label's parents, c its child, s the child's other parent, and 
 """
 
 import numpy as np
-from scipy.stats import ortho_group
 
 from cmbrl.data.dataset import Array, Dataset
 from cmbrl.runtime import numpy_stream
@@ -18,6 +17,8 @@ VARIANTS = ("strong", "weak", "additive")
 def structural_model(rows: int, seed: int, variant: str = "strong") -> Dataset:
     """A latent is m + w * parent + noise / sqrt(d), with d and m drawn for each domain, or for
     each class in the child's case. w is 5 / d, 1 / d if `weak`, and 1 if `additive`."""
+    from scipy.stats import ortho_group  # Takes a second to import.
+
     rng = numpy_stream(seed, "scm")
     domain = np.arange(rows) % DOMAINS
 

@@ -14,9 +14,10 @@ from cmbrl.data.rows import Rows
 from cmbrl.errors import TrainingError
 from cmbrl.images.backbone import Backbone
 from cmbrl.images.decode import decode, file_bytes
+from cmbrl.nn.adam import AdamW
 from cmbrl.nn.checkpoint import resumable_steps
 from cmbrl.nn.mlp import MLP
-from cmbrl.nn.schedule import one_cycle, set_rates
+from cmbrl.nn.schedule import one_cycle
 from cmbrl.params.schema import ImageParams
 from cmbrl.runtime import numpy_stream, torch_stream
 
@@ -58,7 +59,7 @@ def finetune(
     by_domain = [(labels.u == u).nonzero()[:, 0].numpy() for u in labels.u.unique()]
     head = MLP([backbone.features, labels.classes or 1], torch.Generator(), zero_output=True)
     network = nn.Sequential(backbone, head).to(device).requires_grad_()
-    optimizer = torch.optim.Adam([{"params": part.parameters()} for part in network])
+    optimizer = AdamW([part.parameters() for part in network], weight_decay=0)
     rates = [params.finetune_learning_rate, params.finetune_learning_rate * HEAD_PACE]
     steps = params.finetune_steps
 
@@ -78,14 +79,11 @@ def finetune(
             output = network(images.to(device))
             y = labels.y[rows].to(device)
             loss = mse_loss(output[:, 0], y) if labels.classes is None else cross_entropy(output, y)
-            optimizer.zero_grad()
             loss.backward()
-            set_rates(optimizer, rates, one_cycle(step, steps))
-            optimizer.step()
+            optimizer.step([rate * one_cycle(step, steps) for rate in rates])
             if (step % CHECK_EVERY == 0 or step == steps) and not loss.isfinite():
                 raise TrainingError(
                     f"The loss of fine-tuning became NaN or infinite by step {step}. "
                     "Lower images.finetune_learning_rate."
                 )
-    network.zero_grad()
     network.requires_grad_(False)

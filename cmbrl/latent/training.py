@@ -8,25 +8,27 @@ from torch import Tensor, nn
 from cmbrl.errors import TrainingError
 from cmbrl.latent.losses import Losses, vae_losses
 from cmbrl.latent.vae import VAE
+from cmbrl.nn.adam import AdamW
 from cmbrl.nn.checkpoint import resumable_steps
 from cmbrl.nn.crossfit import Curve
-from cmbrl.nn.schedule import one_cycle, set_rates
+from cmbrl.nn.schedule import one_cycle
 from cmbrl.params.schema import LatentParams
-from cmbrl.runtime import torch_stream
+from cmbrl.runtime import no_denormals, torch_stream
 
 CURVE_POINTS = 100
+WEIGHT_DECAY = 0.01
 ANNEALED = 0.7
 """The share of the steps after which sigma has its final value."""
 
 
+@no_denormals()
 def train_vae(
     vae: VAE, x: Tensor, context: Tensor, steps: int, params: LatentParams, seed: int
 ) -> Curve:
     """Train in place, on the device of `x`. The host reads the losses once per curve point."""
     stream = torch_stream(seed, "vae batches", device=x.device)
     networks = [*vae.encoder.parameters(), *vae.decoder.parameters()]
-    groups = [{"params": networks}, {"params": list(vae.prior.parameters())}]
-    optimizer = torch.optim.AdamW(groups, fused=True)
+    optimizer = AdamW([networks, vae.prior.parameters()], WEIGHT_DECAY)
     rates = [params.learning_rate, params.prior_learning_rate]
     span = math.ceil(steps / CURVE_POINTS)
     ends = [*range(span, steps, span), steps]
@@ -38,15 +40,12 @@ def train_vae(
         rows = torch.randint(len(x), (params.batch_size,), generator=stream, device=x.device)
         sigma = vae.architecture.noise * params.annealing ** max(1 - step / steps / ANNEALED, 0)
         losses = vae_losses(vae, x[rows], context[rows], stream, sigma)
-        optimizer.zero_grad()
         (losses.elbo + losses.score_matching).backward()
-        set_rates(optimizer, rates, one_cycle(step, steps))
-        optimizer.step()
+        optimizer.step([rate * one_cycle(step, steps) for rate in rates])
         point = (step - 1) // span
         totals[point] += torch.stack(losses).detach()
         if step == ends[point] and not totals[point].isfinite().all():
             raise diverged(step)
-    vae.zero_grad()
     vae.requires_grad_(False)
     return [
         {"step": end, **dict(zip(Losses._fields, (total / (end - start)).tolist(), strict=True))}

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from cmbrl.nn.adam import AdamW
 from cmbrl.progress import progress
 from cmbrl.storage import under_prefix, with_prefix
 
@@ -32,7 +33,7 @@ def resumable_steps(
     label: str,
     steps: int,
     network: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: AdamW,
     stream: torch.Generator,
 ) -> Iterator[int]:
     """Yield the step numbers that remain of 1 to `steps`, and save the state between steps."""
@@ -46,19 +47,15 @@ def resumable_steps(
         done = int(stored["step"])
         network.load_state_dict(under_prefix("network", stored))
         stream.set_state(stored["stream"])
-        state: dict[int, dict[str, torch.Tensor]] = {}
-        for key, value in under_prefix("optimizer", stored).items():
-            number, name = key.split(".")
-            state.setdefault(int(number), {})[name] = value
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+        for number, part in enumerate(optimizer.state()):
+            part.copy_(stored[f"optimizer.{number}"])
     saved = time.monotonic()
     for step in progress(range(done + 1, steps + 1), label):
         yield step
         if time.monotonic() - saved >= INTERVAL_SECONDS:
             tensors = {"step": torch.tensor(step), "stream": stream.get_state()}
             tensors |= with_prefix("network", network.state_dict())
-            for index, moments in optimizer.state_dict()["state"].items():
-                tensors |= with_prefix(f"optimizer.{index}", moments)
+            tensors |= {f"optimizer.{n}": part for n, part in enumerate(optimizer.state())}
             folder.mkdir(parents=True, exist_ok=True)
             on_cpu = {key: value.cpu().contiguous() for key, value in tensors.items()}
             safetensors.torch.save_file(on_cpu, path.with_suffix(".partial"))

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from cmbrl.errors import TrainingError
+from cmbrl.nn.adam import AdamW
 from cmbrl.nn.mlp import MLP
 from cmbrl.progress import progress
-from cmbrl.runtime import torch_stream
+from cmbrl.runtime import no_denormals, torch_stream
 
 Net = TypeVar("Net", bound=nn.Module)
 Curve = list[dict[str, float]]
@@ -50,6 +51,7 @@ class Folds:
         self.training = [order[fold[order] != k].to(groups.device) for k in range(self.count)]
 
 
+@no_denormals()
 def crossfit(
     network: Net,
     row_loss: Callable[[Net, Tensor, torch.Generator], Tensor],
@@ -78,9 +80,7 @@ def crossfit(
     average = copy.deepcopy(network.to(device)).requires_grad_(False).eval()
     weights: list[Tensor] = list(network.parameters())
     averaged: list[Tensor] = list(average.parameters())
-    optimizer = torch.optim.AdamW(
-        [*weights, *helpers], schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
-    )
+    optimizer = AdamW([[*weights, *helpers]], schedule.weight_decay)
 
     def plain_loss(network: Net, step: int, stream: torch.Generator) -> Tensor:
         draws = torch.randint(2**62, batch, generator=stream, device=device)
@@ -90,9 +90,8 @@ def crossfit(
     # Right after a warm-up the predictor is still the warm-up's, so scoring waits as long again.
     best, best_loss, best_step, next_score = average, math.inf, 0, schedule.warm_up
     for step in progress(range(1, schedule.max_steps + 1), schedule.label):
-        optimizer.zero_grad()
         (step_loss or plain_loss)(network, step, stream).mean().backward()
-        optimizer.step()
+        optimizer.step([schedule.learning_rate])
         if (counted := step - schedule.warm_up) < 1:
             continue
         with torch.no_grad():

@@ -58,23 +58,28 @@ class MLP(nn.Module):
     def features(self, x: Tensor, member: int | None = None, start: int = 0) -> Tensor:
         """The last hidden layer. On a GPU the hidden layers, and no others, run in bfloat16."""
         with mixed_precision(x.device):
-            for layer in range(start, len(self.weights) - 1):
-                x = self._affine(layer, x, member)
+            for weight, bias in self._layers()[start:-1]:
+                x = _affine(x, weight, bias, member)
                 x = silu(x) if self.smooth else relu(x, inplace=True)
         return x.float()
 
     def head(self, features: Tensor, member: int | None = None) -> Tensor:
-        return self._affine(len(self.weights) - 1, features, member)
+        return _affine(features, *self._layers()[-1], member)
 
     def after_first(self, first_layer: Tensor, member: int) -> Tensor:
         """The output, from the first layer's before its ReLU, which is overwritten."""
         features = self.features(relu(first_layer, inplace=True), member, start=1)
-        weight, bias = self.weights[-1][member], self.biases[-1][member]
+        weight, bias = (part[member] for part in self._layers()[-1])
         # With few outputs, the transposed product is several times as fast on a CPU.
         return torch.addmm(bias.T, weight.T.contiguous(), features.T).T
 
-    def _affine(self, layer: int, x: Tensor, member: int | None) -> Tensor:
-        weight, bias = self.weights[layer], self.biases[layer]
-        if member is not None:
-            weight, bias = weight[member], bias[member]
-        return (torch.addmm if weight.ndim == 2 else torch.baddbmm)(bias, x, weight)
+    def _layers(self) -> list[tuple[Tensor, Tensor]]:
+        """Indexing a ParameterList takes as long as a small layer's product."""
+        weights, biases = (part._parameters.values() for part in self._modules.values())  # type: ignore[union-attr]
+        return list(zip(weights, biases, strict=True))  # type: ignore[arg-type]
+
+
+def _affine(x: Tensor, weight: Tensor, bias: Tensor, member: int | None) -> Tensor:
+    if member is not None:
+        weight, bias = weight[member], bias[member]
+    return (torch.addmm if weight.ndim == 2 else torch.baddbmm)(bias, x, weight)

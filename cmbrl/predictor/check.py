@@ -6,7 +6,7 @@ Each domain has intercepts of its own, since a change in the base rate alone is 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, special, stats
+from scipy import optimize, special
 from torch import Tensor
 
 from cmbrl.data.dataset import Array
@@ -34,6 +34,11 @@ class Check:
         return self.statistic - self.degrees
 
 
+def chi2_tail(statistic: Array | float, degrees: Array | int) -> Array:
+    """As `scipy.stats.chi2.sf`, which takes a second longer to import."""
+    return special.chdtrc(degrees, np.maximum(statistic, 0))
+
+
 def check_invariance(prediction: Tensor, rows: Rows) -> Check | None:
     """`prediction` holds logits, or one column for regression. None if nothing can be compared."""
     output, y, u = prediction.double().cpu().numpy(), rows.y.cpu().numpy(), rows.u.cpu().numpy()
@@ -48,7 +53,7 @@ def check_invariance(prediction: Tensor, rows: Rows) -> Check | None:
     compare = _wald if rows.classes is None else _likelihood_ratio
     statistic, slopes, skill = compare(list(domains.values()))
     degrees = len(domains) - 1
-    p_value = float(stats.chi2.sf(statistic, degrees))
+    p_value = float(chi2_tail(statistic, degrees))
     return Check(statistic, degrees, p_value, dict(zip(domains, slopes, strict=True)), skill)
 
 
@@ -60,7 +65,7 @@ def correction_helps(before: Check, after: Check, level: float) -> bool:
     what the loss of skill alone would have left.
     """
     expected = before.excess * min(after.skill / before.skill, 1) if before.skill > 0 else 0
-    could_have_failed = stats.chi2.sf(expected + after.degrees, after.degrees) < level
+    could_have_failed = chi2_tail(expected + after.degrees, after.degrees) < level
     return bool(could_have_failed and after.excess <= expected / REQUIRED_CUT)
 
 
@@ -75,7 +80,7 @@ def _likelihood_ratio(domains: list[tuple[Array, Array]]) -> tuple[float, list[f
     common, _ = _fit_slope(present)
     separate = [_fit_slope([domain]) for domain in present]
     rows = sum(len(y) for _, y in present)
-    base = sum(len(y) * stats.entropy(np.bincount(y)) for _, y in present)
+    base = sum(len(y) * special.entr(np.bincount(y) / len(y)).sum() for _, y in present)
     statistic = 2 * (common - sum(loss for loss, _ in separate))
     slopes = [float(slope / scale) for _, slope in separate]
     return max(float(statistic), 0.0), slopes, float((base - common) / rows)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy import stats
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -18,7 +17,7 @@ from cmbrl.data.rows import Rows
 from cmbrl.nn.crossfit import Folds
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.check import MIN_ROWS, REQUIRED_CUT
+from cmbrl.predictor.check import MIN_ROWS, REQUIRED_CUT, chi2_tail
 from cmbrl.predictor.network import Fit, fit_plain
 from cmbrl.runtime import torch_stream
 
@@ -47,7 +46,7 @@ class _Slopes:
 
     def log_p_values(self) -> Array:
         """For each column, corrected for the number of classes."""
-        log_p = stats.chi2.logsf(self.disagreement.clip(max=1_400), self.degrees)
+        log_p = np.log(chi2_tail(self.disagreement.clip(max=1_400), self.degrees))
         return log_p.min(0) + np.log(len(log_p))
 
     def excess(self) -> Array:
@@ -172,7 +171,7 @@ def _is_steady(output: Tensor, rows: Rows, instability: float, level: float) -> 
     slopes = _on_label(output, rows)
     disagreement, degrees, strength = (np.trace(part) for part in vars(slopes).values())
     expected = instability * strength
-    could_have_failed = stats.chi2.sf(expected + degrees, degrees) < level
+    could_have_failed = chi2_tail(expected + degrees, degrees) < level
     return bool(could_have_failed and disagreement - degrees <= expected / REQUIRED_CUT)
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from cmbrl.blanket.verification import Blanket
 from cmbrl.flows.stages.job import Job
 from cmbrl.predictor.phase import Predictor
+from cmbrl.progress import meanwhile
+from cmbrl.runtime import one_thread
 from cmbrl.training import learn_baseline, learn_predictor
 
 
@@ -13,5 +15,7 @@ def predictor_of(job: Job) -> Predictor:
 
 
 def run(job: Job, out: Path) -> None:
-    predictor_of(job).save(out)
-    learn_baseline(job.training(), job.params).save(out, "baseline")
+    # The limit on threads is the whole process's, so it must outlast both trainings.
+    with one_thread(), meanwhile(lambda: learn_baseline(job.training(), job.params)) as baseline:
+        predictor_of(job).save(out)
+        baseline.result().save(out, "baseline")

@@ -1,5 +1,6 @@
 """Run cells in this process or on a Dask cluster, and yield each as it ends."""
 
+import gc
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ import torch
 
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
+from cmbrl.flows.garbage import collect_seldom
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.computing import compute
 from cmbrl.flows.watching import Watcher, as_flow, named_task
@@ -48,7 +50,17 @@ def attempt(cell: Cell, prefect_url: str | None) -> Ending:
     except Exception as error:
         plain = isinstance(error, InputError | TrainingError)
         return Ending(str(error) if plain else f"{type(error).__name__}: {error}", flow_run)
+    finally:
+        gc.collect(1)  # A cell's tests hold its rows in reference cycles.
     return Ending("", flow_run)
+
+
+def _start_worker(threads: int) -> None:
+    """A local worker imports what it needs while the Prefect server starts."""
+    import prefect.flow_engine  # noqa: F401
+
+    torch.set_num_threads(threads)
+    gc.freeze()
 
 
 @contextmanager
@@ -82,7 +94,8 @@ def dask_client(workers: int, scheduler: str | None) -> Iterator[Any]:
             raise InputError(f"No Dask scheduler answers at {scheduler} ({error}).") from None
         stack.enter_context(client)
         if scheduler is None:
-            client.run(torch.set_num_threads, max((os.cpu_count() or 1) // workers, 1))
+            client.run(collect_seldom)
+            client.run(_start_worker, max((os.cpu_count() or 1) // workers, 1))
         yield client
 
 

@@ -125,9 +125,9 @@ def _run(cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progres
 
     try:
         with (
-            dask_client(sweep.workers, sweep.scheduler) as client,
-            stores_created_meanwhile(prefect=False),
             prefect_address() as address,
+            stores_created_meanwhile(prefect=False),
+            dask_client(sweep.workers, sweep.scheduler) as client,
         ):
             url = address()
             as_flow(url, "cmbrl sweep", ledger.name, work)
