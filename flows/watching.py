@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
@@ -106,7 +106,7 @@ def as_flow(
             errors.append(error)
             raise
 
-    token = _body.set(body)
+    token, address = _body.set(body), {PREFECT_API_URL: url}
     flow: Any = Flow(
         _run_body,
         name=name,
@@ -116,7 +116,8 @@ def as_flow(
         validate_parameters=False,
     )
     try:
-        with temporary_settings({PREFECT_API_URL: url}):
+        # Copying Prefect's settings is slow, and a sweep's cells have them already.
+        with nullcontext() if PREFECT_API_URL.value() == url else temporary_settings(address):
             flow()
     except Exception as error:
         if not errors:

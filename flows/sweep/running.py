@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -129,6 +130,8 @@ def _run(cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progres
             stores_created_meanwhile(prefect=False),
             dask_client(sweep.workers, sweep.scheduler) as client,
         ):
+            for module in ("prefect.flow_engine", "cmbrl.flows.tracking"):
+                import_module(module)  # While the server starts.
             url = address()
             as_flow(url, "cmbrl sweep", ledger.name, work)
     except KeyboardInterrupt:
