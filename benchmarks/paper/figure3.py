@@ -22,7 +22,7 @@ IDENTIFYING = {
     "annealing": 8,
     "smooth": True,
     "hidden": 32,
-    "steps": 12_000,
+    "steps": 6_000,
     "batch_size": 256,
     "learning_rate": 0.01,
     "prior_learning_rate": 0.01,

@@ -3,7 +3,7 @@
     log p(z | y, u) = T(z) . lambda(y, u) - log C(y, u),    T(z) = [z, z^2, network(z)].
 
 A prior takes the context (y, u) and returns its log-density as a function of z, up to log C. Each
-starts as a standard normal, and keeps the coefficient of z^2 negative so that it stays a density.
+starts as a standard normal, and keeps the coefficient of z^2 negative, as a density needs.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,7 @@ LogDensity = Callable[[Tensor], Tensor]
 
 HIDDEN = 64
 NETWORK_STATISTICS = 32
+FAINT = 0.01
 
 
 class Prior(nn.Module):
@@ -64,19 +65,22 @@ class NonFactorizedPrior(FactorizedPrior):
 
 
 class SharedPrior(FactorizedPrior):
-    """The NF-iVAE with a sparser lambda: the network term is the same for every (y, u)."""
+    """The NF-iVAE with a sparser lambda: what couples the latents is the same for every (y, u).
+
+    That is their pairwise products, and a faint network. A strong one would fit the latents as
+    the encoder first bends them, and leave it no reason to straighten them.
+    """
 
     def __init__(
         self, latents: int, context: int, generator: torch.Generator, smooth: bool
     ) -> None:
         super().__init__(latents, context, generator, smooth)
-        self.coupling = MLP(
-            [latents, HIDDEN, HIDDEN, 1], generator, zero_output=True, smooth=smooth
-        )
+        self.pairs = nn.Parameter(torch.zeros(latents, latents))
+        self.coupling = MLP([latents, HIDDEN, 1], generator, zero_output=True, smooth=smooth)
 
     def forward(self, context: Tensor) -> LogDensity:
-        gaussian = super().forward(context)
-        return lambda z: gaussian(z) + self.coupling(z)[..., 0]
+        gaussian, pairs = super().forward(context), self.pairs.triu(1)
+        return lambda z: gaussian(z) + (z @ pairs * z).sum(-1) + FAINT * self.coupling(z)[..., 0]
 
 
 PRIORS: dict[PriorName, type[Prior]] = {
