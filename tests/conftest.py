@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import safetensors.torch
@@ -9,6 +10,7 @@ from cmbrl.images.backbone import empty_network
 from tests.support import hospital_table
 
 os.environ.update(DEFAULTS)
+os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 torch.set_num_threads(1)
 
 

@@ -100,8 +100,7 @@ def run_stages(params, out):
 
 def call(*command, cwd=None, status=0, **environment):
     """A command's output and errors, which must end with that status."""
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = os.environ | {"PATH": path} | environment
+    env = os.environ | environment
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr

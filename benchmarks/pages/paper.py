@@ -1,5 +1,6 @@
 """The blocks of docs/results.md."""
 
+from collections.abc import Sequence
 from typing import get_args
 
 import pandas as pd
@@ -42,21 +43,16 @@ QUOTED_3 = {
     "dann": 83.6, "cdann": 82.6, "mixup": 84.6, "mldg": 84.9, "rsc": 85.2, "icarl": 88.7,
 }  # fmt: skip
 BALANCED = "balanced_accuracy"
+HEADLINE = ("cmbrl", "cmbrl-paper", "icarl", "irm", "erm")
+IN_TABLE_1 = tuple(dict.fromkeys([*HEADLINE, *get_args(Method)]))
 
 
 def _digits(name: str, rows: pd.DataFrame) -> list[object]:
     return [name, seeds(rows), mean(rows, "validation_accuracy"), mean(rows, "accuracy")]
 
 
-def headline(results: Results) -> str:
-    methods = ("cmbrl", "cmbrl-paper", "icarl", "irm", "erm")
+def table1(results: Results, methods: Sequence[str] = IN_TABLE_1) -> str:
     rows = [[*_digits(f"`{m}`", results("table1", method=m)), QUOTED_1.get(m, "")] for m in methods]
-    return table(["Method", "Seeds", "In distribution", "Unseen", "The paper's figures"], rows)
-
-
-def table1(results: Results) -> str:
-    by_method = results("table1").groupby("method", sort=False)
-    rows = [[*_digits(f"`{name}`", part), QUOTED_1.get(name, "")] for name, part in by_method]
     return table(["Method", "Seeds", "In distribution", "Unseen", "The paper's, quoted"], rows)
 
 

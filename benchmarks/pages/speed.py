@@ -23,6 +23,17 @@ def as_measured(results: Results, name: str) -> str:
     return _plain(results(name))
 
 
+def sweeps(results: Results) -> str:
+    found, tiny = results("sweeps"), results("sweeps", sweep="tiny cells")
+    parts = [_plain(found[["sweep", "cells", "seconds", "seconds_in_a_cell", "gigabytes"]])]
+    for row in tiny.itertuples():
+        parts.append(
+            f"The tiny sweep held {row.gigabytes_second_fifth:.2f} GB in its second fifth, and "
+            f"{row.gigabytes_last_fifth:.2f} GB in its last."
+        )
+    return "\n\n".join(parts)
+
+
 def speed_targets(results: Results) -> str:
     def figure(name: str, column: str, **wanted: object) -> float:
         return results.average(name, column, **wanted)

@@ -19,10 +19,8 @@ class Results:
 
     def __call__(self, name: str, **wanted: object) -> pd.DataFrame:
         """The rows with those values. `FileNotFoundError` if the benchmark has not been run."""
-        return where(
-            pd.read_csv(self.folder / f"{name}.csv", na_values=[""], keep_default_na=False),
-            **wanted,
-        )
+        rows = pd.read_csv(self.folder / f"{name}.csv", na_values=[""], keep_default_na=False)
+        return where(_with_every_domain(rows) if name.startswith("table3") else rows, **wanted)
 
     def average(self, name: str, column: str, **wanted: object) -> float:
         """NaN if it has not been measured."""
@@ -34,6 +32,12 @@ class Results:
     def source(self, name: str) -> str:
         machine = json.loads((self.folder / f"{name}.json").read_bytes())["machine"]
         return f"`python -m benchmarks {name}`, on {machine}."
+
+
+def _with_every_domain(rows: pd.DataFrame) -> pd.DataFrame:
+    """An interrupted seed lacks some domains, and its average would mislead."""
+    run, data = (rows.groupby(keys) for keys in (["data", "backbone", "method", "seed"], "data"))
+    return rows[run["test_domain"].transform("nunique") == data["test_domain"].transform("nunique")]
 
 
 def where(rows: pd.DataFrame, /, **wanted: object) -> pd.DataFrame:

@@ -26,13 +26,14 @@ OF_ONE_BENCHMARK: dict[str, Callable[[Results], str]] = {
     "recovery": blanket.recovery,
     "null": blanket.null,
     "scaling": lambda _: "![F1 and time against rows and columns](images/scaling.png)",
+    "sweeps": speed.sweeps,
     **{
         name: partial(speed.as_measured, name=name)
-        for name in ("size", "kernels", "pipeline", "sweeps", "devices")
+        for name in ("size", "kernels", "pipeline", "devices")
     },
 }
 SUMMARIES: dict[str, Callable[[Results], str]] = {
-    "headline": paper.headline,
+    "headline": partial(paper.table1, methods=paper.HEADLINE),
     "claims": paper.claims,
     "paper-targets": paper.paper_targets,
     "default-targets": own_data.default_targets,

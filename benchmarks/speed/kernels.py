@@ -1,4 +1,4 @@
-"""The inner loops beside their floors: a VAE step, a prediction, and feature extraction."""
+"""The inner loops beside their floors: a VAE step, a mask, a prediction and an extraction."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
+from cmbrl.blanket.masked import HIDDEN, MaskedOutputs, masked_input
 from cmbrl.data.rows import Rows
 from cmbrl.images.cache import open_cache
 from cmbrl.images.features import BATCH_IMAGES, extract
@@ -21,12 +22,14 @@ from cmbrl.latent.sizing import architecture_for
 from cmbrl.latent.spectrum import Spectrum
 from cmbrl.latent.training import train_vae
 from cmbrl.latent.vae import VAE, context_of
+from cmbrl.nn.mlp import MLP
 from cmbrl.params.parse import override
 from cmbrl.params.schema import LatentParams, Params
 from cmbrl.runtime import CPU, one_thread, torch_stream
 from cmbrl.storage import Json
 
 STEPS, IMAGES = 300, 96
+TESTED_ROWS, TESTED_LATENTS = 5_000, 64
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 STEP_VARIANTS = ("default", "batch of 512", "bfloat16", "torch.compile")
 BACKBONES = ("facebook/dinov2-small", "timm/resnet50.a1_in1k")
@@ -73,6 +76,27 @@ def _step(rows: Rows, variant: str) -> Json:
     return {"time": 1_000 * step / STEPS, "floor": 1_000 * floor / STEPS, "start_seconds": start}
 
 
+@one_thread()
+@torch.no_grad()
+def _masks(variant: str) -> Json:
+    """The outputs for the fast search's masks, each of which hides one latent."""
+    z = torch.randn(TESTED_ROWS, TESTED_LATENTS, generator=torch_stream(0))
+    network = MLP([2 * TESTED_LATENTS, HIDDEN, HIDDEN, 2], torch_stream(0), members=1)
+    shared, everything = MaskedOutputs(network, z, [len(z)]), frozenset(range(TESTED_LATENTS))
+
+    def from_the_first_layer() -> None:
+        for latent in everything:
+            shared.outputs(shared.first_layer(everything - {latent}))
+
+    def batched() -> None:
+        masks = 1 - torch.eye(TESTED_LATENTS)[:, None]
+        for part in z.split(256):
+            network(masked_input(part.expand(len(masks), -1, -1), masks).flatten(0, 1), 0)
+
+    work = batched if variant == "one batch" else from_the_first_layer
+    return {"time": 1_000 * min(_seconds(work) for _ in range(5)) / TESTED_LATENTS}
+
+
 def _prediction(lab: Lab, params: Params, mode: str) -> Json:
     model, test = lab.model(params), lab.data(params)[1].test
     model = replace(model, params=override(model.params, {"inference.mode": mode}))
@@ -102,6 +126,8 @@ def trials(bench: Bench) -> Iterator[Trial]:
     for variant in STEP_VARIANTS:
         step = partial(_step, lab.data(params)[1].training, variant)
         yield Trial({"loop": "step", "variant": variant}, step)
+    for variant in ("shared first layer", "one batch"):
+        yield Trial({"loop": "mask", "variant": variant}, partial(_masks, variant))
     for mode in ("encoder", "optimize"):
         yield Trial(
             {"loop": "prediction", "variant": mode}, partial(_prediction, lab, params, mode)

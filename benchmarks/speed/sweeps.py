@@ -20,7 +20,7 @@ from cmbrl.storage import Json
 from cmbrl.training import train
 
 TINY = {"blanket.max_steps": 10, "predictor.max_steps": 10}
-TINY_SEEDS, LONG_SEEDS = 50, 3
+TINY_SEEDS, LONG_SEEDS = 50, 5
 """There are four domains, so four cells to a seed."""
 
 
@@ -56,6 +56,7 @@ def _tiny() -> Json:
         return {
             **usage.figures(),
             "cells": int(results["mlflow_run_id"].count()),
+            "seconds_in_a_cell": results["seconds"].mean(),
             "overhead_per_cell": usage.seconds / len(results) - _directly(folder),
             "gigabytes_second_fifth": statistics.median(usage.memory[fifth : 2 * fifth]),
             "gigabytes_last_fifth": statistics.median(usage.memory[-fifth:]),
@@ -67,7 +68,8 @@ def _long(workers: int) -> Json:
     with scratch() as folder:
         _write_table(folder, 4_000)
         usage = _sweep(folder, LONG_SEEDS, {}, "--workers", str(workers))
-        return {**usage.figures(), "cells": 4 * LONG_SEEDS}
+        cells = pd.read_csv(folder / "sweep" / "results.csv")["seconds"]
+        return {**usage.figures(), "cells": len(cells), "seconds_in_a_cell": cells.mean()}
 
 
 def trials(bench: Bench) -> Iterator[Trial]:

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.harness import RESULTS, Bench, Trial, record
 from benchmarks.lab import Lab
-from benchmarks.pages.tables import mean, target
+from benchmarks.pages.tables import Results, mean, target
 from benchmarks.pages.writing import filled_pages
 from cmbrl.data.prepare import prepare
 from cmbrl.data.sources import load_dataset
@@ -46,6 +46,12 @@ def test_a_spread_is_over_seeds_and_a_missed_target_says_so():
         mean(pd.DataFrame({"seed": [0, 0, 1, 1], "a": [0.1, 0.3, 0.3, 0.5]}), "a") == "30.0 ± 14.1"
     )
     assert target("time", 3.2, 3, "{:.1f}", most=True) == ["time", "≤ 3.0", "3.2", "**no**"]
+
+
+def test_a_seed_that_lacks_a_domain_is_not_averaged(tmp_path):
+    rows = {"test_domain": ["a", "b", "a"], "seed": [0, 0, 1], "accuracy": [0.25, 0.75, 1]}
+    pd.DataFrame(rows).assign(data="d", backbone="b", method="m").to_csv(tmp_path / "table3.csv")
+    assert Results(tmp_path).average("table3", "accuracy") == 0.5
 
 
 def test_the_docs_show_the_recorded_results_and_their_links_lead_somewhere():

@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -124,8 +123,7 @@ def test_a_sweep_runs_through_the_services_and_survives_a_killed_worker(
     services, postgres, start, hospitals, tmp_path
 ):
     def environment(name):
-        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-        own = {"PATH": path, "PREFECT_HOME": str(tmp_path / name), "no_proxy": "127.0.0.1"}
+        own = {"PREFECT_HOME": str(tmp_path / name), "no_proxy": "127.0.0.1"}
         return os.environ | services[name].get("environment", {}) | own
 
     def healthy(name):

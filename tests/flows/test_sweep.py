@@ -80,7 +80,6 @@ def test_mlflow_compares_registers_and_serves_the_cells(whole, ui, start):
     script = f"import mlflow; mlflow.register_model('runs:/{first['mlflow_run_id']}/model', 'best')"
     call(sys.executable, "-c", script, MLFLOW_TRACKING_URI=ui["mlflow"])
     port, new = free_port(), hospital_table(5, seed=1).assign(pain="new")
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     serve = [
         "mlflow",
         "models",
@@ -90,7 +89,7 @@ def test_mlflow_compares_registers_and_serves_the_cells(whole, ui, start):
         "--env-manager=local",
         f"--port={port}",
     ]
-    start(*serve, env=os.environ | {"MLFLOW_TRACKING_URI": ui["mlflow"], "PATH": path})
+    start(*serve, env=os.environ | {"MLFLOW_TRACKING_URI": ui["mlflow"]})
     wait_until(lambda: answers(f"http://127.0.0.1:{port}"))
     request = {"dataframe_records": new.to_dict("records")}
     reply = httpx2.post(
