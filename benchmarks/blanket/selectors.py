@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
@@ -28,9 +29,10 @@ def _own(params: Json, x: pd.DataFrame, y: Array, seed: int) -> Found:
 
 
 def _numbers(x: pd.DataFrame) -> pd.DataFrame:
-    """Standardised, with a category as indicators named `column=category`."""
-    table = pd.get_dummies(x, prefix_sep="=", drop_first=True, dtype=float)
-    return (table - table.mean()) / table.std()
+    """Numbers standardised, and a category as indicators of 0 and 1, named `column=category`."""
+    numbers = x.select_dtypes("number")
+    table = x.assign(**(numbers - numbers.mean()) / numbers.std())
+    return pd.get_dummies(table, prefix_sep="=", drop_first=True, dtype=float)
 
 
 def _columns(names: list[str]) -> Found:
@@ -54,7 +56,7 @@ def _hidimstat(x: pd.DataFrame, y: Array, seed: int) -> Found:
     folds = KFold(5, shuffle=True, random_state=seed)
     importance = CFICV(model, folds, method=method, loss=loss, random_state=seed)
     importance.fit_importance(table.to_numpy(), y if discrete else (y - y.mean()) / y.std())
-    return _columns(list(table.columns[importance.fdr_selection(LEVEL)]))
+    return _columns(list(table.columns[importance.fdr_selection(LEVEL) != 0]))
 
 
 def _pyimpetus(x: pd.DataFrame, y: Array, seed: int) -> Found:
@@ -87,11 +89,18 @@ SELECTORS: dict[str, Callable[[pd.DataFrame, Array, int], Found]] = {
     "pyimpetus": _pyimpetus,
     "pc": _pc,
 }
-PEERS = ("hidimstat", "pyimpetus", "pc")
+PEERS = {
+    "hidimstat": "hidimstat",
+    "pyimpetus": "PyImpetus",
+    "pc": "causallearn.search.ConstraintBased.PC",
+}
+"""Each with its module."""
 
 
 def measure(selector: str, case: Case, seed: int) -> Json:
     """The time is the processor's, so that other work on the machine does not count."""
+    if selector in PEERS:
+        import_module(PEERS[selector])  # Nor does a peer's import.
     with one_thread(), warnings.catch_warnings(action="ignore"):
         started = time.process_time()
         found, tests = SELECTORS[selector](case.x, case.y, seed)

@@ -56,7 +56,7 @@ def blanket_targets(results: Results) -> str:
         ),
         *(
             target(f"Times as fast as {peer}", seconds[peer] / seconds["cmbrl"], 5, "{:.1f}")
-            for peer in PEERS[:2]
+            for peer in ("hidimstat", "pyimpetus")
         ),
         target(
             "Null runs that select anything",

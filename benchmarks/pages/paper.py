@@ -174,7 +174,7 @@ def claims(results: Results) -> str:
         claim(
             "The blanket predicts better than the parents",
             "{:.1f} against {:.1f}, both corrected",
-            _score(results, "ablation", variant="+ jitter (= cmbrl)"),
+            _score(results, "ablation", variant="then jitter (= cmbrl)"),
             _score(results, "ablation", variant="cmbrl on the parents only"),
         ),
         *(

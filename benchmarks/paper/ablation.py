@@ -10,11 +10,11 @@ from cmbrl.storage import Json
 
 SWITCHES: dict[str, Json] = {
     "cmbrl-paper": {"method": "cmbrl-paper"},
-    "+ the encoder sees x alone": {"latent.encoder": "x"},
-    "+ one encoder pass for Eq. 7": {"inference.mode": "encoder"},
-    "+ the held-out test": {"blanket.test": "heldout"},
-    "+ the correction": {"predictor.correction": True},
-    "+ jitter (= cmbrl)": {"method": "cmbrl"},
+    "then the encoder sees x alone": {"latent.encoder": "x"},
+    "then one encoder pass for Eq. 7": {"inference.mode": "encoder"},
+    "then the held-out test": {"blanket.test": "heldout"},
+    "then the correction": {"predictor.correction": True},
+    "then jitter (= cmbrl)": {"method": "cmbrl"},
 }
 INPUTS: dict[str, Json] = {
     "cmbrl on all latents": {"blanket.test": "none"},
