@@ -23,7 +23,6 @@ from cmbrl.flows.stores import create_mlflow_store, create_prefect_store
 HOST = "127.0.0.1"
 START_SECONDS = 300
 UI_FILE = "ui.json"
-UNWATCHED = ("EVENT_PERSISTER", "TRIGGERS", "SCHEDULER", "LATE_RUNS", "PAUSE_EXPIRATIONS")
 
 
 def answers(url: str) -> bool:
@@ -98,8 +97,6 @@ def prefect_server(port: int, *, ui: bool) -> Server:
         # By default any web page may call the API.
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://{HOST}:{port},http://localhost:{port}",
     }
-    if not ui:  # A temporary server need only record the runs. Its other services slow each cell.
-        settings |= {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in UNWATCHED}
     return Server("Prefect", url, [*arguments, "--ui" if ui else "--no-ui"], settings)
 
 
