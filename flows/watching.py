@@ -106,7 +106,7 @@ def as_flow(
             errors.append(error)
             raise
 
-    token, address = _body.set(body), {PREFECT_API_URL: url}
+    token = _body.set(body)
     flow: Any = Flow(
         _run_body,
         name=name,
@@ -117,7 +117,8 @@ def as_flow(
     )
     try:
         # Copying Prefect's settings is slow, and a sweep's cells have them already.
-        with nullcontext() if PREFECT_API_URL.value() == url else temporary_settings(address):
+        pointed = PREFECT_API_URL.value() == url
+        with nullcontext() if pointed else temporary_settings({PREFECT_API_URL: url}):
             flow()
     except Exception as error:
         if not errors:
