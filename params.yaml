@@ -61,6 +61,7 @@ predictor:
   check_level: 0.001              # significance level of that check
   column_level: 0.01              # the level for a column that is already suspect
   jitter: auto                    # noise on the latents in training; auto: 0.25 for pixels
+  blend: auto                     # another row's mean share in a row; auto: 0.1 for features
   hidden: 128                     # width of the two hidden layers
   folds: 4                        # cross-fitted predictors that are averaged
   max_steps: 5000                 # held-out loss stops training sooner

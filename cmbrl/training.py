@@ -37,8 +37,9 @@ def verify(latents: Rows, screening: Screening, params: Params) -> Blanket:
 
 @one_thread()
 def learn_predictor(latents: Rows, blanket: Blanket, params: Params) -> Predictor:
-    rows = latents.with_x(latents.x[:, blanket.members]) if blanket.excludes_any else latents
-    return fit_predictor(rows, params.predictor, params.seed, resolve_device(params.device))
+    members = blanket.members if blanket.excludes_any else None
+    device = resolve_device(params.device)
+    return fit_predictor(latents, params.predictor, params.seed, device, members)
 
 
 @one_thread()

@@ -37,6 +37,14 @@ class Rows:
     def __len__(self) -> int:
         return len(self.y)
 
+    @property
+    def pixel_latents(self) -> bool:
+        return not self.own_columns and self.channels is not None
+
+    @property
+    def feature_latents(self) -> bool:
+        return not self.own_columns and self.channels is None
+
     def with_x(self, x: Tensor) -> Self:
         return replace(self, x=x)
 

@@ -20,6 +20,7 @@ PRESETS: dict[Method, dict[str, object]] = {
         "latent.encoder": "xyu",
         "blanket.test": "entropy",
         "predictor.jitter": 0,
+        "predictor.blend": 0,
         "inference.mode": "optimize",
     },
     "icarl": {**_PLAIN, "blanket.test": "none", "blanket.search": "pc"},

@@ -118,6 +118,9 @@ class PredictorParams:
     jitter: float | Auto = _param(
         "auto", "noise on the latents in training; auto: 0.25 for pixels", at_least=0
     )
+    blend: float | Auto = _param(
+        "auto", "another row's mean share in a row; auto: 0.1 for features", at_least=0, at_most=0.5
+    )
     hidden: int = _param(128, "width of the two hidden layers", at_least=1, at_most=8192)
     folds: int = _param(4, "cross-fitted predictors that are averaged", at_least=2, at_most=20)
     max_steps: int = _param(5_000, "held-out loss stops training sooner", at_least=1)

@@ -11,6 +11,7 @@ from cmbrl.data.rows import Rows
 from cmbrl.runtime import numpy_stream, torch_stream
 
 SHRINKAGES = (0.0, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9)
+SPLITS = 5
 NULL_DRAWS = 50
 MAX_ROWS = 100_000
 
@@ -20,7 +21,7 @@ def shift_axes(rows: Rows, seed: int) -> Tensor:
     sample = rows.sample(MAX_ROWS, torch_stream(seed, "axes rows"))
     rng = numpy_stream(seed, "axes")
     shifts = _Shifts(sample)
-    whiten = _whitener(shifts.covariance, _choose_shrinkage(sample, seed))
+    whiten = shifts.whitener(_choose_shrinkage(sample, seed))
     _, strengths, directions = np.linalg.svd(shifts.observed @ whiten, full_matrices=False)
     chance = max(np.linalg.norm(shifts.null(rng) @ whiten, 2) for _ in range(NULL_DRAWS))
     axes = whiten @ directions[strengths > chance].T
@@ -43,6 +44,12 @@ class _Shifts:
         else:
             residual = self._class_means(z, y, u, rows.classes, len(rows.domains))
         self.covariance = residual.T @ residual / len(residual)
+        self._spectrum = np.linalg.eigh(self.covariance)
+
+    def whitener(self, shrinkage: float) -> Array:
+        values, vectors = self._spectrum
+        typical = max(values.mean(), 1e-12)
+        return vectors / np.sqrt((1 - shrinkage) * values.clip(0) + (shrinkage + 1e-6) * typical)
 
     def _class_means(self, z: Array, y: Array, u: Array, classes: int, domains: int) -> Array:
         cell = y * domains + u
@@ -96,25 +103,21 @@ def _sum_by(index: Array, values: Array, size: int) -> Array:
     return totals.index_add_(0, torch.from_numpy(index), torch.from_numpy(values)).numpy()
 
 
-def _whitener(covariance: Array, shrinkage: float) -> Array:
-    values, vectors = np.linalg.eigh(covariance)
-    typical = max(values.mean(), 1e-12)
-    return vectors / np.sqrt((1 - shrinkage) * values.clip(0) + (shrinkage + 1e-6) * typical)
-
-
 def _choose_shrinkage(rows: Rows, seed: int) -> float:
-    """The shrinkage whose leading axis, fitted on half the rows, shifts most in the other half."""
-    order = torch.randperm(len(rows), generator=torch_stream(seed, "axes halves"))
-    halves = [_Shifts(rows.take(half.to(rows.x.device))) for half in order.chunk(2)]
-
-    def held_out_shift(shrinkage: float) -> float:
-        total = 0.0
+    """The shrinkage whose leading axis, fitted on half the rows, shifts most in the other half.
+    Where the shift is faint, one split's choice is mostly chance."""
+    stream, totals = torch_stream(seed, "axes halves"), np.zeros(len(SHRINKAGES))
+    for _ in range(SPLITS):
+        order = torch.randperm(len(rows), generator=stream).to(rows.x.device)
+        halves = [_Shifts(rows.take(half)) for half in order.chunk(2)]
         for fitted, scored in (halves, halves[::-1]):
-            whiten = _whitener(fitted.covariance, shrinkage)
-            cells, _, directions = np.linalg.svd(fitted.observed @ whiten, full_matrices=False)
-            axis = whiten @ directions[0]
-            spread = np.sqrt(max(axis @ scored.covariance @ axis, 1e-12))
-            total += cells[:, 0] @ scored.observed @ axis / spread
-        return total
+            totals += [_held_out_shift(fitted, scored, shrinkage) for shrinkage in SHRINKAGES]
+    return SHRINKAGES[totals.argmax()]
 
-    return max(SHRINKAGES, key=held_out_shift)
+
+def _held_out_shift(fitted: _Shifts, scored: _Shifts, shrinkage: float) -> float:
+    whiten = fitted.whitener(shrinkage)
+    cells, _, directions = np.linalg.svd(fitted.observed @ whiten, full_matrices=False)
+    axis = whiten @ directions[0]
+    spread = np.sqrt(max(axis @ scored.covariance @ axis, 1e-12))
+    return float(cells[:, 0] @ scored.observed @ axis / spread)

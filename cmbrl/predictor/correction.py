@@ -4,6 +4,8 @@ The first expert is p(y | shift axes, u). The second is trained with the first h
 and so learns only what the shifting directions do not explain.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
@@ -13,7 +15,8 @@ from cmbrl.nn.crossfit import Curve, Folds, Schedule, crossfit, out_of_fold
 from cmbrl.nn.likelihoods import Categorical, Gaussian, likelihood_for
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.network import Fit, base_rate, inputs_of, new_network, schedule_for
+from cmbrl.predictor.augmentation import augmented
+from cmbrl.predictor.network import Fit, base_rate, new_network, schedule_for
 from cmbrl.runtime import torch_stream
 
 OFFSET_HIDDEN = 32
@@ -28,7 +31,9 @@ def fit_corrected(
 
 
 def fit_beside(rows: Rows, offset: Tensor, folds: Folds, params: PredictorParams, seed: int) -> Fit:
-    """The second expert, given the first one's output for each row."""
+    """The second expert, given the first one's output for each row. A blend of rows has no such
+    output, and the second expert would learn the shortcut to make up for that."""
+    params = replace(params, blend=0)
     train = _train_regressor if rows.classes is None else _train_classifier
     network, curve = train(
         new_network(rows, folds, params, seed), rows, offset, folds, params, seed
@@ -59,11 +64,11 @@ def _train_classifier(
     """The experts' logits add. The offset absorbed the class frequencies, so they go back in."""
     likelihood = Categorical(offset.shape[1])
 
-    def row_loss(network: MLP, batch: Tensor, stream: torch.Generator) -> Tensor:
-        z = inputs_of(rows, batch, params, network, stream)
-        return -likelihood.log_prob(network(z) + offset[batch], rows.y[batch])
+    def loss(logits: Tensor, batch: Tensor) -> Tensor:
+        return -likelihood.log_prob(logits + offset[batch], rows.y[batch])
 
-    network, curve = crossfit(start, row_loss, folds, schedule_for("correction", params), seed)
+    schedule = schedule_for("correction", params)
+    network, curve = crossfit(start, augmented(loss, rows, params), folds, schedule, seed)
     network.biases[-1].add_(base_rate(rows))
     return network, curve
 
@@ -90,12 +95,12 @@ def _train_regressor(
     """The experts' natural parameters add. The network itself is the prediction eta / (1 + tau)."""
     mean, variance = Gaussian().moments(offset)
 
-    def row_loss(expert: _GaussianExpert, batch: Tensor, stream: torch.Generator) -> Tensor:
-        eta, tau = expert(inputs_of(rows, batch, params, expert, stream))
+    def loss(output: tuple[Tensor, Tensor], batch: Tensor) -> Tensor:
+        eta, tau = output
         precision = tau + 1 / variance[batch]
         joint_mean = (eta + mean[batch] / variance[batch]) / precision
         return 0.5 * (precision * (rows.y[batch] - joint_mean).square() - precision.log())
 
-    schedule = schedule_for("correction", params)
+    schedule, row_loss = schedule_for("correction", params), augmented(loss, rows, params)
     expert, curve = crossfit(_GaussianExpert(start), row_loss, folds, schedule, seed)
     return expert.network, curve

@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cmbrl.data.rows import Rows
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve, Folds, Schedule, crossfit, out_of_fold
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
+from cmbrl.predictor.augmentation import augmented
 from cmbrl.runtime import torch_stream
-
-LATENT_JITTER = 0.25
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,10 @@ class Fit:
     """An ensemble that maps latents to logits, or to a standardised y."""
     out_of_fold: Tensor
     curve: Curve
+
+    @property
+    def best_step(self) -> int:
+        return int(min(self.curve, key=lambda point: point["held_out_loss"])["step"])
 
 
 def average_output(network: MLP, z: Tensor) -> Tensor:
@@ -42,19 +45,6 @@ def schedule_for(label: str, params: PredictorParams) -> Schedule:
     )
 
 
-def inputs_of(
-    rows: Rows, batch: Tensor, params: PredictorParams, network: nn.Module, stream: torch.Generator
-) -> Tensor:
-    """While it trains, a network sees the latents of pixels with noise. Nearby ones decode to like
-    images, so this augments the data, and keeps the network from learning noisy labels by heart."""
-    z, jitter = rows.x[batch], params.jitter
-    if jitter == "auto":
-        jitter = 0 if rows.own_columns or rows.channels is None else LATENT_JITTER
-    if not (network.training and jitter):
-        return z
-    return z.add_(torch.randn(z.shape, generator=stream, device=z.device), alpha=jitter)
-
-
 def base_rate(rows: Rows) -> Tensor:
     """The best constant output: log class frequencies, or the mean."""
     if rows.classes is None:
@@ -69,10 +59,7 @@ def fit_plain(rows: Rows, folds: Folds, params: PredictorParams, seed: int) -> F
         network.to(rows.x.device).requires_grad_(False).biases[-1].add_(base_rate(rows))
         return Fit(network, average_output(network, rows.x), [])
 
-    def row_loss(network: MLP, batch: Tensor, stream: torch.Generator) -> Tensor:
-        z = inputs_of(rows, batch, params, network, stream)
-        return prediction_loss(network(z), rows.y[batch])
-
+    row_loss = augmented(lambda output, batch: prediction_loss(output, rows.y[batch]), rows, params)
     start = new_network(rows, folds, params, seed)
     network, curve = crossfit(start, row_loss, folds, schedule_for("predictor", params), seed)
     return Fit(network, out_of_fold(network, rows.x.__getitem__, folds), curve)

@@ -53,13 +53,25 @@ class Predictor:
 
 
 def fit_predictor(
-    rows: Rows, params: PredictorParams, seed: int, device: torch.device
+    rows: Rows,
+    params: PredictorParams,
+    seed: int,
+    device: torch.device,
+    members: list[int] | None = None,
 ) -> Predictor:
-    """`rows` holds the blanket's latents."""
-    rows = rows.to(device)
+    """It reads the latents in `members`, or all."""
+    rows, plain_params = rows.to(device), params
     folds = Folds(rows.group, params.folds, seed)
-    is_plain = params.objective in ("auto", "erm") or not rows.x.shape[1]
-    fit = (fit_plain if is_plain else fit_objective)(rows, folds, params, seed)
+    if members and rows.feature_latents:
+        # Among hundreds of faint latents, some joined the blanket by their luck on these very rows.
+        # Held-out loss would reward learning that luck, which it does not do on all latents.
+        plain_params = replace(params, max_steps=fit_plain(rows, folds, params, seed).best_step)
+    if members is not None:
+        rows = rows.with_x(rows.x[:, members])
+    if params.objective in ("auto", "erm") or not rows.x.shape[1]:
+        fit = fit_plain(rows, folds, plain_params, seed)
+    else:
+        fit = fit_objective(rows, folds, params, seed)
     before = check_invariance(fit.out_of_fold, rows)
     no_axes = rows.x.new_zeros(rows.x.shape[1], 0)
     plain = Predictor(
