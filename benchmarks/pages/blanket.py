@@ -1,9 +1,26 @@
 """The blocks of docs/selector.md."""
 
+import pandas as pd
+
 from benchmarks.blanket.graphs import MADE_UP
 from benchmarks.blanket.scaling import COLUMNS
 from benchmarks.blanket.selectors import PEERS, SELECTORS
-from benchmarks.pages.tables import Results, mean, seeds, table, target, targets, where
+from benchmarks.pages.tables import (
+    NOT_MEASURED,
+    Results,
+    mean,
+    seeds,
+    table,
+    target,
+    targets,
+    where,
+)
+
+LINEAR = ("median-split", "continuous")
+
+
+def _seconds(rows: pd.DataFrame) -> str:
+    return f"{rows['seconds'].mean():.1f}" if len(rows) else NOT_MEASURED
 
 
 def recovery(results: Results) -> str:
@@ -11,9 +28,9 @@ def recovery(results: Results) -> str:
     parts = [where(found, selector=name) for name in SELECTORS]
     rows = [
         [family, *(mean(where(part, family=family), "f1", 2, 1) for part in parts)]
-        for family in ("median-split", "continuous", *MADE_UP)
+        for family in (*LINEAR, *MADE_UP)
     ]
-    rows.append(["Seconds per table", *(f"{part['seconds'].mean():.1f}" for part in parts)])
+    rows.append(["Seconds per table", *(_seconds(part) for part in parts)])
     counts = [(part["tests"] / part["tested"]).mean() for part in parts]
     rows.append(["Tests per column", *(f"{count:.1f}" if count > 0 else "" for count in counts)])
     return table(["F1", *SELECTORS], [*rows, ["Seeds", *map(seeds, parts)]])
@@ -30,8 +47,9 @@ def null(results: Results) -> str:
 def blanket_targets(results: Results) -> str:
     own, first = results("recovery", selector="cmbrl"), results("recovery", seed=0)
     f1 = first.groupby(["selector", "family"])["f1"].mean().unstack()
-    overall = (f1[["median-split", "continuous"]].mean(axis=1) + f1[list(MADE_UP)].mean(axis=1)) / 2
-    seconds = first.groupby("selector")["seconds"].mean()
+    f1 = f1.reindex(index=list(SELECTORS), columns=[*LINEAR, *MADE_UP])
+    overall = sum(f1[list(half)].mean(axis=1, skipna=False) for half in (LINEAR, MADE_UP)) / 2
+    seconds = first.groupby("selector")["seconds"].mean().reindex(list(SELECTORS))
     by_rows = (
         results("scaling", selector="cmbrl", columns=COLUMNS).groupby("rows")["seconds"].mean()
     )

@@ -1,5 +1,7 @@
 """The blocks of docs/defaults.md."""
 
+import numpy as np
+
 from benchmarks.pages.tables import Results, mean, seeds, table, target, targets, where
 from benchmarks.paper.table3 import DINOV2
 
@@ -49,16 +51,17 @@ def planted(results: Results) -> str:
 
 def default_targets(results: Results) -> str:
     def gain(name: str, metric: str, other: str, **wanted: object) -> float:
-        scores = results(name, **wanted).groupby("method")[metric].mean()
-        return float(scores["cmbrl"] - scores[other])
+        ours, theirs = (results.average(name, metric, method=m, **wanted) for m in ("cmbrl", other))
+        return ours - theirs
 
     def worst_planted(task: str) -> float:
         cases = [
             (kind, column) for kind in (False, True) for column in ("reversed", "absent", "noise")
         ]
-        return min(
+        gains = [
             gain("planted", "score", "oracle", task=task, nonlinear=k, column=c) for k, c in cases
-        )
+        ]
+        return float(np.min(gains))
 
     own, erm = (
         results("digits", setting="packaged", method=m)["accuracy"].mean() for m in ("cmbrl", "erm")

@@ -22,16 +22,17 @@ class Results:
         rows = pd.read_csv(self.folder / f"{name}.csv", na_values=[""], keep_default_na=False)
         return where(_with_every_domain(rows) if name.startswith("table3") else rows, **wanted)
 
-    def average(self, name: str, column: str, **wanted: object) -> float:
+    def average(self, name: str, column: str, /, **wanted: object) -> float:
         """NaN if it has not been measured."""
         try:
-            return float(self(name, **wanted)[column].mean())
+            return float(self(name, **wanted).reindex(columns=[column])[column].mean())
         except FileNotFoundError:
             return float("nan")
 
     def source(self, name: str) -> str:
-        machine = json.loads((self.folder / f"{name}.json").read_bytes())["machine"]
-        return f"`python -m benchmarks {name}`, on {machine}."
+        about = json.loads((self.folder / f"{name}.json").read_bytes())
+        warning = "" if about["finished"] else " **It was interrupted, so rows are missing.**"
+        return f"`python -m benchmarks {name}`, on {about['machine']}.{warning}"
 
 
 def _with_every_domain(rows: pd.DataFrame) -> pd.DataFrame:

@@ -54,6 +54,17 @@ def test_a_seed_that_lacks_a_domain_is_not_averaged(tmp_path):
     assert Results(tmp_path).average("table3", "accuracy") == 0.5
 
 
+def test_pages_of_interrupted_benchmarks_say_what_is_missing(tmp_path):
+    for path in RESULTS.glob("*.csv"):
+        pd.read_csv(path, keep_default_na=False).head(1).to_csv(tmp_path / path.name, index=False)
+        (tmp_path / f"{path.stem}.json").write_text('{"machine": "m", "finished": false}')
+    pages = {page.name: text for page, text in filled_pages(tmp_path).items()}
+    assert re.search(r"Times as fast as hidimstat[^\n]*not measured", pages["selector.md"])
+    assert re.search(r"Heart, over logistic[^\n]*not measured", pages["defaults.md"])
+    assert "table2`, on m. **It was interrupted" in pages["results.md"]
+    assert not re.search(r"\bnan\b", "".join(pages.values()))
+
+
 def test_the_docs_show_the_recorded_results_and_their_links_lead_somewhere():
     for page, text in filled_pages(RESULTS).items():
         assert page.read_text("utf-8") == text, "run `python -m benchmarks pages`"
