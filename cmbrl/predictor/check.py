@@ -28,6 +28,8 @@ class Check:
     slopes: dict[str, float]
     skill: float
     """The nats per row that the prediction gains over the domains' base rates."""
+    loss_spread: float
+    """The standard deviation over the domains of a loss that their base rates do not move."""
 
     @property
     def excess(self) -> float:
@@ -52,9 +54,10 @@ def check_invariance(prediction: Tensor, rows: Rows) -> Check | None:
         return None
     compare = _wald if rows.classes is None else _likelihood_ratio
     statistic, slopes, skill = compare(list(domains.values()))
-    degrees = len(domains) - 1
-    p_value = float(chi2_tail(statistic, degrees))
-    return Check(statistic, degrees, p_value, dict(zip(domains, slopes, strict=True)), skill)
+    loss = _residual_variance if rows.classes is None else _class_balanced_loss
+    spread = float(np.std([loss(*domain) for domain in domains.values()]))
+    degrees, by_domain = len(domains) - 1, dict(zip(domains, slopes, strict=True))
+    return Check(statistic, degrees, float(chi2_tail(statistic, degrees)), by_domain, skill, spread)
 
 
 def correction_helps(before: Check, after: Check, level: float) -> bool:
@@ -63,10 +66,26 @@ def correction_helps(before: Check, after: Check, level: float) -> bool:
     It must cut the statistic, less its degrees of freedom, to a fifth. The statistic also falls in
     step with the predictor's skill, down to nothing for a useless one, so the cut is measured from
     what the loss of skill alone would have left.
+
+    A small statistic falls that far by luck now and then. Such a cut counts only if the domains'
+    losses also come closer, as they do when a shortcut that favoured some of them is gone.
     """
     expected = before.excess * min(after.skill / before.skill, 1) if before.skill > 0 else 0
     could_have_failed = chi2_tail(expected + after.degrees, after.degrees) < level
-    return bool(could_have_failed and after.excess <= expected / REQUIRED_CUT)
+    allowed = expected / REQUIRED_CUT
+    if not could_have_failed or after.excess > allowed:
+        return False
+    beyond_luck = special.chndtr(after.statistic, after.degrees, allowed) < level
+    return bool(beyond_luck or after.loss_spread < before.loss_spread)
+
+
+def _class_balanced_loss(logits: Array, y: Array) -> float:
+    losses = -special.log_softmax(logits, axis=1)[np.arange(len(y)), y]
+    return float(np.mean([losses[y == label].mean() for label in np.unique(y)]))
+
+
+def _residual_variance(output: Array, y: Array) -> float:
+    return float(np.var(y - output[:, 0]))
 
 
 def _likelihood_ratio(domains: list[tuple[Array, Array]]) -> tuple[float, list[float], float]:

@@ -4,7 +4,7 @@ import torch
 from scipy import special
 
 from cmbrl.predictor.axes import shift_axes
-from cmbrl.predictor.check import check_invariance
+from cmbrl.predictor.check import Check, check_invariance, correction_helps
 from tests.support import rows_of
 
 DOMAIN = np.arange(1_500) % 3
@@ -34,6 +34,39 @@ def test_unequal_slopes_are_measured_and_fail(discrete):
     check = checked(0, discrete, [0.5, 1, 2])
     assert check.p_value < 1e-6
     assert list(check.slopes.values()) == pytest.approx([0.5, 1, 2], rel=0.3)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_the_spread_of_losses_follows_difficulty_and_not_base_rates(discrete):
+    def spread(noise):
+        rng, domain = np.random.default_rng(0), np.arange(30_000) % 2
+        signal = 2.0 * (rng.random(len(domain)) < np.array([0.2, 0.7])[domain]) - 1
+        seen = signal + np.array(noise)[domain] * rng.normal(size=len(domain))
+        output = np.stack([-seen, seen], 1) if discrete else seen[:, None]
+        y = 1 * (signal > 0) if discrete else signal + 3 * domain
+        return check_invariance(torch.tensor(output), rows_of(output, y, domain)).loss_spread
+
+    assert spread([1, 1]) < 0.03
+    # Half the difference of two variances, or of two integrals of log(1 + exp(-2 * seen)).
+    assert spread([1, 2]) == pytest.approx(0.29 if discrete else 1.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("statistics", "spreads", "kept"),
+    [
+        pytest.param((24, 3), (0.04, 0.01), True, id="a small cut that evens the losses"),
+        pytest.param((24, 3), (0.04, 0.13), False, id="a small cut that spreads them"),
+        pytest.param((24, 0.1), (0.04, 0.13), False, id="the same with more luck"),
+        pytest.param((600, 3), (0.04, 0.13), True, id="a cut beyond luck"),
+        pytest.param((600, 200), (0.04, 0.01), False, id="too little of a cut"),
+    ],
+)
+def test_a_cut_that_luck_could_give_needs_the_losses_to_agree(statistics, spreads, kept):
+    before, after = (
+        Check(statistic, 2, np.exp(-statistic / 2), {}, skill, spread)
+        for statistic, skill, spread in zip(statistics, (1.7, 1.4), spreads, strict=True)
+    )
+    assert correction_helps(before, after, 0.001) is kept
 
 
 def test_one_usable_domain_is_not_compared():
