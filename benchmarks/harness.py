@@ -16,6 +16,7 @@ from cmbrl.files import write_json
 from cmbrl.flows.sweep.cell import code_digest
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
+from cmbrl.runtime import CPU, fast_bfloat16
 from cmbrl.storage import Json
 from cmbrl.tables.output import write_csv
 
@@ -77,4 +78,5 @@ def record(
 def _machine() -> str:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     cpu = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
-    return f"{os.cpu_count()} cores, {cpu}, {gpu}"
+    bfloat16 = " and bfloat16" if fast_bfloat16(CPU) else ""
+    return f"{os.cpu_count()} cores, {cpu}{bfloat16}, {gpu}"
