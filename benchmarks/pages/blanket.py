@@ -48,7 +48,8 @@ def blanket_targets(results: Results) -> str:
     own, first = results("recovery", selector="cmbrl"), results("recovery", seed=0)
     f1 = first.groupby(["selector", "family"])["f1"].mean().unstack()
     f1 = f1.reindex(index=list(SELECTORS), columns=[*LINEAR, *MADE_UP])
-    overall = sum(f1[list(half)].mean(axis=1, skipna=False) for half in (LINEAR, MADE_UP)) / 2
+    linear, made_up = (f1[list(half)].mean(axis=1, skipna=False) for half in (LINEAR, MADE_UP))
+    overall = (linear + made_up) / 2
     seconds = first.groupby("selector")["seconds"].mean().reindex(list(SELECTORS))
     by_rows = (
         results("scaling", selector="cmbrl", columns=COLUMNS).groupby("rows")["seconds"].mean()
