@@ -9,12 +9,8 @@ from cmbrl.report.figures import BLUE, GREY, png
 
 
 def table1_plot(results: Results) -> bytes:
-    scores = (
-        100
-        * results("table1")
-        .groupby("method", sort=False)[["validation_accuracy", "accuracy"]]
-        .mean()
-    )
+    means = results("table1").groupby("method")[["validation_accuracy", "accuracy"]].mean()
+    scores = 100 * means.sort_values("accuracy", ascending=False)
     figure = Figure((8, 2.9), layout="constrained")
     axes, places = figure.subplots(), range(len(scores))
     for column, width, colour, label in (
@@ -54,7 +50,7 @@ def scaling_plot(results: Results) -> bytes:
             top.semilogx(means["f1"], marker=marker, fillstyle="none", label=name)
             bottom.loglog(means["seconds"], marker=marker, fillstyle="none")
         bottom.set_xlabel(f"{axis}, at {', '.join(f'{n:,} {key}' for key, n in fixed.items())}")
-    grid[0, 0].set(ylabel="F1", ylim=(0, 1.05))
+    grid[0, 0].set(ylabel="F1", ylim=(-0.05, 1.05))
     grid[1, 0].set(ylabel="seconds")
     figure.legend(
         *grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
