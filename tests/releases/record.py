@@ -1,0 +1,137 @@
+"""Store what the installed cmbrl writes, as the fixtures of one format version.
+
+    python tests/releases/record.py tests/releases/v1
+
+It uses only the public interface, so it runs under every release. The data is synthetic.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import safetensors.torch
+import timm
+import torch
+from PIL import Image
+
+import cmbrl
+
+WORK = Path("/tmp/study")
+"""A sweep stores its data's absolute path, so that should say nothing about whoever runs this."""
+SMALL = {
+    "latent.steps": 150,
+    "latent.hidden": 8,
+    "latent.size": 4,
+    "blanket.max_steps": 100,
+    "predictor.max_steps": 150,
+    "predictor.hidden": 8,
+    "predictor.folds": 2,
+    "inference.steps": 5,
+    "device": "cpu",
+}
+OPTIONS = [f"--set={key}={value}" for key, value in SMALL.items()]
+ROLES = ["--target=ill", "--domain=site", "--drop=cost", "--categorical=ward", "--categorical=rate"]
+
+
+def patients(rows):
+    """`marker` is a shortcut. The other columns have the spellings that a reader must keep."""
+    rng = np.random.default_rng(0)
+    site, age = np.arange(rows) % 3, rng.integers(30, 80, rows)
+    pain, ward = rng.choice(["none", "mild", "severe"], rows), rng.choice(["007", "042"], rows)
+    rate, day = rng.choice(["5%", "10%"], rows), rng.integers(0, 300, rows)
+    risk = (age - 55) / 12 + (pain == "severe") + (ward == "042") - (rate == "5%") + day / 150 - 1.3
+    ill = risk + 0.6 * rng.normal(size=rows) > 0
+    marker = np.array([2.5, 1.0, 0.0])[site] * (2 * ill - 1) + rng.normal(size=rows)
+    visit = pd.Timestamp("2021-01-01") + pd.to_timedelta(day, "D")
+    columns = {
+        "site": np.array(["north", "south", "east"])[site],
+        "age": age,
+        "pain": pain,
+        "ward": ward,
+        "rate": rate,
+        "visit": visit.strftime("%d/%m/%Y"),
+        "marker": marker.round(2),
+        "cost": (100 + 10 * risk).round(1),
+        "ill": np.where(ill, "yes", "no"),
+    }
+    return pd.DataFrame(columns)
+
+
+def write_data():
+    rng = np.random.default_rng(0)
+    patients(900).to_csv("patients.csv", index=False)
+    patients(900)[:20].to_csv("new.csv", index=False)
+    y = np.arange(120) % 2
+    pixels = (rng.integers(0, 120, (120, 2, 9, 9)) + 100 * y[:, None, None, None]).astype("uint8")
+    np.savez("pixels.npz", x=pixels, y=y, domain=np.arange(120) % 3)
+    np.savez_compressed("new.npz", x=pixels[:6])
+    for number in range(40):
+        folder = Path("photos", ["day", "night"][number // 20], ["dark", "light"][number % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[number, 0]).save(folder / f"{number}.png")
+    Path("new-photos").mkdir()
+    for number in range(4):
+        Image.fromarray(pixels[number, 0]).save(f"new-photos/{number}.png")
+    torch.manual_seed(0)
+    layers = {"layers": [1, 1, 1, 1], "channels": [4, 4, 4, 8], "stem_width": 4}
+    network = timm.create_model("test_resnet", num_classes=0, **layers)
+    Path("tiny").mkdir()
+    safetensors.torch.save_file(network.state_dict(), "tiny/model.safetensors")
+    config = {"architecture": "test_resnet", "model_args": layers}
+    Path("tiny/config.json").write_text(json.dumps(config))
+
+
+def call(*command, cwd=None):
+    subprocess.run(command, cwd=cwd, check=True)
+
+
+def write_models():
+    table = pd.read_csv("patients.csv", dtype={"ward": str})
+    x, arrays = table[["age", "pain", "ward", "rate", "visit"]], np.load("pixels.npz")
+    photos = sorted(Path("photos").rglob("*.png"))
+    images = {"images.backbone": "tiny", "images.side": 16}
+
+    def fit(name, kind, method, params, *data):
+        kind(method, params=SMALL | params, random_state=0).fit(*data).save(f"models/{name}")
+
+    classifier, regressor = cmbrl.CMBRLClassifier, cmbrl.CMBRLRegressor
+    fit("numbers", regressor, "cmbrl", {}, x, table["cost"], table["site"])
+    fit("paper", classifier, "cmbrl-paper", {}, x, table["ill"], table["site"])
+    fit("pixels", classifier, "cmbrl", {}, *(arrays[name] for name in ("x", "y", "domain")))
+    labels, domains = ([path.parts[part] for path in photos] for part in (2, 1))
+    fit("backbone", classifier, "erm", images, photos, labels, domains)
+
+
+def main(out):
+    WORK.mkdir()
+    os.chdir(WORK)
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    os.environ["CMBRL_CACHE"] = str(WORK / "cache")
+    write_data()
+    write_models()
+    call("cmbrl", "run", "patients.csv", *ROLES, *OPTIONS, "--out=run")
+    shutil.copytree(next(Path(".cmbrl").rglob("MLmodel")).parent, "mlflow-model")
+    inputs = {"run": "new.csv", "models/pixels": "new.npz", "models/backbone": "new-photos"}
+    for model in ["run", *map(str, Path("models").iterdir())]:
+        out_file = f"--out=predictions/{Path(model).name}.csv"
+        call("cmbrl", "predict", model, inputs.get(model, "new.csv"), out_file)
+    cells = ["--methods=erm", "--seeds=1", "--test-domain=east", "--grid=predictor.hidden=4,8"]
+    call("cmbrl", "sweep", "patients.csv", *ROLES, *OPTIONS, *cells, "--out=sweep")
+    call("cmbrl", "init", "project", "patients.csv", *ROLES, *OPTIONS, "--test-domain=east")
+    call("dvc", "repro", cwd="project")
+    call("cmbrl", "init", "defaults")
+    shutil.copy("defaults/params.yaml", ".")
+
+    unneeded = [".git", ".cmbrl", "cache", "tmp", "defaults", "photos", "tiny", "pixels.npz"]
+    ignore = shutil.ignore_patterns(*unneeded, "work", "__pycache__", ".gitignore", ".lock", "code")
+    shutil.copytree(WORK, out, ignore=ignore)
+    shutil.rmtree(WORK)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve())
