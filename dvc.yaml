@@ -2,16 +2,16 @@ stages:
   prepare:
     cmd: cmbrl stage prepare
     deps:
-      - flows/stages/prepare.py
-      - cmbrl/coding
-      - cmbrl/data
-      - cmbrl/data/rows.py
+      - cmbrl/steps/prepare.py
       - cmbrl/datasets
-      - cmbrl/images
+      - cmbrl/groups.py
+      - cmbrl/inputs
+      - cmbrl/nn
       - cmbrl/params
+      - cmbrl/rows.py
       - cmbrl/runtime.py
+      - cmbrl/steps/job.py
       - cmbrl/storage.py
-      - cmbrl/tables
     params:
       - seed
       - device
@@ -23,14 +23,15 @@ stages:
     cmd: cmbrl stage train_vae
     deps:
       - outputs/stages/prepare
-      - flows/stages/train_vae.py
-      - cmbrl/data/rows.py
+      - cmbrl/steps/train_vae.py
+      - cmbrl/groups.py
       - cmbrl/latent
       - cmbrl/nn
       - cmbrl/params
+      - cmbrl/rows.py
       - cmbrl/runtime.py
+      - cmbrl/steps/job.py
       - cmbrl/storage.py
-      - cmbrl/training.py
     params:
       - method
       - seed
@@ -43,7 +44,7 @@ stages:
     deps:
       - outputs/stages/prepare
       - outputs/stages/train_vae
-      - flows/stages/mi_tests.py
+      - cmbrl/steps/mi_tests.py
       - cmbrl/blanket/entropy.py
       - cmbrl/blanket/evidence.py
       - cmbrl/blanket/heldout.py
@@ -51,12 +52,13 @@ stages:
       - cmbrl/blanket/regression.py
       - cmbrl/blanket/screening.py
       - cmbrl/blanket/search.py
-      - cmbrl/data/rows.py
+      - cmbrl/groups.py
       - cmbrl/nn
       - cmbrl/params
+      - cmbrl/rows.py
       - cmbrl/runtime.py
+      - cmbrl/steps/job.py
       - cmbrl/storage.py
-      - cmbrl/training.py
     params:
       - method
       - seed
@@ -73,14 +75,15 @@ stages:
       - outputs/stages/prepare
       - outputs/stages/train_vae
       - outputs/stages/mi_tests
-      - flows/stages/verify.py
+      - cmbrl/steps/verify.py
       - cmbrl/blanket
-      - cmbrl/data/rows.py
+      - cmbrl/groups.py
       - cmbrl/nn
       - cmbrl/params
+      - cmbrl/rows.py
       - cmbrl/runtime.py
+      - cmbrl/steps/job.py
       - cmbrl/storage.py
-      - cmbrl/training.py
     params:
       - seed
       - device
@@ -95,16 +98,18 @@ stages:
     deps:
       - outputs/stages/prepare
       - outputs/stages/train_vae
+      - outputs/stages/mi_tests
       - outputs/stages/verify
-      - flows/stages/train_predictor.py
-      - cmbrl/baselines
-      - cmbrl/data/rows.py
+      - cmbrl/steps/train_predictor.py
+      - cmbrl/groups.py
+      - cmbrl/learners
       - cmbrl/nn
       - cmbrl/params
-      - cmbrl/predictor
+      - cmbrl/rows.py
       - cmbrl/runtime.py
+      - cmbrl/shortcuts
+      - cmbrl/steps/job.py
       - cmbrl/storage.py
-      - cmbrl/training.py
     params:
       - method
       - seed
@@ -120,15 +125,17 @@ stages:
       - outputs/stages/mi_tests
       - outputs/stages/verify
       - outputs/stages/train_predictor
-      - flows/stages/evaluate.py
-      - cmbrl/data/rows.py
-      - cmbrl/evaluation.py
+      - cmbrl/steps/evaluate.py
+      - cmbrl/evaluation
+      - cmbrl/groups.py
       - cmbrl/latent
-      - cmbrl/metrics.py
       - cmbrl/model.py
+      - cmbrl/nn
       - cmbrl/params
       - cmbrl/report
+      - cmbrl/rows.py
       - cmbrl/runtime.py
+      - cmbrl/steps/job.py
       - cmbrl/storage.py
     params:
       - params.yaml:
@@ -136,7 +143,9 @@ stages:
       - outputs/model
       - outputs/report.html
       - outputs/tests.csv
-      - outputs/plots
+      - outputs/plots/vae.csv
+      - outputs/plots/information.csv
+      - outputs/plots/predictor.csv
     metrics:
       - outputs/metrics.json
 plots:

@@ -13,6 +13,9 @@ data:
   group: null                     # a table's column whose rows stay together, such as a patient
   drop: []                        # a table's columns to leave out
   categorical: []                 # a table's columns whose numbers are mere codes
+  text: []                        # a table's columns of free text
+  text_backbone: sentence-transformers/all-MiniLM-L6-v2  # a sentence encoder, or none for words alone
+  keep: []                        # columns that stay in the model, whatever the tests say
   image_column: null              # a table's column of image paths
   test_domain: null               # the unseen domain; null: a benchmark's own, or none
   task: auto                      # auto reads the labels
@@ -21,7 +24,7 @@ data:
 
 # How image files become features
 images:
-  backbone: facebook/dinov2-small  # DINOv2, a timm model, a .safetensors file, or none for pixels
+  backbone: facebook/dinov2-small  # a timm or transformers model, or none for pixels
   side: auto                      # pixels; auto is the backbone's own, or up to 32
   finetune_steps: 0               # 0 keeps the backbone frozen; DomainBed takes 5000
   finetune_batch_size: 32         # images per domain and step
@@ -54,7 +57,9 @@ blanket:
 
 # Phase III: the predictor
 predictor:
-  objective: auto                 # erm, or a baseline's; see docs/baselines.md
+  learner: auto                   # network, boosting, linear, or package.module:Name
+  options: {}                     # the learner's own settings, such as {max_depth: 4}
+  objective: auto                 # the network's loss: erm, or a baseline's; see docs/baselines.md
   weight: auto                    # that baseline's main hyperparameter
   warm_up: auto                   # irm and vrex: steps before the full penalty
   correction: auto                # correct a predictor that fails the invariance check

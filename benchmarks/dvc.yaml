@@ -11,6 +11,8 @@ stages:
       - ablation
       - digits
       - tables
+      - learners
+      - text
       - planted
       - recovery
       - "null"

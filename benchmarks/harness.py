@@ -14,11 +14,11 @@ import torch
 from cmbrl.errors import InputError
 from cmbrl.files import write_json
 from cmbrl.flows.sweep.cell import code_digest
+from cmbrl.inputs.tables.output import write_csv
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.runtime import CPU, fast_bfloat16
 from cmbrl.storage import Json
-from cmbrl.tables.output import write_csv
 
 RESULTS = Path(__file__).parent / "results"
 

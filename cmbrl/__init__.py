@@ -10,18 +10,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cmbrl.errors import InputError, TrainingError
     from cmbrl.estimator import CMBRLClassifier, CMBRLRegressor, load
+    from cmbrl.invariance import check_invariance
+    from cmbrl.learners.objectives.objective import Objective
     from cmbrl.selector import MarkovBlanketSelector
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "CMBRLClassifier",
     "CMBRLRegressor",
     "InputError",
     "MarkovBlanketSelector",
+    "Objective",
     "TrainingError",
+    "check_invariance",
     "load",
 ]
-_MODULES = {"InputError": "errors", "TrainingError": "errors", "MarkovBlanketSelector": "selector"}
+_MODULES = {
+    "InputError": "errors",
+    "MarkovBlanketSelector": "selector",
+    "Objective": "learners.objectives.objective",
+    "TrainingError": "errors",
+    "check_invariance": "invariance",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,11 +7,32 @@ NAMES_LISTED = 30
 
 
 class InputError(ValueError):
-    """Data, a parameter or a file cannot be used as given."""
+    """Raised when data, a parameter or a file cannot be used. The message names the cause.
+
+    Examples
+    --------
+    >>> from cmbrl import CMBRLClassifier
+    >>> try:
+    ...     CMBRLClassifier(params={"blanket.level": 2}).fit([[0], [1]], [0, 1])
+    ... except InputError as error:
+    ...     print(error)
+    blanket.level must be a number (above 0 and below 1), not 2.
+    """
 
 
 class TrainingError(RuntimeError):
-    """Training diverged."""
+    """Raised when a loss becomes NaN or infinite. The message names the parameter to change.
+
+    Examples
+    --------
+    >>> from cmbrl import CMBRLRegressor
+    >>> model = CMBRLRegressor("erm", params={"predictor.learning_rate": 1e20})
+    >>> try:
+    ...     model.fit([[0], [1], [2], [3]] * 5, [0, 1, 2, 3] * 5)
+    ... except TrainingError as error:
+    ...     "learning_rate" in str(error)
+    True
+    """
 
 
 def listing(names: Iterable[object]) -> str:

@@ -2,128 +2,202 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, TransformerMixin
+from sklearn.base import ClassifierMixin, RegressorMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
+from torch import Tensor, nn
 
-from cmbrl.coding.arrays import ArrayReader
-from cmbrl.coding.tables import TableReader
-from cmbrl.data.arguments import as_dataset, as_inputs, record_features
-from cmbrl.data.dataset import Array, ImageFiles
-from cmbrl.data.prepare import ONE_DOMAIN_WARNING, prepare
+from cmbrl.configurable import Configurable
 from cmbrl.errors import InputError
-from cmbrl.metrics import invariance_summary
+from cmbrl.evaluation.summary import invariance_summary
+from cmbrl.inputs.arguments import as_dataset, record_features
+from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
+from cmbrl.learners.choice import choose_learner
 from cmbrl.model import Model
-from cmbrl.params.methods import chosen_values
+from cmbrl.params.methods import apply_method, chosen_values, with_backbone
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
-from cmbrl.prediction import model_inputs, probabilities
+from cmbrl.plugins import import_path_of
+from cmbrl.prediction import probabilities, scaled_inputs
 from cmbrl.progress import show_progress
-from cmbrl.runtime import resolve_device, seed_from
-from cmbrl.training import train
+from cmbrl.runtime import seed_from
+from cmbrl.steps.job import Job
 
+_DOCUMENTATION = """
 
-class _CMBRL(TransformerMixin, BaseEstimator):
-    """Learns latents, finds the label's Markov blanket among them, and predicts from those.
+    It learns latents, finds the label's Markov blanket among them, and predicts from those. It
+    then checks that the label follows the prediction alike in all training domains, and removes a
+    shortcut if it finds one.
 
     Parameters
     ----------
-    method : "cmbrl", "cmbrl-paper", "erm", or another of docs/baselines.md.
-    params : any other parameters of params.yaml, such as {"latent.steps": 500}.
-    device : "auto", "cpu" or "cuda".
-    random_state : a seed, a RandomState, or None for a fresh seed.
-    verbose : whether long steps show progress.
+    method : str, default="cmbrl"
+        "cmbrl", "cmbrl-paper", a baseline such as "erm", "irm", "boosting" or "linear", or
+        "package.module:Name" for a method of your own.
+    learner : str or estimator, default="auto"
+        What predicts from the latents: "network", "boosting", "linear", any scikit-learn
+        estimator, or a subclass of `Objective`. "auto" is the method's own, usually the network.
+    backbone : str or torch.nn.Module, optional
+        The pretrained network that reads images or text: a name on the Hugging Face hub, a
+        folder, a module, or "none". The defaults are DINOv2-small and all-MiniLM-L6-v2.
+    params : dict, optional
+        Any other keys of params.yaml, such as {"data.text": ["notes"], "data.keep": ["age"]}.
+    device : {"auto", "cpu", "cuda"}, default="auto"
+        "auto" takes a GPU if there is one.
+    random_state : int or RandomState, optional
+        The same seed gives the same model. None draws a fresh one.
+    verbose : bool, default=False
+        Whether long steps show their progress.
 
     Attributes
     ----------
-    blanket_ : the indices of the blanket's latents.
-    latent_names_ : a name for every latent; the columns' names if they serve as latents.
-    tests_ : a data frame with every test of the search.
-    invariance_ : the check's `status` and `p_value`.
-    validation_ : scores on held-out rows of the training domains.
-    """
+    blanket_ : ndarray of int
+        The indices of the blanket's latents.
+    latent_names_ : list of str
+        A name for every latent. A table's columns serve as latents, and keep their names.
+    tests_ : pandas.DataFrame
+        Every test of the search for the blanket.
+    invariance_ : dict
+        The check's `status` and `p_value`, and the columns that were `left_out` as shortcuts.
+    validation_ : dict
+        Scores on held-out rows of the training domains.
+    n_features_in_, feature_names_in_, classes_
+        As in scikit-learn.
 
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X, site = np.random.default_rng(0).normal(size=(300, 3)), np.arange(300) % 3
+"""
+
+
+class _CMBRL(TransformerMixin, Configurable):
     _task: ClassVar[str]
 
     def __init__(
         self,
         method: str = "cmbrl",
         *,
+        learner: Any = "auto",
+        backbone: str | os.PathLike[str] | nn.Module | None = None,
         params: Mapping[str, Any] | None = None,
         device: str = "auto",
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
         self.method = method
+        self.learner = learner
+        self.backbone = backbone
         self.params = params
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any, domains: Any = None, groups: Any = None) -> Self:
-        """`X` is an array, a tensor, a data frame or a list of image paths. `domains` names each
-        row's domain. Rows that share a value of `groups` are never split between folds."""
-        own = {"method": self.method, "device": self.device, "data.task": self._task}
-        own |= {"seed": str(seed_from(self.random_state))}
-        params = override(override(Params(), own), self.params or {})
-        if params.data.task != self._task:
-            raise InputError(f"data.task cannot be changed on a {type(self).__name__}.")
-        resolve_device(params.device)
-        dataset = as_dataset(X, y, domains, groups)
+        """Learn from rows of a few domains.
+
+        Parameters
+        ----------
+        X : data frame, array, tensor, sparse matrix, or list of str
+            A row for each example. A frame may be of pandas, polars or pyarrow. A list holds image
+            paths or, if data.text gives it a name, texts.
+        y : array-like of shape (n_rows,)
+            The labels.
+        domains : array-like of shape (n_rows,), optional
+            The domain of each row, such as its hospital. Finding a shortcut takes two or more.
+        groups : array-like of shape (n_rows,), optional
+            The subject of each row, such as its patient. A subject's rows stay in one fold, and
+            count once in the tests.
+
+        Returns
+        -------
+        self
+
+        Warns
+        -----
+        UserWarning
+            For each thing to know about the data, such as a column that was left out.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"age": [30, 45, 60, 75] * 20, "site": ["a"] * 40 + ["b"] * 40})
+        >>> model = CMBRLClassifier("linear").fit(table[["age"]], table["age"] > 50, table["site"])
+        >>> model.validation_["accuracy"]
+        1.0
+        """
+        params, learner = (
+            self._parameters(),
+            None if isinstance(self.learner, str) else self.learner,
+        )
+        choose_learner(params.predictor, self._task, learner)  # A bad one is refused at once.
+        dataset = as_dataset(X, y, domains, groups, params.data)
         float_classes = self._task == "classification" and dataset.y.dtype.kind == "f"
         if float_classes and type_of_target(dataset.y, input_name="y") == "continuous":
             raise InputError("Unknown label type: continuous. Use CMBRLRegressor.")
+        backbone = self.backbone if isinstance(self.backbone, nn.Module) else None
+        job = Job(params, lambda: dataset, learner, backbone)
         with show_progress(self.verbose):
-            prepared = prepare(dataset, params)
-            for note in prepared.summary.notes:
+            for note in job.run("prepare").summary.notes:
                 if domains is not None or note != ONE_DOMAIN_WARNING:
                     warnings.warn(note, stacklevel=2)
-            return self._adopt(train(prepared, params))
+            model = job.run_all().evaluation.model
+        for note in model.predictor.notes:
+            warnings.warn(note, stacklevel=2)
+        return self._adopt(model)
+
+    def _parameters(self) -> Params:
+        """Gather the constructor's arguments, with the method's presets applied."""
+        learner = self.learner if isinstance(self.learner, str) else import_path_of(self.learner)
+        own = {"method": self.method, "predictor.learner": learner, "device": self.device}
+        own |= {"data.task": self._task, "seed": str(seed_from(self.random_state))}
+        params = override(override(Params(), own), self.params or {})
+        if params.data.task != self._task:
+            raise InputError(f"data.task cannot be changed on a {type(self).__name__}.")
+        if learner != "auto":
+            params = override(params, {"predictor.learner": learner})
+        if isinstance(self.backbone, nn.Module):
+            params = with_backbone(params, import_path_of(self.backbone))
+        elif isinstance(self.backbone, str | os.PathLike):
+            params = with_backbone(params, os.fspath(self.backbone))
+        elif self.backbone is not None:
+            raise InputError(
+                f"backbone must be a name or a torch.nn.Module, not {self.backbone!r}."
+            )
+        return apply_method(params)
 
     def _adopt(self, model: Model) -> Self:
-        self._model = model
-        self.blanket_ = np.array(model.blanket.members, dtype=int)
+        self._model, reader = model, model.preprocessing.reader
+        self.blanket_ = np.array(model.blanket.selected, dtype=int)
         self.latent_names_ = model.latent_names()
         self.invariance_ = invariance_summary(model)
         self.validation_ = model.validation
-        if model.coding.target.labels is not None:
-            self.classes_ = model.coding.target.label_array()
-        reader = model.coding.reader
-        if isinstance(reader, TableReader):
-            record_features(self, len(reader.given), reader.given)
-        else:
-            record_features(
-                self, reader.shape[0] if isinstance(reader, ArrayReader) else None, None
-            )
+        if model.preprocessing.target.labels is not None:
+            self.classes_ = model.preprocessing.target.label_array()
+        record_features(self, reader.width, reader.given_names)
         return self
 
     @property
     def tests_(self) -> pd.DataFrame:
+        """Every test of the search for the blanket, with its estimate, p-value and decision."""
         return self._model.blanket.tests_table(self.latent_names_)
 
     def _scaled(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        reader = self._model.coding.reader
-        x = model_inputs(reader, as_inputs(X))
-        flat = isinstance(reader, ArrayReader) and len(reader.shape) == 1
-        if flat and isinstance(x, np.ndarray) and x.ndim == 2 and x.shape[1] != self.n_features_in_:
-            raise InputError(
-                f"X has {x.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input."
-            )
+        reader = self._model.preprocessing.reader
+        x = reader.accept(X)
         with show_progress(self.verbose):
-            scaled, problems = self._model.coding.inputs(x, self.device)
-        if problems and isinstance(x, ImageFiles):
-            row = min(problems)
-            raise InputError(f"Cannot read {x.paths[row][:200]}: {problems[row]}.")
+            scaled, reading = scaled_inputs(self._model, x, self.device)
+        for row, reason in sorted(reading.problems.items()):
+            raise InputError(f"Cannot read {(reader.pictures(x) or [])[row][:200]}: {reason}.")
         return scaled
 
     def _outputs(self, X: Any) -> Tensor:
@@ -131,49 +205,180 @@ class _CMBRL(TransformerMixin, BaseEstimator):
         return self._model.outputs(scaled, self.device)
 
     def predict(self, X: Any) -> Array:
+        """Predict the most likely class, or the number.
+
+        Parameters
+        ----------
+        X : as in `fit`
+            A frame's columns are matched by name, and it needs only those that the model uses.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+
+        Examples
+        --------
+        >>> model = CMBRLClassifier("linear").fit([[0], [9]] * 10, ["a", "b"] * 10)
+        >>> model.predict([[2], [7]]).tolist()
+        ['a', 'b']
+        """
         output = self._outputs(X)
-        return self._model.coding.target.decode(output)
+        return self._model.preprocessing.target.decode(output)
 
     def transform(self, X: Any) -> Array:
-        """The blanket's latents. They may still carry a shortcut that `predict` ignores."""
+        """Compute the latents that the model predicts from.
+
+        A column that was removed as a shortcut is not among them. A VAE's latents may still carry
+        a shortcut that `predict` ignores.
+
+        Parameters
+        ----------
+        X : as in `predict`
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_latents)
+            A column for each of `get_feature_names_out()`.
+
+        Examples
+        --------
+        >>> model = CMBRLClassifier("linear").fit([[0, 1], [1, 0]] * 10, [0, 1] * 10)
+        >>> model.transform([[0, 1]]).round().tolist()
+        [[-1.0, 1.0]]
+        """
         scaled = self._scaled(X)
-        return self._model.latents(scaled, self.device).double().numpy()
+        latents = self._model.latents(scaled, self.device).double().numpy()
+        return np.delete(latents, self._model.predictor.left_out, axis=1)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Name the latents that the model predicts from.
+
+        Parameters
+        ----------
+        input_features : array-like of str, optional
+            Not used. It is here for scikit-learn's interface.
+
+        Returns
+        -------
+        ndarray of str
+            The blanket, less any column that was removed as a shortcut.
+
+        Examples
+        --------
+        >>> model = CMBRLClassifier("linear").fit([[0, 1], [1, 0]] * 10, [0, 1] * 10)
+        >>> model.get_feature_names_out().tolist()
+        ['x0', 'x1']
+        """
         check_is_fitted(self)
-        return np.array(self.latent_names_, dtype=object)[self.blanket_]
+        return np.array(self.latent_names_, dtype=object)[self._model.used]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write JSON and safetensors files, which `cmbrl.load` and `cmbrl predict` read."""
+        """Write the model to a folder, for `cmbrl.load` and `cmbrl predict`. Nothing is pickled.
+
+        Parameters
+        ----------
+        folder : str or path
+            It must be new, empty, or hold an earlier model, which is replaced.
+
+        Examples
+        --------
+        >>> import os, tempfile
+        >>> model = CMBRLClassifier("linear").fit([[0], [1]] * 10, [0, 1] * 10)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save(folder)
+        ...     "model.json" in os.listdir(folder)
+        True
+        """
         check_is_fitted(self)
         self._model.save(Path(folder))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
         tags.input_tags.three_d_array = True
         return tags
 
 
 class CMBRLClassifier(ClassifierMixin, _CMBRL):
-    __doc__ = _CMBRL.__doc__
+    __doc__ = f"""A classifier for a domain that it has not seen.{_DOCUMENTATION}\
+    >>> model = CMBRLClassifier(learner="linear", random_state=0)
+    >>> model.fit(X, X[:, 0] > 0, domains=site).predict([[2, 0, 0], [-2, 0, 0]]).tolist()
+    [True, False]
+    """
     _task = "classification"
 
     def predict_proba(self, X: Any) -> Array:
-        """A column for each of `classes_`."""
+        """Predict class probabilities.
+
+        Parameters
+        ----------
+        X : as in `predict`
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_classes)
+            A column for each of `classes_`.
+
+        Examples
+        --------
+        >>> model = CMBRLClassifier("linear").fit([[0], [1]] * 10, ["no", "yes"] * 10)
+        >>> model.predict_proba([[1]]).round(1).tolist()
+        [[0.0, 1.0]]
+        """
         return probabilities(self._outputs(X))
 
 
 class CMBRLRegressor(RegressorMixin, _CMBRL):
-    __doc__ = _CMBRL.__doc__
+    __doc__ = f"""A regressor for a domain that it has not seen.{_DOCUMENTATION}\
+    >>> model = CMBRLRegressor(learner="linear", random_state=0)
+    >>> model.fit(X, 10 + 3 * X[:, 0], domains=site).predict([[1, 0, 0]]).round().tolist()
+    [13.0]
+    """
     _task = "regression"
 
 
-def load(folder: str | os.PathLike[str], device: str = "auto") -> CMBRLClassifier | CMBRLRegressor:
-    """The estimator that `save`, `cmbrl run` or `dvc repro` wrote to that folder."""
-    model = Model.load(Path(folder))
-    kind = CMBRLRegressor if model.coding.target.labels is None else CMBRLClassifier
-    stored = model.params
-    estimator = kind(stored.method, params=chosen_values(stored) or None, device=device)
+def load(
+    folder: str | os.PathLike[str], device: str = "auto", *, trust: Iterable[str] = ()
+) -> CMBRLClassifier | CMBRLRegressor:
+    """Load a model that `save`, `cmbrl run`, `dvc repro` or a sweep wrote.
+
+    Parameters
+    ----------
+    folder : str or path
+        The model's folder, or that of the run.
+    device : {"auto", "cpu", "cuda"}, default="auto"
+        Where to predict.
+    trust : list of str, optional
+        Types that a model with your own learner or backbone may hold, such as
+        "sklearn.tree._tree.Tree". Loading imports them, so trust only what you know. The error
+        lists those that are needed. The built-in learners need none.
+
+    Returns
+    -------
+    CMBRLClassifier or CMBRLRegressor
+        The fitted estimator.
+
+    Raises
+    ------
+    InputError
+        If a file is missing or damaged, or a type is not trusted.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     CMBRLClassifier("linear").fit([[0], [1]] * 10, ["no", "yes"] * 10).save(folder)
+    ...     load(folder).predict([[1]]).tolist()
+    ['yes']
+    """
+    model = Model.load(Path(folder), {trust} if isinstance(trust, str) else set(trust))
+    kind = CMBRLRegressor if model.preprocessing.target.labels is None else CMBRLClassifier
+    stored, chosen = model.params, chosen_values(model.params)
+    if stored.data.source != Params().data.source:
+        chosen.pop("data.drop", None)  # A file's dropped columns never reached the model.
+    learner = chosen.pop("predictor.learner", "auto")
+    learner = getattr(model.predictor.ensemble, "template", learner)
+    estimator = kind(stored.method, learner=learner, params=chosen or None, device=device)
     estimator.random_state = stored.seed
     return estimator._adopt(model)

@@ -4,7 +4,9 @@ from cmbrl.errors import InputError
 
 COLUMNS = 50_000
 """Of an array, or of a table once its categories and dates have become numbers."""
+SPARSE_COLUMNS = 2**24
 TESTED_LATENTS = 2_048
+CELL_CHARACTERS = 2**26
 CATEGORIES = 10_000
 CLASSES = 1_000
 DOMAINS = 1_000

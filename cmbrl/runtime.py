@@ -1,7 +1,9 @@
-"""Devices and random streams. Nothing in the library touches a global seed."""
+"""Devices and random generators. Nothing in the library touches a global seed."""
 
 import hashlib
 import math
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -23,17 +25,45 @@ def resolve_device(name: str) -> torch.device:
         raise unknown_name("device", name, DEVICES)
     if name == "cpu":
         return CPU
-    if torch.cuda.is_available():
+    present = torch.cuda.is_available()
+    problem = _missing_kernels() if present else "PyTorch finds no CUDA device"
+    if problem is None:
         return torch.device("cuda")
     if name == "cuda":
-        raise InputError("device is 'cuda', but PyTorch finds no CUDA device. Use 'auto' or 'cpu'.")
+        raise InputError(f"device is 'cuda', but {problem}. Use 'auto' or 'cpu'.")
+    if present:
+        warnings.warn(f"Using the CPU, because {problem}.", stacklevel=1)
     return CPU
+
+
+def _missing_kernels() -> str | None:
+    """Say why the installed PyTorch cannot run on the GPU, if it cannot.
+
+    A binary (sm_80) runs on its own major version from its minor one up. PTX (compute_80) runs on
+    anything newer. A target with a letter (sm_90a) runs on that very version.
+    """
+    built = re.findall(r"(sm|compute)_(\d+)(a?)", " ".join(torch.cuda.get_arch_list()))
+    major, minor = torch.cuda.get_device_capability()
+    own = 10 * major + minor
+    for kind, digits, exact in built:
+        target = int(digits)
+        reaches = target <= own and (kind == "compute" or target // 10 == major)
+        if target == own or (reaches and not exact):
+            return None
+    if not built:  # A build for AMD's GPUs names its targets otherwise.
+        return None
+    return (
+        f"PyTorch {torch.__version__} has no kernels for this GPU (sm_{own}), only for "
+        f"{', '.join(torch.cuda.get_arch_list())}"
+    )
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """A sum's rounding depends on how many threads share it, and training magnifies that. On one
-    thread a seed gives one result on any number of cores, and networks this small lose little."""
+    """Compute on one thread, so that a seed gives one result on any number of cores.
+
+    A sum's rounding depends on how many threads share it, and training magnifies that.
+    """
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -48,8 +78,10 @@ _pools = cache(ThreadpoolController)
 
 @contextmanager
 def no_denormals() -> Iterator[None]:
-    """Adam's moments of an idle unit decay into denormal numbers, on which a CPU is very slow.
-    The setting is this thread's alone."""
+    """Round denormal numbers to zero, in this thread.
+
+    Adam's moments of an idle unit decay into them, and a CPU is very slow on them.
+    """
     before = math.ulp(0) * 2 == 0
     torch.set_flush_denormal(True)
     try:
@@ -63,17 +95,19 @@ def fast_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 in hardware."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    # Older versions of PyTorch have no public way to ask, and stay in float32.
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return device.type == "cpu" and bool(capabilities.get("avx512_bf16"))
 
 
 def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
-    """For the small networks. On a CPU they stay in float32, whatever its instructions."""
+    """Run the small networks in bfloat16 on a GPU that has it. On a CPU they stay in float32."""
     on = device.type == "cuda" and fast_bfloat16(device)
     return torch.autocast("cuda", torch.bfloat16) if on else nullcontext()
 
 
 def seed_from(random_state: Any) -> int:
-    """The seed that scikit-learn's `random_state` stands for."""
+    """Turn scikit-learn's `random_state` into a seed."""
     if isinstance(random_state, np.random.RandomState):
         return int(random_state.randint(2**31))
     if random_state is None or isinstance(random_state, np.random.Generator):
@@ -82,14 +116,14 @@ def seed_from(random_state: Any) -> int:
 
 
 def derive_seed(seed: int, *purpose: object) -> int:
-    """A seed of its own for each purpose, so that no draw depends on the order of the others."""
+    """Derive a seed for one purpose, so that no draw depends on the order of the others."""
     digest = hashlib.sha256("/".join(map(str, (seed, *purpose))).encode()).digest()
     return int.from_bytes(digest[:7])
 
 
-def torch_stream(seed: int, *purpose: object, device: torch.device = CPU) -> torch.Generator:
+def torch_generator(seed: int, *purpose: object, device: torch.device = CPU) -> torch.Generator:
     return torch.Generator(device).manual_seed(derive_seed(seed, *purpose))
 
 
-def numpy_stream(seed: int, *purpose: object) -> np.random.Generator:
+def numpy_generator(seed: int, *purpose: object) -> np.random.Generator:
     return np.random.default_rng(derive_seed(seed, *purpose))

@@ -1,43 +1,57 @@
 """Phase II alone, as a scikit-learn feature selector."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from cmbrl.coding.tables import TableReader
-from cmbrl.data.arguments import as_dataset, record_features
-from cmbrl.data.dataset import Array, ImageFiles
-from cmbrl.data.prepare import prepare
+from cmbrl import limits
+from cmbrl.configurable import Configurable
 from cmbrl.errors import InputError
-from cmbrl.params.methods import apply_method
+from cmbrl.inputs.arguments import as_dataset, record_features
+from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.progress import show_progress
 from cmbrl.runtime import seed_from
-from cmbrl.training import screen, verify
+from cmbrl.steps.job import Job
 
 
-class MarkovBlanketSelector(SelectorMixin, BaseEstimator):
-    """Selects the columns given which the label is independent of all the others.
+class MarkovBlanketSelector(SelectorMixin, Configurable):
+    """Select the columns given which the label is independent of all the others.
 
     Parameters
     ----------
-    level : the false discovery rate.
-    task : "classification", "regression", or "auto" to tell from the labels.
-    params : any other parameters of params.yaml, such as {"blanket.max_rows": 50_000}.
-    device, random_state, verbose : as for `CMBRLClassifier`.
+    level : float, default=0.05
+        The false discovery rate.
+    task : {"auto", "classification", "regression"}, default="auto"
+        "auto" tells from the labels.
+    params : dict, optional
+        Any other keys of params.yaml, such as {"blanket.max_rows": 50_000}.
+    device, random_state, verbose
+        As for `CMBRLClassifier`.
 
     Attributes
     ----------
-    blanket_ : the indices of the selected columns.
-    tests_ : a data frame with every test: `latent` and its `name`, `given`, `estimate` in nats,
+    blanket_ : ndarray of int
+        The indices of the selected columns.
+    tests_ : pandas.DataFrame
+        Every test: the `latent` and its `name`, what was `given`, the `estimate` in nats, the
         `p_value` and the decision `dependent`. Each category of a column is tested by itself.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.random.default_rng(0).normal(size=(500, 4))
+    >>> selector = MarkovBlanketSelector(params={"blanket.max_steps": 100}, random_state=0)
+    >>> selector.fit_transform(X, X[:, 0] + X[:, 2] > 0).shape
+    (500, 2)
     """
 
     def __init__(
@@ -58,27 +72,56 @@ class MarkovBlanketSelector(SelectorMixin, BaseEstimator):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Find the label's Markov blanket.
+
+        Parameters
+        ----------
+        X : data frame, array or sparse matrix of shape (n_rows, n_columns)
+        y : array-like of shape (n_rows,)
+            The labels.
+        groups : array-like of shape (n_rows,), optional
+            The subject of each row, such as its patient. A subject counts once in the tests.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> X = np.random.default_rng(0).normal(size=(500, 3))
+        >>> selector = MarkovBlanketSelector(params={"blanket.max_steps": 100}, random_state=0)
+        >>> selector.fit(X, X[:, 1] > 0).blanket_.tolist()
+        [1]
+        """
         own = {
             "seed": seed_from(self.random_state),
             "device": self.device,
             "data": {"task": self.task, "validation": 0},
             "blanket": {"level": self.level, "lenient": False},
         }
-        params = apply_method(override(override(Params(), own), self.params or {}))
-        dataset = as_dataset(X, y, groups=groups)
-        if isinstance(dataset.x, ImageFiles) or dataset.x.ndim != 2:
-            raise InputError("X must have two axes: rows and columns.")
-        prepared = prepare(dataset, params)
+        params = override(override(Params(), own), self.params or {})
+        params = override(params, {"latent.encoder": "identity"})
+        dataset = as_dataset(X, y, None, groups, params.data)
+        job = Job(params, lambda: dataset)
+        needed = (
+            f"X must have rows and at most {limits.TESTED_LATENTS:,} columns, and fit in memory."
+        )
+        if len(dataset.x.shape) != 2:
+            raise InputError(needed)
         with show_progress(self.verbose):
-            blanket = verify(prepared.training, screen(prepared.training, params), params)
-
-        reader, members = prepared.coding.reader, blanket.members
-        given = None
-        if isinstance(reader, TableReader):
-            members = np.array(reader.sources)[members].tolist()
-            given = reader.given if reader.given == list(X.columns) else None
-        record_features(self, dataset.x.shape[1], given)
-        self.blanket_: Array = np.unique(np.array(members, dtype=int))
+            prepared = job.run("prepare")
+            reader = prepared.preprocessing.reader
+            if reader.sources is None:
+                raise InputError(needed)
+            for note in prepared.summary.notes:
+                if note != ONE_DOMAIN_WARNING:
+                    warnings.warn(note, stacklevel=2)
+            blanket = job.run_all("verify").product("verify")
+        # scikit-learn records a frame's names only if they are all text.
+        names = list(getattr(X, "column_names", getattr(X, "columns", [])))
+        record_features(self, reader.width, names if names == reader.given_names else None)
+        self.blanket_: Array = np.unique(np.array(reader.sources)[blanket.selected])
         self.tests_: pd.DataFrame = blanket.tests_table(reader.names)
         return self
 
@@ -90,4 +133,5 @@ class MarkovBlanketSelector(SelectorMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
         tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
         return tags

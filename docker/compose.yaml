@@ -3,7 +3,7 @@ name: cmbrl
 
 x-image: &image
   image: cmbrl:local
-  build: { context: .., dockerfile: docker/Dockerfile }
+  pull_policy: never
   init: true
   restart: unless-stopped
 
@@ -54,6 +54,8 @@ services:
 
   prefect:
     <<: *image
+    # One service builds the image for all. Parallel builds of one tag are refused.
+    build: { context: .., dockerfile: docker/Dockerfile }
     command: [prefect, server, start, --host=0.0.0.0, --port=4200]
     environment:
       <<: *quiet

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -12,8 +13,9 @@ from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows.environment import set_defaults
 from cmbrl.flows.garbage import collect_seldom
 from cmbrl.flows.options import add_data_options
-from cmbrl.flows.stages.graph import STAGES
+from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
 from cmbrl.params.schema import Method
+from cmbrl.steps.graph import STAGES
 
 DATA_HELP = "a table, a folder laid out domain/class/image, an .npz, or a benchmark such as cmnist"
 
@@ -24,7 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"cmbrl {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    methods = ", ".join(get_args(Method))
+    methods = ", ".join([*get_args(Method), "package.module:Name"])
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
@@ -42,6 +44,13 @@ def build_parser() -> argparse.ArgumentParser:
     )
     predict.add_argument("--out", type=Path, required=True, metavar="FILE", help="a CSV file")
     predict.add_argument("--device", default="auto", metavar="NAME", help="auto, cpu or cuda")
+    predict.add_argument(
+        "--trust",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a type that your own learner or backbone may hold; may be repeated",
+    )
 
     sweep = command("sweep", "Leave each domain out in turn, for several methods and seeds.")
     sweep.add_argument("data", metavar="DATA", help=DATA_HELP)
@@ -56,8 +65,20 @@ def build_parser() -> argparse.ArgumentParser:
         "--grid",
         action="append",
         default=[],
-        metavar="KEY=A,B",
-        help="values to try, chosen among on validation rows; may be repeated",
+        metavar="[METHOD:]KEY=A,B",
+        help="values to try, for one method or for all; may be repeated",
+    )
+    sweep.add_argument(
+        "--select",
+        metavar="METRIC",
+        help="chooses among the grid, and fills the table; default accuracy or r2; "
+        f"of {', '.join(METRICS)}",
+    )
+    sweep.add_argument(
+        "--select-on",
+        default="validation",
+        metavar="|".join(SELECTIONS),
+        help="choose on validation rows, the default, or by leaving training domains out",
     )
     where = sweep.add_mutually_exclusive_group()
     where.add_argument("--workers", type=int, default=1, metavar="N", help="local processes")
@@ -82,15 +103,20 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    """The status is 2 for bad input, and 1 if training diverged or a sweep's cell failed."""
+    """Return 2 for bad input or a full disk, and 1 if training diverged or a cell failed."""
     args = build_parser().parse_args(argv)
     set_defaults()
     collect_seldom()
     from cmbrl.progress import show_progress
 
     try:
-        with show_progress():
+        with show_progress(), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
             return import_module(f"cmbrl.flows.commands.{args.command}").main(args) or 0
     except (InputError, TrainingError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from cmbrl.errors import InputError
+from cmbrl.params.methods import with_backbone
 from cmbrl.params.parse import SPECS, override
 from cmbrl.params.schema import Params
 
@@ -13,19 +14,23 @@ OPTIONS = {
     "--domain": ("data.domain", "COL"),
     "--drop": ("data.drop", "COL"),
     "--categorical": ("data.categorical", "COL"),
+    "--text": ("data.text", "COL"),
+    "--keep": ("data.keep", "COL"),
     "--group": ("data.group", "COL"),
     "--image-column": ("data.image_column", "COL"),
     "--task": ("data.task", "classification|regression"),
     "--backbone": ("images.backbone", "NAME"),
+    "--learner": ("predictor.learner", "NAME"),
     "--device": ("device", "auto|cpu|cuda"),
     "--seed": ("seed", "N"),
 }
-REPEATED = ("--drop", "--categorical")
+REPEATED = ("--drop", "--categorical", "--text", "--keep")
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     for flag, (key, metavar) in OPTIONS.items():
         text = SPECS[key].field.metadata["help"] + "; may be repeated" * (flag in REPEATED)
+        text += "; with --text, a sentence encoder" * (flag == "--backbone")
         action = "append" if flag in REPEATED else "store"
         parser.add_argument(flag, dest=key, metavar=metavar, action=action, help=text)
     parser.add_argument("--params", type=Path, metavar="FILE", help="a params.yaml to start from")
@@ -50,7 +55,10 @@ def params_from(args: argparse.Namespace) -> Params:
 
     given = {"data.source": args.data, "method": getattr(args, "method", None)}
     given |= {key: getattr(args, key) for key, _ in OPTIONS.values()}
+    backbone = given.pop("images.backbone")
     params = read_params(args.params) if args.params else Params()
     params = override(params, {key: value for key, value in given.items() if value is not None})
-    assigned = map(assignment, args.set)
-    return override(params, {key: None if value == "null" else value for key, value in assigned})
+    assigned = {key: None if text == "null" else text for key, text in map(assignment, args.set)}
+    if backbone is not None:  # It serves the text columns if there are any, which --set may name.
+        params = with_backbone(override(params, assigned), backbone)
+    return override(params, assigned)

@@ -1,67 +1,74 @@
-"""End a reproduction: log it as one MLflow run with a child per phase, and say how it went."""
+"""Log a finished training to MLflow, with a child run for each phase, and say how it went."""
 
-import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from cmbrl.blanket.screening import Screening
-from cmbrl.flows.stages.graph import STAGES
-from cmbrl.flows.stages.job import Job
+from cmbrl.blanket.verification import Blanket
 from cmbrl.flows.tracking import Tracker, tolerating_outage
 from cmbrl.flows.watching import run_name
-from cmbrl.model import Model
 from cmbrl.nn.crossfit import Curve
+from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import flatten
+from cmbrl.params.schema import Params
 from cmbrl.report.figures import curves_figure, information_figure
 from cmbrl.report.verdict import summary_lines
-from cmbrl.storage import Json
+from cmbrl.steps.graph import STAGES
+from cmbrl.steps.job import Job
+from cmbrl.storage import Json, read_record
+
+PHASES = {
+    "Phase I: latents": (["train_vae"], "representation.*"),
+    "Phase II: blanket": (["mi_tests", "verify"], "blanket.*"),
+    "Phase III: predictor": (["train_predictor"], "predictor*"),
+}
+"""Each with its steps, and its files in the model."""
 
 
-def conclude(job: Job) -> None:
-    out = job.folders["evaluate"]
-    metrics = json.loads((out / "metrics.json").read_bytes())
+def conclude(job: Job, out: Path) -> None:
+    """Log a job whose outputs are in `out`, and print its summary."""
+    metrics = job.evaluation.metrics
     lines = [*summary_lines(metrics, job.params.method), f"Outputs: {out} (open report.html)"]
     with tolerating_outage():
-        run_id = _log(job, metrics)
+        tracker = Tracker()
+        run_id = tracker.start(run_name(job.params))
+        tracker.log(run_id, flatten(job.evaluation.model.params), {})
+        log_training(tracker, run_id, job.params, out, job.record())
+        tracker.client.set_terminated(run_id)
         lines.append(f"MLflow: runs:/{run_id}/model (`cmbrl ui` shows the run)")
     print("", *(f"Note: {note}" for note in metrics["data"]["notes"]), *lines, sep="\n")
 
 
-def _log(job: Job, metrics: Json) -> str:
-    """Everything is read from the stages' folders, so a partial rerun logs a whole run too."""
-    out, tracker = job.folders["evaluate"], Tracker()
-    model = Model.load(out / "model")
-    parent = tracker.start(run_name(job.params), invariance=model.predictor.status)
-    seconds = {name: job.seconds(name) for name in STAGES["evaluate"].needs}
-    tracker.log(parent, flatten(model.params), {**metrics, "seconds": sum(seconds.values())})
+def log_training(
+    tracker: Tracker, run_id: str, params: Params, out: Path, record: Json, with_model: bool = True
+) -> None:
+    """Log the outputs in `out` and a `Job.record`, alike for a run, a DVC stage and a cell."""
+    metrics, seconds, model = record["metrics"], record["step_seconds"], out / "model"
+    if with_model:  # It comes first, or MLflow would copy each metric to it.
+        tracker.log_model(run_id, model)
+    tracker.log(run_id, {}, {**metrics, "seconds": sum(seconds.values())})
+    tracker.client.set_tag(run_id, "invariance", metrics["invariance"]["status"])
     for name in ("metrics.json", "report.html", "tests.csv"):
-        tracker.client.log_artifact(parent, str(out / name))
+        tracker.client.log_artifact(run_id, str(out / name))
 
-    def phase(name: str, stages: list[str], curves: Mapping[str, Curve], summary: Json) -> None:
-        with tracker.run(name, parent) as child, tempfile.TemporaryDirectory() as scratch:
-            params = {k: v for stage in stages for k, v in STAGES[stage].values(job.params).items()}
-            tracker.log(
-                child, params, {**summary, "seconds": sum(seconds[s] for s in stages)}, curves
-            )
+    def phase(name: str, curves: Mapping[str, Curve], summary: Json) -> None:
+        steps, files = PHASES[name]
+        with tracker.run(name, run_id) as child, tempfile.TemporaryDirectory() as scratch:
+            read = {
+                k: v for step in steps for k, v in STAGES[step].values(apply_method(params)).items()
+            }
+            tracker.log(child, read, {**summary, "seconds": sum(map(seconds.get, steps))}, curves)
             Path(scratch, "curves.png").write_bytes(curves_figure(dict(curves)))
             if "blanket" in summary:
-                Path(scratch, "information.png").write_bytes(information_figure(model))
+                Path(scratch, "information.png").write_bytes(
+                    information_figure(Blanket.load(model))
+                )
             tracker.client.log_artifacts(child, scratch)
-            for file in (file for stage in stages for file in job.folders[stage].iterdir()):
-                # Latents are a row each of the user's data, which is not the tracker's to keep.
-                if file.stem not in ("latents", "stage"):
-                    tracker.client.log_artifact(child, str(file), "model")
+            for file in model.glob(files) if with_model else []:
+                tracker.client.log_artifact(child, str(file), "model")
 
-    vae, tests = model.representation.curve, Screening.load(job.folders["mi_tests"]).curve
-    phase("Phase I: latents", ["train_vae"], {"vae": vae}, {"latents": model.blanket.latents})
-    phase(
-        "Phase II: blanket",
-        ["mi_tests", "verify"],
-        {"tests": tests},
-        {"blanket": metrics["blanket"]},
-    )
-    invariance = {"invariance": metrics["invariance"]}
-    phase("Phase III: predictor", ["train_predictor"], model.predictor.curves, invariance)
-    tracker.log_model(parent, out / "model")
-    return parent
+    first, second, third = PHASES
+    vae, predictor = (read_record(model, name)[0] for name in ("representation", "predictor"))
+    phase(first, {"vae": vae["curve"]}, {"latents": metrics["blanket"]["candidates"]})
+    phase(second, {"tests": record["tests_curve"]}, {"blanket": metrics["blanket"]})
+    phase(third, predictor["curves"], {"invariance": metrics["invariance"]})

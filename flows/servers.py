@@ -6,11 +6,9 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
@@ -25,19 +23,38 @@ START_SECONDS = 300
 UI_FILE = "ui.json"
 
 
-def answers(url: str) -> bool:
+def answers(url: str, **tls: Any) -> bool:
     """Whether a server's health check responds. One that asks for a password is up too."""
-    address = urlsplit(url)
-    bare = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl().rstrip("/")
-    local = address.hostname in (HOST, "localhost")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
     try:
-        with opener.open(f"{bare}/health", timeout=10):
-            return True
-    except urllib.error.HTTPError as error:
-        return error.code in (401, 403)
+        return _health(url, **tls) in (200, 401, 403)
     except (OSError, ValueError):
         return False
+
+
+def _health(url: str, **tls: Any) -> int:
+    import requests
+
+    address = urlsplit(url)
+    bare = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl().rstrip("/")
+    direct = {"no_proxy": f"{HOST},localhost"} if address.hostname in (HOST, "localhost") else None
+    return int(requests.get(f"{bare}/health", timeout=10, proxies=direct, **tls).status_code)
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true")
+
+
+def mlflow_tls() -> dict[str, Any]:
+    """Read the certificate settings of MLflow's client, as arguments for requests."""
+    verify = os.environ.get("MLFLOW_TRACKING_SERVER_CERT_PATH") or True
+    cert = os.environ.get("MLFLOW_TRACKING_CLIENT_CERT_PATH")
+    return {"verify": not _is_set("MLFLOW_TRACKING_INSECURE_TLS") and verify, "cert": cert}
+
+
+def prefect_tls() -> dict[str, Any]:
+    """Read those of Prefect's client."""
+    verify = os.environ.get("PREFECT_API_SSL_CERT_FILE") or os.environ.get("SSL_CERT_FILE") or True
+    return {"verify": not _is_set("PREFECT_API_TLS_INSECURE_SKIP_VERIFY") and verify}
 
 
 def free_port(wanted: int = 0) -> int:
@@ -109,8 +126,8 @@ def mlflow_server(port: int) -> Server:
     return Server("MLflow", f"http://{HOST}:{port}", [*arguments, *store, *artifacts], settings)
 
 
-def local_mlflow_uri() -> str:
-    return f"sqlite:///{home() / 'mlflow.db'}"
+def local_mlflow_uri(place: Path | None = None) -> str:
+    return f"sqlite:///{(place or home()) / 'mlflow.db'}"
 
 
 def ui_address(name: str) -> str | None:
@@ -129,10 +146,14 @@ def running_prefect() -> str | None:
 
 
 def check_configured_servers() -> None:
-    for variable in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
+    for variable, tls in (
+        ("PREFECT_API_URL", prefect_tls()),
+        ("MLFLOW_TRACKING_URI", mlflow_tls()),
+    ):
         url = os.environ.get(variable, "")
-        if url and (url.startswith("http") or "PREFECT" in variable) and not answers(url):
+        if url and (url.startswith("http") or "PREFECT" in variable) and not answers(url, **tls):
+            certificates = " check its certificate," * url.startswith("https")
             raise InputError(
                 f"No server answers at {url.rpartition('@')[2]}, which {variable} names. "
-                f"Start it, or unset {variable}."
+                f"Start it,{certificates} or unset {variable}."
             )

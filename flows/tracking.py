@@ -4,7 +4,8 @@ import os
 import re
 import sys
 import time
-import warnings
+import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,8 +16,7 @@ import mlflow
 from filelock import FileLock
 from mlflow.entities import Metric, Param
 
-from cmbrl import __version__
-from cmbrl.flows import servers
+from cmbrl.flows import packaging, servers
 from cmbrl.flows.environment import created_home
 from cmbrl.flows.stores import create_mlflow_store
 from cmbrl.nn.crossfit import Curve
@@ -26,10 +26,17 @@ DEFAULT_UI = f"http://{servers.HOST}:5000"
 
 
 def flat_metrics(values: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    """The numbers of metrics.json, as `test_accuracy` or `validation_per_domain_art_accuracy`."""
+    """Name the numbers of metrics.json, as `test_accuracy` or `test_per_domain_東京_accuracy`.
+
+    Keys that would become one name, such as the domains A+ and A*, each get a hash as well.
+    """
     flat: dict[str, float] = {}
+    names = {key: re.sub(r"[^\w-]", "_", key)[:100] for key in values}
+    uses = Counter(names.values())
     for key, value in values.items():
-        name = prefix + re.sub(r"[^\w-]", "_", key, flags=re.ASCII)[:100]
+        name = prefix + names[key]
+        if uses[names[key]] > 1 and key != names[key]:
+            name += f"_{zlib.crc32(key.encode()):08x}"
         if isinstance(value, Mapping):
             flat |= flat_metrics(value, f"{name}_")
         elif isinstance(value, int | float):
@@ -72,6 +79,11 @@ class Tracker:
             self.client.update_run(run_id, "RUNNING")
         return found
 
+    def delete_children(self, run_id: str) -> None:
+        query = f"tags.`mlflow.parentRunId` = '{UUID(run_id).hex}'"
+        for child in self.client.search_runs([self.experiment], query):
+            self.client.delete_run(child.info.run_id)
+
     @contextmanager
     def run(self, name: str, parent: str | None = None, **tags: str) -> Iterator[str]:
         run_id = self.start(name, parent, **tags)
@@ -93,18 +105,12 @@ class Tracker:
                 points += [Metric(f"{name}_{k}", v, now, int(point["step"])) for k, v in losses]
         self.client.log_batch(run_id, points, [Param(k, str(v)) for k, v in params.items()])
 
-    def log_model(self, run_id: str, folder: Path) -> str:
-        """As `runs:/RUN/model`, which can be served and registered. Returns the model's own URI."""
+    def log_model(self, run_id: str, folder: Path) -> None:
+        """Log it as `runs:/RUN/model`, which can be served and registered."""
         mlflow.set_tracking_uri(self.uri)
-        # MLflow asks for type hints on `predict`, which served_model.py leaves out on purpose.
-        with mlflow.start_run(run_id, self.experiment), warnings.catch_warnings(record=True):
-            logged = mlflow.pyfunc.log_model(
-                name="model",
-                python_model=str(Path(__file__).with_name("served_model.py")),
-                artifacts={"model": str(folder)},
-                pip_requirements=[f"cmbrl=={__version__}"],
-            )
-        return str(logged.model_uri)
+        with mlflow.start_run(run_id, self.experiment):
+            packaging.log_model(folder)
+        self.client.update_run(run_id, "RUNNING")
 
 
 @contextmanager

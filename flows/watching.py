@@ -90,7 +90,7 @@ def as_flow(
     threads: int = 1,
 ) -> T:
     """Run `work` exactly once, as a flow if that server answers."""
-    if url is None or not servers.answers(url):
+    if url is None or not servers.answers(url, **servers.prefect_tls()):
         return work(Watcher())
     from prefect import Flow
     from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -150,7 +150,7 @@ def prefect_address() -> Iterator[Callable[[], str]]:
 
 def _deliver_events(url: str) -> None:
     """Tasks and logs are reported in the background, and must arrive before the server stops."""
-    if "prefect" not in sys.modules or not servers.answers(url):
+    if "prefect" not in sys.modules or not servers.answers(url, **servers.prefect_tls()):
         return
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker

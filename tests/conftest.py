@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from cmbrl.flows.environment import DEFAULTS
-from cmbrl.images.backbone import empty_network
+from cmbrl.inputs.images.backbone import empty_network
 from tests.support import hospital_table
 
 os.environ.update(DEFAULTS)

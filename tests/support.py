@@ -13,11 +13,12 @@ import pytest
 import torch
 from PIL import Image
 
-from cmbrl.data.rows import Rows
-from cmbrl.flows.stages.graph import STAGES
-from cmbrl.flows.stages.job import Job
+from cmbrl.flows.stages.running import save_step
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
+from cmbrl.rows import Rows
+from cmbrl.steps.graph import STAGES
+from cmbrl.steps.job import Job
 
 PROJECT = Path(__file__).parents[1]
 CMBRL = [sys.executable, "-m", "cmbrl"]
@@ -89,12 +90,12 @@ def write_images(folder, each=12, domains=("day", "dusk", "night"), classes=("da
 
 
 def run_stages(params, out):
-    """What `cmbrl run` computes, without its servers."""
-    job = Job(
-        params, {name: out.with_name(f"{out.name}-{name}") for name in STAGES} | {"evaluate": out}
-    )
+    """What `dvc repro` computes, without its servers. Each step reads the others' folders."""
+    folders = {name: out.with_name(f"{out.name}-{name}") for name in STAGES} | {"evaluate": out}
     for name in STAGES:
+        job = Job(params, with_baseline=True, folders=folders)
         job.run(name)
+        save_step(job, name, folders[name])
     return out
 
 

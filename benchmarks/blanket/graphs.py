@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from cmbrl.data.dataset import Array
+from cmbrl.inputs.dataset import Array
 
 ROWS = 5_000
 NETWORKS = ("ecoli70", "magic-niab")

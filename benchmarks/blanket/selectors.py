@@ -11,7 +11,7 @@ import pandas as pd
 
 from benchmarks.blanket.graphs import Case, f1
 from cmbrl import MarkovBlanketSelector
-from cmbrl.data.dataset import Array
+from cmbrl.inputs.dataset import Array
 from cmbrl.runtime import one_thread
 from cmbrl.storage import Json
 

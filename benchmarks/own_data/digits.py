@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
 from cmbrl import CMBRLClassifier
-from cmbrl.data.sources import load_dataset
+from cmbrl.datasets.sources import load_dataset
 from cmbrl.storage import Json
 
 SEEDS = {

@@ -9,8 +9,8 @@ from sklearn.neural_network import MLPRegressor
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
-from cmbrl.data.prepare import domain_names
-from cmbrl.data.sources import load_dataset
+from cmbrl.datasets.sources import load_dataset
+from cmbrl.inputs.labels import domain_names
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.runtime import one_thread

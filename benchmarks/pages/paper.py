@@ -15,10 +15,11 @@ from benchmarks.pages.tables import (
     targets,
     where,
 )
+from benchmarks.paper.table1 import METHODS
 from benchmarks.paper.table2 import BASELINES, MAIN, NARROW, WIDE
 from benchmarks.paper.table3 import DINOV2
 from cmbrl.datasets.celeba import CONTROL, DEGENERATE_SETTINGS, SOUND_SETTINGS
-from cmbrl.params.schema import Method, PriorName
+from cmbrl.params.schema import PriorName
 
 QUOTED_1 = {
     "cmbrl-paper": "76.4 / 74.1",
@@ -44,7 +45,7 @@ QUOTED_3 = {
 }  # fmt: skip
 BALANCED = "balanced_accuracy"
 HEADLINE = ("cmbrl", "cmbrl-paper", "icarl", "irm", "erm")
-IN_TABLE_1 = tuple(dict.fromkeys([*HEADLINE, *get_args(Method)]))
+IN_TABLE_1 = tuple(dict.fromkeys([*HEADLINE, *METHODS]))
 
 
 def _digits(name: str, rows: pd.DataFrame) -> list[object]:
@@ -129,7 +130,7 @@ def _score(results: Results, name: str, column: str = "accuracy", **wanted: obje
 
 def _best_other(results: Results, name: str, column: str = "accuracy", **wanted: object) -> float:
     """Of the baselines that were run."""
-    others = [method for method in get_args(Method) if not method.startswith("cmbrl")]
+    others = [method for method in METHODS if not method.startswith("cmbrl")]
     return float(
         pd.Series([_score(results, name, column, method=m, **wanted) for m in others]).max()
     )

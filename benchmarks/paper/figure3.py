@@ -8,8 +8,8 @@ from typing import get_args
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
 from benchmarks.paper.table1 import full_cmnist
-from cmbrl.data.dataset import Array
 from cmbrl.datasets.scm import VARIANTS
+from cmbrl.inputs.dataset import Array
 from cmbrl.latent.mcc import mean_correlation
 from cmbrl.params.schema import Params, PriorName
 from cmbrl.storage import Json

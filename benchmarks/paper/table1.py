@@ -9,6 +9,8 @@ from benchmarks.lab import Lab
 from cmbrl.params.schema import Method
 from cmbrl.storage import Json
 
+METHODS = tuple(name for name in get_args(Method) if name not in ("boosting", "linear"))
+"""Those that train the network, which the paper's tables compare."""
 IN_THE_PAPER = ("cmbrl", "icarl", "cmbrl-paper", "erm", "minmax", "irm")
 
 
@@ -17,7 +19,7 @@ def full_cmnist(bench: Bench) -> Json:
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    lab, others = Lab(), [name for name in get_args(Method) if name not in IN_THE_PAPER]
+    lab, others = Lab(), [name for name in METHODS if name not in IN_THE_PAPER]
     for methods, seeds in ((IN_THE_PAPER, 5), (others, 1)):
         for seed in bench.seeds(seeds):
             for method in methods:

@@ -10,12 +10,12 @@ import torch
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
 from cmbrl.datasets.celeba import CONTROL, DEGENERATE_SETTINGS, SOUND_SETTINGS
+from cmbrl.evaluation.scores import scores
 from cmbrl.flows.sweep.results import named_scores
-from cmbrl.metrics import scores
-from cmbrl.nn.crossfit import Folds
+from cmbrl.learners.network import NetworkLearner
+from cmbrl.learners.protocol import base_rate
+from cmbrl.nn.folds import Folds
 from cmbrl.params.schema import Params
-from cmbrl.predictor.correction import fit_beside
-from cmbrl.predictor.network import average_output
 from cmbrl.runtime import one_thread
 from cmbrl.storage import Json
 
@@ -53,11 +53,11 @@ def _oracle(lab: Lab, params: Params) -> Json:
     counts = torch.bincount(2 * cell + rows.y, minlength=4 * len(rows.domains)).view(-1, 2) + 0.5
     offset, folds = counts.log().log_softmax(1)[cell], params.predictor.folds
     with one_thread():
-        fit = fit_beside(
-            rows, offset, Folds(rows.group, folds, params.seed), params.predictor, params.seed
-        )
+        learner = NetworkLearner(params.predictor)
+        fit = learner.fit(rows, Folds(rows, folds, params.seed), params.seed, offset)
     test = prepared.test
-    found = scores(average_output(fit.network, test.x), test, prepared.coding.target)
+    output = fit.ensemble.outputs(test.x) + base_rate(rows)
+    found = scores(output, test, prepared.preprocessing.target)
     cells = [
         " ".join(map(str, np.bincount(2 * part.y + attribute[part.origin], minlength=4)))
         for part in (rows, test)

@@ -3,17 +3,16 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import get_args
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
+from benchmarks.paper.table1 import METHODS
 from cmbrl.datasets.photographs import PACS_DOMAINS, VLCS_DOMAINS
-from cmbrl.params.schema import Method
 from cmbrl.storage import Json
 
 DINOV2, RESNET = "facebook/dinov2-small", "timm/resnet50.a1_in1k"
 MAIN = ("cmbrl", "erm")
-ALL = tuple(name for name in get_args(Method) if name != "cmbrl-paper")
+ALL = tuple(name for name in METHODS if name != "cmbrl-paper")
 
 
 def left_out(bench: Bench, images: Json, seed: int, methods: Sequence[str]) -> Iterator[Trial]:

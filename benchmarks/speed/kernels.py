@@ -13,11 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
 from cmbrl.blanket.masked import HIDDEN, MaskedOutputs, masked_input
-from cmbrl.data.rows import Rows
-from cmbrl.images.cache import open_cache
-from cmbrl.images.features import BATCH_IMAGES, extract
-from cmbrl.images.folders import find_images
-from cmbrl.images.pretrained import load_backbone
+from cmbrl.inputs.cache import open_cache
+from cmbrl.inputs.images.features import BATCH_IMAGES, extract
+from cmbrl.inputs.images.folders import find_images
+from cmbrl.inputs.images.pretrained import load_backbone
 from cmbrl.latent.sizing import architecture_for
 from cmbrl.latent.spectrum import Spectrum
 from cmbrl.latent.training import train_vae
@@ -25,7 +24,8 @@ from cmbrl.latent.vae import VAE, context_of
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.parse import override
 from cmbrl.params.schema import LatentParams, Params
-from cmbrl.runtime import CPU, one_thread, torch_stream
+from cmbrl.rows import Rows
+from cmbrl.runtime import CPU, one_thread, torch_generator
 from cmbrl.storage import Json
 
 STEPS, IMAGES = 300, 96
@@ -57,7 +57,7 @@ class _Products(TorchDispatchMode):
 @one_thread()
 def _step(rows: Rows, variant: str) -> Json:
     params = LatentParams(batch_size=512) if variant == "batch of 512" else LatentParams()
-    vae = VAE(architecture_for(rows, params, lambda: Spectrum.of(rows, 0)), torch_stream(0))
+    vae = VAE(architecture_for(rows, params, lambda: Spectrum.of(rows, 0)), torch_generator(0))
     context = context_of(rows)
 
     def train(steps: int) -> None:
@@ -80,8 +80,8 @@ def _step(rows: Rows, variant: str) -> Json:
 @torch.no_grad()
 def _masks(variant: str) -> Json:
     """The outputs for the fast search's masks, each of which hides one latent."""
-    z = torch.randn(TESTED_ROWS, TESTED_LATENTS, generator=torch_stream(0))
-    network = MLP([2 * TESTED_LATENTS, HIDDEN, HIDDEN, 2], torch_stream(0), members=1)
+    z = torch.randn(TESTED_ROWS, TESTED_LATENTS, generator=torch_generator(0))
+    network = MLP([2 * TESTED_LATENTS, HIDDEN, HIDDEN, 2], torch_generator(0), members=1)
     shared, everything = MaskedOutputs(network, z, [len(z)]), frozenset(range(TESTED_LATENTS))
 
     def from_the_first_layer() -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.harness import Bench, Trial
 from benchmarks.speed.commands import CMBRL, scratch, timed
 from cmbrl.flows.stages.dvc_file import stage_folder
-from cmbrl.flows.stages.graph import STAGES
+from cmbrl.steps.graph import STAGES
 from cmbrl.storage import Json, read_record
 
 PROJECT = Path(__file__).parents[2]
@@ -22,7 +22,11 @@ with servers.prefect_server(servers.free_port(), ui=False) as server:
 """
 STARTS = {
     "cmbrl --help": (*CMBRL, "--help"),
-    "importing the library, in each stage": (sys.executable, "-c", "import cmbrl.training"),
+    "importing the library, in each stage": (
+        sys.executable,
+        "-c",
+        "import cmbrl.flows.stages.running",
+    ),
     "importing Prefect, in mi_tests": (sys.executable, "-c", "from prefect import Flow"),
     "importing MLflow, in evaluate": (sys.executable, "-c", "import mlflow"),
     "a Prefect server on a new database": (sys.executable, "-c", SERVER),

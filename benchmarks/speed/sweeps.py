@@ -10,10 +10,10 @@ import pandas as pd
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.speed.commands import CMBRL, Usage, scratch, timed
-from cmbrl.data.prepare import prepare
-from cmbrl.data.sources import load_dataset
 from cmbrl.datasets.planted import planted_table
-from cmbrl.evaluation import evaluate
+from cmbrl.datasets.sources import load_dataset
+from cmbrl.evaluation.summary import evaluate
+from cmbrl.inputs.prepare import prepare
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.storage import Json

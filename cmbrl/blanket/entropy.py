@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from cmbrl.blanket.evidence import Evidence
-from cmbrl.data.rows import Rows
-from cmbrl.nn.crossfit import Curve, Folds, Schedule, crossfit
+from cmbrl.nn.crossfit import Curve, Schedule, crossfit
+from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
-from cmbrl.runtime import torch_stream
+from cmbrl.rows import Rows
+from cmbrl.runtime import torch_generator
 
 HIDDEN = 128
 OUTER_ROWS = 1_000
@@ -28,7 +29,9 @@ class EntropyTest:
         self.network, self.likelihood = network, likelihood_for(rows.classes)
         self.z = rows.x[folds.training[0][:OUTER_ROWS]]
         shape = (INNER_DRAWS, len(self.z))
-        self.donors = rows.x[torch.randint(len(rows), shape, generator=torch_stream(seed, "eq5"))]
+        self.donors = rows.x[
+            torch.randint(len(rows), shape, generator=torch_generator(seed, "eq5"))
+        ]
         self.entropy = cache(self._entropy)
 
     @staticmethod
@@ -40,7 +43,7 @@ class EntropyTest:
             return -likelihood.log_prob(network(rows.x[batch]), rows.y[batch])
 
         sizes = [rows.x.shape[1], HIDDEN, HIDDEN, likelihood.outputs]
-        start = MLP(sizes, torch_stream(seed, "entropy predictor"), members=folds.count)
+        start = MLP(sizes, torch_generator(seed, "entropy predictor"), members=folds.count)
         return crossfit(start, row_loss, folds, Schedule("Phase II predictor", max_steps), seed)
 
     def __call__(self, latent: int, given: frozenset[int]) -> Evidence:

@@ -7,6 +7,8 @@ without a refit. Two tests read it, and the smaller p-value is doubled:
   dependence that the predictor has learnt, such as XOR or a square.
 - Do the residuals of y and z_i given C covary? This is Shah and Peters' generalised covariance
   measure, which is stronger for monotone effects and blind to the others.
+
+Both sum the rows of each group first, so that a patient's ten visits count as one patient.
 """
 
 from functools import lru_cache
@@ -19,11 +21,12 @@ from torch import Tensor
 from cmbrl.blanket.evidence import Evidence
 from cmbrl.blanket.masked import MaskedOutputs, train_masked
 from cmbrl.blanket.regression import SubsetRegression
-from cmbrl.data.rows import Rows
-from cmbrl.nn.crossfit import Folds
+from cmbrl.groups import MIN_GROUPS, Groups
+from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
-from cmbrl.runtime import torch_stream
+from cmbrl.rows import Rows
+from cmbrl.runtime import torch_generator
 
 REDUNDANT = 1e-6
 """A latent with less than this share of its variance left, given C, is a function of C."""
@@ -51,6 +54,7 @@ class HeldOutTest:
         self.rows, self.seed = rows.take(torch.cat(folds.held_out)), seed
         self.likelihood = likelihood_for(rows.classes)
         self.masked = MaskedOutputs(network, self.rows.x, [len(fold) for fold in folds.held_out])
+        self.groups = Groups.at_least(MIN_GROUPS, self.rows.group)
         self.regression = SubsetRegression(self.rows.x)
         self._given = lru_cache(maxsize=2)(self._fit_given)
 
@@ -59,15 +63,18 @@ class HeldOutTest:
         if z_residual.square().sum() <= REDUNDANT * self.regression.gram[latent, latent]:
             return Evidence(0.0, 1.0)
         shared = self._given(given)
-        stream = torch_stream(self.seed, "draw", latent, sorted(given))
-        permuted = z_residual[torch.randperm(len(z_residual), generator=stream)]
+        generator = torch_generator(self.seed, "draw", latent, sorted(given))
+        permuted = z_residual[torch.randperm(len(z_residual), generator=generator)]
         real = self.masked.columns[latent]
         values = torch.stack([real, real + (permuted - z_residual).float()])
         outputs = self.masked.outputs_with(shared.first_layer, latent, values)
         with_real, with_draw = self.likelihood.log_prob(outputs, self.rows.y.expand(2, -1)).double()
-        p_gain = _gain_p_value(with_real - with_draw)
+        gains = (with_real - with_draw).clamp(-MAX_GAIN, MAX_GAIN)
+        p_gain = _gain_p_value(self.groups.sums(gains))
         z_residual = z_residual - shared.prediction @ (shared.prediction.T @ z_residual)
-        p_covariance = _covariance_p_value(shared.y_residual * z_residual[:, None])
+        p_covariance = _covariance_p_value(
+            self.groups.sums(shared.y_residual * z_residual[:, None])
+        )
         estimate = (with_real - shared.log_prob).mean().item()
         return Evidence(estimate, min(2 * p_gain, 2 * p_covariance, 1.0))
 
@@ -89,7 +96,6 @@ class HeldOutTest:
 
 def _gain_p_value(gains: Tensor) -> float:
     """One-sided: is the mean gain above zero?"""
-    gains = gains.clamp(-MAX_GAIN, MAX_GAIN)
     spread = (CROSSFIT_VARIANCE * gains.square().sum()).sqrt().item()
     return float(special.ndtr(-gains.sum().item() / spread)) if spread > 0 else 1.0
 

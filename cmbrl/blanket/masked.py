@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cmbrl.data.rows import Rows
-from cmbrl.nn.crossfit import Curve, Folds, Schedule, crossfit
+from cmbrl.nn.crossfit import Curve, Schedule, crossfit
+from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
-from cmbrl.runtime import torch_stream
+from cmbrl.rows import Rows
+from cmbrl.runtime import torch_generator
 
 HIDDEN = 64
 CHUNK_ROWS = 1_024
@@ -23,16 +24,16 @@ def masked_input(z: Tensor, mask: Tensor) -> Tensor:
 def train_masked(rows: Rows, folds: Folds, max_steps: int, seed: int) -> tuple[MLP, Curve]:
     likelihood = likelihood_for(rows.classes)
 
-    def row_loss(network: MLP, batch: Tensor, stream: torch.Generator) -> Tensor:
+    def row_loss(network: MLP, batch: Tensor, generator: torch.Generator) -> Tensor:
         z = rows.x[batch]
-        draw = torch.rand((*batch.shape, z.shape[-1] + 1), generator=stream, device=z.device)
+        draw = torch.rand((*batch.shape, z.shape[-1] + 1), generator=generator, device=z.device)
         # Each row has its own masking rate, usually low: most tests know most of the blanket.
         mask = (draw[..., 1:] > draw[..., :1] ** 2).float()
         return -likelihood.log_prob(network(masked_input(z, mask)), rows.y[batch])
 
     sizes = [2 * rows.x.shape[1], HIDDEN, HIDDEN, likelihood.outputs]
-    stream = torch_stream(seed, "masked predictor")
-    start = MLP(sizes, stream, members=folds.count, zero_output=True)
+    generator = torch_generator(seed, "masked predictor")
+    start = MLP(sizes, generator, members=folds.count, zero_output=True)
     return crossfit(start, row_loss, folds, Schedule("Phase II predictor", max_steps), seed)
 
 

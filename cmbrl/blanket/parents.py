@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from cmbrl.data.dataset import Array
-from cmbrl.data.rows import Rows
-from cmbrl.runtime import numpy_stream
+from cmbrl.inputs.dataset import Array
+from cmbrl.rows import Rows
+from cmbrl.runtime import numpy_generator
 
 MAX_LATENTS = 64
 MAX_CLASSES = 16
@@ -25,7 +25,7 @@ def label_parents(rows: Rows, level: float, seed: int) -> list[int]:
 
     labels = _label_columns(rows)
     data = np.hstack([labels, rows.x.double().cpu().numpy()])
-    data += JITTER * numpy_stream(seed, "pc").normal(size=data.shape)
+    data += JITTER * numpy_generator(seed, "pc").normal(size=data.shape)
     data = (data - data.mean(0)) / data.std(0)
     labels, latents = np.hsplit(data, [labels.shape[1]])
     candidates = np.argsort(-np.square(labels.T @ latents).sum(0))[:MAX_LATENTS]

@@ -11,11 +11,12 @@ from cmbrl.blanket.entropy import EntropyTest
 from cmbrl.blanket.evidence import Evidence
 from cmbrl.blanket.heldout import HeldOutTest
 from cmbrl.blanket.search import Map, fast_search
-from cmbrl.data.rows import Rows
-from cmbrl.nn.crossfit import Curve, Folds
+from cmbrl.nn.crossfit import Curve
+from cmbrl.nn.folds import Folds
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import BlanketParams
-from cmbrl.runtime import torch_stream
+from cmbrl.rows import Rows
+from cmbrl.runtime import torch_generator
 from cmbrl.storage import read_record, write_record
 
 FOLDS = 4
@@ -74,5 +75,5 @@ def screen_latents(
 
 
 def _tested_rows(latents: Rows, limit: int, seed: int, device: torch.device) -> tuple[Rows, Folds]:
-    rows = latents.sample(limit, torch_stream(seed, "tested rows")).to(device)
-    return rows, Folds(rows.group, FOLDS, seed)
+    rows = latents.sample(limit, torch_generator(seed, "tested rows")).to(device)
+    return rows, Folds(rows, FOLDS, seed)

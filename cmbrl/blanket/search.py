@@ -27,7 +27,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class Search:
-    members: list[int]
+    selected: list[int]
     decisions: list[Decision]
     rounds: int
     converged: bool
@@ -65,9 +65,9 @@ def verify(test: IndependenceTest, rule: Rule, fast: Sequence[Evidence], max_rou
         rounds += 1
         # Of two latents that share a signal, the stronger should be the one that stays or joins.
         strongest_first = sorted(everything, key=lambda i: (-fast[i].estimate, i))
-        members = [i for i in reversed(strongest_first) if i in blanket]
+        selected = [i for i in reversed(strongest_first) if i in blanket]
         spurious = [i for i in strongest_first if i not in blanket]
-        for i in progress(members, f"Phase II: backward pass {rounds}", "test"):
+        for i in progress(selected, f"Phase II: backward pass {rounds}", "test"):
             rest = blanket - {i}
             found = test(i, rest)
             if not record("backward", i, rest, found, rule.keeps(found, len(blanket))):

@@ -1,10 +1,11 @@
 """The second half of Phase II: verify the fast search's answer, and record every test."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -14,9 +15,10 @@ from cmbrl.blanket.iamb import iamb
 from cmbrl.blanket.parents import label_parents
 from cmbrl.blanket.screening import Screening
 from cmbrl.blanket.search import Decision, Search, verify
-from cmbrl.data.rows import Rows
+from cmbrl.groups import MIN_GROUPS, Groups
 from cmbrl.params.schema import BlanketParams
-from cmbrl.runtime import torch_stream
+from cmbrl.rows import Rows
+from cmbrl.runtime import torch_generator
 from cmbrl.storage import read_record, write_record
 
 LENIENT_LEVELS = (0.25, 0.75)
@@ -25,21 +27,17 @@ LENIENT_BELOW_ROWS = 10_000
 
 @dataclass(frozen=True)
 class Blanket:
-    members: list[int]
+    selected: list[int]
     latents: int
-    """How many latents the members were chosen from."""
+    """How many latents they were selected from."""
     level: float | None
-    """The level of the search that gave the members. None if nothing was tested."""
+    """The level of the search that gave the blanket. None if nothing was tested."""
     converged: bool
     decisions: list[Decision]
     """Every test, those of the other levels that were tried included."""
 
-    @property
-    def excludes_any(self) -> bool:
-        return len(self.members) < self.latents
-
     def last_tests(self) -> list[Decision]:
-        """Each latent's last test in the search that gave the members."""
+        """Each latent's last test in the search that gave the blanket."""
         last = {test.latent: test for test in self.decisions if test.level == self.level}
         return [last[latent] for latent in sorted(last)]
 
@@ -56,7 +54,8 @@ class Blanket:
             {**vars(decision), "given": format(sum(1 << i for i in decision.given), "x")}
             for decision in self.decisions
         ]
-        write_record(folder, "blanket", {**vars(self), "decisions": decisions})
+        fields = {"members" if key == "selected" else key: item for key, item in vars(self).items()}
+        write_record(folder, "blanket", {**fields, "decisions": decisions})
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -65,17 +64,28 @@ class Blanket:
             mask = int(decision["given"], 16)
             decision["given"] = [i for i in range(mask.bit_length()) if mask >> i & 1]
         stored["decisions"] = [Decision(**decision) for decision in stored["decisions"]]
-        return cls(**stored)
+        return cls(stored.pop("members"), **stored)
 
 
 def verify_blanket(
+    latents: Rows, screening: Screening, params: BlanketParams, seed: int, device: torch.device
+) -> Blanket:
+    """Finish the search, and add the latents that the user wants to keep."""
+    found = _search(latents, screening, params, seed, device)
+    return replace(found, selected=sorted({*found.selected, *latents.hints.keep}))
+
+
+def _search(
     latents: Rows, screening: Screening, params: BlanketParams, seed: int, device: torch.device
 ) -> Blanket:
     """For prediction a missed member costs more than an extra one. So with `lenient` and few rows,
     the search also runs at higher levels, and the lowest held-out loss picks the blanket."""
     count, level, max_rounds = latents.x.shape[1], params.level, params.max_rounds
     if screening.search == "pc" and count:
-        rows = latents.sample(screening.max_rows, torch_stream(seed, "tested rows"))
+        rows = latents.sample(screening.max_rows, torch_generator(seed, "tested rows"))
+        groups = Groups.at_least(MIN_GROUPS, rows.group)
+        # Fisher's test needs independent rows, so it gets one of each group.
+        rows = rows.take(torch.from_numpy(np.unique(groups.index, return_index=True)[1]))
         return Blanket(label_parents(rows, level, seed), count, level, True, [])
     test = screening.restore_test(latents, seed, device)
     if test is None:
@@ -89,11 +99,11 @@ def verify_blanket(
 
     if not isinstance(test, HeldOutTest):
         only = search(Threshold(params.threshold))
-        return Blanket(only.members, count, params.threshold, only.converged, only.decisions)
+        return Blanket(only.selected, count, params.threshold, only.converged, only.decisions)
     levels = [level]
     if params.lenient and len(latents) < LENIENT_BELOW_ROWS:
         levels += [higher for higher in LENIENT_LEVELS if higher > level]
     searches = {tried: search(FalseDiscoveryRate(tried, count)) for tried in levels}
-    best = min(levels, key=lambda tried: test.held_out_loss(frozenset(searches[tried].members)))
+    best = min(levels, key=lambda tried: test.held_out_loss(frozenset(searches[tried].selected)))
     decisions = [decision for found in searches.values() for decision in found.decisions]
-    return Blanket(searches[best].members, count, best, searches[best].converged, decisions)
+    return Blanket(searches[best].selected, count, best, searches[best].converged, decisions)

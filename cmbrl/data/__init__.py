@@ -1,1 +1,1 @@
-"""From a user's data or a benchmark to the rows that the phases learn from."""
+"""The import path that models logged to MLflow by release 0.1.0 use. Nothing else belongs here."""

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from cmbrl.data.dataset import Array, Dataset, ImageFiles
 from cmbrl.errors import InputError
-from cmbrl.runtime import numpy_stream
-from cmbrl.tables.cells import Names
+from cmbrl.inputs.dataset import Array, Dataset, ImageFiles
+from cmbrl.inputs.names import Names
+from cmbrl.runtime import numpy_generator
 
 SOUND_SETTINGS = (
     "Arched_Eyebrows/Bags_Under_Eyes",
@@ -32,7 +32,7 @@ def celeba(folder: Path | None, setting: str, rows: int, seed: int) -> Dataset:
     table = _images_with_attributes(folder)
     names = Names("attribute", table.columns[:-2])
     y, shortcut = ((table[names.find(name)] > 0).to_numpy(int) for name in (target, spurious))
-    rng = numpy_stream(seed, "celeba")
+    rng = numpy_generator(seed, "celeba")
     people, distinct = pd.factorize(table["person"])
     unseen = (rng.random(len(distinct)) < UNSEEN_PEOPLE)[people]
     order, cell = rng.permutation(len(table)), 2 * y + shortcut

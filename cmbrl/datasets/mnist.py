@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cmbrl.data.dataset import Array
 from cmbrl.datasets.download import download
 from cmbrl.errors import InputError
 from cmbrl.files import cache_folder
+from cmbrl.inputs.dataset import Array
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 MD5 = {IMAGES: "6bbc9ace898e44ae57da46a324031adb", LABELS: "a25bea736e30d166cdddb491f175f624"}

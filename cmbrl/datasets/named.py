@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from cmbrl.data.dataset import Dataset
 from cmbrl.datasets import celeba, cmnist, photographs, scm
 from cmbrl.errors import InputError, unknown_name
+from cmbrl.inputs.dataset import Dataset
 from cmbrl.params.schema import DataParams
 
 ROWS = {"cmnist": 50_000, "scm": 50_000, "celeba": 5_000}

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from cmbrl.data.dataset import Dataset, ImageFiles
 from cmbrl.datasets.download import download
 from cmbrl.errors import InputError, listing
 from cmbrl.files import cache_folder, sha256_of, staged_folder
-from cmbrl.images.folders import find_images, folder_dataset
+from cmbrl.inputs.dataset import Dataset, ImageFiles
+from cmbrl.inputs.images.folders import find_images, folder_dataset
 
 PACS_URL = (
     "https://huggingface.co/datasets/flwrlabs/pacs/resolve/"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from cmbrl.data.dataset import Array
+from cmbrl.inputs.dataset import Array
 
 SHORTCUT = "shortcut"
 COLUMNS, CAUSES = 10, 5

@@ -5,8 +5,8 @@ p1 and p2 are the label's parents, c its child, s the child's other parent, and 
 
 import numpy as np
 
-from cmbrl.data.dataset import Array, Dataset
-from cmbrl.runtime import numpy_stream
+from cmbrl.inputs.dataset import Array, Dataset
+from cmbrl.runtime import numpy_generator
 
 LATENTS = ("p1", "p2", "s", "c", "o1", "o2")
 BLANKET = ("p1", "p2", "s", "c")
@@ -19,7 +19,7 @@ def structural_model(rows: int, seed: int, variant: str = "strong") -> Dataset:
     each class in the child's case. w is 5 / d, 1 / d if `weak`, and 1 if `additive`."""
     from scipy.stats import ortho_group  # Takes a second to import.
 
-    rng = numpy_stream(seed, "scm")
+    rng = numpy_generator(seed, "scm")
     domain = np.arange(rows) % DOMAINS
 
     def latent(parent: Array | float = 0, by: Array = domain) -> Array:

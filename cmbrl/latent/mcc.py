@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from cmbrl.data.dataset import Array
+from cmbrl.inputs.dataset import Array
 
 
 def mean_correlation(first: Array, second: Array) -> float:

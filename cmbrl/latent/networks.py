@@ -17,13 +17,13 @@ class PixelEncoder(nn.Module):
     A shape then meets the same weights in every colour, and is learnt once.
     """
 
-    def __init__(self, channels: int, sizes: list[int], context: int, stream: torch.Generator):
+    def __init__(self, channels: int, sizes: list[int], context: int, generator: torch.Generator):
         super().__init__()
         self.channels = channels
         inputs, *rest = sizes
         if channels > 1:
             inputs += inputs // channels + channels
-        self.network = MLP([inputs + context, *rest], stream)
+        self.network = MLP([inputs + context, *rest], generator)
 
     def forward(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         parts = [x]
@@ -42,13 +42,13 @@ class PixelDecoder(nn.Module):
     brightness: Tensor
     """Of the average image above black, which centring took away and a tint has to scale too."""
 
-    def __init__(self, channels: int, sizes: list[int], stream: torch.Generator) -> None:
+    def __init__(self, channels: int, sizes: list[int], generator: torch.Generator) -> None:
         super().__init__()
         self.channels = channels
         *rest, outputs = sizes
         plane = outputs // channels
-        self.network = MLP([*rest, outputs + plane * (channels > 1)], stream)
-        self.tint = MLP([sizes[0], channels], stream, zero_output=True)
+        self.network = MLP([*rest, outputs + plane * (channels > 1)], generator)
+        self.tint = MLP([sizes[0], channels], generator, zero_output=True)
         self.register_buffer("brightness", torch.zeros(plane))
 
     def start_from(self, x: Tensor) -> None:
@@ -68,10 +68,12 @@ class _LinearPlusNetwork(nn.Module):
 
     linear: Tensor
 
-    def __init__(self, shape: tuple[int, int], sizes: list[int], stream: torch.Generator) -> None:
+    def __init__(
+        self, shape: tuple[int, int], sizes: list[int], generator: torch.Generator
+    ) -> None:
         super().__init__()
         self.register_buffer("linear", torch.zeros(shape))
-        self.network = MLP(sizes, stream, zero_output=True)
+        self.network = MLP(sizes, generator, zero_output=True)
 
 
 class FeatureEncoder(_LinearPlusNetwork):
@@ -79,9 +81,9 @@ class FeatureEncoder(_LinearPlusNetwork):
 
     log_variance: Tensor
 
-    def __init__(self, sizes: list[int], context: int, stream: torch.Generator) -> None:
+    def __init__(self, sizes: list[int], context: int, generator: torch.Generator) -> None:
         inputs, *rest = sizes
-        super().__init__((inputs, rest[-1] // 2), [inputs + context, *rest], stream)
+        super().__init__((inputs, rest[-1] // 2), [inputs + context, *rest], generator)
         self.register_buffer("log_variance", torch.zeros(rest[-1] // 2))
 
     def start_from(self, spectrum: Spectrum, noise: float) -> None:
@@ -98,8 +100,8 @@ class FeatureEncoder(_LinearPlusNetwork):
 
 
 class FeatureDecoder(_LinearPlusNetwork):
-    def __init__(self, sizes: list[int], stream: torch.Generator) -> None:
-        super().__init__((sizes[0], sizes[-1]), sizes, stream)
+    def __init__(self, sizes: list[int], generator: torch.Generator) -> None:
+        super().__init__((sizes[0], sizes[-1]), sizes, generator)
 
     def start_from(self, spectrum: Spectrum, noise: float) -> None:
         self.linear.copy_(spectrum.loadings(len(self.linear), noise).T)
@@ -112,19 +114,19 @@ class SmoothMap(nn.Module):
     """A trained linear map plus a SiLU network. Unlike the pair for features, this one turns its
     latents freely, which identifying them takes."""
 
-    def __init__(self, sizes: list[int], stream: torch.Generator) -> None:
+    def __init__(self, sizes: list[int], generator: torch.Generator) -> None:
         super().__init__()
-        self.linear = MLP([sizes[0], sizes[-1]], stream)
-        self.network = MLP(sizes, stream, smooth=True, zero_output=True)
+        self.linear = MLP([sizes[0], sizes[-1]], generator)
+        self.network = MLP(sizes, generator, smooth=True, zero_output=True)
 
     def forward(self, z: Tensor) -> Tensor:
         return self.linear(z) + self.network(z)
 
 
 class SmoothEncoder(nn.Module):
-    def __init__(self, sizes: list[int], context: int, stream: torch.Generator) -> None:
+    def __init__(self, sizes: list[int], context: int, generator: torch.Generator) -> None:
         super().__init__()
-        self.map = SmoothMap([sizes[0] + context, *sizes[1:]], stream)
+        self.map = SmoothMap([sizes[0] + context, *sizes[1:]], generator)
 
     def forward(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_variance = self.map(torch.cat([x, context], 1)).chunk(2, 1)

@@ -4,7 +4,6 @@ from functools import cache
 
 import torch
 
-from cmbrl.data.rows import Rows
 from cmbrl.latent.networks import FeatureDecoder, FeatureEncoder, PixelDecoder
 from cmbrl.latent.representation import Representation, posterior
 from cmbrl.latent.sizing import architecture_for, steps_for, wants_identity
@@ -12,7 +11,8 @@ from cmbrl.latent.spectrum import Spectrum
 from cmbrl.latent.training import diverged, train_vae
 from cmbrl.latent.vae import VAE, context_of
 from cmbrl.params.schema import LatentParams
-from cmbrl.runtime import torch_stream
+from cmbrl.rows import Rows
+from cmbrl.runtime import torch_generator
 
 ACTIVE_RATIO = 0.5
 """A latent is active if its mean varies over the rows by this share of its posterior variance."""
@@ -26,7 +26,7 @@ def fit_representation(
     if wants_identity(rows, params, spectrum):
         return Representation.identity(rows.x.shape[1])
 
-    vae = VAE(architecture_for(rows, params, spectrum), torch_stream(seed, "vae"))
+    vae = VAE(architecture_for(rows, params, spectrum), torch_generator(seed, "vae"))
     context = context_of(rows)
     vae.mean_context.copy_(context.mean(0))
     for network in (vae.encoder, vae.decoder):
@@ -37,7 +37,7 @@ def fit_representation(
     steps = steps_for(rows, params)
     curve = train_vae(vae.to(device), rows.x.to(device), context.to(device), steps, params, seed)
 
-    sample = rows.sample(SUMMARY_ROWS, torch_stream(seed, "latent summary"))
+    sample = rows.sample(SUMMARY_ROWS, torch_generator(seed, "latent summary"))
     means, log_variances = posterior(vae, sample, device)
     if not (means.isfinite().all() and log_variances.isfinite().all()):
         raise diverged(steps)
@@ -46,6 +46,6 @@ def fit_representation(
     means = means[:, active]
     # Whitening each latent would blow up the faint ones, so they share one factor. Features'
     # latents start white: in units of their uncertainty, they get the inputs' geometry back.
-    unit = uncertainty[active].sqrt() if rows.channels is None else torch.ones(len(active))
+    unit = uncertainty[active].sqrt() if rows.hints.channels is None else torch.ones(len(active))
     scale = unit * (means.var(0) / unit**2).mean().sqrt() if len(active) else unit
     return Representation(vae, active, means.mean(0), scale, curve)

@@ -7,12 +7,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cmbrl.data.rows import Rows
 from cmbrl.latent.inference import optimize_latents
 from cmbrl.latent.vae import VAE, Architecture, context_of
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve
 from cmbrl.params.schema import InferenceParams
 from cmbrl.progress import progress
+from cmbrl.rows import Rows
 from cmbrl.storage import Json, read_record, under_prefix, with_prefix, write_record
 
 
@@ -41,19 +41,19 @@ class Representation:
         if self.vae is None:
             return rows
         means, _ = posterior(self.vae.to(device), rows, device)
-        return replace(rows, x=self._standardise(means), own_columns=False)
+        return replace(rows, x=self._standardise(means), hints=rows.hints.after_vae())
 
     def infer(
         self, x: Tensor, blanket: list[int], params: InferenceParams, device: torch.device
     ) -> Tensor:
-        """The blanket's latents for new inputs."""
+        """Compute the blanket's latents for new inputs."""
         if self.vae is None:
             return x[:, blanket]
-        vae, members = self.vae.to(device), self.active[blanket].to(device)
+        vae, selected = self.vae.to(device), self.active[blanket].to(device)
         chunks = x.split(CHUNK_ROWS)
         if params.mode == "optimize":
             shown = progress(chunks, "Eq. 7", "batch")
-            z = [optimize_latents(vae, chunk.to(device), members, params).cpu() for chunk in shown]
+            z = [optimize_latents(vae, chunk.to(device), selected, params).cpu() for chunk in shown]
         else:
             z = [vae.encode(chunk.to(device))[0].cpu() for chunk in chunks]
         return self._standardise(torch.cat(z))[:, blanket]

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from cmbrl.data.rows import Rows
+from cmbrl.errors import InputError
 from cmbrl.latent.spectrum import Spectrum
 from cmbrl.latent.vae import Architecture, context_of
 from cmbrl.params.schema import Auto, LatentParams
+from cmbrl.rows import Rows
 
 T = TypeVar("T", int, float)
 
-NARROW = 128
-NARROW_IF_NAMED = 512
 IDENTITY_LIMIT = 2_048
 PIXEL_NOISE = 0.8
 KEPT_VARIANCE = 0.95
@@ -25,11 +24,16 @@ def _unless_auto(value: T | Auto, automatic: T) -> T:
 def wants_identity(rows: Rows, params: LatentParams, spectrum: Callable[[], Spectrum]) -> bool:
     """Columns are the latents if they are few, or so unrelated that a bottleneck must lose some."""
     columns = rows.x.shape[1]
+    if rows.hints.keep and params.encoder in ("x", "xyu"):
+        raise InputError(
+            "data.keep needs the columns themselves as latents, and a VAE mixes them. "
+            "Set latent.encoder to identity."
+        )
     if params.encoder != "auto":
         return params.encoder == "identity"
-    if columns <= (NARROW_IF_NAMED if rows.named else NARROW):
+    if rows.hints.keep or columns <= rows.hints.direct_limit:
         return True
-    if rows.channels is not None or columns > IDENTITY_LIMIT:
+    if rows.hints.channels is not None or columns > IDENTITY_LIMIT:
         return False
     return spectrum().components_for(0.6) > len(spectrum().variances) / 4
 
@@ -39,7 +43,7 @@ def architecture_for(
 ) -> Architecture:
     """Pixels hold much that does not matter, so they are compressed hard. Features are not."""
     inputs = rows.x.shape[1]
-    if rows.channels is not None:
+    if rows.hints.channels is not None:
         latents = _unless_auto(params.size, 32 if inputs <= 1_024 else 64)
         noise = PIXEL_NOISE
     else:
@@ -55,12 +59,12 @@ def architecture_for(
         noise=_unless_auto(params.noise, noise),
         prior=params.prior,
         encoder_sees_context=params.encoder == "xyu",
-        channels=rows.channels,
+        channels=rows.hints.channels,
         smooth=params.smooth,
     )
 
 
 def steps_for(rows: Rows, params: LatentParams) -> int:
     """About twelve epochs. Features start from PCA, and so need fewer steps than pixels."""
-    fewest, most = (200, 2_000) if rows.channels is None else (1_500, 6_000)
+    fewest, most = (200, 2_000) if rows.hints.channels is None else (1_500, 6_000)
     return _unless_auto(params.steps, min(max(12 * len(rows) // params.batch_size, fewest), most))

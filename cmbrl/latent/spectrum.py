@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cmbrl.data.rows import Rows
-from cmbrl.runtime import torch_stream
+from cmbrl.rows import Rows
+from cmbrl.runtime import torch_generator
 
 MAX_ROWS = 20_000
 MAX_ROWS_IF_WIDE = 4_096
@@ -24,7 +24,7 @@ class Spectrum:
     @classmethod
     def of(cls, rows: Rows, seed: int) -> Self:
         limit = MAX_ROWS_IF_WIDE if rows.x.shape[1] > MAX_ROWS_IF_WIDE else MAX_ROWS
-        x = rows.sample(limit, torch_stream(seed, "spectrum")).x.cpu()
+        x = rows.sample(limit, torch_generator(seed, "spectrum")).x.cpu()
         # The smaller of the two Gram matrices has the same eigenvalues.
         wide = x.shape[1] > len(x)
         values, vectors = torch.linalg.eigh(((x @ x.T) if wide else (x.T @ x)).double())

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from cmbrl.data.rows import Rows
 from cmbrl.latent.networks import (
     FeatureDecoder,
     FeatureEncoder,
@@ -17,6 +16,7 @@ from cmbrl.latent.networks import (
 )
 from cmbrl.latent.priors import PRIORS
 from cmbrl.params.schema import PriorName
+from cmbrl.rows import Rows
 
 
 @dataclass(frozen=True)

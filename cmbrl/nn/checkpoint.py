@@ -10,9 +10,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from cmbrl.nn.adam import AdamW
 from cmbrl.progress import progress
-from cmbrl.storage import under_prefix, with_prefix
+from cmbrl.storage import under_prefix, with_prefix, write_tensors
 
 INTERVAL_SECONDS = 20.0
 
@@ -21,7 +20,7 @@ _folder: ContextVar[Path | None] = ContextVar("cmbrl_checkpoints", default=None)
 
 @contextmanager
 def checkpoints_in(folder: Path | None) -> Iterator[None]:
-    """The folder must belong to one set of data, parameters and code."""
+    """Save checkpoints in a folder, which must belong to one set of data, parameters and code."""
     token = _folder.set(folder)
     try:
         yield
@@ -33,8 +32,8 @@ def resumable_steps(
     label: str,
     steps: int,
     network: nn.Module,
-    optimizer: AdamW,
-    stream: torch.Generator,
+    optimizer: torch.optim.Optimizer,
+    generator: torch.Generator,
 ) -> Iterator[int]:
     """Yield the step numbers that remain of 1 to `steps`, and save the state between steps."""
     folder = _folder.get()
@@ -46,18 +45,21 @@ def resumable_steps(
         stored = safetensors.torch.load(path.read_bytes())
         done = int(stored["step"])
         network.load_state_dict(under_prefix("network", stored))
-        stream.set_state(stored["stream"])
-        for number, part in enumerate(optimizer.state()):
-            part.copy_(stored[f"optimizer.{number}"])
+        generator.set_state(stored["generator"])
+        state = optimizer.state_dict()
+        for key, value in under_prefix("optimizer", stored).items():
+            number, name = key.split(".")
+            state["state"].setdefault(int(number), {})[name] = value
+        optimizer.load_state_dict(state)
     saved = time.monotonic()
     for step in progress(range(done + 1, steps + 1), label):
         yield step
         if time.monotonic() - saved >= INTERVAL_SECONDS:
-            tensors = {"step": torch.tensor(step), "stream": stream.get_state()}
+            tensors = {"step": torch.tensor(step), "generator": generator.get_state()}
             tensors |= with_prefix("network", network.state_dict())
-            tensors |= {f"optimizer.{n}": part for n, part in enumerate(optimizer.state())}
+            for number, moments in optimizer.state_dict()["state"].items():
+                tensors |= with_prefix(f"optimizer.{number}", moments)
             folder.mkdir(parents=True, exist_ok=True)
-            on_cpu = {key: value.cpu().contiguous() for key, value in tensors.items()}
-            safetensors.torch.save_file(on_cpu, path.with_suffix(".partial"))
+            write_tensors(path.with_suffix(".partial"), tensors)
             path.with_suffix(".partial").replace(path)
             saved = time.monotonic()

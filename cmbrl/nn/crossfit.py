@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from cmbrl.errors import TrainingError
-from cmbrl.nn.adam import AdamW
+from cmbrl.nn.folds import Folds
 from cmbrl.nn.mlp import MLP
+from cmbrl.nn.schedule import adamw, take_step
 from cmbrl.progress import progress
-from cmbrl.runtime import no_denormals, torch_stream
+from cmbrl.runtime import no_denormals, torch_generator
 
 Net = TypeVar("Net", bound=nn.Module)
 Curve = list[dict[str, float]]
@@ -28,27 +29,13 @@ AVERAGING_RATE = 8
 @dataclass(frozen=True)
 class Schedule:
     label: str
-    """Names the network in progress bars and errors, and picks its random stream."""
+    """Names the network in progress bars and errors, and picks its random generator."""
     max_steps: int
     batch_size: int = 128
     learning_rate: float = 3e-3
     weight_decay: float = 0.1
     warm_up: int = 0
     """No weights up to this step are scored or averaged."""
-
-
-class Folds:
-    """A partition of the rows that keeps each group in one fold."""
-
-    def __init__(self, groups: Tensor, count: int, seed: int) -> None:
-        distinct, group_of_row = groups.cpu().unique(return_inverse=True)
-        self.count = min(count, len(distinct))
-        shuffled = torch.randperm(len(distinct), generator=torch_stream(seed, "folds"))
-        fold = (shuffled % self.count)[group_of_row]
-        # Shuffled, so that the first rows of a fold are a fair sample of it.
-        order = torch.randperm(len(fold), generator=torch_stream(seed, "order"))
-        self.held_out = [order[fold[order] == k].to(groups.device) for k in range(self.count)]
-        self.training = [order[fold[order] != k].to(groups.device) for k in range(self.count)]
 
 
 @no_denormals()
@@ -70,7 +57,7 @@ def crossfit(
     With `step_loss`, that draws its own batches and trains the network and the `helpers`.
     """
     device = folds.training[0].device
-    stream = torch_stream(seed, schedule.label, device=device)
+    generator = torch_generator(seed, schedule.label, device=device)
     pool = pad_sequence(folds.training, batch_first=True)
     pool_sizes = torch.tensor([[len(rows)] for rows in folds.training], device=device)
     held_out = [rows[:SCORED_ROWS_PER_FOLD] for rows in folds.held_out]
@@ -78,28 +65,29 @@ def crossfit(
     batch = (folds.count, min(schedule.batch_size, pool.shape[1]))
 
     average = copy.deepcopy(network.to(device)).requires_grad_(False).eval()
-    weights: list[Tensor] = list(network.parameters())
+    weights = [weight.detach() for weight in network.parameters()]
     averaged: list[Tensor] = list(average.parameters())
-    optimizer = AdamW([[*weights, *helpers]], schedule.weight_decay)
+    optimizer = adamw([[*network.parameters(), *helpers]], schedule.weight_decay)
 
-    def plain_loss(network: Net, step: int, stream: torch.Generator) -> Tensor:
-        draws = torch.randint(2**62, batch, generator=stream, device=device)
-        return row_loss(network, pool.gather(1, draws % pool_sizes), stream)
+    def plain_loss(network: Net, step: int, generator: torch.Generator) -> Tensor:
+        draws = torch.randint(2**62, batch, generator=generator, device=device)
+        return row_loss(network, pool.gather(1, draws % pool_sizes), generator)
 
     curve: Curve = []
     # Right after a warm-up the predictor is still the warm-up's, so scoring waits as long again.
     best, best_loss, best_step, next_score = average, math.inf, 0, schedule.warm_up
     for step in progress(range(1, schedule.max_steps + 1), schedule.label):
-        (step_loss or plain_loss)(network, step, stream).mean().backward()
-        optimizer.step([schedule.learning_rate])
+        (step_loss or plain_loss)(network, step, generator).mean().backward()
+        take_step(optimizer, [schedule.learning_rate])
         if (counted := step - schedule.warm_up) < 1:
             continue
-        with torch.no_grad():
-            torch._foreach_lerp_(averaged, weights, AVERAGING_RATE / (counted + AVERAGING_RATE - 1))
+        share = AVERAGING_RATE / (counted + AVERAGING_RATE - 1)
+        for mean, weight in zip(averaged, weights, strict=True):
+            mean.lerp_(weight, share)
         if counted < next_score and step < schedule.max_steps:
             continue
         next_score = math.ceil(counted * 1.25) + 2
-        losses = row_loss(average, scored, torch_stream(seed, "scoring", device=device))
+        losses = row_loss(average, scored, torch_generator(seed, "scoring", device=device))
         loss = losses[scored >= 0].mean().item()
         if not math.isfinite(loss):
             raise TrainingError(
@@ -115,12 +103,14 @@ def crossfit(
 
 
 def out_of_fold(network: MLP, inputs: Callable[[Tensor], Tensor], folds: Folds) -> Tensor:
-    """Each row's output from the member that never saw it. `inputs` maps row numbers to rows."""
-    outputs = torch.cat(
+    """Compute each row's output from the member that never saw it.
+
+    `inputs` maps row numbers to rows.
+    """
+    return folds.in_row_order(
         [
             network(inputs(chunk), member)
             for member, rows in enumerate(folds.held_out)
             for chunk in rows.split(CHUNK_ROWS)
         ]
     )
-    return torch.empty_like(outputs).index_copy_(0, torch.cat(folds.held_out), outputs)

@@ -66,3 +66,12 @@ def prediction_loss(output: Tensor, y: Tensor) -> Tensor:
     if y.is_floating_point():
         return (output[..., 0] - y).square()
     return -Categorical(output.shape[-1]).log_prob(output, y)
+
+
+def log_probabilities(p: Tensor) -> Tensor:
+    """Turn another model's probabilities into logits.
+
+    A forest or a nearest neighbour gives exact zeros, which one wrong row would make infinitely
+    costly. So no class of two gets less than a thousandth, and of more classes a share of that.
+    """
+    return p.clamp(min=2e-3 / p.shape[-1]).log().log_softmax(-1)

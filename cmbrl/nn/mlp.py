@@ -16,7 +16,7 @@ class MLP(nn.Module):
 
     With `members`, each weight has a leading axis of that length, and the network maps
     (members, rows, inputs) to (members, rows, outputs). `zero_output` starts it at f(x) = 0.
-    `smooth` takes SiLU for ReLU.
+    `smooth` uses SiLU in place of ReLU.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class MLP(nn.Module):
         return self.head(self.features(x, member), member)
 
     def features(self, x: Tensor, member: int | None = None, start: int = 0) -> Tensor:
-        """The last hidden layer. On a GPU the hidden layers, and no others, run in bfloat16."""
+        """Compute the last hidden layer. On a GPU only the hidden layers run in bfloat16."""
         with mixed_precision(x.device):
             for weight, bias in self._layers()[start:-1]:
                 x = _affine(x, weight, bias, member)
@@ -64,19 +64,18 @@ class MLP(nn.Module):
         return x.float()
 
     def head(self, features: Tensor, member: int | None = None) -> Tensor:
-        return _affine(features, *self._layers()[-1], member)
+        """Apply the output layer."""
+        return _affine(features, self.weights[-1], self.biases[-1], member)
 
     def after_first(self, first_layer: Tensor, member: int) -> Tensor:
-        """The output, from the first layer's before its ReLU, which is overwritten."""
+        """Finish a pass from the first layer's values before its ReLU, which are overwritten."""
         features = self.features(relu(first_layer, inplace=True), member, start=1)
-        weight, bias = (part[member] for part in self._layers()[-1])
+        weight, bias = self.weights[-1][member], self.biases[-1][member]
         # With few outputs, the transposed product is several times as fast on a CPU.
         return torch.addmm(bias.T, weight.T.contiguous(), features.T).T
 
     def _layers(self) -> list[tuple[Tensor, Tensor]]:
-        """Indexing a ParameterList takes as long as a small layer's product."""
-        weights, biases = (part._parameters.values() for part in self._modules.values())  # type: ignore[union-attr]
-        return list(zip(weights, biases, strict=True))  # type: ignore[arg-type]
+        return list(zip(self.weights, self.biases, strict=True))
 
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor, member: int | None) -> Tensor:

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from cmbrl.errors import InputError
-from cmbrl.params.parse import SECTIONS, SPECS, flatten, override
+from cmbrl.params.parse import OPTIONS_KEY, SECTIONS, SPECS, flatten, override
 from cmbrl.params.schema import Params
 
 COMMENT_COLUMN = 34
@@ -41,7 +41,9 @@ def render_params(params: Params) -> str:
         section, _, name = key.rpartition(".")
         if section in titles:
             lines += ["", f"# {titles.pop(section)}", f"{section}:"]
-        entry = f"{'  ' * bool(section)}{name}: {_spelt(value)}"
+        entry = (
+            f"{'  ' * bool(section)}{name}: {_spelt(dict(value) if key == OPTIONS_KEY else value)}"
+        )
         lines.append(f"{entry:{COMMENT_COLUMN - 2}}  # {SPECS[key].field.metadata['help']}")
     return "\n".join(lines) + "\n"
 

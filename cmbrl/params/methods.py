@@ -3,17 +3,19 @@
 from typing import Any, get_args
 
 from cmbrl.params.parse import flatten, override
-from cmbrl.params.schema import Method, ObjectiveName, Params
+from cmbrl.params.schema import ObjectiveName, Params
 
 _PLAIN: dict[str, object] = {
     "blanket.search": "algorithm1",
+    "predictor.learner": "network",
     "predictor.objective": "erm",
     "predictor.correction": False,
     "inference.mode": "encoder",
 }
 _ON_INPUTS = {"latent.encoder": "identity", "blanket.test": "none"}
+_FOR_ESTIMATORS = ("validation", "drop", "categorical", "text", "text_backbone", "keep")
 # Where the encoder stays `auto`, Phase I chooses between q(z|x) and the identity from the data.
-PRESETS: dict[Method, dict[str, object]] = {
+PRESETS: dict[str, dict[str, object]] = {
     "cmbrl": {**_PLAIN, "blanket.test": "heldout", "predictor.correction": True},
     "cmbrl-paper": {
         **_PLAIN,
@@ -32,15 +34,27 @@ PRESETS: dict[Method, dict[str, object]] = {
 
 
 def apply_method(params: Params) -> Params:
+    """Set the switches that are left at `auto`.
+
+    A method without a preset, such as `boosting` or `package.module:Name`, is that learner on the
+    inputs themselves, with no blanket and no correction.
+    """
     current = flatten(params)
-    preset = PRESETS[params.method]
+    preset = PRESETS.get(
+        params.method, {**_PLAIN, **_ON_INPUTS, "predictor.learner": params.method}
+    )
     return override(params, {key: preset[key] for key in preset if current[key] == "auto"})
 
 
+def with_backbone(params: Params, name: str) -> Params:
+    """Set the backbone of the text columns if there are any, and else that of the images."""
+    return override(params, {"data.text_backbone" if params.data.text else "images.backbone": name})
+
+
 def chosen_values(params: Params) -> dict[str, Any]:
-    """What sets `params` apart from its method's defaults, the seed and the data's place aside."""
+    """List the values that differ from the method's defaults and that an estimator can take."""
     defaults = flatten(apply_method(Params(params.method)))
-    about_data = ("data.validation", "data.categorical")
+    about_data = [f"data.{k}" for k in _FOR_ESTIMATORS]
     return {
         key: value
         for key, value in flatten(params).items()

@@ -1,13 +1,15 @@
 """Check users' values against the schema. Keys are dotted (`latent.steps`) or nested."""
 
+import json
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass, fields, is_dataclass, replace
 from typing import Any, Literal, get_args, get_origin
 
 from cmbrl.errors import InputError, unknown_name
-from cmbrl.params.schema import Params
+from cmbrl.params.schema import Options, Params
+from cmbrl.plugins import ImportPath, is_import_path
 
 _BOUNDS = {
     "above": operator.gt,
@@ -23,7 +25,11 @@ _NAMES = {
     bool: "true or false",
     str: "text",
     _NAME_LIST: "a list of names",
+    ImportPath: "package.module:Name",
+    Options: "a mapping of names to plain values",
 }
+OPTIONS_KEY = "predictor.options"
+_CONSTANTS = {"none": None, "null": None, "true": True, "false": False}
 _REFUSED = object()
 
 
@@ -73,12 +79,17 @@ def _options(annotation: Any) -> Iterator[Any]:
 
 
 def _as(option: Any, value: object) -> object:
-    """`value` as that word or type, or `_REFUSED`. Text is read as the command line gives it."""
+    """Convert a value, or its spelling on the command line, to that word or type, or refuse it."""
     word = str(value).strip().lower()
     if isinstance(option, str):
         return option if word == option else _REFUSED
+    if option == Options:
+        return _as_options(value)
+    if option is ImportPath:
+        return str(value).strip() if is_import_path(str(value).strip()) else _REFUSED
     if option == _NAME_LIST:
-        names = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+        names: Any = value if several else [] if value is None else [value]
         parsed = tuple(_as(str, name) for name in names)
         return _REFUSED if _REFUSED in parsed else parsed
     if value is None or option is type(None):
@@ -98,6 +109,28 @@ def _as(option: Any, value: object) -> object:
     return number if math.isfinite(number) else _REFUSED
 
 
+def _as_options(value: Any) -> object:
+    try:
+        pairs = dict(json.loads(value) if isinstance(value, str) else value or {})
+        return tuple(sorted((str(name), _plain(item)) for name, item in pairs.items()))
+    except (TypeError, ValueError):
+        return _REFUSED
+
+
+def _plain(value: Any) -> object:
+    """Return a value that can be hashed and stored as JSON. Text is read as what it spells."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, str):
+        numbers = (_as(int, value) if "." not in value else _REFUSED, _as(float, value))
+        spelt = _CONSTANTS.get(value.lower(), value)
+        return next((number for number in numbers if number is not _REFUSED), spelt)
+    value = value.item() if hasattr(value, "item") else value  # A number of NumPy's.
+    if not isinstance(value, bool | int | float | None):
+        raise TypeError(value)
+    return value
+
+
 def _specs(section: Any, prefix: str = "") -> Iterator[Spec]:
     for field in fields(section):
         if is_dataclass(field.type):
@@ -110,11 +143,19 @@ SPECS = {spec.key: spec for spec in _specs(Params)}
 SECTIONS = [field.name for field in fields(Params) if is_dataclass(field.type)]
 
 
+def value_of(params: Params, key: str) -> Any:
+    """Look up a key that `override` accepts."""
+    if key in SPECS:
+        return operator.attrgetter(key)(params)
+    return dict(params.predictor.options)[key.removeprefix(f"{OPTIONS_KEY}.")]
+
+
 def flatten(params: Params) -> dict[str, Any]:
     return {key: operator.attrgetter(key)(params) for key in SPECS}
 
 
-def _dotted(values: Mapping[Any, object]) -> Iterator[tuple[str, object]]:
+def dotted(values: Mapping[Any, object]) -> Iterator[tuple[str, object]]:
+    """Yield each value under its dotted key, whether it was given so or in a section."""
     for key, value in values.items():
         if key not in SECTIONS:
             yield str(key), value
@@ -125,8 +166,11 @@ def _dotted(values: Mapping[Any, object]) -> Iterator[tuple[str, object]]:
 
 
 def override(params: Params, values: Mapping[Any, object]) -> Params:
-    """`params` with some values replaced. An unknown key or a bad value is an `InputError`."""
-    for key, value in _dotted(values):
+    """Replace some values of `params`. An unknown key or a bad value is an `InputError`."""
+    for key, value in dotted(values):
+        if key.startswith(f"{OPTIONS_KEY}."):
+            option = key.removeprefix(f"{OPTIONS_KEY}.")
+            key, value = OPTIONS_KEY, {**dict(params.predictor.options), option: value}
         if key not in SPECS:
             section = key.partition(".")[0]
             siblings = [known for known in SPECS if known.startswith(f"{section}.")]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from cmbrl.plugins import ImportPath
+
 Auto = Literal["auto"]
 ObjectiveName = Literal[
     "erm",
@@ -18,8 +20,13 @@ ObjectiveName = Literal[
     "mldg",
     "rsc",
 ]
-Method = Literal["cmbrl", "cmbrl-paper", ObjectiveName, "icarl"]
+Method = Literal["cmbrl", "cmbrl-paper", ObjectiveName, "icarl", "boosting", "linear"]
+LearnerName = Literal["network", "boosting", "linear"]
+Options = tuple[tuple[str, Any], ...]
+"""Names and values, which users write as a mapping."""
 BENCHMARKS = ("cmnist", "scm", "celeba", "pacs", "vlcs")
+PATH_KEYS = ("data.source", "data.folder", "data.text_backbone", "images.backbone")
+"""The parameters that may name a file or folder."""
 PriorName = Literal["standard", "factorized", "nonfactorized", "shared"]
 
 
@@ -40,6 +47,11 @@ class DataParams:
     group: str | None = _param(None, "a table's column whose rows stay together, such as a patient")
     drop: tuple[str, ...] = _param((), "a table's columns to leave out")
     categorical: tuple[str, ...] = _param((), "a table's columns whose numbers are mere codes")
+    text: tuple[str, ...] = _param((), "a table's columns of free text")
+    text_backbone: str = _param(
+        "sentence-transformers/all-MiniLM-L6-v2", "a sentence encoder, or none for words alone"
+    )
+    keep: tuple[str, ...] = _param((), "columns that stay in the model, whatever the tests say")
     image_column: str | None = _param(None, "a table's column of image paths")
     test_domain: str | None = _param(None, "the unseen domain; null: a benchmark's own, or none")
     task: Auto | Literal["classification", "regression"] = _param("auto", "auto reads the labels")
@@ -56,7 +68,7 @@ class ImageParams:
     """How image files become features"""
 
     backbone: str = _param(
-        "facebook/dinov2-small", "DINOv2, a timm model, a .safetensors file, or none for pixels"
+        "facebook/dinov2-small", "a timm or transformers model, or none for pixels"
     )
     side: int | Auto = _param(
         "auto", "pixels; auto is the backbone's own, or up to 32", at_least=2, at_most=1024
@@ -107,7 +119,13 @@ class BlanketParams:
 class PredictorParams:
     """Phase III: the predictor"""
 
-    objective: Auto | ObjectiveName = _param("auto", "erm, or a baseline's; see docs/baselines.md")
+    learner: Auto | LearnerName | ImportPath = _param(
+        "auto", "network, boosting, linear, or package.module:Name"
+    )
+    options: Options = _param((), "the learner's own settings, such as {max_depth: 4}")
+    objective: Auto | ObjectiveName | ImportPath = _param(
+        "auto", "the network's loss: erm, or a baseline's; see docs/baselines.md"
+    )
     weight: float | Auto = _param("auto", "that baseline's main hyperparameter", at_least=0)
     warm_up: int | Auto = _param("auto", "irm and vrex: steps before the full penalty", at_least=0)
     correction: Auto | bool = _param("auto", "correct a predictor that fails the invariance check")
@@ -142,7 +160,7 @@ class InferenceParams:
 
 @dataclass(frozen=True)
 class Params:
-    method: Method = _param("cmbrl", "sets each switch below that is left at auto")
+    method: Method | ImportPath = _param("cmbrl", "sets each switch below that is left at auto")
     seed: int = _param(0, "seeds the data and every phase", at_least=0)
     device: Auto | Literal["cpu", "cuda"] = _param("auto", "auto takes CUDA when there is one")
     workers: int = _param(

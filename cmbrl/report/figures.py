@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cmbrl.model import Model
+from cmbrl.blanket.verification import Blanket
 from cmbrl.nn.crossfit import Curve
 
 BLUE, GREY, ORANGE = "#2563a8", "#a3abb5", "#c2571a"
@@ -39,12 +39,12 @@ def curves_figure(curves: dict[str, Curve]) -> bytes:
     return png(figure)
 
 
-def information_figure(model: Model) -> bytes:
-    tests = model.blanket.last_tests()
+def information_figure(blanket: Blanket) -> bytes:
+    tests = blanket.last_tests()
     figure = Figure((7, 2.8), layout="constrained")
     axes = figure.subplots()
     for member, label, colour in ((True, "in the blanket", BLUE), (False, "not in it", GREY)):
-        if shown := [test for test in tests if (test.latent in model.blanket.members) == member]:
+        if shown := [test for test in tests if (test.latent in blanket.selected) == member]:
             heights = [test.estimate for test in shown]
             axes.bar([test.latent for test in shown], heights, color=colour, label=label)
             axes.legend(frameon=False)

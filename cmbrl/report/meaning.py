@@ -10,11 +10,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cmbrl.data.prepare import Prepared
-from cmbrl.data.rows import Rows
-from cmbrl.images.decode import UnreadableImage, decode, file_bytes
+from cmbrl.inputs.images.decode import UnreadableImage, decode, file_bytes
+from cmbrl.inputs.prepare import Prepared
 from cmbrl.model import Model
-from cmbrl.runtime import CPU, torch_stream
+from cmbrl.rows import Rows
+from cmbrl.runtime import CPU, torch_generator
 
 SHOWN_LATENTS, SHOWN_AXES, SHOWN_COLUMNS, SHOWN_EXAMPLES = 8, 4, 4, 4
 SAMPLE_ROWS = 5_000
@@ -45,20 +45,20 @@ class Meanings:
 
     def __init__(self, model: Model, prepared: Prepared) -> None:
         self.model, self.paths = model, prepared.summary.paths
-        self.rows: Rows = prepared.training.sample(SAMPLE_ROWS, torch_stream(0, "report"))
+        self.rows: Rows = prepared.training.sample(SAMPLE_ROWS, torch_generator(0, "report"))
         self.z = model.representation.training_latents(self.rows, CPU).x
-        self.shape = model.coding.reader.image_shape
+        self.shape = model.preprocessing.reader.image_shape
         self.kind = "traversals" if self.shape else "examples" if self.paths else "columns"
 
     def of_blanket(self) -> list[Meaning]:
         """Its most informative latents."""
-        members, names = self.model.blanket.members, self.model.latent_names()
-        tests = [test for test in self.model.blanket.last_tests() if test.latent in members]
+        selected, names = self.model.used, self.model.latent_names()
+        tests = [test for test in self.model.blanket.last_tests() if test.latent in selected]
         strongest = sorted(tests, key=lambda test: -test.estimate)[:SHOWN_LATENTS]
         return [self._of(names[test.latent], self.z[:, test.latent]) for test in strongest]
 
     def of_axes(self) -> list[Meaning]:
-        positions = self.z[:, self.model.blanket.members] @ self.model.predictor.axes.cpu()
+        positions = self.z[:, self.model.blanket.selected] @ self.model.predictor.axes.cpu()
         shown = enumerate(positions.T[:SHOWN_AXES], start=1)
         return [self._of(f"Shift axis {number}", position) for number, position in shown]
 
@@ -71,7 +71,7 @@ class Meanings:
         spread = self.rows.x.std(0).clamp(min=1e-12)
         correlations = position @ self.rows.x / (len(position) - 1) / spread
         top = correlations.abs().argsort(descending=True)[:SHOWN_COLUMNS].tolist()
-        names = self.model.coding.reader.names
+        names = self.model.preprocessing.reader.names
         return Meaning(name, columns=[(names[i], correlations[i].item()) for i in top])
 
     def _traversal(self, position: Tensor, shape: list[int]) -> list[Picture]:
@@ -80,7 +80,7 @@ class Meanings:
         start = self.z[position.abs().argmin()]
         first, last = position.quantile(torch.tensor([0.02, 0.98])).tolist()
         moved = start + torch.linspace(first, last, 2 * SHOWN_EXAMPLES)[:, None] * direction
-        undo = self.model.coding.scaler.undo
+        undo = self.model.preprocessing.scaler.undo
         low, high = undo(torch.stack(self.rows.x.aminmax(dim=0))).aminmax()
         images = (undo(self.model.representation.decode(moved, CPU)) - low) / (high - low)
         return [Picture(_encoded(image.view(shape), "png")) for image in images]

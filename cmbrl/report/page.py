@@ -3,8 +3,8 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cmbrl import __version__
-from cmbrl.data.prepare import Prepared
-from cmbrl.metrics import headline_metric
+from cmbrl.evaluation.scores import headline_metric
+from cmbrl.inputs.prepare import Prepared
 from cmbrl.model import Model
 from cmbrl.nn.crossfit import Curve
 from cmbrl.params.parse import flatten
@@ -24,8 +24,10 @@ def render_report(model: Model, prepared: Prepared, metrics: Json, curves: dict[
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    members, task = set(model.blanket.members), metrics["data"]["task"]
-    tests = sorted(model.blanket.last_tests(), key=lambda t: (t.latent not in members, -t.estimate))
+    selected, task = set(model.blanket.selected), metrics["data"]["task"]
+    tests = sorted(
+        model.blanket.last_tests(), key=lambda t: (t.latent not in selected, -t.estimate)
+    )
     return environment.get_template("report.html").render(
         version=__version__,
         model=model,
@@ -34,7 +36,7 @@ def render_report(model: Model, prepared: Prepared, metrics: Json, curves: dict[
         task=task,
         metric=headline_metric(task),
         tests=tests[:SHOWN_TESTS],
-        members=members,
+        selected=selected,
         names=model.latent_names(),
         meanings=Meanings(model, prepared),
         curves=data_url(curves_figure(curves)) if any(curves.values()) else None,

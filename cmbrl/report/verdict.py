@@ -1,7 +1,7 @@
 """The result in plain words, for the terminal and for the top of the report."""
 
 from cmbrl.errors import listing
-from cmbrl.metrics import headline_metric
+from cmbrl.evaluation.scores import headline_metric
 from cmbrl.storage import Json
 
 HEADLINES = {
@@ -18,8 +18,8 @@ _EXPLANATIONS = {
     "differs": "The label follows the prediction differently from one training domain to another. "
     "Some domains may simply be harder, or a shortcut may remain. Test the model in a new domain "
     "before you rely on it there.",
-    "inconclusive": "The check needs two training domains with enough rows, and a prediction that "
-    "varies.",
+    "inconclusive": "The check needs two training domains with enough rows or groups, and a "
+    "prediction that varies.",
 }
 _ENCODERS = {"x": "latents of a VAE", "xyu": "latents of the paper's VAE"}
 CAVEAT = (
@@ -44,17 +44,20 @@ def score_lines(metrics: Json, method: str) -> list[str]:
     for split in ("validation", "test"):
         if metrics[split] is not None:
             unseen = f"on the unseen domain {listing(metrics[split]['per_domain'])}"
-            own, erm = (spelt_score(m[split][name], task) for m in (metrics, metrics["baseline"]))
-            lines.append(
+            line = (
                 f"{'R2' if task == 'regression' else 'Accuracy'} "
-                f"{unseen if split == 'test' else 'in distribution'}: {method} {own}, ERM {erm}."
+                f"{unseen if split == 'test' else 'in distribution'}: "
+                f"{method} {spelt_score(metrics[split][name], task)}"
             )
+            if "baseline" in metrics:
+                line += f", ERM {spelt_score(metrics['baseline'][split][name], task)}"
+            lines.append(f"{line}.")
     return lines
 
 
 def blanket_line(metrics: Json) -> str:
     blanket = metrics["blanket"]
-    kind = _ENCODERS.get(blanket["encoder"], "columns (identity encoder)")
+    kind = _ENCODERS.get(blanket["encoder"], "columns")
     if not blanket["size"]:
         return (
             "Blanket: empty. No input tells about the label, so the model predicts the base rate."

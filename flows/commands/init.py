@@ -1,7 +1,6 @@
 """`cmbrl init`: a DVC project for a user's own data."""
 
 import argparse
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,8 +9,8 @@ from cmbrl.errors import InputError
 from cmbrl.flows.options import params_from
 from cmbrl.flows.stages.dvc_file import render_dvc
 from cmbrl.params.file import render_params
-from cmbrl.params.parse import override
-from cmbrl.params.schema import BENCHMARKS
+from cmbrl.params.parse import override, value_of
+from cmbrl.params.schema import BENCHMARKS, PATH_KEYS
 
 DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 EXAMPLE = {"source": "example.csv", "target": "label", "domain": "site", "test_domain": "site-3"}
@@ -23,10 +22,11 @@ def main(args: argparse.Namespace) -> None:
     if args.data is None:
         params = override(params, {"data": EXAMPLE})
         files[EXAMPLE["source"]] = _example_table()
-    elif Path(args.data).exists():
-        params = override(params, {"data.source": os.path.relpath(args.data, folder)})
-    elif args.data not in BENCHMARKS:
+    elif not Path(args.data).exists() and args.data not in BENCHMARKS:
         raise InputError(f"There is no file or folder {args.data}.")
+    for key in PATH_KEYS[args.data is None :]:
+        if (given := value_of(params, key)) and (path := Path(given).expanduser()).exists():
+            params = override(params, {key: _from_project(path, folder)})
     pipeline = render_dvc(checkout=False, data=params.data.source not in BENCHMARKS)
     files |= {"params.yaml": render_params(params), "dvc.yaml": pipeline}
     for name in files:
@@ -46,6 +46,12 @@ def main(args: argparse.Namespace) -> None:
     print(
         f"Wrote params.yaml and dvc.yaml. Check the section `data`, then: cd {folder} && dvc repro"
     )
+
+
+def _from_project(path: Path, folder: Path) -> str:
+    """Spell a path outside the project in full, since `dvc exp run --temp` works in a copy."""
+    path, folder = path.parent.resolve() / path.name, folder.resolve()
+    return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
 
 
 def _use_git(folder: Path) -> bool:

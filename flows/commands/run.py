@@ -1,50 +1,47 @@
-"""`cmbrl run`: all six stages in one process. Their working files are deleted at the end."""
+"""`cmbrl run`: all six steps in one process. Only the outputs are ever written to disk."""
 
 import argparse
-import tempfile
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from cmbrl.flows import servers
-from cmbrl.flows.folders import check_output_folder
 from cmbrl.flows.options import params_from
-from cmbrl.flows.stages.graph import STAGES
 from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address, run_name
+from cmbrl.ownership import check_output_folder, model_files, run_files
 from cmbrl.params.methods import runs_tests
+from cmbrl.steps.graph import STAGES
 
 
 def main(args: argparse.Namespace) -> None:
     params = params_from(args)
-    check_output_folder(args.out, "model/model.json", "cmbrl run")
+    check_output_folder(args.out, bool(model_files(args.out / "model")), "cmbrl run")
+    run_files(args.out)
     servers.check_configured_servers()
-    from cmbrl.flows.stages.job import Job
+    from cmbrl.flows.stages.running import check_learner, run_step, save_step
+    from cmbrl.steps.job import Job
 
-    with tempfile.TemporaryDirectory(prefix="cmbrl-") as work:
-        job = Job(params, {name: Path(work, name) for name in STAGES} | {"evaluate": args.out})
-        job.run("prepare")  # Bad data is refused before any server starts.
-        label = run_name(params)
+    job, label = Job(params, with_baseline=True), run_name(params)
+    job.run("prepare")  # Bad data is refused before any server starts.
+    check_learner(job)
 
-        def stages(watcher: Watcher, *names: str) -> None:
-            for name in names:
-                watcher.step(name, partial(replace(job, watcher=watcher).run, name))
+    def steps(watcher: Watcher, *names: str) -> None:
+        for name in names:
+            watcher.step(name, partial(run_step, job, name, watcher))
 
-        rest = list(STAGES)[1:]
-        if url := servers.running_prefect():
-            as_flow(url, "cmbrl run", label, lambda w: stages(w, *rest), params.workers)
-        else:
-            # A temporary server starts while the VAE trains, and serves the tests alone.
-            with (
-                prefect_address() if runs_tests(params) else nullcontext(lambda: None) as address,
-                stores_created_meanwhile(prefect=False),
-            ):
-                job.run("train_vae")
-                as_flow(
-                    address(), "mi_tests", label, lambda w: stages(w, "mi_tests"), params.workers
-                )
-                stages(Watcher(), *rest[2:])
-        from cmbrl.flows.reproduction import conclude
+    rest = list(STAGES)[1:]
+    if url := servers.running_prefect():
+        as_flow(url, "cmbrl run", label, lambda w: steps(w, *rest), params.workers)
+    else:
+        # A temporary server starts while the VAE trains, and serves the tests alone.
+        with (
+            prefect_address() if runs_tests(params) else nullcontext(lambda: None) as address,
+            stores_created_meanwhile(prefect=False),
+        ):
+            job.run("train_vae")
+            as_flow(address(), "mi_tests", label, lambda w: steps(w, "mi_tests"), params.workers)
+            job.run_all()
+    save_step(job, "evaluate", args.out)
+    from cmbrl.flows.reproduction import conclude
 
-        conclude(job)
+    conclude(job, args.out)

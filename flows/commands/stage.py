@@ -1,18 +1,19 @@
 """`cmbrl stage`: one stage of dvc.yaml."""
 
 import argparse
+import shutil
 import sys
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 
+from cmbrl.files import SCRATCH_PREFIX
 from cmbrl.flows import servers
 from cmbrl.flows.stages.dvc_file import stage_folder
-from cmbrl.flows.stages.graph import STAGES
 from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address, run_name
 from cmbrl.params.file import read_params
 from cmbrl.params.methods import runs_tests
+from cmbrl.steps.graph import STAGES
 
 
 def main(args: argparse.Namespace) -> None:
@@ -27,18 +28,31 @@ def main(args: argparse.Namespace) -> None:
         prefect_address() if fans_out else nullcontext(servers.running_prefect) as address,
         stores_created_meanwhile(prefect=runs_tests(params)) if is_long else nullcontext(),
     ):
-        from cmbrl.flows.stages.job import Job
+        from cmbrl.flows.stages.running import check_learner, run_step, save_step
+        from cmbrl.steps.job import Job
 
-        job = Job(params, {name: Path(stage_folder(name)) for name in STAGES})
+        folders = {name: Path(stage_folder(name)) for name in STAGES}
+        job = Job(params, with_baseline=True, folders=folders)
+        _remove_unfinished(folders["prepare"].parent)
 
         def work(watcher: Watcher) -> None:
-            replace(job, watcher=watcher).run(args.name)
+            run_step(job, args.name, watcher)
+            if args.name == "prepare":
+                check_learner(job)
+            save_step(job, args.name, folders[args.name])
 
         as_flow(address(), args.name, f"{args.name}: {run_name(params)}", work, params.workers)
     if args.name == "evaluate":
         from cmbrl.flows.reproduction import conclude
 
-        conclude(job)
+        conclude(job, folders["evaluate"])
+
+
+def _remove_unfinished(stages: Path) -> None:
+    """Delete what a killed stage was writing, which may be a copy of the training rows."""
+    stages.mkdir(parents=True, exist_ok=True)
+    for scratch in list(stages.rglob(f"{SCRATCH_PREFIX}*")):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _warn_if_untracked(source: str) -> None:

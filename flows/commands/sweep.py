@@ -8,7 +8,8 @@ from cmbrl.flows.sweep.plan import Sweep
 
 def main(args: argparse.Namespace) -> int:
     params, methods = params_from(args), args.methods.split(",")
-    sweep = Sweep(params, args.out, methods, args.seeds, args.grid, args.workers, args.scheduler)
+    where, selection = (args.workers, args.scheduler), (args.select, args.select_on)
+    sweep = Sweep(params, args.out, methods, args.seeds, args.grid, *where, *selection)
     if args.serve:
         from cmbrl.flows.sweep.deployment import serve
 

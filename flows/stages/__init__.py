@@ -1,1 +1,1 @@
-"""The six stages. Each is a module with a `run`, which reads earlier stages' folders."""
+"""The steps of cmbrl.steps as DVC stages, each of which writes a folder."""

@@ -5,7 +5,8 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from cmbrl.flows.stages.graph import SHARED_CODE, STAGES, Stage
+from cmbrl.ownership import RUN_FILES
+from cmbrl.steps.graph import SHARED_CODE, STAGES, Stage
 
 OUTPUTS = "outputs"
 PLOTS = {
@@ -27,7 +28,7 @@ def stage_folder(name: str) -> str:
 def _entry(stage: Stage, checkout: bool, data: bool) -> dict[str, Any]:
     deps = [stage_folder(need) for need in stage.needs]
     if checkout:
-        deps += [f"flows/stages/{stage.name}.py"]
+        deps += [f"cmbrl/steps/{stage.name}.py"]
         deps += [f"cmbrl/{path}" for path in sorted({*stage.code, *SHARED_CODE})]
     if data and stage.name == "prepare":
         deps += ["${data.source}"]
@@ -36,7 +37,8 @@ def _entry(stage: Stage, checkout: bool, data: bool) -> dict[str, Any]:
         return entry | {"params": list(stage.params), "outs": [stage_folder(stage.name)]}
     return entry | {
         "params": [{"params.yaml": None}],
-        "outs": [f"{OUTPUTS}/{name}" for name in ("model", "report.html", "tests.csv", "plots")],
+        # DVC deletes each of these first, so plots/, where users put figures, is not one.
+        "outs": [f"{OUTPUTS}/{name}" for name in ("model", *RUN_FILES) if name != "metrics.json"],
         "metrics": [f"{OUTPUTS}/metrics.json"],
     }
 

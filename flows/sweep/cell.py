@@ -6,14 +6,16 @@ equal results, and whatever changes gets a new folder.
 
 import hashlib
 import json
+import sys
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
 import cmbrl
 import cmbrl.flows
-from cmbrl.flows.stages.graph import STAGES
-from cmbrl.params.schema import Params
+from cmbrl.params.schema import Params, PredictorParams
+from cmbrl.plugins import import_object, is_import_path
+from cmbrl.steps.graph import STAGES
 from cmbrl.storage import Json, read_record
 
 SHARED_STAGES = ("prepare", "train_vae", "mi_tests", "verify")
@@ -22,11 +24,24 @@ PLACES = ("data.source", "data.folder")
 
 @cache
 def code_digest() -> str:
-    """Of all that computes a cell. Line endings may differ between machines."""
+    """Hash all the code that computes a cell. Line endings may differ between machines."""
     library, flows = (Path(package.__path__[0]) for package in (cmbrl, cmbrl.flows))
     files = [path for path in sorted(library.rglob("*.py")) if flows not in path.parents]
     files += [*sorted(flows.glob("stages/*.py")), flows / "sweep" / "computing.py"]
     return _digest([path.read_text("utf-8") for path in files])
+
+
+def source_digest(name: str) -> str:
+    """Hash the module of a `package.module:Name`, but not what it imports. Other names give ""."""
+    if not is_import_path(name):
+        return ""
+    import_object(name)
+    file = getattr(sys.modules[name.partition(":")[0]], "__file__", None)
+    return _digest(Path(file).read_bytes().replace(b"\r\n", b"\n").hex()) if file else ""
+
+
+def outside_digest(predictor: PredictorParams, method: str) -> str:
+    return "".join(map(source_digest, (method, predictor.learner, predictor.objective)))
 
 
 def _digest(content: object) -> str:
@@ -40,16 +55,27 @@ class Cell:
     """The sweep's folder."""
     data: str
     """The digest of the data set."""
-    images: bool
+    extracts: bool
+    """Whether a backbone reads the data."""
     weights: str = ""
-    """The digest of a backbone that is a local file."""
+    """The digest of a backbone that is a local file or the user's code."""
+    outside: str = ""
+    """The digest of the user's code for the method, learner or objective."""
     grid: Json = field(default_factory=dict)
+    excluded: str | None = None
+    """Set in a cell that scores a grid value on a training domain: the unseen domain of the cell
+    that it serves, whose rows it never reads."""
+    inner: tuple["Cell", ...] = ()
+    """The cells that score this one's grid values so."""
     code: str = field(default_factory=code_digest)
 
     @property
     def name(self) -> str:
         p, values = self.params, (f"{key}={value}" for key, value in self.grid.items())
-        return ", ".join([p.method, f"unseen {p.data.test_domain}", f"seed {p.seed}", *values])
+        unseen = f"unseen {p.data.test_domain}"
+        if self.excluded is not None:
+            unseen = f"unseen {self.excluded}, choosing on {p.data.test_domain}"
+        return ", ".join([p.method, unseen, f"seed {p.seed}", *values])
 
     @cached_property
     def folder(self) -> Path:
@@ -65,4 +91,5 @@ class Cell:
     def _key(self, stage: str) -> str:
         inputs = STAGES[stage].inputs(self.params)
         read = {key: value for key, value in inputs.items() if key not in PLACES}
-        return _digest([self.code, self.data, self.weights, read])
+        outside = "" if stage in SHARED_STAGES else self.outside
+        return _digest([self.code, self.data, self.weights, outside, self.excluded, read])

@@ -1,8 +1,7 @@
-"""Compute one cell, and any shared stage that no other cell has computed yet."""
+"""Compute one cell, and any shared step that no other cell has computed yet."""
 
 import os
 import shutil
-import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -10,24 +9,27 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from cmbrl.data.prepare import Prepared
+from cmbrl.datasets.sources import load_dataset
 from cmbrl.errors import InputError
-from cmbrl.evaluation import evaluate
 from cmbrl.files import sha256_of
-from cmbrl.flows.stages.evaluate import assemble
-from cmbrl.flows.stages.graph import STAGES
-from cmbrl.flows.stages.job import Job
-from cmbrl.flows.stages.train_predictor import predictor_of
-from cmbrl.flows.sweep.cell import SHARED_STAGES, Cell, code_digest
+from cmbrl.flows.stages.running import run_step, save_step
+from cmbrl.flows.sweep.cell import SHARED_STAGES, Cell, code_digest, outside_digest
 from cmbrl.flows.watching import Watcher
+from cmbrl.inputs.dataset import Dataset
+from cmbrl.inputs.digest import digest_of
+from cmbrl.inputs.labels import domain_names
 from cmbrl.nn.checkpoint import checkpoints_in
 from cmbrl.params.methods import apply_method
+from cmbrl.steps.graph import STAGES
+from cmbrl.steps.job import Job
 from cmbrl.storage import write_record
 
 
 def compute(cell: Cell, watcher: Watcher) -> None:
     if cell.code != code_digest():
         raise InputError("This worker has another version of cmbrl than the sweep's.")
+    if cell.outside != outside_digest(cell.params.predictor, cell.params.method):
+        raise InputError(f"This worker has another version of the code of {cell.params.method}.")
     if not cell.out.is_dir():
         raise InputError(f"This worker does not see {cell.out}. Workers must share that folder.")
     for stage in SHARED_STAGES:
@@ -38,21 +40,31 @@ def compute(cell: Cell, watcher: Watcher) -> None:
 def compute_stage(cell: Cell, stage: str, watcher: Watcher) -> None:
     def work(folder: Path) -> None:
         # The first cell fills the feature cache, and the others wait for it.
-        extracts = stage == "prepare" and cell.images and not cell.params.images.finetune_steps
+        extracts = stage == "prepare" and cell.extracts and not cell.params.images.finetune_steps
         with FileLock(cell.out / "work" / "features.lock") if extracts else nullcontext():
-            _job(cell, watcher, **{stage: folder}).run(stage)
+            run_step(job := _job(cell), stage, watcher)
+        save_step(job, stage, folder)
         _share_backbone(folder, cell.out)
 
     _once(cell.stage_folder(stage), cell.out, work)
 
 
-def _job(cell: Cell, watcher: Watcher, **folders: Path) -> Job:
+def _job(cell: Cell) -> Job:
     shared = {stage: cell.stage_folder(stage) for stage in SHARED_STAGES}
-    return Job(apply_method(cell.params), shared | folders, watcher, cell.data)
+    return Job(apply_method(cell.params), partial(_dataset, cell), folders=shared)
+
+
+def _dataset(cell: Cell) -> Dataset:
+    dataset = load_dataset(cell.params.data, cell.params.seed)
+    if cell.data != digest_of(dataset):
+        raise InputError("The data has changed since the sweep began, or differs on this worker.")
+    if cell.excluded is None:
+        return dataset
+    return dataset.subset((domain_names(dataset) != cell.excluded).nonzero()[0])
 
 
 def _once(folder: Path, out: Path, work: Callable[[Path], None]) -> None:
-    """The folder appears whole, by one rename. A kill leaves a checkpoint for the next try."""
+    """Make the folder appear whole, by one rename. A kill leaves a checkpoint for the next try."""
     if folder.exists():
         return
     scratch = out / "work" / "unfinished" / folder.name
@@ -69,26 +81,22 @@ def _once(folder: Path, out: Path, work: Callable[[Path], None]) -> None:
 
 
 def _finish(cell: Cell, watcher: Watcher, folder: Path) -> None:
-    job, started = _job(cell, watcher), time.perf_counter()
-    predictor = watcher.step("train_predictor", partial(predictor_of, job))
-
-    def score() -> None:
-        prepared = Prepared.load(job.folders["prepare"])
-        model = assemble(job, prepared, predictor)
-        metrics = evaluate(model, prepared)
-        model.save(folder / "model")
+    """Run the remaining steps. A cell that only serves a choice keeps its scores alone."""
+    job = _job(cell)
+    for step in STAGES:
+        if step not in SHARED_STAGES:
+            watcher.step(step, partial(run_step, job, step, watcher))
+    if cell.excluded is None:
+        save_step(job, "evaluate", folder)
         _share_backbone(folder / "model", cell.out)
-        seconds = time.perf_counter() - started + sum(map(job.seconds, SHARED_STAGES))
-        params = STAGES["evaluate"].values(cell.params)
-        write_record(folder, "cell", {"params": params, "metrics": metrics, "seconds": seconds})
-
-    watcher.step("evaluate", score)
+    record, params = job.record(), STAGES["evaluate"].values(cell.params)
+    seconds = sum(record["step_seconds"].values())
+    write_record(folder, "cell", {"params": params, **record, "seconds": seconds})
 
 
 def _share_backbone(folder: Path, out: Path) -> None:
-    """Equal backbones become hard links to one file, on a file system that has them."""
-    own = folder / "backbone.safetensors"
-    if own.exists():
+    """Make equal backbones hard links to one file, on a file system that has them."""
+    for own in [*folder.glob("backbone.safetensors"), *folder.glob("*/*.safetensors")]:
         shared, link = out / "work" / f"backbone-{sha256_of(own)[:20]}", own.with_suffix(".link")
         with suppress(OSError):
             os.link(own, shared)

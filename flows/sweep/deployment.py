@@ -24,6 +24,8 @@ def served_sweep(
     params: dict[str, Any],
     workers: int = 1,
     scheduler: str | None = None,
+    select: str | None = None,
+    select_on: str = "validation",
 ) -> None:
     """Leave each domain out in turn.
 
@@ -31,12 +33,15 @@ def served_sweep(
         out: The sweep's folder. Cells that are finished there are not run again.
         methods: Such as cmbrl and erm.
         seeds: How many.
-        grid: Each as KEY=A,B.
+        grid: Each as KEY=A,B, or METHOD:KEY=A,B for one method.
         params: Values for keys of params.yaml, such as latent.steps.
         workers: Local processes.
         scheduler: The address of a Dask cluster.
+        select: The metric that chooses among the grid, such as auroc.
+        select_on: validation, or domains to leave training domains out.
     """
-    sweep = Sweep(override(Params(), params), Path(out), methods, seeds, grid, workers, scheduler)
+    rest = methods, seeds, grid, workers, scheduler, select, select_on
+    sweep = Sweep(override(Params(), params), Path(out), *rest)
     if failed := run_sweep(sweep).failed:
         raise TrainingError(f"{failed} cells failed. results.csv says why.")
 

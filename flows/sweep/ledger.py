@@ -1,4 +1,4 @@
-"""A sweep in MLflow: one parent run, and a child for each cell.
+"""A sweep in MLflow: one parent run, a child for each cell, and below that one for each phase.
 
 Only the sweep's own process logs, so workers need no tracking server. A cell that could not be
 logged is logged by the next run of the sweep.
@@ -6,7 +6,7 @@ logged is logged by the next run of the sweep.
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from cmbrl.files import staged_folder
 from cmbrl.flows import servers
+from cmbrl.flows.stores import follow_move
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.results import Summary
 from cmbrl.params.methods import apply_method
@@ -32,9 +33,11 @@ FILES = ("results.csv", "table.md", "table.tex", "results.png")
 class Ledger:
     def __init__(self, out: Path, name: str) -> None:
         self.out, self.name, self.working, self.used = out, name, True, False
-        uri = os.environ.get("MLFLOW_TRACKING_URI") or servers.local_mlflow_uri()
-        store = hashlib.sha256(uri.rpartition("@")[2].encode()).hexdigest()[:12]
-        self.folder = out / "mlflow" / store
+        given = os.environ.get("MLFLOW_TRACKING_URI")
+        uris = [given] if given else map(servers.local_mlflow_uri, [None, *follow_move()])
+        stores = [hashlib.sha256(uri.rpartition("@")[2].encode()).hexdigest()[:12] for uri in uris]
+        folders = [out / "mlflow" / store for store in stores]
+        self.folder = next((folder for folder in folders if folder.exists()), folders[0])
 
     def run_of(self, key: str) -> str | None:
         """For a cell's key, its run if that is logged in full."""
@@ -92,27 +95,34 @@ class Ledger:
             tracker.client.set_tag(run_id, "error", error[:1_000])
             tracker.client.set_terminated(run_id, "FAILED")
             return run_id
-        result, model = cell.result(), cell.folder / "model"
-        params: Json = {}
         if earlier:
-            params = {} if earlier[0].data.params else flatten(apply_method(cell.params))
+            tracker.delete_children(run_id)
+            tracker.log(
+                run_id, {} if earlier[0].data.params else flatten(apply_method(cell.params)), {}
+            )
             if "error" in earlier[0].data.tags:
                 tracker.client.delete_tag(run_id, "error")
-        # The model comes first, or MLflow would copy each metric to it.
-        if sum(file.stat().st_size for file in model.iterdir()) <= MAX_MODEL_BYTES:
-            tracker.log_model(run_id, model)
-        tracker.log(run_id, params, {**result["metrics"], "seconds": result["seconds"]})
-        tracker.client.set_tag(run_id, "invariance", result["metrics"]["invariance"]["status"])
+        from cmbrl.flows.reproduction import log_training
+
+        size = sum(file.stat().st_size for file in (cell.folder / "model").rglob("*"))
+        log_training(
+            tracker, run_id, cell.params, cell.folder, cell.result(), size <= MAX_MODEL_BYTES
+        )
         tracker.client.set_terminated(run_id)
         self._remember(key, run_id)
         return run_id
 
+    def log_choices(self, scores: Mapping[str, Json], cells: Sequence[Cell]) -> None:
+        """Add to each cell's run its scores on the training domains that were left out."""
+        for cell in cells:
+            if self.working and scores[cell.name] and (run_id := self.run_of(cell.folder.name)):
+                with self._logging():
+                    self.tracker.log(run_id, {}, scores[cell.name])
+
     def close(self, summary: Summary) -> None:
         if self.used and self.working:
             with self._logging():
-                averages = summary.mean.iloc[:, -1].dropna() / (
-                    100 if summary.metric != "r2" else 1
-                )
+                averages = summary.mean.iloc[:, -1].dropna() / summary.factor
                 self.tracker.log(self.parent, {}, {f"mean_test_{summary.metric}": dict(averages)})
                 for name in FILES:
                     self.tracker.client.log_artifact(self.parent, str(self.out / name))

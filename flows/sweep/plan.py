@@ -4,22 +4,29 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import product, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cmbrl import limits
-from cmbrl.data.dataset import ImageFiles
-from cmbrl.data.digest import digest_of
-from cmbrl.data.prepare import domain_names
-from cmbrl.data.sources import load_dataset
-from cmbrl.errors import InputError
+from cmbrl.datasets.sources import load_dataset
+from cmbrl.errors import InputError, unknown_name
 from cmbrl.files import sha256_of
 from cmbrl.flows.options import assignment
-from cmbrl.flows.sweep.cell import Cell
-from cmbrl.params.parse import flatten, override
-from cmbrl.params.schema import BENCHMARKS, DataParams, Params
-from cmbrl.tables.cells import Names
+from cmbrl.flows.sweep.cell import Cell, outside_digest, source_digest
+from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
+from cmbrl.inputs.dataset import Dataset
+from cmbrl.inputs.digest import digest_of
+from cmbrl.inputs.kinds import reader_for
+from cmbrl.inputs.labels import domain_names, find_domain, seen_rows
+from cmbrl.inputs.networks import HUB_FILES
+from cmbrl.inputs.target import Target
+from cmbrl.learners.choice import choose_learner
+from cmbrl.params.methods import apply_method
+from cmbrl.params.parse import override, value_of
+from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, DataParams, Params
+
+Grid = dict[str, list[Any]]
 
 MAX_CELLS = 50_000
 NOT_IN_A_GRID = (
@@ -35,15 +42,21 @@ class Sweep:
     methods: Sequence[str]
     seeds: int
     grid: Sequence[str] = ()
-    """Each as KEY=A,B."""
+    """Each as KEY=A,B, or as METHOD:KEY=A,B for one method."""
     workers: int = 1
     scheduler: str | None = None
+    select: str | None = None
+    """A key of `METRICS`. None stands for accuracy or R²."""
+    select_on: str = "validation"
 
 
 class _Data(NamedTuple):
     digest: str
-    images: bool
+    has_images: bool
+    task: str
     domains: list[str]
+    labels: Dataset
+    """The data set without its inputs."""
 
 
 class Planner:
@@ -52,6 +65,7 @@ class Planner:
     def __init__(self, out: Path) -> None:
         self.out = out.resolve()
         self._read, self._weights = cache(_read), cache(_local_weights)
+        self._outside, self._check_learner = cache(outside_digest), cache(choose_learner)
 
     def data(self, params: Params) -> _Data:
         same_rows = replace(params.data, test_domain=None, validation=0)
@@ -59,77 +73,115 @@ class Planner:
 
     def cell(self, params: Params, grid: Mapping[str, Any] | None = None) -> Cell:
         params = _with_absolute_paths(override(params, grid or {}))
-        digest, images, _ = self.data(params)
-        weights = self._weights(params.images.backbone) if images else ""
-        return Cell(params, self.out, digest, images, weights, dict(grid or {}))
+        data = self.data(params)
+        self._check_learner(apply_method(params).predictor, data.task)
+        backbone = params.images.backbone if data.has_images else params.data.text_backbone
+        extracts = data.has_images or bool(params.data.text)
+        weights = self._weights(backbone) if extracts else ""
+        outside = self._outside(params.predictor, params.method)
+        return Cell(params, self.out, data.digest, extracts, weights, outside, dict(grid or {}))
 
 
 def plan(sweep: Sweep) -> list[Cell]:
-    """Cells that share a VAE lie far apart, so that workers seldom wait for each other."""
+    """List the cells. Those that share a VAE lie far apart, so that workers seldom wait."""
     params = _with_absolute_paths(sweep.params)
     if sweep.seeds < 1 or sweep.workers < 1:
         raise InputError("--seeds and --workers must be at least 1.")
-    methods, grid = _values("method", sweep.methods), _grid(sweep.grid)
-    if grid and 0 in grid.get("data.validation", [params.data.validation]):
-        raise InputError(
-            "A grid is chosen among on validation rows, so data.validation cannot be 0."
-        )
+    grids = _grids(sweep.grid, _values("method", sweep.methods))
     planner = Planner(sweep.out)
-    domains = planner.data(params).domains
-    if len(domains) < 2:
+    data = planner.data(params)
+    if len(data.domains) < 2:
         raise InputError("A sweep needs two domains or more. Name their column with --domain.")
+    _check_selection(sweep, data, grids)
+    unseen = data.domains
     if params.data.test_domain is not None:
-        domains = [Names("domain", domains).find(params.data.test_domain)]
-    count = math.prod(map(len, [methods, domains, *grid.values()])) * sweep.seeds
+        unseen = [find_domain(data.labels, params.data.test_domain)]
+    sizes = {method: math.prod(map(len, grid.values())) for method, grid in grids.items()}
+    nested = {method for method in grids if sizes[method] > 1 and sweep.select_on == "domains"}
+    runs = sum(size * len(data.domains) ** (method in nested) for method, size in sizes.items())
+    count = runs * len(unseen) * sweep.seeds
     limits.refuse_above(MAX_CELLS, count, "cells", "Ask for fewer seeds or grid values.")
+
+    def cell(method: str, point: Sequence[Any], seed: int, domain: str) -> Cell:
+        own = override(params, {"method": method, "seed": seed, "data.test_domain": domain})
+        found = planner.cell(own, dict(zip(grids[method], point, strict=True)))
+        inner = [
+            replace(
+                found, params=override(found.params, {"data.test_domain": other}), excluded=domain
+            )
+            for other in data.domains
+            if other != domain and method in nested
+        ]
+        return replace(found, inner=tuple(inner))
+
+    points = [[(method, p) for p in product(*grid.values())] for method, grid in grids.items()]
+    settings = [setting for column in zip_longest(*points) for setting in column if setting]
     seeds = range(params.seed, params.seed + sweep.seeds)
     return [
-        planner.cell(
-            override(params, {"method": method, "seed": seed, "data.test_domain": domain}),
-            dict(zip(grid, point, strict=True)),
-        )
-        for point, method, seed, domain in product(product(*grid.values()), methods, seeds, domains)
+        cell(*setting, seed, domain) for setting, seed, domain in product(settings, seeds, unseen)
     ]
 
 
+def _check_selection(sweep: Sweep, data: _Data, grids: Mapping[str, Grid]) -> None:
+    fitting = [name for name, metric in METRICS.items() if metric.task == data.task]
+    if sweep.select not in (None, *fitting):
+        raise unknown_name(f"metric for {data.task} named", str(sweep.select), fitting)
+    if sweep.select_on not in SELECTIONS:
+        raise unknown_name("--select-on", sweep.select_on, SELECTIONS)
+    for grid in filter(None, grids.values()):
+        if sweep.select_on == "domains" and len(data.domains) < 3:
+            raise InputError("--select-on domains needs three domains or more.")
+        shares = grid.get("data.validation", [sweep.params.data.validation])
+        if sweep.select_on == "validation" and 0 in shares:
+            raise InputError(
+                "A grid is chosen among on validation rows, so data.validation cannot be 0."
+            )
+
+
 def _values(key: str, texts: Sequence[str]) -> list[Any]:
-    """Checked, and each once."""
+    """Check the values, and list each once."""
     given = [text.strip() for text in texts if text.strip()] or [""]
-    return list(dict.fromkeys(flatten(override(Params(), {key: text}))[key] for text in given))
+    return list(dict.fromkeys(value_of(override(Params(), {key: text}), key) for text in given))
 
 
-def _grid(assignments: Sequence[str]) -> dict[str, list[Any]]:
-    texts: dict[str, list[str]] = {}
-    for key, values in map(assignment, assignments):
+def _grids(assignments: Sequence[str], methods: Sequence[str]) -> dict[str, Grid]:
+    """Give each method its grid. Values for one method take the place of those for all."""
+    texts: dict[str, dict[str, list[str]]] = {scope: {} for scope in ("", *methods)}
+    for scoped, values in map(assignment, assignments):
+        scope, _, key = scoped.rpartition(":")
+        scope = scope and _values("method", [scope])[0]
+        if scope not in texts:
+            raise InputError(f"--grid names the method {scope!r}, which is not among --methods.")
         if key in NOT_IN_A_GRID:
             raise InputError(f"{key} cannot be in --grid, which chooses among a method's settings.")
-        texts.setdefault(key, []).extend(values.split(","))
-    return {key: _values(key, values) for key, values in texts.items()}
+        texts[scope].setdefault(key, []).extend(values.split(","))
+    return {
+        method: {key: _values(key, values) for key, values in (texts[""] | texts[method]).items()}
+        for method in methods
+    }
 
 
 def _with_absolute_paths(params: Params) -> Params:
-    """A worker has a working directory of its own."""
-    source, folder, backbone = params.data.source, params.data.folder, params.images.backbone
-    if source in BENCHMARKS and folder is None and Path(source).is_dir():
-        folder = source
-    paths = {
-        "data.source": None if source in BENCHMARKS else source,
-        "data.folder": folder,
-        "images.backbone": backbone,
-    }
+    """Spell paths in full, since a worker has a working directory of its own."""
+    paths = {key: value_of(params, key) for key in PATH_KEYS}
+    if params.data.source in BENCHMARKS:
+        source = paths.pop("data.source")
+        paths["data.folder"] = paths["data.folder"] or (source if Path(source).is_dir() else None)
     found = {key: Path(path).expanduser() for key, path in paths.items() if path}
     return override(params, {key: str(p.absolute()) for key, p in found.items() if p.exists()})
 
 
 def _read(params: DataParams, seed: int) -> _Data:
     dataset = load_dataset(params, seed)
-    images = isinstance(dataset.x, ImageFiles)
-    return _Data(digest_of(dataset), images, sorted(set(domain_names(dataset))))
+    has_images = "images.backbone" in reader_for(dataset.x).options
+    task = Target.fit(dataset.y[seen_rows(dataset, None)], params.task).task
+    labels = replace(dataset, x=dataset.y)
+    return _Data(digest_of(dataset), has_images, task, sorted(set(domain_names(dataset))), labels)
 
 
 def _local_weights(backbone: str) -> str:
     path = Path(backbone)
-    files = [path / "model.safetensors", path / "config.json"]
+    files = sorted(file for pattern in HUB_FILES for file in path.glob(pattern))
     if path.is_file():
         files = [path, path.with_name("config.json")]
-    return "".join(sha256_of(file) for file in files if file.is_file())
+    return source_digest(backbone) + "".join(sha256_of(file) for file in files if file.is_file())

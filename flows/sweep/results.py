@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from cmbrl.flows.sweep.cell import Cell
+from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
 from cmbrl.storage import Json
-
-METRICS = ("accuracy", "balanced_accuracy", "rmse", "r2")
 
 
 def named_scores(scores: Json | None, prefix: str = "") -> Json:
@@ -32,37 +31,52 @@ def result_row(cell: Cell, error: str, run_id: str | None) -> Json:
     }
 
 
+def inner_scores(cell: Cell) -> Json:
+    """Average the inner cells' scores on the domains that they left out, once all are done."""
+    if not cell.inner or not all(inner.folder.exists() for inner in cell.inner):
+        return {}
+    found = [named_scores(inner.result()["metrics"]["test"], "inner_") for inner in cell.inner]
+    return dict(pd.DataFrame(found, dtype=float).mean())
+
+
 def results_table(rows: Sequence[Json]) -> pd.DataFrame:
     fullest = max(rows, key=len)
     columns = dict.fromkeys([*fullest, "seconds", *(key for row in rows for key in row)])
-    return pd.DataFrame(rows, columns=list(columns))
+    return pd.DataFrame(rows, columns=list(columns), dtype=object)
 
 
 class Summary:
-    """For each method, unseen domain and seed, the score of the cell that validation chooses."""
+    """For each method, unseen domain and seed, the score of the cell that training chooses."""
 
-    def __init__(self, results: pd.DataFrame, grid: Sequence[str]) -> None:
-        self.metric = "accuracy" if "accuracy" in results else "r2"
+    def __init__(
+        self,
+        results: pd.DataFrame,
+        grid: Sequence[str],
+        metric: str | None = None,
+        select_on: str = "validation",
+    ) -> None:
+        self.metric = metric or ("accuracy" if "accuracy" in results else "r2")
+        about, self.select_on = METRICS[self.metric], select_on
+        self.unit, self.factor = about.title, 100 if about.percent else 1
         self.grid, self.seeds = list(grid), results["seed"].nunique()
         self.failed = int((results["status"] != "ok").sum())
         self.methods, self.domains = (list(results[k].unique()) for k in ("method", "test_domain"))
-        place, validation = ["method", "seed", "test_domain"], f"validation_{self.metric}"
+        place = ["method", "seed", "test_domain"]
+        criterion = f"{'inner' if select_on == 'domains' else 'validation'}_{self.metric}"
         finished = results[results["status"] == "ok"].reindex(
-            columns=[*place, self.metric, validation]
+            columns=[*place, self.metric, criterion]
         )
-        chosen = finished.sort_values(validation, ascending=False, kind="stable")
+        chosen = finished.astype({criterion: float}).sort_values(
+            criterion, ascending=not about.higher_is_better, kind="stable"
+        )
         scores = chosen.drop_duplicates(place).set_index(place)[self.metric].astype(float)
         table = scores.unstack().reindex(columns=self.domains)
         # A seed that lacks a domain has no average.
         table.insert(len(self.domains), "Average", table.mean(axis=1, skipna=False), True)
-        by_method = (table * (100 if self.metric == "accuracy" else 1)).groupby("method")
+        by_method = (table * self.factor).groupby("method")
         self.mean, self.std = (
             part.reindex(self.methods) for part in (by_method.mean(), by_method.std())
         )
-
-    @property
-    def unit(self) -> str:
-        return "Accuracy (%)" if self.metric == "accuracy" else "R²"
 
     @property
     def caption(self) -> str:
@@ -71,11 +85,11 @@ class Summary:
             f"mean ± standard deviation of {self.seeds} seeds." if self.seeds > 1 else "one seed."
         )
         if self.grid:
-            text += f" {', '.join(self.grid)}: chosen on the training domains' validation rows."
+            text += f" {', '.join(self.grid)}: chosen {SELECTIONS[self.select_on]}."
         return text + (f" Failed cells, which are left out: {self.failed}." if self.failed else "")
 
     def spelt(self) -> pd.DataFrame:
-        digits = 1 if self.metric == "accuracy" else 3
+        digits = 1 if self.factor == 100 else 3
         rows = [
             [spelt_mean(*pair, digits) for pair in zip(means, spreads, strict=True)]
             for means, spreads in zip(self.mean.to_numpy(), self.std.to_numpy(), strict=True)

@@ -13,17 +13,17 @@ from filelock import FileLock, Timeout
 from cmbrl.errors import InputError
 from cmbrl.files import staged_folder
 from cmbrl.flows import servers
-from cmbrl.flows.folders import check_output_folder
 from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.ledger import FILES, Ledger
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.rendering import as_markdown, as_text, write_summary
-from cmbrl.flows.sweep.results import Summary, result_row, results_table
+from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results_table
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address
+from cmbrl.inputs.tables.output import write_csv
+from cmbrl.ownership import check_output_folder, format_of
 from cmbrl.runtime import resolve_device
 from cmbrl.storage import Json, read_record, write_record
-from cmbrl.tables.output import write_csv
 
 WRITE_SECONDS = 5
 
@@ -31,31 +31,50 @@ WRITE_SECONDS = 5
 class _Progress:
     """The rows of the cells that have ended, in the order of the plan."""
 
-    def __init__(self, cells: Sequence[Cell], out: Path) -> None:
-        self.out, self.grid, self.written = out, list(cells[0].grid), 0.0
-        self.rows: dict[str, Json | None] = dict.fromkeys(cell.name for cell in cells)
+    def __init__(self, cells: Sequence[Cell], sweep: Sweep) -> None:
+        self.cells, self.sweep, self.written = cells, sweep, 0.0
+        self.grid = list(dict.fromkeys(key for cell in cells for key in cell.grid))
+        self.rows: dict[str, Json] = {}
+        self.inner: dict[str, Json] = {}
+        self.inner_errors: dict[str, str] = {}
 
     def add(self, cell: Cell, error: str, run_id: str | None) -> Json:
-        self.rows[cell.name] = row = result_row(cell, error, run_id)
+        row = result_row(cell, error, run_id)
+        if cell.excluded is None:
+            self.rows[cell.name] = row
+        elif error:
+            self.inner_errors[cell.name] = (
+                f"When {cell.params.data.test_domain} was left out too: {error}"
+            )
         return row
 
+    def _row(self, cell: Cell) -> Json:
+        """A cell whose grid values could not be scored has failed, whatever its own scores."""
+        self.inner[cell.name] = self.inner.get(cell.name) or inner_scores(cell)
+        row = self.rows[cell.name] | self.inner[cell.name]
+        errors = [self.inner_errors[c.name] for c in cell.inner if c.name in self.inner_errors]
+        return row | {"status": "failed", "error": row["error"] or errors[0]} if errors else row
+
     def write(self) -> Summary:
-        table = results_table([row for row in self.rows.values() if row])
-        write_csv(table, self.out / "results.csv")
+        table = results_table([self._row(cell) for cell in self.cells if cell.name in self.rows])
+        write_csv(table, self.sweep.out / "results.csv")
         self.written = time.monotonic()
-        return Summary(table, self.grid)
+        return Summary(table, self.grid, self.sweep.select, self.sweep.select_on)
 
 
 def run_sweep(sweep: Sweep) -> Summary:
-    check_output_folder(sweep.out, "sweep.json", "cmbrl sweep")
+    check_output_folder(sweep.out, bool(format_of(sweep.out / "sweep.json")), "cmbrl sweep")
     if sweep.scheduler is None:
         resolve_device(sweep.params.device)
     cells = plan(sweep)
     with _claimed(sweep.out):
         name = f"sweep of {Path(sweep.params.data.source).name} into {sweep.out.resolve().name}"
-        ledger, progress = Ledger(sweep.out, name), _Progress(cells, sweep.out)
-        missing = [cell for cell in cells if not cell.folder.exists()]
-        print(f"{len(cells)} cells, of which {len(missing)} are still to run.", flush=True)
+        ledger, progress = Ledger(sweep.out, name), _Progress(cells, sweep)
+        planned = [*cells, *(inner for cell in cells for inner in cell.inner)]
+        missing = [cell for cell in planned if not cell.folder.exists()]
+        print(f"{len(planned)} cells, of which {len(missing)} are still to run.", flush=True)
+        if others := len(list(sweep.out.glob("cells/*"))) - len(planned) + len(missing):
+            print(f"{others} cells from other settings, data or code stay in cells/.", flush=True)
         if missing:
             servers.check_configured_servers()
             _refuse_bad_data(missing, sweep)
@@ -65,6 +84,8 @@ def run_sweep(sweep: Sweep) -> Summary:
         if missing:
             _run(missing, sweep, ledger, progress)
         summary = progress.write()
+        if missing:
+            ledger.log_choices(progress.inner, cells)
         write_summary(summary, sweep.out)
         ledger.close(summary)
     print("", as_text(summary), "", f"Outputs in {sweep.out}: {', '.join(FILES)}", sep="\n")
@@ -111,7 +132,7 @@ def _run(cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progres
         watched = url if watcher.run_id else None
         for number, (cell, ending) in enumerate(endings(cells, client, watched), start=1):
             error = "" if cell.folder.exists() else ending.error
-            run_id = ledger.log_cell(cell, error)
+            run_id = ledger.log_cell(cell, error) if cell.excluded is None else None
             row = progress.add(cell, error, run_id)
             if number == 1:
                 gc.freeze()  # All is imported by now, and each full collection would walk it.
@@ -120,7 +141,7 @@ def _run(cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progres
                 watcher.publish("mlflow-run", link, ending.flow_run)
             outcome = f"failed: {error}" if error else _score(row)
             print(f"[{number}/{len(cells)}] {cell.name}: {outcome}", file=sys.stderr, flush=True)
-            if time.monotonic() - progress.written > WRITE_SECONDS:
+            if progress.rows and time.monotonic() - progress.written > WRITE_SECONDS:
                 progress.write()
         watcher.publish("sweep-results", as_markdown(progress.write()))
 
@@ -135,7 +156,7 @@ def _run(cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progres
             url = address()
             as_flow(url, "cmbrl sweep", ledger.name, work)
     except KeyboardInterrupt:
-        if any(progress.rows.values()):
+        if progress.rows:
             progress.write()
         raise
 

@@ -7,9 +7,7 @@ from benchmarks.harness import RESULTS, Bench, Trial, record
 from benchmarks.lab import Lab
 from benchmarks.pages.tables import Results, mean, target
 from benchmarks.pages.writing import filled_pages
-from cmbrl.data.prepare import prepare
-from cmbrl.data.sources import load_dataset
-from cmbrl.training import train
+from cmbrl.steps.job import Job
 from tests.support import ROLES, quick
 
 
@@ -37,7 +35,7 @@ def test_shared_phases_give_the_librarys_own_result(hospitals):
         params = quick(
             ROLES, {"data.source": str(hospitals), "latent.encoder": "x", "method": method}
         )
-        alone = train(prepare(load_dataset(params.data, 0), params), params)
+        alone = Job(params).run_all().evaluation.model
         assert lab.model(params).predictor.curves == alone.predictor.curves
 
 

@@ -33,7 +33,7 @@ def algorithm_1(test, latents):
 def test_with_an_oracle_both_searches_find_the_true_blanket(seed):
     test, blanket = random_graph(seed)
     found, grown = algorithm_1(test, LATENTS), iamb(test, RULE, LATENTS)
-    assert found.members == grown.members == blanket
+    assert found.selected == grown.selected == blanket
     assert found.converged
     assert len(found.decisions) == (found.rounds + 1) * LATENTS == 2 * LATENTS
     assert len(blanket) < 2 or len(grown.decisions) > len(found.decisions)
@@ -41,7 +41,7 @@ def test_with_an_oracle_both_searches_find_the_true_blanket(seed):
 
 def test_one_of_two_copies_is_kept():
     found = algorithm_1(lambda i, given: Evidence(float(i < 2 and 1 - i not in given)), 4)
-    assert found.members == [0]
+    assert found.selected == [0]
     assert len(found.decisions) == (found.rounds + 1) * 4
 
 

@@ -6,15 +6,15 @@ from cmbrl.blanket.masked import MaskedOutputs, masked_input
 from cmbrl.blanket.parents import label_parents
 from cmbrl.blanket.regression import SubsetRegression
 from cmbrl.blanket.screening import TESTS
-from cmbrl.nn.crossfit import Folds
+from cmbrl.nn.folds import Folds
 from cmbrl.nn.mlp import MLP
-from cmbrl.runtime import torch_stream
+from cmbrl.runtime import torch_generator
 from tests.support import rows_of
 
 
 def trained(name, x, y, steps=500):
     rows = rows_of(x, y)
-    folds = Folds(rows.group, 4, 0)
+    folds = Folds(rows, 4, 0)
     return TESTS[name](TESTS[name].train(rows, folds, steps, 0)[0], rows, folds, 0)
 
 
@@ -54,8 +54,8 @@ def test_the_level_holds_for_decoys_that_correlate_with_the_cause(discrete):
 
 @pytest.mark.parametrize("size", [0, 2, 5, 8])
 def test_the_shortcuts_for_small_and_large_sets_are_exact(size):
-    stream = torch_stream(size)
-    z, values = torch.randn(60, 9, generator=stream), torch.randn(60, 2, generator=stream)
+    generator = torch_generator(size)
+    z, values = torch.randn(60, 9, generator=generator), torch.randn(60, 2, generator=generator)
     given, regression = frozenset(range(size)), SubsetRegression(z)
     design, wanted = (
         torch.cat([z[:, :size], torch.ones(60, 1)], 1),
@@ -65,7 +65,7 @@ def test_the_shortcuts_for_small_and_large_sets_are_exact(size):
     torch.testing.assert_close(regression.latent_residual(8, given), left[:, 0], atol=1e-4, rtol=0)
     torch.testing.assert_close(regression.residuals(values, given), left[:, 1:], atol=1e-4, rtol=0)
 
-    network = MLP([18, 8, 8, 2], stream, members=2).requires_grad_(False)
+    network = MLP([18, 8, 8, 2], generator, members=2).requires_grad_(False)
     masked, known = MaskedOutputs(network, z, [30, 30]), (torch.arange(9) < size).float()
     first = masked.first_layer(given)
     for found, mask in (

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 from cmbrl import InputError
-from cmbrl.data.sources import load_dataset
 from cmbrl.datasets.celeba import celeba
 from cmbrl.datasets.scm import LATENTS
+from cmbrl.datasets.sources import load_dataset
 from cmbrl.params.schema import DataParams
 
 

@@ -43,7 +43,7 @@ def test_the_compose_file_publishes_on_loopback_only_and_checks_every_service():
     assert services["postgres"]["environment"]["POSTGRES_PASSWORD"].startswith(
         "${POSTGRES_PASSWORD:?"
     )
-    build = services["worker"]["build"]
+    (build,) = [service["build"] for service in services.values() if "build" in service]
     assert "\nUSER 1000\n" in (COMPOSE.parent / build["context"] / build["dockerfile"]).read_text()
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cmbrl import CMBRLClassifier, load
-from cmbrl.data.sources import load_dataset
+from cmbrl.datasets.sources import load_dataset
 from cmbrl.params.file import render_params
 from tests.flows.stores import children, mlflow_client
 from tests.support import CMBRL, PROJECT, QUICK, QUICK_OPTIONS, ROLE_OPTIONS, call, quick

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from cmbrl import InputError
-from cmbrl.images.cache import open_cache
-from cmbrl.images.decode import decode, file_bytes
-from cmbrl.images.features import extract
-from cmbrl.images.folders import find_images
-from cmbrl.images.pretrained import load_backbone
+from cmbrl.inputs.cache import open_cache
+from cmbrl.inputs.images.decode import decode, file_bytes
+from cmbrl.inputs.images.features import extract
+from cmbrl.inputs.images.folders import find_images
+from cmbrl.inputs.images.pretrained import load_backbone
 from cmbrl.runtime import CPU, fast_bfloat16
 from tests.support import write_images
 

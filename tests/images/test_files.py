@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from cmbrl import InputError
-from cmbrl.images.decode import UnreadableImage, decode
-from cmbrl.images.folders import folder_dataset
+from cmbrl.inputs.images.decode import UnreadableImage, decode
+from cmbrl.inputs.images.folders import folder_dataset
 from tests.support import write_images
 
 GREYS = np.repeat([[0, 51], [153, 255]], 8, 0).repeat(8, 1).astype("uint8")

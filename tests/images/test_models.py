@@ -6,7 +6,7 @@ import pytest
 
 from cmbrl import load
 from cmbrl.flows.cli import main
-from cmbrl.images.folders import find_images
+from cmbrl.inputs.images.folders import find_images
 from tests.support import quick, run_stages, write_images
 
 

@@ -4,27 +4,27 @@ import torch
 from cmbrl.latent.losses import log_density_and_score, score_matching_loss, vae_losses
 from cmbrl.latent.priors import PRIORS
 from cmbrl.latent.vae import VAE, Architecture
-from cmbrl.runtime import torch_stream
+from cmbrl.runtime import torch_generator
 
 
 def shaken_vae(prior, smooth=False):
     """Away from the start, where zero weights hide gradients."""
-    stream = torch_stream(0)
-    vae = VAE(Architecture(6, 2, 3, 8, 0.5, prior, True, None, smooth), stream)
+    generator = torch_generator(0)
+    vae = VAE(Architecture(6, 2, 3, 8, 0.5, prior, True, None, smooth), generator)
     with torch.no_grad():
         for weight in vae.parameters():
-            weight += 0.1 * torch.randn(weight.shape, generator=stream)
-    return vae, torch.randn(32, 6, generator=stream), torch.eye(2).repeat(16, 1)
+            weight += 0.1 * torch.randn(weight.shape, generator=generator)
+    return vae, torch.randn(32, 6, generator=generator), torch.eye(2).repeat(16, 1)
 
 
 def test_score_matching_recovers_a_gaussian_for_each_context():
-    stream, context = torch_stream(0), torch.eye(2).repeat(256, 1)
+    generator, context = torch_generator(0), torch.eye(2).repeat(256, 1)
     means, spreads = torch.tensor([[1.0, -1], [-0.5, 0]]), torch.tensor([[0.5, 1], [1.2, 0.8]])
-    prior, blur, steps = PRIORS["factorized"](2, 2, stream, False), torch.tensor(0.6), 500
+    prior, blur, steps = PRIORS["factorized"](2, 2, generator, False), torch.tensor(0.6), 500
     optimizer = torch.optim.Adam(prior.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
-        draw, noise = torch.randn(2, 512, 2, generator=stream)
+        draw, noise = torch.randn(2, 512, 2, generator=generator)
         z = context @ means + context @ spreads * draw + blur * noise
         optimizer.zero_grad()
         score_matching_loss(log_density_and_score(prior, z, context)[1], noise, blur).backward()
@@ -41,7 +41,7 @@ def test_score_matching_recovers_a_gaussian_for_each_context():
 def test_neither_loss_moves_the_others_parameters(prior, smooth):
     for loss, trained in (("elbo", {"encoder", "decoder"}), ("score_matching", {"prior"})):
         vae, x, context = shaken_vae(prior, smooth)
-        getattr(vae_losses(vae, x, context, torch_stream(1)), loss).backward()
+        getattr(vae_losses(vae, x, context, torch_generator(1)), loss).backward()
         moved = [name for name, w in vae.named_parameters() if w.grad is not None and w.grad.any()]
         assert {name.partition(".")[0] for name in moved} == trained
 
@@ -49,10 +49,10 @@ def test_neither_loss_moves_the_others_parameters(prior, smooth):
 def test_the_elbo_has_the_gradient_of_its_textbook_form():
     vae, x, context = shaken_vae("nonfactorized")
     weights = list(vae.encoder.parameters())
-    found = torch.autograd.grad(vae_losses(vae, x, context, torch_stream(1)).elbo, weights)
+    found = torch.autograd.grad(vae_losses(vae, x, context, torch_generator(1)).elbo, weights)
     mean, log_variance = vae.encode(x, context)
     q = torch.distributions.Normal(mean, (log_variance / 2).exp())
-    z = mean + q.scale * torch.randn(mean.shape, generator=torch_stream(1))
+    z = mean + q.scale * torch.randn(mean.shape, generator=torch_generator(1))
     likelihood = torch.distributions.Normal(vae.decode(z), 0.5).log_prob(x).sum(1)
     elbo = (likelihood + vae.prior(context)(z) + q.entropy().sum(1)).mean()
     torch.testing.assert_close(found, torch.autograd.grad(-elbo, weights))
@@ -60,8 +60,8 @@ def test_the_elbo_has_the_gradient_of_its_textbook_form():
 
 @pytest.mark.parametrize("name", PRIORS)
 def test_every_prior_starts_as_a_standard_normal(name):
-    z = torch.randn(5, 3, generator=torch_stream(0))
-    prior = PRIORS[name](3, 5, torch_stream(0), False)
+    z = torch.randn(5, 3, generator=torch_generator(0))
+    prior = PRIORS[name](3, 5, torch_generator(0), False)
     torch.testing.assert_close(log_density_and_score(prior, z, torch.eye(5))[1], -z)
 
 

@@ -11,6 +11,7 @@ from cmbrl.latent.mcc import mean_correlation
 from cmbrl.latent.phase import fit_representation
 from cmbrl.nn import checkpoint
 from cmbrl.params.schema import InferenceParams, LatentParams
+from cmbrl.rows import Hints
 from cmbrl.runtime import CPU
 from tests.support import rows_of
 
@@ -29,7 +30,7 @@ def mixed(columns, sources=4):
     [(20, False, "identity"), (200, True, "identity"), (200, False, "x")],
 )
 def test_narrow_tables_need_no_vae(columns, named, encoder):
-    rows = replace(mixed(columns)[1], named=named)
+    rows = replace(mixed(columns)[1], hints=Hints.for_table() if named else Hints())
     assert fit_representation(rows, SHORT, 0, CPU).encoder == encoder
 
 

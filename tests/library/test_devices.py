@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, load
-from cmbrl.baselines.objective import Batch, Setting
-from cmbrl.baselines.training import OBJECTIVES
 from cmbrl.latent.inference import optimize_latents
 from cmbrl.latent.losses import vae_losses
 from cmbrl.latent.priors import PRIORS
 from cmbrl.latent.vae import VAE, Architecture
+from cmbrl.learners.objectives.objective import Batch, Setting
+from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import InferenceParams, Method
-from cmbrl.runtime import torch_stream
+from cmbrl.runtime import torch_generator
 from tests.support import QUICK
 
 META = torch.device("meta")
@@ -25,7 +25,9 @@ META = torch.device("meta")
 @pytest.mark.parametrize("channels", [None, 2])
 @pytest.mark.parametrize("prior", PRIORS)
 def test_a_vae_step_and_eq_7_stay_on_the_device(prior, channels):
-    vae = VAE(Architecture(8, 3, 2, 4, 1.0, prior, True, channels, False), torch_stream(0)).to(META)
+    vae = VAE(Architecture(8, 3, 2, 4, 1.0, prior, True, channels, False), torch_generator(0)).to(
+        META
+    )
     x, context = torch.empty(5, 8, device=META), torch.empty(5, 3, device=META)
     losses = vae_losses(vae, x, context, None)
     (losses.elbo + losses.score_matching).backward()
@@ -36,7 +38,7 @@ def test_a_vae_step_and_eq_7_stay_on_the_device(prior, channels):
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_an_objective_stays_on_the_device(name):
-    network = MLP([3, 4, 2], torch_stream(0), members=2).to(META)
+    network = MLP([3, 4, 2], torch_generator(0), members=2).to(META)
     objective = OBJECTIVES[name](network, Setting(0.5, 0, 2, 0)).to(META)
     x, y = torch.empty(2, 8, 3, device=META), torch.empty(2, 8, dtype=torch.long, device=META)
     objective(network, Batch(x, y, torch.arange(2, device=META), 1, None)).sum().backward()

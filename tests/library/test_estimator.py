@@ -32,7 +32,8 @@ def test_every_method_learns_and_predicts_the_same_after_loading(method, regress
     assert model.score(x, y) > 0.7
     np.testing.assert_array_equal(loaded.predict(x), model.predict(x))
     np.testing.assert_array_equal(loaded.transform(x), model.transform(x))
-    assert {file.suffix for file in (tmp_path / "model").iterdir()} == {".json", ".safetensors"}
+    suffixes = {file.suffix for file in (tmp_path / "model").iterdir()}
+    assert suffixes == {".json", ".safetensors", *[".cbm"] * (method == "boosting")}
 
 
 def test_the_blanket_names_a_tables_columns_and_nothing_else_reaches_the_prediction():

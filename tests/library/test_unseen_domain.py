@@ -1,10 +1,12 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
-from cmbrl.data.splits import group_numbers, validation_mask
-from cmbrl.nn.crossfit import Folds
+from cmbrl.inputs.splits import group_numbers, validation_mask
+from cmbrl.nn.folds import Folds
 from tests.support import ROLES, hospital_table, quick, rows_of, run_stages
 
 
@@ -31,7 +33,16 @@ def test_a_group_is_never_split(seed):
     held = validation_mask(groups, groups % 2, 0.2, seed)
     assert 0.1 < held.mean() < 0.3
     assert not set(groups[held]) & set(groups[~held])
-    folds = Folds(rows_of(groups[:, None], groups).y, 4, seed)
+    folds = Folds(
+        replace(rows_of(groups[:, None], groups % 2), group=torch.tensor(groups)), 4, seed
+    )
     assert sum(map(len, folds.held_out)) == 500
     for training, held_out in zip(folds.training, folds.held_out, strict=True):
         assert not set(groups[training]) & set(groups[held_out])
+
+
+@pytest.mark.parametrize("visits", [1, 3])
+def test_every_fold_gets_its_share_of_a_rare_class(visits):
+    group = np.repeat(np.arange(200), visits)
+    rows = replace(rows_of(group[:, None], 1 * (group < 8)), group=torch.tensor(group))
+    assert [int(rows.y[part].sum()) for part in Folds(rows, 4, 0).held_out] == [2 * visits] * 4

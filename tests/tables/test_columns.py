@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 from cmbrl import InputError
-from cmbrl.coding.scaler import Scaler
-from cmbrl.coding.tables import TableReader
-from cmbrl.tables.files import read_table
-from cmbrl.tables.output import write_csv
+from cmbrl.inputs.scaler import Scaler
+from cmbrl.inputs.tables.files import read_table
+from cmbrl.inputs.tables.output import write_csv
+from cmbrl.inputs.tables.reader import TableReader
 from tests.support import hospital_table
 
 X = hospital_table().drop(columns=["hospital", "disease"])

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from cmbrl import InputError
-from cmbrl.data.prepare import prepare
-from cmbrl.data.sources import load_dataset
+from cmbrl.datasets.sources import load_dataset
+from cmbrl.inputs.prepare import prepare
 from tests.support import ROLES, hospital_table, quick
 
 TABLE = hospital_table(60)
@@ -69,7 +69,7 @@ def test_the_same_numbers_as_from_a_clean_file(name, tmp_path):
     clean, found = prepared(tmp_path, CLEAN), prepared(tmp_path, SAME[name], name)
     assert found.training.x.equal(clean.training.x)
     assert found.training.y.equal(clean.training.y)
-    assert found.coding.target.labels == ["no", "yes"]
+    assert found.preprocessing.target.labels == ["no", "yes"]
     assert found.training.domains == ["east", "north", "south"]
 
 
@@ -133,7 +133,7 @@ def test_rows_without_a_label_are_counted_and_skipped(tmp_path):
     ],
 )
 def test_the_task_is_inferred_or_given(labels, task, found, tmp_path):
-    assert prepared(tmp_path, respelt(disease=labels), task=task).coding.target.task == found
+    assert prepared(tmp_path, respelt(disease=labels), task=task).preprocessing.target.task == found
 
 
 def test_an_npz_is_never_unpickled(tmp_path):

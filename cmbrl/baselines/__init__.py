@@ -1,1 +1,0 @@
-"""The methods that the paper compares with. Each is an objective for the one predictor."""

@@ -1,1 +1,0 @@
-"""Preprocessing, fitted on training rows and stored in the model: inputs and labels as numbers."""

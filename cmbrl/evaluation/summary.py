@@ -1,0 +1,61 @@
+"""The content of metrics.json: a model's scores beside ERM's, its blanket and its check."""
+
+from cmbrl.evaluation.scores import scores
+from cmbrl.inputs.prepare import Prepared
+from cmbrl.model import Model
+from cmbrl.runtime import one_thread
+from cmbrl.shortcuts.predictor import Predictor
+from cmbrl.storage import Json
+
+
+@one_thread()
+def evaluate(model: Model, prepared: Prepared, baseline: Predictor | None = None) -> Json:
+    """Score the held-out rows and the unseen domain. `test` is None if none was left out."""
+    target, parts = (
+        model.preprocessing.target,
+        {"validation": prepared.validation, "test": prepared.test},
+    )
+    metrics = {
+        **{
+            name: scores(model.outputs(rows.x, model.params.device), rows, target)
+            for name, rows in parts.items()
+        },
+        "blanket": blanket_summary(model),
+        "invariance": invariance_summary(model),
+        "data": {
+            "rows": prepared.summary.rows,
+            "skipped": prepared.summary.skipped,
+            "task": target.task,
+            "notes": [*prepared.summary.notes, *model.predictor.notes],
+        },
+    }
+    if baseline is not None:
+        metrics["baseline"] = {
+            name: scores(baseline.outputs(rows.x), rows, target) for name, rows in parts.items()
+        }
+    return metrics
+
+
+def blanket_summary(model: Model) -> Json:
+    blanket, names = model.blanket, model.latent_names()
+    tested = blanket.level is not None
+    return {
+        "size": len(blanket.selected),
+        "latents": blanket.selected,
+        "names": [names[i] for i in blanket.selected] if tested else [],
+        "candidates": blanket.latents,
+        "tests": len({(test.latent, tuple(test.given)) for test in blanket.decisions}),
+        "encoder": model.representation.encoder,
+    }
+
+
+def invariance_summary(model: Model) -> Json:
+    """`p_value` is that of the first check, and `p_value_after` that of the correction's."""
+    predictor, names = model.predictor, model.latent_names()
+    return {
+        "status": predictor.status,
+        "p_value": predictor.p_value,
+        "p_value_after": predictor.after and predictor.after.p_value,
+        "shift_axes": predictor.axes.shape[1],
+        "left_out": [names[model.blanket.selected[i]] for i in predictor.left_out],
+    }

@@ -1,0 +1,1 @@
+"""From files, frames and arrays to the scaled rows that the phases learn from."""

@@ -1,0 +1,60 @@
+"""Check what a caller hands to an estimator's `fit`, as scikit-learn's conventions ask."""
+
+import warnings
+from typing import Any
+
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_consistent_length, column_or_1d
+
+from cmbrl.errors import InputError
+from cmbrl.inputs.conversion import from_other_libraries
+from cmbrl.inputs.dataset import Array, Dataset
+from cmbrl.inputs.kinds import training_inputs
+from cmbrl.params.schema import DataParams
+
+FOR_FILES = {
+    "source": "X",
+    "folder": "X",
+    "setting": "X",
+    "rows": "X",
+    "image_column": "X",
+    "target": "y",
+    "domain": "domains",
+    "group": "groups",
+}
+"""The keys of `data` that describe a file, each with the argument of `fit` that stands for it."""
+
+
+def as_column(values: Any, warn: bool = False) -> Array:
+    column: Array = column_or_1d(from_other_libraries(values), warn=warn)
+    return column
+
+
+def as_dataset(x: Any, y: Any, domains: Any, groups: Any, params: DataParams) -> Dataset:
+    if y is None:
+        raise InputError("fit requires y to be passed, but the target y is None.")
+    for key, argument in FOR_FILES.items():
+        if getattr(params, key) != getattr(DataParams(), key):
+            message = f"data.{key} is for files, and fit ignores it. Use its argument {argument}."
+            warnings.warn(message, stacklevel=3)
+    inputs, y = training_inputs(x, params), as_column(y, warn=True)
+    domains, groups = (None if part is None else as_column(part) for part in (domains, groups))
+    check_consistent_length(range(inputs.shape[0]), y, domains, groups)
+    if len(y) < 2:
+        raise InputError(f"There is nothing to learn from {len(y)} sample.")
+    if pd.isna(y).any():
+        raise InputError(f"y is NaN or missing in row {pd.isna(y).argmax()}. Leave that row out.")
+    return Dataset(inputs, y, domains, groups, ignored=params.drop)
+
+
+def record_features(estimator: BaseEstimator, width: int | None, names: list[str] | None) -> None:
+    """Set `n_features_in_` and `feature_names_in_` where they apply, and clear them elsewhere."""
+    found = {
+        "n_features_in_": width,
+        "feature_names_in_": names and pd.Index(names).to_numpy(object),
+    }
+    for attribute, value in found.items():
+        vars(estimator).pop(attribute, None)
+        if value is not None:
+            setattr(estimator, attribute, value)

@@ -1,0 +1,1 @@
+"""Read arrays, tensors and sparse matrices."""

@@ -1,0 +1,121 @@
+"""The reader of arrays and tensors: rows of features, or small images."""
+
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy import sparse
+
+from cmbrl import limits
+from cmbrl.errors import InputError
+from cmbrl.inputs.arrays.npz import read_new_rows
+from cmbrl.inputs.conversion import as_strings, from_other_libraries
+from cmbrl.inputs.dataset import Array, Inputs
+from cmbrl.inputs.pixels import looks_like_pixels
+from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
+from cmbrl.rows import Hints, Rows
+from cmbrl.storage import Json, Trust
+
+MAX_CHANNELS = 16
+
+
+def checked_array(x: Any) -> Inputs:
+    """Check numbers as scikit-learn does. Any sparse matrix becomes a CSR array."""
+    from sklearn.utils.validation import check_array
+
+    x = from_other_libraries(x)
+    if isinstance(x, str | Path) or as_strings(x) is not None:
+        raise InputError("This model was trained on an array, and cannot read paths or text.")
+    x = check_array(x, "csr", allow_nd=True, ensure_all_finite="allow-nan", input_name="X")
+    return sparse.csr_array(x) if sparse.issparse(x) else x
+
+
+def wrong_width(found: int, needed: int) -> InputError:
+    """Word the error as scikit-learn does."""
+    return InputError(f"X has {found} features, but cmbrl is expecting {needed} features as input.")
+
+
+@dataclass(frozen=True)
+class ArrayReader(Reader):
+    kind: ClassVar = "array"
+    shape: list[int]
+    """Of one row."""
+    dtype: str = "float64"
+    """Of the training rows. New rows may have any other."""
+
+    @classmethod
+    def start(cls, x: Array, setup: Setup) -> Self:
+        cure = "Pass photographs as files, so that a backbone reads them."
+        limits.refuse_above(limits.COLUMNS, math.prod(x.shape[1:]), "values in a row", cure)
+        return cls(list(x.shape[1:]), x.dtype.name if x.dtype.kind in "biuf" else "float64")
+
+    def fit(self, x: Array, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
+        return self, self.read(x, setup.params.device)
+
+    def accept(self, x: Any) -> Inputs:
+        return checked_array(x)
+
+    def open(self, path: Path, wanted: Wanted = None) -> Inputs:
+        return read_new_rows(path)
+
+    def read(self, x: Any, device: str, wanted: Wanted = None) -> Reading:
+        if list(x.shape[1:]) not in (self.shape, [math.prod(self.shape)]):
+            if x.ndim == 2 and len(self.shape) == 1:
+                raise wrong_width(x.shape[1], self.shape[0])
+            raise InputError(
+                f"A row has the shape {x.shape[1:]}, and the model needs {tuple(self.shape)}."
+            )
+        values = x.toarray() if sparse.issparse(x) else x
+        if values.dtype.kind not in "biuf":
+            try:
+                values = values.astype(float)
+            except (TypeError, ValueError) as error:
+                raise InputError(f"The inputs must be numbers ({error}).") from None
+        values = values.reshape(len(values), *self.shape)
+        if len(infinite := np.argwhere(np.isinf(values))):
+            raise InputError(f"The input at {infinite[0].tolist()} is infinite. Correct it.")
+        if self.channels_last:
+            values = np.moveaxis(values, -1, 1)
+        return Reading(values.reshape(len(values), math.prod(self.shape)))
+
+    @property
+    def names(self) -> list[str]:
+        return [f"x{i}" for i in range(math.prod(self.shape))]
+
+    @property
+    def sources(self) -> list[int] | None:
+        return list(range(self.shape[0])) if len(self.shape) == 1 else None
+
+    @property
+    def width(self) -> int:
+        return self.shape[0]
+
+    @property
+    def channels_last(self) -> bool:
+        return len(self.shape) == 3 and self.shape[2] < self.shape[0]
+
+    @property
+    def image_shape(self) -> list[int] | None:
+        if len(self.shape) < 2:
+            return None
+        shape = [self.shape[2], *self.shape[:2]] if self.channels_last else self.shape
+        if len(shape) == 3 and shape[0] <= MAX_CHANNELS:
+            return shape
+        return [1, math.prod(shape[:-1]), shape[-1]]
+
+    def hints(self, values: Array, setup: Setup) -> Hints:
+        if self.image_shape is None and looks_like_pixels(values):
+            return Hints(channels=1)
+        return super().hints(values, setup)
+
+    def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
+        return {"inputs": asdict(self), "outputs": outputs}
+
+    def save(self, folder: Path) -> Json:
+        return asdict(self)
+
+    @classmethod
+    def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
+        return cls(**fields)

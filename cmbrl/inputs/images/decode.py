@@ -1,0 +1,116 @@
+"""Decode any ordinary image file to an upright RGB tensor."""
+
+import base64
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, UnidentifiedImageError
+from PIL.ExifTags import Base
+from torch import Tensor
+
+from cmbrl.inputs.dataset import DATA_URL
+
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+"""Pillow knows more, some of which it hands to an external interpreter."""
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+    | {".ppm", ".pgm", ".pbm"}
+)
+MAX_FILE_BYTES = 2**30
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What makes an image upright, by its EXIF orientation."""
+DECODING = 2
+"""The version of `decode`. Version 1 ignored a TIFF's depth and polarity, and the models that were
+trained on its pixels keep getting them."""
+
+Size = tuple[int, int]
+"""Width and height."""
+
+
+class UnreadableImage(Exception):
+    """Raised when an image cannot be decoded. The message gives the reason."""
+
+
+def file_bytes(path: str) -> bytes:
+    try:
+        if path.startswith(DATA_URL):
+            return base64.b64decode(path.partition(",")[2])
+        if not Path(path).is_file():
+            raise UnreadableImage("there is no such file")
+        if Path(path).stat().st_size > MAX_FILE_BYTES:
+            raise UnreadableImage("the file is larger than 1 GiB")
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise UnreadableImage(error.strerror) from None
+    except ValueError as error:
+        raise UnreadableImage(str(error)) from None
+
+
+def open_image(content: bytes, wanted: Size | None = None, version: int = DECODING) -> Image.Image:
+    """Decode an upright image in mode RGB, or in mode F from 0 to 1 for more than 8 bits of grey.
+
+    A JPEG far larger than `wanted` is decoded at a fraction of its size, which is much faster.
+    """
+    try:
+        image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
+        if wanted:
+            image.draft(None, (2 * max(wanted),) * 2)
+        image.load()  # Pillow turns a TIFF here, and drops its orientation.
+        # ImageOps.exif_transpose would write the tags anew, and fails on a malformed one.
+        turn = TURNS.get(image.getexif().get(Base.Orientation, 1))
+        if image.mode == "F" or image.mode.startswith("I"):
+            image = _unit_grey(image, getattr(image, "tag_v2", {}) if version > 1 else {})
+        elif image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+        else:
+            image = image.convert("RGB")
+        return image if turn is None else image.transpose(turn)
+    except UnidentifiedImageError:
+        raise UnreadableImage("it is not an image in a known format") from None
+    except Exception as error:  # A damaged file can make Pillow raise almost anything.
+        raise UnreadableImage(str(error) or type(error).__name__) from None
+
+
+def _unit_grey(image: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
+    """Scale deep grey values by a TIFF's tags, which Pillow leaves to its caller."""
+    values, white = np.asarray(image, dtype=np.float32), 1
+    if image.mode != "F":
+        white = 2 ** min(np.ravel(tags.get(Base.BitsPerSample, 16))[0], 16) - 1
+        # A camera with 12 bits may store 16, and say so in this tag.
+        if (stated := np.ravel(tags.get(Base.MaxSampleValue, 0))[0]) in (1_023, 4_095, 16_383):
+            white = stated
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its grey values are not all between 0 and {white:,}")
+    values = values / np.float32(white)
+    return Image.fromarray(1 - values if tags.get(Base.PhotometricInterpretation) == 0 else values)
+
+
+def has_more_pages(content: bytes) -> bool:
+    """Whether a file is a stack or an animation. A phone's JPEG with a depth map is neither."""
+    try:
+        with Image.open(io.BytesIO(content), formats=FORMATS) as image:
+            return image.format != "MPO" and getattr(image, "is_animated", False)
+    except Exception:  # Decoding it will give the reason.
+        return False
+
+
+def decode(content: bytes, size: Size, version: int = DECODING) -> Tensor:
+    """Decode to (3, height, width), from 0 to 1. The whole image is resized, and not cropped."""
+    image = open_image(content, size, version).resize(size, Image.Resampling.BICUBIC)
+    values = torch.from_numpy(np.array(image))
+    if image.mode == "F":
+        return values.clamp(0, 1).expand(3, -1, -1)
+    return values.permute(2, 0, 1) / 255

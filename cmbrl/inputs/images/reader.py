@@ -1,0 +1,163 @@
+"""The reader of image files, which gives a backbone's features or raw pixels."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from cmbrl import limits
+from cmbrl.errors import InputError
+from cmbrl.inputs.cache import open_cache
+from cmbrl.inputs.conversion import as_strings, from_other_libraries
+from cmbrl.inputs.dataset import Dataset, ImageFiles, Inputs
+from cmbrl.inputs.images.backbone import Backbone
+from cmbrl.inputs.images.decode import DECODING
+from cmbrl.inputs.images.features import extract, raw_pixels, typical_size
+from cmbrl.inputs.images.folders import find_images
+from cmbrl.inputs.names import Names
+from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
+from cmbrl.inputs.tables import files
+from cmbrl.inputs.tables.cells import as_text
+from cmbrl.params.parse import SPECS
+from cmbrl.rows import Rows
+from cmbrl.runtime import resolve_device
+from cmbrl.storage import Json, Trust
+
+PIXEL_SIDE, MAX_PIXEL_SIDE = 32, 64
+PATH_COLUMN = "path"
+NAMED_PROBLEMS = 20
+
+
+def image_files(x: Any) -> ImageFiles:
+    """Take a folder, one image's path, or a list of paths."""
+    if isinstance(x, ImageFiles):
+        return x
+    if isinstance(x, str | os.PathLike):
+        return find_images(Path(x))
+    if (paths := as_strings(x)) is None:
+        raise InputError("This model reads image files. Give it their paths or their folder.")
+    return ImageFiles(paths.fillna("").to_numpy(object))
+
+
+@dataclass(frozen=True)
+class ImageReader(Reader):
+    kind: ClassVar = "images"
+    options: ClassVar = tuple(key for key in SPECS if key.startswith("images."))
+    backbone: Backbone | None
+    size: list[int]
+    """The width and height that every image is resized to."""
+    column: str | None
+    """The column of paths, if training had a table."""
+    cached: bool
+    """A fine-tuned backbone serves one split, so its features are not worth keeping."""
+    decoding: int = DECODING
+
+    @classmethod
+    def start(cls, x: ImageFiles, setup: Setup) -> Self:
+        params = setup.params.images
+        side = None if params.side == "auto" else params.side
+        if setup.backbone is None and params.backbone.strip().lower() == "none":
+            if params.finetune_steps:
+                raise InputError("images.finetune_steps needs a backbone, and it is 'none'.")
+            side = side or PIXEL_SIDE
+            limits.refuse_above(MAX_PIXEL_SIDE, side, "pixels in images.side", "Use a backbone.")
+            return cls(None, [side] * 2, x.column, cached=False)
+        from cmbrl.inputs.images import pretrained  # timm takes seconds to import.
+
+        if setup.backbone is None:
+            backbone = pretrained.load_backbone(params.backbone, side)
+        else:
+            backbone = pretrained.backbone_of(setup.backbone, side)
+        cached = backbone.tuned and not params.finetune_steps
+        return cls(backbone, list(backbone.size), x.column, cached)
+
+    def usable(self, dataset: Dataset, device: str) -> Dataset:
+        """A cached backbone finds unreadable files as it fills the cache. Else decoding does."""
+        paths = image_files(dataset.x).paths
+        found = self.read(dataset.x, device) if self.cached else raw_pixels(list(paths), (1, 1))
+        unreadable = np.isin(np.arange(len(paths)), list(found.problems))
+        dataset = dataset.skipping(unreadable, "whose image cannot be read")
+        named = sorted(found.problems.items())[:NAMED_PROBLEMS]
+        reasons = [f"Cannot read {paths[row]}: {reason}." for row, reason in named]
+        return replace(dataset, notes=dataset.notes + reasons)
+
+    def fit(self, x: ImageFiles, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
+        reader, params = self, setup.params
+        if self.backbone is None:
+            reader = replace(self, size=list(typical_size(list(x.paths), self.size[0])))
+        elif params.images.finetune_steps:
+            from cmbrl.inputs.images.finetune import finetune  # So does torchvision.
+
+            device = resolve_device(params.device)
+            finetune(self.backbone, list(x.paths), labels, params.images, params.seed, device)
+        return reader, reader.read(x, params.device)
+
+    def accept(self, x: Any) -> Inputs:
+        x = from_other_libraries(x)
+        return self._column_of(x, Path()) if isinstance(x, pd.DataFrame) else image_files(x)
+
+    def open(self, path: Path, wanted: Wanted = None) -> Inputs:
+        if not files.is_table(path):
+            return image_files(None if path.suffix.lower() == ".npz" else path)
+        table = files.read_table(path, [self.column or PATH_COLUMN], numeric=[])
+        return self._column_of(table, path.parent)
+
+    def _column_of(self, table: pd.DataFrame, folder: Path) -> ImageFiles:
+        table = table.rename(columns=str)
+        wanted = table.columns[0] if table.shape[1] == 1 else self.column or PATH_COLUMN
+        cells = table[Names("column", table.columns).find(wanted)]
+        return ImageFiles.from_column(as_text(cells), folder)
+
+    def read(self, x: Any, device: str, wanted: Wanted = None) -> Reading:
+        if self.backbone is None:
+            found = raw_pixels(list(x.paths), (self.size[0], self.size[1]), self.decoding)
+        else:
+            on = resolve_device(device)
+            with open_cache(self.backbone.fingerprint(on) if self.cached else None) as cache:
+                found = extract(list(x.paths), self.backbone, cache, on)
+        notes = {}
+        if found.stacks:
+            notes["pages"] = (
+                f"Only the first page is read of files with several, such as "
+                f"{x.paths[min(found.stacks)][:200]}. Save each page as an image of its own."
+            )
+        return Reading(found.values.numpy(), found.problems, notes)
+
+    @property
+    def names(self) -> list[str]:
+        count = 3 * int(np.prod(self.size)) if self.backbone is None else self.backbone.features
+        return [f"x{i}" for i in range(count)]
+
+    @property
+    def image_shape(self) -> list[int] | None:
+        return [3, *reversed(self.size)] if self.backbone is None else None
+
+    def pictures(self, x: ImageFiles) -> list[str]:
+        return list(x.paths)
+
+    def annotate(self, predictions: pd.DataFrame, x: ImageFiles, reading: Reading) -> pd.DataFrame:
+        table = predictions.astype({"prediction": object})
+        table.loc[list(reading.problems)] = np.nan
+        table.insert(0, PATH_COLUMN, x.paths)
+        return table.assign(error=[reading.problems.get(row, "") for row in range(len(table))])
+
+    def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
+        names = dict.fromkeys([self.column or PATH_COLUMN, PATH_COLUMN])
+        outputs = [(PATH_COLUMN, "string"), *outputs, ("error", "string")]
+        return {
+            "inputs": {"columns": [(name, len(names) == 1) for name in names]},
+            "outputs": outputs,
+        }
+
+    def save(self, folder: Path) -> Json:
+        if self.backbone is not None:
+            self.backbone.save(folder)
+        return {**vars(self), "backbone": self.backbone is not None}
+
+    @classmethod
+    def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
+        backbone = Backbone.load(folder, trust) if fields.pop("backbone") else None
+        return cls(backbone, **{"decoding": 1, **fields})

@@ -1,0 +1,71 @@
+"""Notes on training rows that would make a model look better than it is."""
+
+import numpy as np
+import pandas as pd
+import torch
+
+from cmbrl.errors import listing
+from cmbrl.groups import MIN_GROUPS
+from cmbrl.inputs.outliers import spelt
+from cmbrl.inputs.reader import GROUP_ADVICE, Reader
+from cmbrl.rows import Rows
+
+SAMPLE_ROWS, SAMPLE_COLUMNS = 2_000, 64
+MANY_VALUES = 10
+REPEATED_SHARE = 0.1
+
+
+def training_notes(rows: Rows, reader: Reader, codes: dict[int, list[float]]) -> list[str]:
+    """`codes` holds the likely codes for "missing" in each column."""
+    names, groups = reader.names, len(rows.group.unique())
+    notes = [
+        f"In column {names[column]!r}, {spelt(found)} lies far from all other values, and may be "
+        "a code for 'missing'. It is read as an extreme value. If it is missing, empty its cells."
+        for column, found in codes.items()
+    ]
+    if reader.sources is not None and (markers := _domain_markers(rows, reader.sources)):
+        given = reader.given_names or names
+        notes.append(
+            f"One value in each domain, so it merely repeats the domain, and says little in a "
+            f"new one: {listing(given[source] for source in markers)}. Consider data.drop."
+        )
+    if groups == len(rows) and (share := _copied_share(rows, reader.sources)):
+        notes.append(f"{share:.0%} of the training rows repeat another row. {GROUP_ADVICE}")
+    if groups < min(MIN_GROUPS, len(rows)):
+        notes.append(
+            f"There are only {groups} training groups, so the blanket's tests count rows, and "
+            "their p-values are too small."
+        )
+    return notes
+
+
+def _domain_markers(rows: Rows, sources: list[int]) -> list[int]:
+    """List the user's columns that are constant within each domain, and differ between them."""
+    domains, first, position = np.unique(rows.u, return_index=True, return_inverse=True)
+    if not 2 <= len(domains) <= len(rows) / 2:
+        return []
+    typical, constant = rows.x[first], torch.arange(rows.x.shape[1])
+    for part in torch.arange(len(rows)).split(SAMPLE_ROWS):
+        same = rows.x[part[:, None], constant] == typical[:, constant][position[part.numpy()]]
+        constant = constant[same.all(0)]
+    columns = pd.DataFrame({"constant": False, "differs": (typical != typical[0]).any(0).numpy()})
+    columns.loc[constant.numpy(), "constant"] = True
+    by_source = columns.groupby(np.array(sources)).agg({"constant": "all", "differs": "any"})
+    return list(by_source.index[by_source.all(axis=1)])
+
+
+def _copied_share(rows: Rows, sources: list[int] | None) -> float:
+    """Measure the share of rows that are copies of another, if chance cannot explain them."""
+    step = max(rows.x.shape[1] // SAMPLE_COLUMNS, 1)
+    columns = np.unique(sources or range(rows.x.shape[1]), return_index=True)[1][::step]
+    sample = pd.DataFrame(rows.x[:SAMPLE_ROWS, columns].numpy())
+    distinct = sample.drop_duplicates().nunique()
+    if (distinct > MANY_VALUES).sum() < 2:
+        return 0.0
+    table = pd.DataFrame(rows.x[:, columns].numpy())
+    share = float(pd.util.hash_pandas_object(table, index=False).duplicated().mean())
+    if share < REPEATED_SHARE:
+        return 0.0
+    rng = np.random.default_rng(0)
+    by_chance = table.apply(lambda column: rng.permutation(column.to_numpy())).duplicated().mean()
+    return share if by_chance < share / 10 else 0.0

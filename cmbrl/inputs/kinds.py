@@ -1,0 +1,57 @@
+"""Choose the reader for an input. This is the one place that asks which kind it is."""
+
+import os
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from cmbrl.inputs.arrays.reader import ArrayReader, checked_array
+from cmbrl.inputs.arrays.sparse import SparseReader, fits_densely
+from cmbrl.inputs.conversion import as_strings, from_other_libraries
+from cmbrl.inputs.dataset import ImageFiles, Inputs
+from cmbrl.inputs.images.reader import ImageReader, image_files
+from cmbrl.inputs.reader import Reader
+from cmbrl.inputs.tables.reader import TableReader
+from cmbrl.params.schema import DataParams
+
+READERS: dict[str, type[Reader]] = {
+    "array": ArrayReader,
+    "sparse": SparseReader,
+    "table": TableReader,
+    "images": ImageReader,
+}
+
+
+def reader_for(x: Inputs) -> type[Reader]:
+    if isinstance(x, ImageFiles):
+        return ImageReader
+    if isinstance(x, pd.DataFrame):
+        return TableReader
+    return SparseReader if sparse.issparse(x) and not fits_densely(x) else ArrayReader
+
+
+def training_inputs(x: Any, params: DataParams) -> Inputs:
+    """Check and convert the `X` of an estimator's `fit`.
+
+    A flat list of strings holds texts if data.text gives them a name, and image paths otherwise.
+    An array with words in it, or whose columns the parameters name, is a table of x0, x1 and so on.
+    """
+    x = from_other_libraries(x)
+    if isinstance(x, pd.DataFrame):
+        return x
+    strings = as_strings(x)
+    if strings is not None and params.text:
+        return strings.to_frame(params.text[0])
+    if strings is not None or isinstance(x, str | os.PathLike | ImageFiles):
+        return image_files(x)
+    names_columns = params.drop or params.categorical or params.text or params.keep
+    if not sparse.issparse(x) and (names_columns or _holds_words(x)) and np.ndim(x) == 2:
+        return pd.DataFrame(x).add_prefix("x")
+    return checked_array(x)
+
+
+def _holds_words(x: Any) -> bool:
+    values = np.asarray(x)
+    return values.dtype.kind in "OU" and any(isinstance(cell, str) for cell in values.flat)

@@ -1,0 +1,82 @@
+"""Check a data set's domains and labels. Only the training domains decide anything."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from cmbrl import limits
+from cmbrl.errors import InputError
+from cmbrl.inputs.dataset import Array, Dataset
+from cmbrl.inputs.names import Names
+from cmbrl.inputs.outliers import FENCE, find_outliers, spelt
+from cmbrl.inputs.target import Target, as_floats
+
+ONLY_DOMAIN = "all"
+
+
+def domain_names(dataset: Dataset) -> Array:
+    """Give each row's domain as text."""
+    if dataset.domain is None:
+        return np.full(len(dataset.y), ONLY_DOMAIN, dtype=object)
+    codes, distinct = pd.factorize(dataset.domain)
+    if (codes < 0).any():
+        raise InputError(f"Row {codes.argmin()} has no domain. Give it one, or leave it out.")
+    cure = "A domain is a site or source with many rows. Is this an identifier?"
+    limits.refuse_above(limits.DOMAINS, len(distinct), "domains", cure)
+    return np.array([str(name) for name in distinct], dtype=object)[codes]
+
+
+def find_domain(dataset: Dataset, wanted: str) -> str:
+    """Find the domain that the user wants left out, as the data set spells it."""
+    if dataset.domain is None:
+        raise InputError("A test domain needs domains. Name their column with --domain.")
+    found = Names("domain", sorted({*domain_names(dataset), *dataset.emptied})).find(wanted)
+    if found in dataset.emptied:
+        raise InputError(
+            f"The test domain {found!r} has only rows {dataset.emptied[found]}, so it cannot be "
+            "scored. Train without --test-domain, and give its rows to `cmbrl predict`."
+        )
+    return found
+
+
+def seen_rows(dataset: Dataset, test_domain: str | None) -> Array:
+    """List the positions of the rows outside the test domain."""
+    seen: Array = (domain_names(dataset) != test_domain).nonzero()[0]
+    if not len(seen):
+        outside = "" if test_domain is None else f" outside the test domain {test_domain!r}"
+        raise InputError(" ".join([f"There is no row to train on{outside}.", *dataset.notes[:3]]))
+    return seen
+
+
+def fit_labels(
+    dataset: Dataset, test_domain: str | None, task: str
+) -> tuple[Dataset, Target, Array | None]:
+    """Fit the label's coding, without letting a few absurd numbers decide it.
+
+    Returns the data set less the rows whose label is a code for "missing", the coding, and the
+    two limits to which training should clip the labels, if any.
+    """
+    y = dataset.y[seen_rows(dataset, test_domain)]
+    target = Target.fit(y, task)
+    if target.classes is not None:
+        return dataset, target, None
+    found = find_outliers(as_floats(y))
+    reason = f"with the label {spelt(found.codes)}, which looks like a code for 'missing'"
+    dataset = dataset.skipping(np.isin(as_floats(dataset.y), found.codes), reason)
+    y = as_floats(dataset.y[seen_rows(dataset, test_domain)])
+    # A long tail is part of the mean that is to be predicted. Only what is cut off from it is not.
+    usual = y[~np.isin(y, found.others)]
+    gaps = np.abs(found.others - np.clip(found.others, usual.min(), usual.max()))
+    if not found.others or gaps.min() < FENCE * np.ptp(usual):
+        return dataset, Target.fit(y, "regression"), None
+    bounds = np.array([usual.min(), usual.max()])
+    note = (
+        f"The label {spelt(found.others)} lies far from all others, so training clips it to their "
+        "range. The scores use it as it is. Check those rows."
+    )
+    return (
+        replace(dataset, notes=[*dataset.notes, note]),
+        Target.fit(y.clip(*bounds), "regression"),
+        bounds,
+    )

@@ -1,0 +1,59 @@
+"""Find values that lie so far from all others that they would decide a column's scale alone."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from cmbrl.inputs.dataset import Array
+
+FENCE = 10.0
+"""An outlier lies this many times the range of the middle 90% of distinct values beyond it."""
+MARGIN = 0.25
+"""Outliers are moved to this share of the other values' range beyond them, and so stay apart."""
+_CODE = re.compile(r"-9+[789]?(\.9+)?|9{2,}[789]?(\.9+)?|9\.9{2,}|-?(8{3,}|7{3,})")
+
+
+class Outliers(NamedTuple):
+    low: float
+    high: float
+    """The bounds to clip to, which are infinite on a side without outliers."""
+    codes: list[float]
+    """The outliers that look like codes for "missing", such as 9999 or -99."""
+    others: list[float]
+
+
+def looks_like_code(value: float) -> bool:
+    return _CODE.fullmatch(f"{value:.12g}") is not None
+
+
+def find_outliers(values: Array) -> Outliers:
+    """Look at distinct values, so that a code is found however many rows hold it."""
+    distinct = np.unique(values[~np.isnan(values)]).astype(float)
+    far = np.zeros(len(distinct), dtype=bool)
+    ends = {*range(min(len(distinct), 3)), *range(max(len(distinct) - 3, 0), len(distinct))}
+    suspects = [end for end in sorted(ends) if looks_like_code(distinct[end])]
+    if len(rest := np.delete(distinct, suspects)) > 1:
+        far[suspects] = np.abs(
+            distinct[suspects] - distinct[suspects].clip(rest[0], rest[-1])
+        ) > np.ptp(rest)
+    codes = far.copy()
+    if len(rest := distinct[~far]) >= 5:
+        low, high = (
+            np.quantile(rest, 0.05, method="higher"),
+            np.quantile(rest, 0.95, method="lower"),
+        )
+        far |= (distinct < low - FENCE * (high - low)) | (distinct > high + FENCE * (high - low))
+    if not far.any():
+        return Outliers(-np.inf, np.inf, [], [])
+    usual = distinct[~far]
+    return Outliers(
+        usual[0] - MARGIN * np.ptp(usual) if far[0] else -np.inf,
+        usual[-1] + MARGIN * np.ptp(usual) if far[-1] else np.inf,
+        distinct[codes].tolist(),
+        distinct[far & ~codes].tolist(),
+    )
+
+
+def spelt(values: list[float]) -> str:
+    return ", ".join(f"{value:.12g}" for value in values[:5]) + " and more" * (len(values) > 5)

@@ -1,0 +1,131 @@
+"""Split a data set, and fit the preprocessing on its training rows alone."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from cmbrl.errors import InputError, listing
+from cmbrl.inputs.dataset import Array, Dataset, take
+from cmbrl.inputs.inspection import training_notes
+from cmbrl.inputs.kinds import READERS, reader_for
+from cmbrl.inputs.labels import domain_names, find_domain, fit_labels, seen_rows
+from cmbrl.inputs.preprocessing import Preprocessing
+from cmbrl.inputs.reader import Reader, Setup
+from cmbrl.inputs.scaler import Scaler
+from cmbrl.inputs.splits import group_numbers, validation_mask
+from cmbrl.inputs.target import Target
+from cmbrl.params.parse import flatten
+from cmbrl.params.schema import Params
+from cmbrl.rows import Rows
+from cmbrl.storage import OWN_FILES, read_record, write_record
+
+PARTS = ("training", "validation", "test")
+ONE_DOMAIN_WARNING = (
+    "There is one training domain, so the invariance check cannot run and no shortcut can be found."
+)
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    rows: int
+    skipped: int
+    notes: list[str]
+    paths: list[str] | None
+    """Of the images, by each row's origin."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    preprocessing: Preprocessing
+    training: Rows
+    validation: Rows
+    test: Rows
+    """Empty if no domain is left out."""
+    summary: DataSummary
+
+    def save(self, folder: Path) -> None:
+        write_record(folder, "summary", asdict(self.summary))
+        self.preprocessing.save(folder)
+        for part in PARTS:
+            getattr(self, part).save(folder, part)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        training, validation, test = (Rows.load(folder, part) for part in PARTS)
+        summary = DataSummary(**read_record(folder, "summary")[0])
+        return cls(Preprocessing.load(folder, OWN_FILES), training, validation, test, summary)
+
+
+def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None) -> Prepared:
+    """Turn a data set into scaled training, validation and test rows."""
+    wanted = params.data.test_domain
+    test_domain = dataset.test_domain if wanted is None else find_domain(dataset, wanted)
+    # Bad labels are refused before a backbone is loaded.
+    Target.fit(dataset.y[seen_rows(dataset, test_domain)], params.data.task)
+    setup = Setup(params, backbone, dataset.ignored)
+    reader = reader_for(dataset.x).start(dataset.x, setup)
+    dataset = reader.usable(dataset, params.device)
+    dataset, target, limits = fit_labels(dataset, test_domain, params.data.task)
+
+    seen = _labelled(dataset, seen_rows(dataset, test_domain), target)
+    strata = seen.u if seen.classes is None else seen.u * seen.classes + seen.y
+    held = validation_mask(seen.group.numpy(), strata.numpy(), params.data.validation, params.seed)
+    training, validation = (seen.take(torch.from_numpy(mask)) for mask in (~held, held))
+    if len(training.group.unique()) < 2:
+        raise InputError("All training rows are in one group, so none can be held out.")
+    if limits is not None:
+        training = replace(training, y=training.y.clamp(*target.encode(limits)))
+
+    reader, reading = reader.fit(take(dataset.x, training.origin.numpy()), training, setup)
+    hints, remarks = reader.hints(reading.values, setup), dict(reading.notes)
+    scaler, codes = Scaler.fit(reading.values, shared_scale=hints.channels is not None)
+    preprocessing = Preprocessing(reader, scaler, target)
+    training = replace(training, x=scaler(reading.values), hints=hints)
+    del reading
+
+    def scaled(rows: Rows) -> Rows:
+        x, reading = preprocessing.inputs(take(dataset.x, rows.origin.numpy()), params.device)
+        remarks.update(
+            {topic: note for topic, note in reading.notes.items() if topic not in remarks}
+        )
+        return replace(rows, x=x, hints=hints)
+
+    unseen = np.setdiff1d(np.arange(len(dataset.y)), seen.origin.numpy())
+    validation, test = scaled(validation), scaled(_labelled(dataset, unseen, target))
+    notes = [*dataset.notes, *_idle_options(reader, setup), *remarks.values()]
+    notes += training_notes(training, reader, codes)
+    if len(seen.domains) == 1:
+        notes.append(ONE_DOMAIN_WARNING)
+    if target.classes and (new := int((test.y >= target.classes).sum())):
+        notes.append(f"{new:,} unseen rows have a class that training lacks. They count as errors.")
+    summary = DataSummary(len(dataset.y), dataset.skipped, notes, reader.pictures(dataset.x))
+    return Prepared(preprocessing, training, validation, test, summary)
+
+
+def _labelled(dataset: Dataset, origin: Array, target: Target) -> Rows:
+    """Take those rows of the data set, as yet without their inputs."""
+    u, domains = pd.factorize(domain_names(dataset)[origin], sort=True)
+    group = None if dataset.group is None else dataset.group[origin]
+    return Rows(
+        x=torch.empty(len(origin), 0),
+        y=target.encode(dataset.y[origin]),
+        u=torch.tensor(u, dtype=torch.long),
+        group=torch.tensor(group_numbers(group, len(origin)), dtype=torch.long),
+        origin=torch.tensor(origin),
+        classes=target.classes,
+        domains=list(domains),
+    )
+
+
+def _idle_options(reader: Reader, setup: Setup) -> list[str]:
+    """Name the parameters that were set for another kind of input."""
+    given, defaults = flatten(setup.params), flatten(Params())
+    others = {key for kind in READERS.values() for key in kind.options}.difference(reader.options)
+    idle = sorted(key for key in others if given[key] != defaults[key])
+    idle += ["data.drop"] * bool(setup.ignored and reader.given_names is None)
+    return [f"These have no effect on this kind of input: {listing(idle)}."] if idle else []

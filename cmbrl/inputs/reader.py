@@ -1,0 +1,132 @@
+"""The interface of a reader, which turns one kind of input into columns of numbers.
+
+Only a reader knows what kind of input it reads. All other code goes through these methods.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import pandas as pd
+from torch import nn
+
+from cmbrl.inputs.dataset import Array, Dataset, Inputs
+from cmbrl.params.schema import Params
+from cmbrl.rows import Hints, Rows
+from cmbrl.storage import Json, Trust
+
+GROUP_ADVICE = (
+    "Unless such rows stay together, the scores and p-values are too good. "
+    "Name their subject with --group, or pass groups to fit."
+)
+Wanted = Collection[int] | None
+"""The columns of the values that a model reads. None stands for all of them."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the user asked for."""
+
+    params: Params
+    backbone: nn.Module | None = None
+    """A network that takes the place of the one that the parameters name."""
+    ignored: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reading:
+    values: Array
+    """(rows, columns), with NaN where a value is unknown."""
+    problems: dict[int, str] = field(default_factory=dict)
+    """Why each unreadable row is so."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """What the user should know, by topic. Of several readings' notes on a topic, one is enough."""
+
+
+class Reader(ABC):
+    kind: ClassVar[str]
+    """Names the class in a stored model."""
+    options: ClassVar[tuple[str, ...]] = ()
+    """The parameters that only this kind of input uses."""
+
+    @classmethod
+    @abstractmethod
+    def start(cls, x: Any, setup: Setup) -> Self:
+        """Make the reader as it is before it has learnt anything from a row."""
+
+    def usable(self, dataset: Dataset, device: str) -> Dataset:
+        """Skip the rows that cannot be read at all."""
+        return dataset
+
+    @abstractmethod
+    def fit(self, x: Any, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
+        """Learn from the training rows, and return their values too.
+
+        A value that was learnt from the labels is cross-fitted here, and so differs from `read`'s.
+        """
+
+    @abstractmethod
+    def accept(self, x: Any) -> Inputs:
+        """Check and convert new inputs that came through Python."""
+
+    @abstractmethod
+    def open(self, path: Path, wanted: Wanted = None) -> Inputs:
+        """Load new inputs from a file or folder, with a row for each that it holds."""
+
+    @abstractmethod
+    def read(self, x: Any, device: str, wanted: Wanted = None) -> Reading:
+        """Compute the values of what `accept` or `open` gave. Unwanted ones may be left unknown."""
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]:
+        """A name for each column of the values."""
+
+    @property
+    def sources(self) -> list[int] | None:
+        """For each column of the values, the position of the user's column that it came from."""
+        return None
+
+    @property
+    def width(self) -> int | None:
+        """scikit-learn's `n_features_in_`."""
+        return None
+
+    @property
+    def given_names(self) -> list[str] | None:
+        """scikit-learn's `feature_names_in_`."""
+        return None
+
+    @property
+    def image_shape(self) -> list[int] | None:
+        """(channels, height, width) if the values can be drawn as a picture."""
+        return None
+
+    def hints(self, values: Array, setup: Setup) -> Hints:
+        """Advise the phases on how to treat the training values."""
+        return Hints(channels=self.image_shape[0] if self.image_shape else None)
+
+    def pictures(self, x: Any) -> list[str] | None:
+        """List an image file for each row, if there are such, for the report's examples."""
+        return None
+
+    def annotate(self, predictions: pd.DataFrame, x: Any, reading: Reading) -> pd.DataFrame:
+        """Add columns that say which input a prediction is for, and why one is missing."""
+        return predictions
+
+    @abstractmethod
+    def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
+        """Describe the `inputs` of a served model, and its `outputs` as names and types.
+
+        The inputs have a `shape` and a `dtype`, or `columns`, each a name and whether it is needed.
+        """
+
+    @abstractmethod
+    def save(self, folder: Path) -> Json:
+        """Write any files of its own, and return the fields that `load` takes."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, folder: Path, fields: Json, trust: Trust) -> Self: ...

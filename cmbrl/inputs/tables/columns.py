@@ -1,0 +1,173 @@
+"""The kinds of column. Each holds what training settled, and turns cells into numbers."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from cmbrl.errors import InputError, listing
+from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.names import MAX_DIGITS, PADDED
+from cmbrl.inputs.tables.cells import as_text, examples, first_cell, keys_of
+from cmbrl.inputs.tables.dates import as_dates, as_seconds
+from cmbrl.inputs.tables.numbers import NumberCells, TableSpelling
+
+CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the columns of one table share while it is read."""
+
+    spelling: TableSpelling
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NumberColumn:
+    """A missing value gets the mean. It gets no indicator, which would mostly tell the site."""
+
+    kind: ClassVar = "number"
+    name: str
+    marks: dict[str, str] = field(default_factory=dict)
+    unit: str = ""
+    words: list[str] = field(default_factory=list)
+    """Common words among the numbers, such as T for a trace. Each gets an indicator."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *(f"{self.name} = {word}" for word in self.words)]
+
+    def encode(self, cells: pd.Series, context: Context) -> list[Array]:
+        column = NumberCells(cells, self.unit)
+        if len(column.words):
+            context.notes[f"words in {self.name}"] = (
+                f"In column {self.name!r}, {examples(column.words)} is not a number, and is read "
+                f"as {'a category of its own or as ' * bool(self.words)}missing."
+            )
+        if len(column.bounds):
+            context.notes[f"bounds in {self.name}"] = (
+                f"In column {self.name!r}, {examples(column.bounds)} is read as that limit itself."
+            )
+        keys = category_keys(cells) if self.words else None
+        indicators = [np.asarray(keys == word, dtype=float) for word in self.words]
+        return [column.values(self.marks, context.spelling).to_numpy(), *indicators]
+
+
+@dataclass(frozen=True)
+class CategoryColumn:
+    """An indicator per category. A rare or new one is unknown, and gets the averages."""
+
+    kind: ClassVar = "category"
+    name: str
+    categories: list[str]
+    indicators: int
+    rare: float = 0.0
+    """The share of the training cells whose category was too rare to be kept."""
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.name} = {key or 'missing'}" for key in self.categories[: self.indicators]]
+
+    def encode(self, cells: pd.Series, context: Context) -> list[Array]:
+        keys = category_keys(cells)
+        codes = pd.Index(self.categories).get_indexer(pd.Index(keys))
+        filled = (keys != "").to_numpy()
+        if (new := (codes < 0) & filled).any():
+            codes[new] = self._by_value(keys[new])
+        unknown = (codes < 0) & filled
+        if unknown.sum() > (1 + self.rare) / 2 * filled.sum():
+            context.notes[f"categories of {self.name}"] = (
+                f"In column {self.name!r}, most categories are unknown to the model, such as "
+                f"{examples(cells[unknown])}, and are read as missing. It knows "
+                f"{listing(self.categories[:5])}{' and more' * (len(self.categories) > 5)}."
+            )
+        one = np.float32(1)
+        return [np.where(codes < 0, np.nan, one * (codes == i)) for i in range(self.indicators)]
+
+    def _by_value(self, keys: pd.Series) -> Array:
+        """Match cells to the categories that spell the same number, as 5% and 0.05 do.
+
+        So a code matches after a program has dropped its leading zeros. Where training had leading
+        zeros, a code that has others is another code.
+        """
+        known = pd.Series(self.categories, dtype="str")
+        own, values = _numbers_in(known), _numbers_in(keys)
+        if known.str.fullmatch(PADDED).any():
+            values = values.mask(keys.str.fullmatch(PADDED))
+        repeated = own[own.duplicated(keep=False)].dropna()
+        if len(unclear := keys[values.isin(repeated)]):
+            alike = known[own == values[values.isin(repeated)].iloc[0]]
+            raise InputError(
+                f"{first_cell(unclear)} could be any of the categories {listing(alike)}. "
+                "Read that column as text, so that it keeps its zeros."
+            )
+        positions = {value: code for code, value in own.dropna().items()}
+        codes: Array = values.map(positions).fillna(-1).to_numpy(int)
+        return codes
+
+
+@dataclass(frozen=True)
+class DateColumn:
+    """Days since 1970, and the position in each cycle that the training rows go through twice."""
+
+    kind: ClassVar = "date"
+    name: str
+    orders: dict[str, bool]
+    cycles: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        waves = [f"{wave} of {cycle}" for cycle in self.cycles for wave in ("sine", "cosine")]
+        return [self.name, *(f"{self.name}: {wave}" for wave in waves)]
+
+    def encode(self, cells: pd.Series, context: Context) -> list[Array]:
+        days = days_of(as_dates(cells, self.orders)[0])
+        angles = [2 * math.pi * days / CYCLES[cycle] for cycle in self.cycles]
+        return [days, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
+
+
+@dataclass(frozen=True)
+class DurationColumn:
+    """A duration, or a time of day, in seconds."""
+
+    kind: ClassVar = "duration"
+    name: str
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name]
+
+    def encode(self, cells: pd.Series, context: Context) -> list[Array]:
+        return [as_seconds(cells).to_numpy()]
+
+
+Column = NumberColumn | CategoryColumn | DateColumn | DurationColumn
+_KINDS: dict[str, Any] = {
+    kind.kind: kind for kind in (NumberColumn, CategoryColumn, DateColumn, DurationColumn)
+}
+
+
+def stored_column(fields: dict[str, Any]) -> Column:
+    """Rebuild a column from its `kind` and its fields."""
+    if "day_first" in fields:  # Format version 1.
+        order = fields.pop("day_first")
+        fields["orders"] = {} if order is None else dict.fromkeys("/-." if order else "/-", order)
+    column: Column = _KINDS[fields.pop("kind")](**fields)
+    return column
+
+
+def category_keys(cells: pd.Series) -> pd.Series:
+    return keys_of(as_text(cells).fillna("")).astype("str")
+
+
+def days_of(dates: pd.Series) -> Array:
+    days: Array = ((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
+    return days
+
+
+def _numbers_in(keys: pd.Series) -> pd.Series:
+    column = NumberCells(keys.mask(keys.str.contains("^[<>≤≥]") | (keys.str.len() > MAX_DIGITS)))
+    return column.readings["," if set(column.shown) == {","} else "."]

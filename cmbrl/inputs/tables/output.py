@@ -1,0 +1,24 @@
+"""Write a CSV file that a spreadsheet can open without running anything in it."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from cmbrl.files import staged_folder
+from cmbrl.inputs.names import NUMBER
+
+_FORMULA = re.compile(rf"(?!{NUMBER}$)(?:[\t\r]|\s*[=+\-@].)", re.DOTALL)
+
+
+def _as_text(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Write a table. Text that would be read as a formula gets a leading apostrophe."""
+    safe = table.rename(columns=_as_text)
+    for name in safe.select_dtypes(exclude=["number", "bool"]):
+        safe[name] = pd.Series([_as_text(value) for value in safe[name]], safe.index, dtype=object)
+    with staged_folder(path.parent) as new:
+        safe.to_csv(new / path.name, index=False)

@@ -1,0 +1,199 @@
+"""The reader of tables, whose columns may hold numbers, categories, dates or free text."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from cmbrl import limits
+from cmbrl.errors import InputError, listing, nearest_name
+from cmbrl.inputs.arrays.npz import read_new_rows
+from cmbrl.inputs.conversion import as_strings, from_other_libraries
+from cmbrl.inputs.dataset import Array, Inputs
+from cmbrl.inputs.names import Names
+from cmbrl.inputs.pixels import looks_like_pixels
+from cmbrl.inputs.reader import GROUP_ADVICE, Reader, Reading, Setup, Wanted
+from cmbrl.inputs.tables import files
+from cmbrl.inputs.tables.cells import as_text
+from cmbrl.inputs.tables.columns import Column, Context, NumberColumn, stored_column
+from cmbrl.inputs.tables.inference import LeftOut, fit_column, names_a_subject
+from cmbrl.inputs.tables.numbers import TableSpelling
+from cmbrl.inputs.text.reader import TextColumns
+from cmbrl.rows import Hints, Rows
+from cmbrl.storage import Json, Trust
+
+FEWER_COLUMNS = "Leave out the ones that do not matter."
+
+
+@dataclass(frozen=True)
+class TableReader(Reader):
+    """Matches columns by name. The values of the text columns come after all others."""
+
+    kind: ClassVar = "table"
+    options: ClassVar = ("data.text_backbone", "data.text", "data.keep", "data.categorical")
+    given: list[str]
+    """The columns that training was given, in order."""
+    columns: list[Column] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why each of the other columns is not read."""
+    text: TextColumns = field(default_factory=TextColumns)
+
+    @classmethod
+    def start(cls, x: pd.DataFrame, setup: Setup) -> Self:
+        limits.refuse_above(limits.COLUMNS, x.shape[1], "columns", FEWER_COLUMNS)
+        reader, data = cls(list(_with_text_names(x).columns)), setup.params.data
+        used = reader.find([*data.categorical, *data.text, *data.keep])
+        if both := sorted(set(used).intersection(reader.find(setup.ignored))):
+            raise InputError(f"{listing(both)} cannot be both dropped and used.")
+        return reader
+
+    def find(self, names: Iterable[str]) -> list[str]:
+        """Spell the user's names as the table does."""
+        return list(map(Names("column", self.given).find, names))
+
+    def fit(self, x: pd.DataFrame, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
+        data = setup.params.data
+        table = _with_text_names(x).drop(columns=self.find(setup.ignored))
+        categories, texts, kept = map(self.find, (data.categorical, data.text, data.keep))
+        context, columns, left_out = Context(TableSpelling(table)), [], {}
+        for name in table.columns.drop(texts):
+            try:
+                choice = {"categorical": name in categories, "keep": name in kept}
+                columns.append(fit_column(table[name], context, **choice))
+            except LeftOut as reason:
+                left_out[name] = str(reason)
+        notes = context.notes | _left_out_notes(left_out) | _subject_notes(table, texts, labels)
+        reader = replace(self, columns=columns, left_out=left_out)
+        if not columns and not texts:
+            raise InputError(" ".join(["No column is left to learn from.", *notes.values()]))
+        limits.refuse_above(
+            limits.COLUMNS, len(reader.names), "columns and categories", FEWER_COLUMNS
+        )
+
+        reading = reader.read(table, setup.params.device)
+        text, values = TextColumns.fit({name: _texts(table[name]) for name in texts}, labels, setup)
+        values = np.hstack([reading.values, values]) if texts else reading.values
+        return replace(reader, text=text), Reading(values, notes=notes | reading.notes)
+
+    def _parts(self) -> list[tuple[str, list[str]]]:
+        """Pair each column that is read with the names of its values."""
+        return [(column.name, column.names) for column in self.columns] + self.text.parts()
+
+    def needed(self, wanted: Wanted = None) -> list[str]:
+        """List the user's columns that the wanted values come from."""
+        origins = [name for name, values in self._parts() for _ in values]
+        return list(dict.fromkeys(origins if wanted is None else (origins[i] for i in wanted)))
+
+    def accept(self, x: Any) -> Inputs:
+        """Take a frame, an array with the training columns in order, or one column's cells."""
+        x = from_other_libraries(x)
+        if isinstance(x, pd.DataFrame):
+            return x
+        if len(self.needed()) == 1 and (strings := as_strings(x)) is not None:
+            return strings.to_frame(self.needed()[0])
+        values = x.toarray() if sparse.issparse(x) else np.asarray(x, getattr(x, "dtype", object))
+        if values.shape[1:] != (len(self.given),):
+            raise InputError(f"This model needs a table with the columns {listing(self.given)}.")
+        return pd.DataFrame(values, columns=self.given)
+
+    def open(self, path: Path, wanted: Wanted = None) -> Inputs:
+        if not files.is_table(path):
+            is_array = path.suffix.lower() == ".npz"
+            return self.accept(read_new_rows(path) if is_array else None)
+        numeric = [column.name for column in self.columns if isinstance(column, NumberColumn)]
+        return files.read_table(path, self.needed(wanted) or self.given, numeric=numeric)
+
+    def read(self, x: pd.DataFrame, device: str, wanted: Wanted = None) -> Reading:
+        table, needed = _with_text_names(x), self.needed(wanted)
+        present = Names("column", table.columns)
+        found = {name: present.get(name) for name in needed}
+        if missing := [name for name in needed if found[name] is None]:
+            spare = set(table.columns).difference(self.given)
+            raise InputError(
+                f"The model needs the column{'s' * (len(missing) > 1)} {listing(missing)}, which "
+                f"the table lacks.{nearest_name(missing[0], spare)}"
+            )
+        context, columns = Context(TableSpelling(table)), {c.name: c for c in self.columns}
+        values, start = np.full((len(table), len(self.names)), np.nan, order="F"), 0
+        for name, names in self._parts():
+            if name in found and len(table):
+                cells, block = table[found[name]], values[:, start : start + len(names)]
+                if name in columns:
+                    block.T[:] = columns[name].encode(cells, context)
+                else:
+                    block[:] = self.text.read(name, _texts(cells), device)
+            start += len(names)
+        return Reading(values, notes=context.notes)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for _, names in self._parts() for name in names]
+
+    @property
+    def sources(self) -> list[int]:
+        position = {name: i for i, name in enumerate(self.given)}
+        return [position[name] for name, values in self._parts() for _ in values]
+
+    @property
+    def width(self) -> int:
+        return len(self.given)
+
+    @property
+    def given_names(self) -> list[str]:
+        return self.given
+
+    def hints(self, values: Array, setup: Setup) -> Hints:
+        kept = set(self.find(setup.params.data.keep))
+        keep = [i for i, source in enumerate(self.sources) if self.given[source] in kept]
+        if not keep and looks_like_pixels(values):
+            return Hints(channels=1)
+        return replace(Hints.for_table(), keep=keep)
+
+    def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
+        needed = self.needed(wanted)
+        columns = [(name, bool(needed)) for name in needed or self.given]
+        return {"inputs": {"columns": columns}, "outputs": outputs}
+
+    def save(self, folder: Path) -> Json:
+        columns = [{"kind": column.kind, **asdict(column)} for column in self.columns]
+        return {**vars(self), "columns": columns, "text": self.text.save(folder)}
+
+    @classmethod
+    def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
+        text = TextColumns.load(folder, fields.get("text", []), trust)
+        return cls(
+            fields["given"], [*map(stored_column, fields["columns"])], fields["left_out"], text
+        )
+
+
+def _with_text_names(table: pd.DataFrame) -> pd.DataFrame:
+    table = table.rename(columns=str)
+    if len(repeated := table.columns[table.columns.duplicated()]):
+        raise InputError(f"Two columns are named {repeated[0]!r}. Rename or delete one.")
+    if table.index.is_unique and table.index.nlevels == 1:
+        return table
+    return table.reset_index(drop=True)
+
+
+def _texts(cells: pd.Series) -> list[str]:
+    return list(as_text(cells).fillna("").str.replace("\r\n", "\n"))
+
+
+def _left_out_notes(left_out: dict[str, str]) -> dict[str, str]:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in left_out.items():
+        by_reason.setdefault(reason, []).append(name)
+    return {why: f"Left out as {why}: {listing(names)}." for why, names in by_reason.items()}
+
+
+def _subject_notes(table: pd.DataFrame, texts: Collection[str], labels: Rows) -> dict[str, str]:
+    if len(labels.group.unique()) < len(labels):
+        return {}
+    y = labels.y.numpy()
+    found = [name for name in table.columns.drop(texts) if names_a_subject(table[name], y)]
+    note = f"Several rows seem to share one subject, by the column {listing(found)}. {GROUP_ADVICE}"
+    return {"subjects": note} if found else {}

@@ -1,0 +1,90 @@
+"""The label as a class number or a standardised value, and back in the user's own terms."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cmbrl import limits
+from cmbrl.errors import InputError
+from cmbrl.inputs.dataset import Array
+
+MAX_INFERRED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Target:
+    labels: list[Any] | None
+    """Sorted. None for regression."""
+    mean: float = 0.0
+    std: float = 1.0
+
+    @classmethod
+    def fit(cls, y: Array, task: str) -> Self:
+        distinct = pd.unique(y)
+        if len(distinct) < 2:
+            raise InputError(
+                f"Every training row has the label {str(y[0])!r}, and one class or value alone "
+                "leaves nothing to learn."
+            )
+        numbers = _numbers(distinct)
+        if numbers is not None and not np.isfinite(numbers).all():
+            raise InputError("A label is NaN or infinite. Correct it or leave its row out.")
+        if task == "auto":
+            whole = numbers is not None and not (numbers % 1).any()
+            few = len(distinct) <= (MAX_INFERRED_CLASSES if whole else 2)
+            task = "classification" if numbers is None or few else "regression"
+        if task == "regression":
+            values = as_floats(y)
+            return cls(None, float(values.mean()), float(values.std()))
+        cure = "If the label is a quantity, use --task regression."
+        limits.refuse_above(limits.CLASSES, len(distinct), "classes", cure)
+        labels = [_plain(label) for label in distinct]
+        return cls(sorted(labels, key=str if numbers is None else None))
+
+    @property
+    def classes(self) -> int | None:
+        return None if self.labels is None else len(self.labels)
+
+    @property
+    def task(self) -> str:
+        return "regression" if self.labels is None else "classification"
+
+    def label_array(self) -> Array:
+        mixed = len({type(label) for label in self.labels or []}) > 1
+        return np.array(self.labels, dtype=object if mixed else None)
+
+    def encode(self, y: Array) -> Tensor:
+        """A class that training never saw gets a number past the last, which nothing predicts."""
+        if self.labels is None:
+            return torch.tensor((as_floats(y) - self.mean) / self.std, dtype=torch.float32)
+        codes, distinct = pd.factorize(y)
+        known = {label: code for code, label in enumerate(self.labels)}
+        numbered = [known.setdefault(_plain(label), len(known)) for label in distinct]
+        return torch.tensor(numbered, dtype=torch.long)[codes]
+
+    def decode(self, output: Tensor) -> Array:
+        if self.labels is None:
+            return output[:, 0].double().numpy() * self.std + self.mean
+        return self.label_array()[output.argmax(1).numpy()]
+
+
+def _plain(label: Any) -> Any:
+    """Convert a label for JSON. A date or other object becomes its text."""
+    label = label.item() if isinstance(label, np.number | np.bool_ | np.str_) else label
+    return label if isinstance(label, str | int | float) else str(label)
+
+
+def _numbers(values: Array) -> Array | None:
+    kinds = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
+    return values.astype(float) if pd.api.types.infer_dtype(values) in kinds else None
+
+
+def as_floats(y: Array, what: str = "For regression, the labels") -> Array:
+    try:
+        return y.astype(float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be numbers ({error}).") from None

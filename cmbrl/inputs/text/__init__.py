@@ -1,0 +1,1 @@
+"""Turn free text into a few numbers, by a sentence encoder and by word counts."""

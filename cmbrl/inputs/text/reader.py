@@ -1,0 +1,78 @@
+"""The text columns of a table, which share one sentence encoder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from cmbrl.errors import InputError
+from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.reader import Setup
+from cmbrl.inputs.text.encoder import SentenceEncoder
+from cmbrl.inputs.text.features import TextFeatures
+from cmbrl.rows import Rows
+from cmbrl.runtime import resolve_device
+from cmbrl.storage import Trust, read_record, under_prefix, with_prefix, write_record
+
+
+@dataclass(frozen=True)
+class TextColumns:
+    features: dict[str, TextFeatures] = field(default_factory=dict)
+    encoder: SentenceEncoder | None = None
+    """None if the words alone are read."""
+
+    @classmethod
+    def fit(
+        cls, columns: Mapping[str, list[str]], labels: Rows, setup: Setup
+    ) -> tuple[Self, Array]:
+        """Return the columns' features, and their cross-fitted values side by side."""
+        params, encoder = setup.params, None
+        if blank := [name for name, texts in columns.items() if len(set(texts)) < 2]:
+            raise InputError(f"The text column {blank[0]!r} is empty or constant. Leave it out.")
+        if columns and setup.backbone is not None:
+            encoder = SentenceEncoder.of_module(setup.backbone)
+        elif columns and params.data.text_backbone.strip().lower() != "none":
+            encoder = SentenceEncoder.named(params.data.text_backbone)
+        fitted, values = cls({}, encoder), [np.empty((len(labels), 0))]
+        for name, texts in columns.items():
+            vectors = fitted.vectors(texts, params.device)
+            fitted.features[name], found = TextFeatures.fit(texts, vectors, labels, params.seed)
+            values.append(found)
+        return fitted, np.hstack(values)
+
+    def vectors(self, texts: list[str], device: str) -> Array | None:
+        if self.encoder is None:
+            return None
+        return self.encoder.embed(texts, resolve_device(device)).double().numpy()
+
+    def read(self, name: str, texts: list[str], device: str) -> Array:
+        return self.features[name](texts, self.vectors(texts, device))
+
+    def parts(self) -> list[tuple[str, list[str]]]:
+        """Pair each column with the names of its values."""
+        items = self.features.items()
+        return [(name, [f"{name}: {part}" for part in found.names]) for name, found in items]
+
+    def save(self, folder: Path) -> list[str]:
+        """Write the files, and return the columns' names for `load`."""
+        tensors = {}
+        for number, found in enumerate(self.features.values()):
+            tensors |= with_prefix(str(number), found.tensors())
+        if self.features:
+            write_record(folder, "text", {"encoder": self.encoder is not None}, tensors)
+        if self.encoder is not None:
+            self.encoder.save(folder)
+        return list(self.features)
+
+    @classmethod
+    def load(cls, folder: Path, names: list[str], trust: Trust) -> Self:
+        if not names:
+            return cls()
+        fields, tensors = read_record(folder, "text")
+        features = {
+            name: TextFeatures.from_tensors(under_prefix(str(number), tensors))
+            for number, name in enumerate(names)
+        }
+        return cls(features, SentenceEncoder.load(folder, trust) if fields["encoder"] else None)

@@ -1,0 +1,136 @@
+"""The boosting learner: gradient-boosted trees, by CatBoost. docs/learners.md says why that one."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cmbrl.errors import InputError
+from cmbrl.learners.network import fit_constant
+from cmbrl.learners.protocol import Ensemble, Fit
+from cmbrl.learners.weighted import WeightedLearner
+from cmbrl.nn.folds import Folds
+from cmbrl.plugins import one_line
+from cmbrl.progress import progress
+from cmbrl.rows import Rows
+from cmbrl.runtime import derive_seed
+from cmbrl.storage import Json, Trust
+
+PATIENCE_ROUNDS = 30
+COLUMNS_PER_SPLIT = 32
+CURVE_POINTS = 50
+
+
+def _outputs(model: Any, z: Tensor, classes: int | None) -> Tensor:
+    raw = model.predict(z.cpu().numpy(), "RawFormulaVal", thread_count=1) if len(z) else []
+    values = torch.tensor(raw, dtype=torch.float32).view(
+        len(z), 1 if classes == 2 else classes or 1
+    )
+    return torch.cat([-values / 2, values / 2], 1) if classes == 2 else values
+
+
+@dataclass(frozen=True)
+class Trees(Ensemble):
+    """Stored in CatBoost's own format, which holds no code."""
+
+    kind: ClassVar = "trees"
+    models: list[Any]
+    classes: int | None
+
+    def outputs(self, z: Tensor) -> Tensor:
+        return torch.stack([_outputs(model, z, self.classes) for model in self.models]).mean(0)
+
+    def save(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
+        from catboost import CatBoostError
+
+        for number, model in enumerate(self.models):
+            try:
+                model.save_model(f"{stem}-{number}.cbm")
+            except CatBoostError as error:
+                raise OSError(f"Cannot write the trees: {one_line(error)}") from None
+        return {"models": len(self.models), "classes": self.classes}, {}
+
+    @classmethod
+    def load(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
+        from catboost import CatBoost
+
+        paths = [f"{stem}-{number}.cbm" for number in range(fields["models"])]
+        return cls([CatBoost().load_model(path) for path in paths], fields["classes"])
+
+
+@dataclass
+class BoostingLearner(WeightedLearner):
+    """The options have CatBoost's meanings. Each fold's held-out loss ends its boosting."""
+
+    name: ClassVar[str] = "boosting"  # type: ignore[misc]
+    n_estimators: int = 1_000
+    learning_rate: float = 0.08
+    max_depth: int = 6
+    reg_lambda: float = 3.0
+    max_bin: int = 64
+
+    def fit_folds(
+        self, rows: Rows, folds: Folds, seed: int, logits: Tensor | None, weights: Tensor | None
+    ) -> Fit:
+        from catboost import CatBoost, CatBoostError
+
+        if any((rows.x[part] == rows.x[part[0]]).all() for part in folds.training):
+            return fit_constant(rows)  # CatBoost refuses columns that are all constant.
+        loss = {None: "RMSE", 2: "Logloss"}.get(rows.classes, "MultiClass")
+        settings = asdict(self) | {
+            "loss_function": loss,
+            "colsample_bylevel": min(
+                COLUMNS_PER_SPLIT / rows.x.shape[1], 0.5 + 0.5 * (rows.x.shape[1] < 4)
+            ),
+            "boost_from_average": logits is None and loss != "MultiClass",
+            "early_stopping_rounds": PATIENCE_ROUNDS,
+            "allow_const_label": True,
+            "allow_writing_files": False,
+            "logging_level": "Silent",
+            "thread_count": 1,
+        }
+        models = []
+        for member in progress(range(folds.count), "Boosting", "fold"):
+            training, held_out = (
+                _pool(rows, part[member], logits, weights)
+                for part in (folds.training, folds.held_out)
+            )
+            own_seed = {"random_seed": derive_seed(seed, "trees", member) % 2**31}
+            try:
+                models.append(CatBoost(settings | own_seed).fit(training, eval_set=held_out))
+            except (CatBoostError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"Boosting with {asdict(self)} failed: {one_line(error)}."
+                ) from None
+        pairs = zip(models, folds.held_out, strict=True)
+        outputs = [_outputs(model, rows.x[part], rows.classes) for model, part in pairs]
+        losses = np.mean(
+            [*zip(*(m.evals_result_["validation"][loss] for m in models), strict=False)], 1
+        )
+        shown = range(0, len(losses), max(len(losses) // CURVE_POINTS, 1))
+        curve = [{"step": step + 1, "held_out_loss": float(losses[step])} for step in shown]
+        return Fit(Trees(models, rows.classes), folds.in_row_order(outputs), curve)
+
+
+def _pool(rows: Rows, part: Tensor, logits: Tensor | None, weights: Tensor | None) -> Any:
+    """Pack some rows for CatBoost. A class that they lack gets one row of almost no weight."""
+    from catboost import Pool
+
+    y = rows.y[part].cpu().numpy()
+    absent = np.setdiff1d(np.arange(rows.classes or 0), y)
+    weight = np.ones(len(y)) if weights is None else weights[part].cpu().numpy()
+    part = torch.cat([part, part[:1].repeat(len(absent))])
+    baseline = None if logits is None else logits[part].double().cpu().numpy()
+    if baseline is not None and rows.classes == 2:
+        baseline = np.diff(baseline)
+    return Pool(
+        rows.x[part].cpu().numpy(),
+        np.concatenate([y, absent]),
+        weight=np.concatenate([weight, np.full(len(absent), 1e-9)]),
+        baseline=baseline,
+        thread_count=1,
+    )

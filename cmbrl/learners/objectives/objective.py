@@ -1,0 +1,105 @@
+"""The base class of the objectives, and the batch that they get."""
+
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cmbrl.nn.likelihoods import prediction_loss
+from cmbrl.nn.mlp import MLP
+
+
+class Batch(NamedTuple):
+    x: Tensor
+    """(members, domains * rows, inputs): equally many rows of each domain, one after another."""
+    y: Tensor
+    domains: Tensor
+    """Which domains those are."""
+    step: int
+    generator: torch.Generator
+
+    def by_domain(self, values: Tensor) -> Tensor:
+        """Reshape (members, domains * rows, ...) to (members, domains, rows, ...)."""
+        return values.unflatten(1, (len(self.domains), -1))
+
+    def risks(self, output: Tensor) -> Tensor:
+        """Compute the mean loss in each domain, of shape (members, domains)."""
+        return self.by_domain(prediction_loss(output, self.y)).mean(2)
+
+
+class Setting(NamedTuple):
+    weight: float
+    warm_up: int
+    domains: int
+    seed: int
+
+
+class Objective(nn.Module):
+    """The base class of a training loss that can compare domains.
+
+    A subclass defines `forward`, and is then a method: give it as `package.module:Name`, or the
+    class itself as an estimator's `learner`. It gets the same network, batches and stopping rule
+    as the built-in baselines. Parameters of its own are trained with the network's.
+
+    Parameters
+    ----------
+    network : torch.nn.Module
+        The untrained network, for an objective that needs its sizes.
+    setting : named tuple
+        `weight` and `warm_up` from the parameters of the same names, the number of `domains`,
+        and the `seed`.
+
+    Attributes
+    ----------
+    default_weight : float
+        The value of `setting.weight` unless predictor.weight is set.
+    warms_up : bool
+        Whether `setting.warm_up` steps pass before a checkpoint may be chosen.
+    needs_domains : bool
+        Whether to warn when there is one training domain.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from cmbrl import CMBRLRegressor, Objective
+    >>> class MeanPlusWorst(Objective):
+    ...     def forward(self, network, batch):
+    ...         risks = batch.risks(network(batch.x))
+    ...         return risks.mean(1) + self.setting.weight * risks.amax(1)
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> model = CMBRLRegressor("erm", learner=MeanPlusWorst, params={"predictor.max_steps": 100})
+    >>> model.fit(X, X[:, 0], domains=np.arange(200) % 2).score(X, X[:, 0]) > 0.9
+    True
+    """
+
+    default_weight: ClassVar[float] = 1.0
+    warms_up: ClassVar[bool] = False
+    needs_domains: ClassVar[bool] = True
+
+    def __init__(self, network: MLP, setting: Setting) -> None:
+        super().__init__()
+        self.setting = setting
+
+    def forward(self, network: MLP, batch: Batch) -> Tensor:
+        """Compute the loss of one batch.
+
+        The networks of all the folds train side by side, so every tensor has a first axis with an
+        entry for each of these *members*.
+
+        Parameters
+        ----------
+        network : torch.nn.Module
+            `network(x)` gives logits, or one number, for each row. `network.features(x)` gives
+            the last hidden layer, and `network.head(features)` the output from that.
+        batch : named tuple
+            `x` of shape (members, rows, inputs) and `y` of shape (members, rows), with equally
+            many rows of each of the `domains`; the `step`; and a random `generator`.
+            `batch.risks(output)` gives each domain's mean loss, of shape (members, domains), and
+            `batch.by_domain(values)` splits the rows into (domains, rows).
+
+        Returns
+        -------
+        torch.Tensor of shape (members,)
+            The loss to minimise. The class's example shows one.
+        """
+        raise NotImplementedError

@@ -1,0 +1,169 @@
+"""Any scikit-learn estimator as a learner. A copy of it is fitted on each fold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cmbrl.errors import InputError
+from cmbrl.learners.protocol import Ensemble, Fit
+from cmbrl.learners.weighted import WeightedLearner
+from cmbrl.nn.folds import Folds
+from cmbrl.nn.likelihoods import log_probabilities, prediction_loss
+from cmbrl.plugins import one_line
+from cmbrl.progress import progress
+from cmbrl.rows import Rows
+from cmbrl.runtime import derive_seed
+from cmbrl.storage import Json, Trust, dump_object, load_object
+
+SCALES = torch.logspace(-1, 2, 25).tolist()
+
+
+@dataclass(frozen=True)
+class Estimators(Ensemble):
+    """Stored with skops. Probabilities are averaged."""
+
+    kind: ClassVar = "estimators"
+    template: Any
+    """The estimator as the user gave it, unfitted."""
+    models: list[Any]
+    """None for a fold that had one class."""
+    seen: list[list[int]]
+    """The classes of each fold."""
+    classes: int | None
+    scale: float = 1.0
+    """Turns the values of a `decision_function` into logits."""
+
+    def outputs(self, z: Tensor) -> Tensor:
+        if not len(z):
+            return z.new_zeros(0, self.classes or 1)
+        found = [self.expected(member, z) for member in range(len(self.models))]
+        return self.as_output(torch.stack(found).mean(0))
+
+    def as_output(self, expected: Tensor) -> Tensor:
+        return (expected if self.classes is None else log_probabilities(expected)).float()
+
+    def expected(self, member: int, z: Tensor) -> Tensor:
+        """Give one model's number, or its probability of each class."""
+        model, x = self.models[member], z.double().cpu().numpy()
+        if self.classes is None:
+            return _checked(model, model.predict(x), (len(x), 1))
+        found, seen = torch.zeros(len(x), self.classes, dtype=torch.float64), self.seen[member]
+        if model is None:
+            found[:, seen] = 1
+        elif hasattr(model, "predict_proba"):
+            found[:, seen] = _checked(model, model.predict_proba(x), (len(x), len(seen)))
+        else:
+            found[:, seen] = (self.scale * self.decisions(member, z)).softmax(1)
+        return found
+
+    def decisions(self, member: int, z: Tensor) -> Tensor:
+        model, count = self.models[member], len(self.seen[member])
+        values = model.decision_function(z.double().cpu().numpy())
+        found = _checked(model, values, (len(z), count - (count == 2)))
+        return torch.cat([0 * found, found], 1) if count == 2 else found
+
+    def save(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
+        what = f"The learner {type(self.template).__name__}"
+        stem.with_suffix(".skops").write_bytes(dump_object([self.template, *self.models], what))
+        return {"seen": self.seen, "classes": self.classes, "scale": self.scale}, {}
+
+    @classmethod
+    def load(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
+        template, *models = load_object(stem.with_suffix(".skops"), trust)
+        return cls(template, models, **fields)
+
+
+def _checked(model: Any, values: Any, shape: tuple[int, int]) -> Tensor:
+    found = torch.tensor(np.asarray(values, dtype=float))
+    if found.numel() != shape[0] * shape[1] or not found.isfinite().all():
+        raise InputError(
+            f"The learner {type(model).__name__} must give finite numbers of the shape {shape}, "
+            f"and gave the shape {tuple(found.shape)} with {int((~found.isfinite()).sum())} others."
+        )
+    return found.reshape(shape)
+
+
+class WrappedLearner(WeightedLearner):
+    """Its `fit` gets `domains`, `offset` and `sample_weight` if it names them as arguments."""
+
+    def __init__(self, estimator: Any, task: str) -> None:
+        self.estimator, self.name = estimator, type(estimator).__name__
+        needed = ["predict"] if task == "regression" else ["predict_proba", "decision_function"]
+        for methods in (["fit"], needed):
+            if not any(hasattr(estimator, method) for method in methods):
+                raise InputError(
+                    f"The learner {self.name} has no method {' or '.join(methods)}, "
+                    f"which {task} needs."
+                )
+        if task == "regression" and hasattr(estimator, "predict_proba"):
+            raise InputError(
+                f"The learner {self.name} is a classifier, and the task is regression."
+            )
+        self.needs_domains = self.takes("domains")
+
+    def takes(self, argument: str) -> bool:
+        from sklearn.utils.validation import has_fit_parameter
+
+        return bool(has_fit_parameter(self.estimator, argument))
+
+    def takes_offset(self, rows: Rows) -> bool:
+        return rows.classes is None or self.takes("offset")
+
+    def fit_folds(
+        self, rows: Rows, folds: Folds, seed: int, logits: Tensor | None, weights: Tensor | None
+    ) -> Fit:
+        models, seen = [], []
+        for member, part in enumerate(progress(folds.training, self.name, "fold")):
+            y, classes = rows.y[part].cpu().numpy(), np.zeros(0, int)
+            if rows.classes is not None:  # Some estimators need classes numbered without a gap.
+                classes, y = np.unique(y, return_inverse=True)
+            extras = {"domains": np.array(rows.domains)[rows.u[part].cpu().numpy()]}
+            if logits is not None:
+                extras["offset"] = logits[part].double().cpu().numpy()[:, classes]
+            if weights is not None:
+                extras["sample_weight"] = weights[part].double().cpu().numpy()
+            x, state = rows.x[part].double().cpu().numpy(), derive_seed(seed, self.name, member)
+            models.append(None if len(classes) == 1 else self._fit_one(x, y, extras, state % 2**31))
+            seen.append(classes.tolist())
+        ensemble = Estimators(self._copy(), models, seen, rows.classes)
+        if rows.classes is None or hasattr(self.estimator, "predict_proba"):
+            return _with_outputs(ensemble, rows, folds)
+        return _with_outputs(_calibrated(ensemble, rows, folds), rows, folds)
+
+    def _copy(self) -> Any:
+        from sklearn.base import clone
+
+        return clone(self.estimator, safe=False)
+
+    def _fit_one(self, x: Any, y: Any, extras: Mapping[str, Any], seed: int) -> Any:
+        model = self._copy()
+        given = model.get_params() if hasattr(model, "get_params") else {}
+        unseeded = [k for k, value in given.items() if k.endswith("random_state") and value is None]
+        if unseeded:
+            model.set_params(**dict.fromkeys(unseeded, seed))
+        try:
+            model.fit(x, y, **{name: value for name, value in extras.items() if self.takes(name)})
+        except Exception as error:
+            raise InputError(f"The learner {self.name} failed: {one_line(error)}.") from error
+        return model
+
+
+def _with_outputs(ensemble: Estimators, rows: Rows, folds: Folds) -> Fit:
+    parts = [ensemble.expected(member, rows.x[part]) for member, part in enumerate(folds.held_out)]
+    return Fit(ensemble, ensemble.as_output(folds.in_row_order(parts)), [])
+
+
+def _calibrated(ensemble: Estimators, rows: Rows, folds: Folds) -> Estimators:
+    """Choose the scale of the decision values by held-out loss (temperature scaling)."""
+    whole = [k for k, seen in enumerate(ensemble.seen) if len(seen) == rows.classes]
+    if not whole:
+        return ensemble
+    values = torch.cat([ensemble.decisions(k, rows.x[folds.held_out[k]]) for k in whole])
+    y = torch.cat([rows.y[folds.held_out[k]] for k in whole]).cpu()
+    best = min(SCALES, key=lambda scale: float(prediction_loss(scale * values, y).mean()))
+    return replace(ensemble, scale=best)

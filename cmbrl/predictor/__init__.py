@@ -1,1 +1,0 @@
-"""Phase III: the predictor (Eq. 6), the invariance check and the correction."""

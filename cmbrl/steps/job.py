@@ -1,0 +1,93 @@
+"""One training: its parameters, the user's own parts, and the products of the steps so far."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from torch import nn
+
+from cmbrl.blanket.search import Map
+from cmbrl.inputs.dataset import Dataset
+from cmbrl.params.schema import Params
+from cmbrl.rows import Rows
+from cmbrl.steps.graph import STAGES
+from cmbrl.storage import Json, read_record
+
+if TYPE_CHECKING:
+    from cmbrl.steps.evaluate import Evaluation
+
+
+def module_of(step: str) -> Any:
+    """Import a step's module, which has `run`, `save` and `load`."""
+    return import_module(f"cmbrl.steps.{step}")
+
+
+@dataclass(frozen=True)
+class Job:
+    params: Params
+    dataset: Callable[[], Dataset] | None = None
+    """Gives the data, in place of data.source."""
+    learner: Any = None
+    backbone: nn.Module | None = None
+    """Objects that take the place of those that the parameters name."""
+    with_baseline: bool = False
+    """Whether to train ERM too, for comparison."""
+    map: Map = map
+    """Runs the tests of Phase II's fast search, which are independent of each other."""
+    folders: Mapping[str, Path] = field(default_factory=dict)
+    """Where the steps that another process ran have saved their products."""
+    products: dict[str, Any] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def run(self, step: str) -> Any:
+        """Run one step. It sees only the parameters and the products that its `Stage` lists."""
+        stage, started = STAGES[step], time.perf_counter()
+        products = {name: self.products[name] for name in stage.needs if name in self.products}
+        folders = {name: self.folders[name] for name in stage.needs if name in self.folders}
+        view = replace(self, params=stage.view(self.params), products=products, folders=folders)
+        self.products[step] = module_of(step).run(view)
+        self.seconds[step] = time.perf_counter() - started
+        return self.products[step]
+
+    def run_all(self, last: str = "evaluate") -> Self:
+        """Run the steps up to that one whose products are still missing."""
+        for step in (*STAGES[last].needs, last):
+            if step not in self.products:
+                self.run(step)
+        return self
+
+    def product(self, step: str) -> Any:
+        if step not in self.products:
+            self.products[step] = module_of(step).load(self.folders[step])
+        return self.products[step]
+
+    def seconds_of(self, step: str) -> float:
+        if step in self.seconds:
+            return self.seconds[step]
+        return float(read_record(self.folders[step], "stage")[0]["seconds"])
+
+    def record(self) -> Json:
+        """Gather what a tracker logs of a finished job, beside the files of its outputs."""
+        return {
+            "metrics": self.evaluation.metrics,
+            "step_seconds": {step: self.seconds_of(step) for step in STAGES},
+            "tests_curve": self.evaluation.tests_curve,
+        }
+
+    def training(self) -> Rows:
+        """Get the training rows, without loading the other rows or a backbone."""
+        if "prepare" in self.products:
+            return self.products["prepare"].training
+        return Rows.load(self.folders["prepare"], "training")
+
+    def latents(self) -> Rows:
+        """Get the training rows' latents, which without a VAE are the training rows themselves."""
+        rows: Rows | None = self.product("train_vae").rows
+        return self.training() if rows is None else rows
+
+    @property
+    def evaluation(self) -> "Evaluation":
+        return self.product("evaluate")

@@ -1,0 +1,34 @@
+"""Phase I: learn the latents."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from cmbrl.latent.phase import fit_representation
+from cmbrl.latent.representation import Representation
+from cmbrl.rows import Rows
+from cmbrl.runtime import one_thread, resolve_device
+from cmbrl.steps.job import Job
+
+
+class Latents(NamedTuple):
+    representation: Representation
+    rows: Rows | None
+    """The training rows' latents. None if the columns themselves serve as latents."""
+
+
+@one_thread()
+def run(job: Job) -> Latents:
+    training, device = job.training(), resolve_device(job.params.device)
+    found = fit_representation(training, job.params.latent, job.params.seed, device)
+    return Latents(found, None if found.vae is None else found.training_latents(training, device))
+
+
+def save(latents: Latents, folder: Path) -> None:
+    latents.representation.save(folder)
+    if latents.rows is not None:
+        latents.rows.save(folder, "latents")
+
+
+def load(folder: Path) -> Latents:
+    found = Representation.load(folder)
+    return Latents(found, None if found.vae is None else Rows.load(folder, "latents"))

@@ -1,1 +1,0 @@
-"""From a table, as people save and type it, to columns of numbers."""

@@ -1,0 +1,89 @@
+"""Log a model to MLflow with all that serving it elsewhere takes: code, requirements, signature."""
+
+import shutil
+import sys
+import tempfile
+import warnings
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import mlflow
+import numpy as np
+from mlflow.models import ModelSignature
+from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
+
+import cmbrl
+from cmbrl.storage import Json, read_record, types_to_trust
+
+ALWAYS = (
+    *("fsspec", "mlflow", "numpy", "pandas", "pillow", "platformdirs", "pyarrow", "safetensors"),
+    *("scikit-learn", "scipy", "threadpoolctl", "torch", "tqdm"),
+)
+FOR_FILES = {
+    "*.cbm": ("catboost",),
+    "*.skops": ("skops",),
+    "backbone.safetensors": ("timm", "torchvision"),
+    "*/config.json": ("transformers",),
+}
+"""The packages that a model needs if it holds such a file."""
+
+
+def log_model(folder: Path) -> Any:
+    """Log into the active run. cmbrl is on no package index, so its code goes along."""
+    trust = sorted({name for file in folder.glob("*.skops") for name in types_to_trust(file)})
+    packages = {
+        *ALWAYS,
+        *(p for files, own in FOR_FILES.items() if any(folder.glob(files)) for p in own),
+    }
+    outside, modules = _origins({name.partition(".")[0] for name in trust})
+    # A local version, as in 2.6.0+cpu, is on no index either.
+    pins = [
+        f"{name}=={metadata.version(name).partition('+')[0]}" for name in sorted(packages | outside)
+    ]
+    # MLflow asks for type hints on `predict`, which served_model.py leaves out on purpose.
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(record=True):
+        unneeded = shutil.ignore_patterns(
+            "__pycache__", "__main__.py", "flows", "datasets", "report", "steps"
+        )
+        library = shutil.copytree(cmbrl.__path__[0], Path(scratch, "cmbrl"), ignore=unneeded)
+        return mlflow.pyfunc.log_model(
+            name="model",
+            python_model=str(Path(__file__).with_name("served_model.py")),
+            artifacts={"model": str(folder)},
+            code_paths=[str(library), *modules],
+            pip_requirements=pins,
+            signature=_signature(read_record(folder, "model")[0]["interface"]),
+            model_config={"trust": trust},
+        )
+
+
+def _origins(modules: set[str]) -> tuple[set[str], list[str]]:
+    """Find the packages that provide these modules, and the paths of the user's own."""
+    packages, paths = set(), []
+    modules = modules - sys.stdlib_module_names - {"cmbrl"}
+    installed = metadata.packages_distributions() if modules else {}
+    for module in sorted(modules):
+        # A package that was installed from a folder or an address is not on the index.
+        names = [
+            n
+            for n in installed.get(module, [])
+            if not metadata.distribution(n).read_text("direct_url.json")
+        ]
+        packages.update(names)
+        if not names and (spec := find_spec(module)):
+            paths.append(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
+    return packages, paths
+
+
+def _signature(interface: Json) -> ModelSignature:
+    """Columns take any type, so that the model reads their cells as it does those of a file."""
+    given = interface["inputs"]
+    inputs: list[Any] = [
+        ColSpec(AnyType(), name, required) for name, required in given.get("columns", [])
+    ]
+    if "shape" in given:
+        inputs = [TensorSpec(np.dtype(given["dtype"]), (-1, *given["shape"]))]
+    outputs = [ColSpec(kind, name) for name, kind in interface["outputs"]]
+    return ModelSignature(Schema(inputs), Schema(list(outputs)))
