@@ -102,8 +102,8 @@ def check_invariance(prediction: Any, y: Any, domains: Any, groups: Any = None) 
     output, labels, classes = _outputs(values.reshape(len(y), -1), y)
     u, names = pd.factorize(domain_names(Dataset(values, y, domains)), sort=True)
     group = group_numbers(groups, len(y))
-    numbers = (torch.tensor(part) for part in (u, group, np.arange(len(y))))
-    check = compare_slopes(output, Rows(output, labels, *numbers, classes, list(names)))  # type: ignore[call-arg]
+    indices = torch.tensor(u), torch.tensor(group), torch.arange(len(y))
+    check = compare_slopes(output, Rows(output, labels, *indices, classes, list(names)))
     if check is None:
         raise InputError(
             f"The check needs two domains where the prediction varies, each with {MIN_ROWS} rows "

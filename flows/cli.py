@@ -116,6 +116,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with show_progress(), warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
             warnings.showwarning = _show_warning
             return import_module(f"cmbrl.flows.commands.{args.command}").main(args) or 0
     except (InputError, TrainingError, OSError) as error:

@@ -1,10 +1,12 @@
 """Small data and short trainings that the tests share."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,10 @@ import pytest
 import torch
 from PIL import Image
 
+from cmbrl.flows.cli import main
 from cmbrl.flows.stages.running import save_step
+from cmbrl.inputs.reader import Setup
+from cmbrl.inputs.tables.reader import TableReader
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.rows import Rows
@@ -75,6 +80,45 @@ def hospital_table(rows=240, seed=0):
     )
 
 
+def mixed_table(rows, seed):
+    """Columns of every kind, in spellings that are easy to misread; a label; and parameters."""
+    rng, table = np.random.default_rng(seed), hospital_table(rows, seed)
+    x = table[["age", "pain"]].assign(
+        dose=rng.normal(2, 0.5, rows).round(2),
+        visit=pd.to_datetime(table["visit"]).dt.strftime("%d/%m/%Y"),
+        income=[f"{amount:,}" for amount in rng.integers(500, 3_000_000, rows)],
+        code=rng.choice(["042", "0042", "V58", "428"], rows),
+        rate=rng.choice(["5%", "10%", "20%"], rows),
+        smoker=rng.choice(["True", "False"], rows),
+        rain=np.where(rng.random(rows) < 0.1, "T", rng.integers(0, 40, rows).astype(str)),
+        tick=np.where(rng.random(rows) < 0.5, 1, np.nan),
+        stay=pd.to_timedelta(rng.integers(0, 10**6, rows), "s"),
+        notes=rng.choice(["dry cough", "no cough, sleeps well", "well"], rows),
+    )
+    data = {"categorical": ["rate", "smoker"], "text": ["notes"], "text_backbone": "none"}
+    return x, table["disease"], {"data": data, "predictor.options.penalty": 0.01}
+
+
+def fitted_reader(table, **data):
+    """A table's reader, and its reading of the training rows."""
+    setup, y = Setup(quick({"data": data})), np.arange(len(table)) % 2
+    return TableReader.start(table, setup).fit(table, rows_of(y[:, None], y), setup)
+
+
+def notes_of(work):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", UserWarning)
+        work()
+    return " ".join(str(found.message) for found in seen if found.category is UserWarning)
+
+
+def predicted(model, source, *options, out=None):
+    """What `cmbrl predict` writes."""
+    out = out or source.with_name("predicted.out")
+    assert main(["predict", str(model), str(source), "--out", str(out), *options]) == 0
+    return pd.read_csv(out)
+
+
 def write_images(folder, each=12, domains=("day", "dusk", "night"), classes=("dark", "light")):
     """domain/class/image, of mixed sizes. The second class is the brighter."""
     rng = np.random.default_rng(0)
@@ -87,6 +131,20 @@ def write_images(folder, each=12, domains=("day", "dusk", "night"), classes=("da
                     folder / domain / name / f"{number}.png"
                 )
     return folder
+
+
+def write_extensions(folder):
+    """Write the modules of docs/extending.md, and return its other Python examples."""
+    examples = []
+    for code in re.findall(
+        r"```python\n(.*?)```", (PROJECT / "docs/extending.md").read_text(), re.DOTALL
+    ):
+        if name := re.match(r"# (\w+\.py)\n", code):
+            assert len(code.splitlines()) < 30
+            (folder / name[1]).write_text(code)
+        else:
+            examples.append(code)
+    return examples
 
 
 def run_stages(params, out):

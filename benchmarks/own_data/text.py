@@ -14,6 +14,7 @@ from sklearn.model_selection import GridSearchCV
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
 from cmbrl.inputs.text.encoder import SentenceEncoder
+from cmbrl.inputs.text.features import TOKENS
 from cmbrl.params.schema import Params
 from cmbrl.runtime import one_thread, resolve_device
 from cmbrl.storage import Json
@@ -46,7 +47,7 @@ def trials(bench: Bench) -> Iterator[Trial]:
 
 
 def _peer(peer: str, table: pd.DataFrame, params: Params) -> Json:
-    """It learns from the validation rows too, and cross-validates its penalty."""
+    """It has cmbrl's tokens, learns from the validation rows too, and tunes its penalty."""
     texts, seen = (
         list(table["text"].str.strip()),
         (table["domain"] != params.data.test_domain).to_numpy(),
@@ -56,7 +57,9 @@ def _peer(peer: str, table: pd.DataFrame, params: Params) -> Json:
         encoder = SentenceEncoder.named(params.data.text_backbone)
         x = encoder.embed(texts, resolve_device(params.device)).numpy()
     else:
-        words = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)
+        words = TfidfVectorizer(
+            token_pattern=TOKENS, ngram_range=(1, 2), min_df=2, sublinear_tf=True
+        )
         x = words.fit(np.array(texts, dtype=object)[seen]).transform(texts)
     model = GridSearchCV(LogisticRegression(max_iter=1_000), {"C": [0.3, 1, 3, 10, 30, 100]}, cv=3)
     with one_thread():

@@ -1,5 +1,8 @@
 """The metrics of a model's outputs. A metric that is undefined for the rows is None."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,7 +18,8 @@ def scores(output: Tensor, rows: Rows, target: Target) -> Json | None:
     """Score all the rows, and those of each domain. None if there are no rows."""
     if not len(rows):
         return None
-    score = _class_scores if target.classes else lambda *pair: _number_scores(*pair, target.std)
+    score: Callable[[Tensor, Tensor], Json]
+    score = _class_scores if target.classes else partial(_number_scores, unit=target.std)
     per_domain = {
         name: score(output[here].double(), rows.y[here])
         for number, name in enumerate(rows.domains)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from cmbrl.errors import InputError
 from cmbrl.files import files_below
@@ -20,14 +21,22 @@ from cmbrl.storage import Trust, dump_object, load_object, writing
 HUB_FILES = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
 
 
+class _HiddenBar(tqdm):
+    """Stands in for the hub's progress bar when there is nothing to download."""
+
+    def __init__(self, *arguments: Any, name: object = None, **options: Any) -> None:
+        super().__init__(*arguments, **{**options, "disable": True})
+
+
 def model_folder(name: str) -> Path:
     """Return a local folder, or download a model of the Hugging Face hub without its pickles."""
     if (path := Path(name).expanduser()).is_dir():
         return path
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
-        return Path(snapshot_download(name, allow_patterns=HUB_FILES))
+        bar: Any = _HiddenBar if try_to_load_from_cache(name, "model.safetensors") else None
+        return Path(snapshot_download(name, allow_patterns=HUB_FILES, tqdm_class=bar))
     except Exception as error:  # Each version of the hub's client has other errors.
         raise InputError(
             f"Cannot download the backbone {name!r} ({type(error).__name__}). Check the name and "
@@ -80,10 +89,11 @@ def load_transformer(folder: Path, name: str) -> tuple[nn.Module, bool]:
     """
     from transformers import AutoModel
 
-    safely = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
     try:
         with quiet_transformers(), torch.random.fork_rng(devices=[]):
-            network, report = AutoModel.from_pretrained(folder, **safely)
+            network, report = AutoModel.from_pretrained(
+                folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
     except Exception as error:
         raise InputError(f"Cannot use {name} as a backbone: {one_line(error)}.") from None
     missing = [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]

@@ -118,7 +118,8 @@ def plan(sweep: Sweep) -> list[Cell]:
     settings = [setting for column in zip_longest(*points) for setting in column if setting]
     seeds = range(params.seed, params.seed + sweep.seeds)
     return [
-        cell(*setting, seed, domain) for setting, seed, domain in product(settings, seeds, unseen)
+        cell(method, point, seed, domain)
+        for (method, point), seed, domain in product(settings, seeds, unseen)
     ]
 
 

@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 import sys
 
 import pandas as pd
@@ -7,8 +9,11 @@ import pytest
 from cmbrl import CMBRLClassifier, load
 from cmbrl.flows import servers
 from cmbrl.flows.cli import main
+from cmbrl.rows import Rows
 from tests.flows.stores import children, mlflow_client
-from tests.support import CMBRL, QUICK, QUICK_OPTIONS, ROLE_OPTIONS, call, hospital_table
+from tests.support import CMBRL, PROJECT, QUICK, QUICK_OPTIONS, ROLE_OPTIONS, call, hospital_table
+
+RELEASE = PROJECT / "tests/releases/v1"
 
 
 def test_help_imports_no_torch():
@@ -69,6 +74,8 @@ def test_run_and_predict_agree_with_the_estimator_and_reach_mlflow(hospitals, tm
         (["--device", "tpu"], "device must be"),
         (["--test-domain", "west"], "'east', 'north', 'south'"),
         (["--drop", "agee"], "Did you mean 'age'"),
+        (["--learner", "sklearn.preprocessing:StandardScaler"], "has no method predict_proba"),
+        (["--learner", "no_such.module:Name"], "Cannot import 'no_such.module:Name'"),
         (["--out", "."], "holds something other than"),
         (["--out", "hospitals.csv"], "is a file"),
     ],
@@ -118,3 +125,81 @@ def test_predict_does_not_overwrite_its_input(hospitals, capsys):
     assert main(["predict", "model", str(hospitals), "--out", str(hospitals)]) == 2
     assert "something other than predictions" in capsys.readouterr().err
     assert hospitals.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("header", "replaced"),
+    [
+        ("prediction,probability_a,probability_b", True),
+        ("path,prediction,error", True),
+        ("prediction_date,age", False),
+        ("prediction,my_comment", False),
+        ("predictions of the weather", False),
+    ],
+)
+def test_predict_replaces_only_predictions(header, replaced, tmp_path):
+    (out := tmp_path / "out.csv").write_text(f"{header}\n")
+    command = ["predict", str(RELEASE / "run"), str(RELEASE / "new.csv"), "--out", str(out)]
+    assert main(command) == (0 if replaced else 2)
+    assert (out.read_text() != f"{header}\n") == replaced
+
+
+def test_predictions_that_are_the_input_are_not_replaced(tmp_path, capsys):
+    (out := tmp_path / "out.csv").write_text("path,prediction,error\n")
+    (tmp_path / "link.csv").symlink_to(out)
+    assert main(["predict", "model", str(tmp_path / "link.csv"), "--out", str(out)]) == 2
+    assert "is the input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name", ["model/model.json", "metrics.json", "report.html", "plots/vae.csv"]
+)
+def test_run_refuses_to_overwrite_a_users_file(name, hospitals, tmp_path, capsys):
+    out = tmp_path / "out"
+    if name != "model/model.json":
+        shutil.copytree(RELEASE / "run", out)
+    (out / name).parent.mkdir(parents=True, exist_ok=True)
+    (out / name).write_text('{"format_version": 1}')
+    assert main(["run", str(hospitals), *ROLE_OPTIONS, "--out", str(out)]) == 2
+    assert re.search("not written by cmbrl|something other than", capsys.readouterr().err)
+    assert (out / name).read_text() == '{"format_version": 1}'
+
+
+def test_a_rerun_keeps_the_users_files_and_writes_no_rows_elsewhere(
+    hospitals, tmp_path, monkeypatch
+):
+    out, mine = (
+        shutil.copytree(RELEASE / "run", tmp_path / "out"),
+        ["plots/mine.png", "model/notes.txt"],
+    )
+    for name in mine:
+        (out / name).write_text("mine")
+    monkeypatch.delattr(Rows, "save")  # What is never written cannot be left behind by a kill.
+    assert main(["run", str(hospitals), *ROLE_OPTIONS, "--method=linear", "--out", str(out)]) == 0
+    assert load(out).method == "linear"
+    assert [(out / name).read_text() for name in mine] == ["mine"] * 2
+
+
+def test_run_takes_a_learner_text_and_a_kept_column(tmp_path, capsys):
+    table = hospital_table().assign(pain=lambda t: t["pain"] + " pain today")
+    table.to_csv(tmp_path / "t.csv.gz", index=False)
+    options = [
+        "--learner=sklearn.naive_bayes:GaussianNB",
+        "--text=pain",
+        "--backbone=none",
+        "--keep=dose",
+    ]
+    command = ["run", str(tmp_path / "t.csv.gz"), *ROLE_OPTIONS, *QUICK_OPTIONS, *options]
+    assert main([*command, "--set=blanket.search=iamb", "--out", str(tmp_path / "out")]) == 0
+    assert "not in MLflow" not in capsys.readouterr().err
+    model = load(tmp_path / "out")
+    assert type(model.learner).__name__ == "GaussianNB"
+    assert {"age", "dose"} < set(model.get_feature_names_out())
+    assert "pain: words" in model.latent_names_
+
+
+def test_a_full_disk_gives_one_line_and_the_status_of_bad_input(hospitals):
+    options = [*ROLE_OPTIONS, *QUICK_OPTIONS, "--method=erm", "--out", hospitals.with_name("out")]
+    limited = ["sh", "-c", 'ulimit -f 8 && exec "$@"', "sh", *CMBRL, "run", hospitals, *options]
+    (line,) = call(*limited, status=2, PYTHONDONTWRITEBYTECODE="1").splitlines()
+    assert "too large" in line

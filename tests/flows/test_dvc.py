@@ -13,6 +13,9 @@ from tests.flows.stores import children, mlflow_client
 from tests.support import CMBRL, PROJECT, QUICK, QUICK_OPTIONS, ROLE_OPTIONS, call, quick
 
 pytestmark = pytest.mark.slow
+AUTHOR = {
+    f"GIT_{who}_{key}": "test" for who in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")
+}
 
 
 def stages_run(output):
@@ -32,10 +35,7 @@ def test_dvc_repro_in_a_clone(tmp_path):
         ),
     )
     (clone / "params.yaml").write_text(render_params(params))
-    author = {
-        f"GIT_{who}_{key}": "test" for who in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")
-    }
-    call("sh", "-c", "git init -q && git add . && git commit -qm start", cwd=clone, **author)
+    call("sh", "-c", "git init -q && git add . && git commit -qm start", cwd=clone, **AUTHOR)
 
     output = call("dvc", "repro", cwd=clone)
     assert len(stages_run(output)) == 6
@@ -52,8 +52,10 @@ def test_dvc_repro_in_a_clone(tmp_path):
         load(clone / "outputs/model", "cpu").predict_proba(data.x), model.predict_proba(data.x)
     )
 
-    output = call("dvc", "exp", "run", "-S", "predictor.hidden=8", cwd=clone, **author)
+    (clone / "outputs/plots/mine.png").write_text("mine")
+    output = call("dvc", "exp", "run", "-S", "predictor.hidden=8", cwd=clone, **AUTHOR)
     assert stages_run(output) == ["train_predictor", "evaluate"]
+    assert (clone / "outputs/plots/mine.png").read_text() == "mine"
     client, run_id = mlflow_client(), re.search(r"runs:/(\w+)", output)[1]
     logged, metrics = (
         client.get_run(run_id).data,
@@ -95,3 +97,11 @@ def test_a_wheel_makes_a_project_that_dvc_runs_and_that_follows_its_data(hospita
     hospitals.write_text(hospitals.read_text().replace("mild", "slight"))
     assert "hospitals.csv" in call("dvc", "status", cwd=project)
     assert "exists already" in call(*CMBRL, "init", "project", cwd=tmp_path, status=2)
+
+
+def test_an_experiment_in_a_temporary_copy_finds_data_outside_the_project(hospitals, tmp_path):
+    project, options = tmp_path / "project", [*ROLE_OPTIONS, "--method=linear"]
+    call(*CMBRL, "init", "project", hospitals.name, *options, cwd=tmp_path)
+    call("sh", "-c", "git add . && git commit -qm start", cwd=project, **AUTHOR)
+    output = call("dvc", "exp", "run", "--temp", cwd=project, **AUTHOR)
+    assert "Accuracy in distribution: linear" in output

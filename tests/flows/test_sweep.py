@@ -15,7 +15,15 @@ import pytest
 from cmbrl import load
 from cmbrl.flows.servers import answers, free_port
 from tests.flows.stores import children, finished_cells, mlflow_client, prefect_items, results
-from tests.support import CMBRL, QUICK_OPTIONS, ROLE_OPTIONS, call, hospital_table, wait_until
+from tests.support import (
+    CMBRL,
+    QUICK_OPTIONS,
+    ROLE_OPTIONS,
+    call,
+    hospital_table,
+    wait_until,
+    write_extensions,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -76,6 +84,15 @@ def test_mlflow_compares_registers_and_serves_the_cells(whole, ui, start):
         dict(zip(table["mlflow_run_id"], table["accuracy"], strict=True))
     )
     assert len({frozenset(run.data.params) for run in runs}) == 1
+    phases = {
+        run.info.run_name: run.info.run_id for run in children(client, first["mlflow_run_id"])
+    }
+    assert set(phases) == {"Phase I: latents", "Phase II: blanket", "Phase III: predictor"}
+    assert len(client.get_metric_history(phases["Phase I: latents"], "vae_reconstruction")) == 40
+    assert "curves.png" in [
+        file.path for file in client.list_artifacts(phases["Phase II: blanket"])
+    ]
+    assert "report.html" in [file.path for file in client.list_artifacts(first["mlflow_run_id"])]
 
     script = f"import mlflow; mlflow.register_model('runs:/{first['mlflow_run_id']}/model', 'best')"
     call(sys.executable, "-c", script, MLFLOW_TRACKING_URI=ui["mlflow"])
@@ -160,3 +177,17 @@ def test_a_served_sweep_starts_when_prefect_asks(sweep, whole, ui, start, tmp_pa
     httpx2.post(address, json={}, trust_env=False, timeout=60).raise_for_status()
     wait_until((tmp_path / "served" / "table.md").exists)
     pd.testing.assert_frame_equal(results(tmp_path / "served"), results(whole)[:3])
+
+
+def test_outside_methods_run_on_dask_and_are_chosen_by_training_domains(sweep, tmp_path):
+    write_extensions(tmp_path)
+    methods = ["my_learner:DomainBalanced", "my_objective:RiskGap"]
+    grid = f"--grid={methods[0]}:predictor.options.penalty=1e9,0.01"
+    options = [f"--methods={','.join(methods)}", grid, "--select=brier", "--select-on=domains"]
+    options += ["--set=latent.encoder=auto", "--seeds=1", "--test-domain=east", "--workers=2"]
+    output = call("cmbrl", *sweep[3:], *options, "--out=out", cwd=tmp_path)
+    assert "7 cells" in output
+    table = results(tmp_path / "out").set_index("predictor.options.penalty")
+    assert table["status"].tolist() == ["ok"] * 3
+    assert table.loc[0.01, "inner_brier"] < table.loc[1e9, "inner_brier"]
+    assert f"{table.loc[0.01, 'brier']:.3f}" in (tmp_path / "out/table.md").read_text()

@@ -4,15 +4,21 @@ import pandas as pd
 import pytest
 
 from cmbrl import InputError
+from cmbrl.flows.sweep.computing import compute
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.rendering import as_latex, as_markdown, as_plot
-from cmbrl.flows.sweep.results import Summary
+from cmbrl.flows.sweep.results import Summary, inner_scores
+from cmbrl.flows.watching import Watcher
 from tests.support import ROLES, quick
 
 
-def cells(path, methods=("cmbrl",), seeds=1, grid=(), **changes):
+def cells(
+    path, methods=("cmbrl",), seeds=1, grid=(), select=None, select_on="validation", **changes
+):
     params = quick(ROLES, {"data.source": str(path)}, changes)
-    return plan(Sweep(params, path.with_name("out"), methods, seeds, grid))
+    return plan(
+        Sweep(params, path.with_name("out"), methods, seeds, grid, 1, None, select, select_on)
+    )
 
 
 def test_cells_share_the_stages_that_their_settings_do_not_reach(hospitals):
@@ -47,6 +53,9 @@ def test_a_key_follows_data_parameters_and_code_but_not_places(hospitals):
         ({"methods": ["emr"]}, "method must be"),
         ({"grid": ["seed=1,2"]}, "cannot be in --grid"),
         ({"grid": ["blanket.level=0.1,2"]}, "blanket.level must be"),
+        ({"grid": ["irm:predictor.weight=1,2"]}, "'irm', which is not among --methods"),
+        ({"methods": ["no_such.module:Name"]}, "Cannot import 'no_such.module:Name'"),
+        ({"select": "rmse"}, "no metric for classification named 'rmse'"),
         ({"seeds": 10**9}, "limit is 50,000"),
     ],
 )
@@ -69,3 +78,54 @@ def test_validation_chooses_the_grid_value_and_names_stay_text():
     assert all(text in as_markdown(summary) for text in (r"a\|b", r"\$50%\_&lt;i&gt;"))
     assert r"\$50\%\_" in as_latex(summary)
     assert as_plot(summary).startswith(b"\x89PNG")
+
+
+def test_a_grid_may_be_for_one_method(hospitals):
+    tree = "sklearn.tree:DecisionTreeClassifier"
+    grid = ["IRM:predictor.weight=1,10", f"{tree}:predictor.options.max_depth=2,3,4"]
+    found = cells(hospitals, ["irm", "erm", tree], grid=grid, **{"data.test_domain": "east"})
+    assert sorted((cell.params.method, *cell.grid.values()) for cell in found) == [
+        ("erm",),
+        ("irm", 1),
+        ("irm", 10),
+        (tree, 2),
+        (tree, 3),
+        (tree, 4),
+    ]
+
+
+def test_a_key_follows_the_code_of_an_outside_method(hospitals, monkeypatch):
+    monkeypatch.syspath_prepend(hospitals.parent)
+    source, keys = hospitals.with_name("changing.py"), set()
+    for comment in ("", "# changed"):
+        source.write_text(f"from sklearn.svm import SVC {comment}\n")
+        cell = cells(hospitals, ["changing:SVC"])[0]
+        keys.add((cell.stage_folder("prepare"), cell.folder))
+    assert [len(set(folders)) for folders in zip(*keys, strict=True)] == [1, 2]
+
+
+def test_choosing_by_training_domains_never_reads_the_unseen_one(hospitals):
+    def inner_results():
+        options = {"grid": ["predictor.options.penalty=0.1,1"], "data.test_domain": "east"}
+        cell = cells(hospitals, ["linear"], select_on="domains", **options)[0]
+        cell.out.mkdir(exist_ok=True)
+        for inner in cell.inner:
+            compute(inner, Watcher())
+        assert [[*inner.result()["metrics"]["test"]["per_domain"]] for inner in cell.inner] == [
+            ["north"],
+            ["south"],
+        ]
+        return inner_scores(cell)
+
+    before, table = inner_results(), pd.read_csv(hospitals)
+    table.loc[table["hospital"] == "east", ["age", "disease"]] = [500, "no"]
+    table.to_csv(hospitals, index=False)
+    assert inner_results() == before
+    assert before["inner_auroc"] > 0.9
+
+
+@pytest.mark.parametrize(("select_on", "shown"), [("validation", "0.100"), ("domains", "0.300")])
+def test_the_named_metric_chooses_and_lower_may_be_better(select_on, shown):
+    scores = {"validation_brier": [0.1, 0.2], "inner_brier": [0.4, 0.3], "brier": [0.1, 0.3]}
+    results = pd.DataFrame(scores).assign(method="m", test_domain="a", seed=0, status="ok")
+    assert Summary(results, ["k"], "brier", select_on).spelt().iloc[0, 1] == shown

@@ -61,17 +61,19 @@ def test_a_bad_backbone_is_named(name, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["facebook/dinov2-small", "resnet18.a1_in1k"])
+@pytest.mark.parametrize(
+    "name", ["facebook/dinov2-small", "resnet18.a1_in1k", "microsoft/resnet-50"]
+)
 def test_pretrained_features_equal_their_publishers(name):
     """This downloads the weights."""
     backbone = load_backbone(name)
     images = torch.rand(2, 3, *backbone.size, generator=torch.Generator().manual_seed(0))
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     with torch.no_grad():
-        if "dinov2" in name:
+        if "/" in name:
             from transformers import AutoModel
 
-            wanted = AutoModel.from_pretrained(name)((images - mean) / std).pooler_output
+            wanted = AutoModel.from_pretrained(name)((images - mean) / std).pooler_output.flatten(1)
         else:
             from timm import create_model
 

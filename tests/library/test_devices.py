@@ -16,7 +16,7 @@ from cmbrl.learners.objectives.objective import Batch, Setting
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import InferenceParams, Method
-from cmbrl.runtime import torch_generator
+from cmbrl.runtime import resolve_device, torch_generator
 from tests.support import QUICK
 
 META = torch.device("meta")
@@ -49,6 +49,30 @@ def test_a_missing_cuda_device_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(InputError, match="no CUDA device"):
         CMBRLClassifier(device="cuda").fit([[0], [1]], [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "built", "usable"),
+    [
+        ((7, 0), ["sm_75", "sm_80", "compute_120"], False),
+        ((8, 9), ["sm_75", "sm_86"], True),
+        ((12, 0), ["sm_80", "sm_90"], False),
+        ((12, 0), ["sm_90", "compute_90"], True),
+        ((12, 0), ["sm_90a", "compute_90a"], False),
+        ((9, 4), ["gfx942"], True),
+    ],
+)
+def test_auto_takes_a_gpu_only_if_torch_has_kernels_for_it(gpu, built, usable, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: gpu)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
+    if usable:
+        assert resolve_device("auto").type == "cuda"
+        return
+    with pytest.warns(UserWarning, match="Using the CPU, because .* no kernels for this GPU"):
+        assert resolve_device("auto").type == "cpu"
+    with pytest.raises(InputError, match="no kernels"):
+        resolve_device("cuda")
 
 
 @pytest.mark.gpu

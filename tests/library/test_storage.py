@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 import sys
 
@@ -64,3 +65,48 @@ assert main(["predict", {str(saved)!r}, "new.npz", "--out", "out.csv"]) == 0
 print(sorted({{"prefect", "dvc", "mlflow", "pydantic", "distributed"}} & set(sys.modules)))
 """
     assert call(sys.executable, "-c", script, cwd=tmp_path).endswith("[]\n")
+
+
+def test_half_zeroed_files_and_those_of_another_model_are_named(saved, tmp_path):
+    x = np.random.default_rng(1).normal(size=(60, 3))
+    other = CMBRLClassifier(params=QUICK | {"latent.encoder": "x"}).fit(x, x[:, 0] > 0)
+    other.save(tmp_path / "other")
+    for file in saved.glob("*.safetensors"):
+        copy, content = shutil.copytree(saved, tmp_path / file.name) / file.name, file.read_bytes()
+        zeroed = content[: len(content) // 2].ljust(len(content), b"\0")
+        for damage in (zeroed, (tmp_path / "other" / file.name).read_bytes()):
+            copy.write_bytes(damage)
+            with pytest.raises(InputError, match=f"/{file.name} is .* its checksum differs"):
+                load(copy.parent)
+
+
+def test_line_endings_that_git_changed_are_no_damage(saved, tmp_path):
+    for file in shutil.copytree(saved, tmp_path / "model").glob("*.json"):
+        file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    assert load(tmp_path / "model").validation_ == load(saved).validation_
+
+
+def test_saving_again_removes_the_old_models_files_and_no_others(saved, tmp_path):
+    x = np.random.default_rng(0).normal(size=(60, 3))
+    CMBRLClassifier("boosting").fit(x, x[:, 0] > 0).save(tmp_path)
+    (tmp_path / "predictor-notes.cbm").write_text("mine")
+    load(saved).save(tmp_path)
+    names = {file.name for file in tmp_path.iterdir()}
+    assert names == {"predictor-notes.cbm", *(file.name for file in saved.iterdir())}
+
+
+@pytest.mark.parametrize("method", ["erm", "boosting", "sklearn.svm:LinearSVC"])
+def test_a_full_disk_is_an_os_error_and_leaves_the_old_model(method, saved, tmp_path):
+    x, folder = (
+        np.random.default_rng(0).normal(size=(200, 3)),
+        shutil.copytree(saved, tmp_path / "m"),
+    )
+    model = CMBRLClassifier(method, params={"predictor.max_steps": 5}).fit(x, x[:, 0] > 0)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="(?i)too large|cannot write"):
+            model.save(folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert load(folder).validation_ == load(saved).validation_

@@ -34,6 +34,7 @@ SMALL = {
     "inference.steps": 5,
     "device": "cpu",
 }
+TREE = "sklearn.tree._tree.Tree"
 OPTIONS = [f"--set={key}={value}" for key, value in SMALL.items()]
 ROLES = ["--target=ill", "--domain=site", "--drop=cost", "--categorical=ward", "--categorical=rate"]
 
@@ -105,6 +106,25 @@ def write_models():
     fit("pixels", classifier, "cmbrl", {}, *(arrays[name] for name in ("x", "y", "domain")))
     labels, domains = ([path.parts[part] for path in photos] for part in (2, 1))
     fit("backbone", classifier, "erm", images, photos, labels, domains)
+    if cmbrl.__version__ != "0.1.0":
+        trees = {"predictor.options.n_estimators": 10, "predictor.options.max_depth": 3}
+        words = {"data.text": ["pain"], "data.text_backbone": "none"}
+        outside = "sklearn.tree:DecisionTreeRegressor"
+        fit("boosting", classifier, "boosting", trees, x, table["ill"], table["site"])
+        fit("words", classifier, "linear", words, x, table["ill"], table["site"])
+        fit("outside", regressor, outside, {"predictor.options.max_depth": 3}, x, table["cost"])
+
+
+def write_python_predictions():
+    """For the tables' models that were trained in Python. Version 1's command misread their 5%."""
+    new, known = pd.read_csv("new.csv", dtype={"ward": str}), {"pixels", "backbone"}
+    for folder in (folder for folder in Path("models").iterdir() if folder.name not in known):
+        trust = {"trust": [TREE]} if any(folder.glob("*.skops")) else {}
+        model = cmbrl.load(folder, **trust)
+        table = pd.DataFrame({"prediction": model.predict(new)})
+        if hasattr(model, "classes_"):
+            table[[f"probability_{label}" for label in model.classes_]] = model.predict_proba(new)
+        table.to_csv(f"predictions/{folder.name}.csv", index=False)
 
 
 def main(out):
@@ -117,9 +137,9 @@ def main(out):
     call("cmbrl", "run", "patients.csv", *ROLES, *OPTIONS, "--out=run")
     shutil.copytree(next(Path(".cmbrl").rglob("MLmodel")).parent, "mlflow-model")
     inputs = {"run": "new.csv", "models/pixels": "new.npz", "models/backbone": "new-photos"}
-    for model in ["run", *map(str, Path("models").iterdir())]:
-        out_file = f"--out=predictions/{Path(model).name}.csv"
-        call("cmbrl", "predict", model, inputs.get(model, "new.csv"), out_file)
+    for model, new in inputs.items():
+        call("cmbrl", "predict", model, new, f"--out=predictions/{Path(model).name}.csv")
+    write_python_predictions()
     cells = ["--methods=erm", "--seeds=1", "--test-domain=east", "--grid=predictor.hidden=4,8"]
     call("cmbrl", "sweep", "patients.csv", *ROLES, *OPTIONS, *cells, "--out=sweep")
     call("cmbrl", "init", "project", "patients.csv", *ROLES, *OPTIONS, "--test-domain=east")

@@ -1,3 +1,5 @@
+"""Each kind of column gives the right numbers, and keeps the meaning that it had in training."""
+
 import csv
 
 import numpy as np
@@ -8,10 +10,25 @@ from cmbrl import InputError
 from cmbrl.inputs.scaler import Scaler
 from cmbrl.inputs.tables.files import read_table
 from cmbrl.inputs.tables.output import write_csv
-from cmbrl.inputs.tables.reader import TableReader
-from tests.support import hospital_table
+from tests.support import fitted_reader, hospital_table
 
 X = hospital_table().drop(columns=["hospital", "disease"])
+AMOUNTS = [f"{value:.1f}" for value in np.linspace(0.6, 20, 60)]
+
+
+def column(cells, **data):
+    """The reader of one column, its values, and the notes."""
+    reader, reading = fitted_reader(pd.DataFrame({"a": cells}), **data)
+    return reader, reading.values, " ".join(reading.notes.values())
+
+
+def read(reader, *cells):
+    return reader.read(pd.DataFrame({"a": cells}), "cpu")
+
+
+def from_semicolons(cells, folder):
+    pd.DataFrame({"a": cells, "y": "k"}).to_csv(folder / "t.csv", sep=";", index=False)
+    return read_table(folder / "t.csv", ["y"])
 
 
 @pytest.mark.parametrize(
@@ -22,23 +39,87 @@ X = hospital_table().drop(columns=["hospital", "disease"])
         (["1 234,5", "\N{MINUS SIGN}3"], [1234.5, -3]),
         (["$1,200.50", "(3.25)"], [1200.5, -3.25]),
         (["12%", "7,5 %"], [0.12, 0.075]),
-        (["1e-3", "-"], [0.001, np.nan]),
+        (["1e-3", "-", "2"], [0.001, np.nan, 2]),
+        (["1", "#DIV/0!", "2"], [1, np.nan, 2]),
+        ([f"{n} kg" for n in range(50, 30, -2)] * 2 + ["3kg"], [*range(50, 30, -2)] * 2 + [3]),
     ],
 )
 def test_numbers_as_spreadsheets_write_them(cells, values, tmp_path):
-    pd.DataFrame({"a": cells, "y": "k"}).to_csv(tmp_path / "t.csv", sep=";", index=False)
-    np.testing.assert_array_equal(read_table(tmp_path / "t.csv", ["y"])["a"], values)
+    found = fitted_reader(from_semicolons(cells, tmp_path))[1].values
+    np.testing.assert_array_equal(found[:, 0], values)
 
 
 @pytest.mark.parametrize("cells", [["1.234", "2.500"], ["1,5", "2.5"]])
 def test_an_unclear_decimal_mark_is_not_guessed(cells, tmp_path):
-    pd.DataFrame({"a": cells, "y": "k"}).to_csv(tmp_path / "t.csv", sep=";", index=False)
     with pytest.raises(InputError, match="'a', line 2"):
-        read_table(tmp_path / "t.csv", ["y"])
+        fitted_reader(from_semicolons(cells, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("training", "cell", "value", "contrary"),
+    [
+        (["1.234,5", "2,5"], "1.234", 1234, "2.5"),
+        (["1.234,5", "2,5"], "1,234", 1.234, "1,000.5"),
+        (["1,234.5", "2.5"], "1,234", 1234, "2,5"),
+        ([1.25, 2.5], "1.234", 1.234, "2,5"),
+    ],
+)
+def test_a_mark_means_what_it_meant_in_training(training, cell, value, contrary):
+    reader = column(training)[0]
+    assert read(reader, cell).values[0, 0] == value
+    with pytest.raises(InputError, match="thousands or decimals. In training"):
+        read(reader, cell, contrary)
+
+
+def test_a_new_file_may_have_another_decimal_mark_than_training(tmp_path):
+    table = from_semicolons(["1,234", "0,125"], tmp_path)
+    assert column([1.25, 2.5])[0].read(table, "cpu").values[:, 0].tolist() == [1.234, 0.125]
+
+
+def test_words_among_numbers_train_with_a_note():
+    reader, values, notes = column([*AMOUNTS, "<0.5", "#DIV/0!", *["T"] * 10])
+    assert reader.names == ["a", "a = t"]
+    np.testing.assert_array_equal(values[59:63], [[20, 0], [0.5, 0], [np.nan, 0], [np.nan, 1]])
+    assert all(word in notes for word in ("'T'", "'#DIV/0!'", "'<0.5'"))
+    assert "'trace' is not a number" in read(reader, "trace").notes["words in a"]
+
+
+@pytest.mark.parametrize(
+    "codes", [["428", "250.01", "V58", *map(str, range(300, 330))], ["042", "0042", "7"]]
+)
+def test_codes_that_are_mostly_digits_are_categories(codes):
+    reader, values, notes = column(codes * 5)
+    assert len(np.unique(values, axis=0)) == len(reader.names) == len(codes)
+    assert "read as codes" in notes
+
+
+def test_leading_zeros_tell_codes_apart_and_their_loss_is_forgiven_where_it_is_clear():
+    reader = column(["042", "0042", "007", "250.1", "250.10"], categorical=["a"])[0]
+    assert len(reader.names) == 5
+    assert reader.names[read(reader, 7).values.argmax()] == "a = 007"
+    assert np.isnan(read(reader, "07").values).all()
+    with pytest.raises(InputError, match="could be any of the categories '042', '0042'"):
+        read(reader, 42)
+
+
+def test_a_tick_a_duration_and_a_rank_are_read():
+    assert column([1, np.nan, 1])[1][:, 0].tolist() == [1, 0, 1]
+    stays = pd.to_timedelta([90, 200_000, None], unit="s")
+    reader, values, _ = column(stays)
+    np.testing.assert_array_equal(values[:, 0], [90, 200_000, np.nan])
+    spelt = read(reader, "0 days 00:01:30", "1 day, 0:00:01", "1:30", "P0DT0H1M30S")
+    assert spelt.values[:, 0].tolist() == [90, 86_401, 5_400, 90]
+    ranks = np.random.default_rng(0).permutation(100)
+    reader = fitted_reader(pd.DataFrame({"a": ranks, "rank": range(100), "n": range(100)}))[0]
+    assert (reader.names, reader.left_out) == (["a", "rank"], {"n": "a row number"})
+
+
+def test_a_kept_column_is_read_though_it_looks_like_a_row_number():
+    assert column(range(100), keep=["a"])[0].names == ["a"]
 
 
 def test_columns_are_matched_by_name_and_a_missing_one_is_named():
-    reader = TableReader.fit(X)
+    reader = fitted_reader(X)[0]
     other = X.assign(extra=1).iloc[:, ::-1].rename(columns=str.upper)
     np.testing.assert_array_equal(reader.read(other, "cpu").values, reader.read(X, "cpu").values)
     with pytest.raises(InputError, match=r"needs the column 'age'.*Did you mean 'agee'"):
@@ -46,22 +127,43 @@ def test_columns_are_matched_by_name_and_a_missing_one_is_named():
 
 
 def test_a_new_category_and_a_missing_value_get_the_training_averages():
-    reader = TableReader.fit(X)
-    scaler = Scaler.fit(reader.read(X, "cpu").values, pixels=False)
+    reader, reading = fitted_reader(X)
+    scaler = Scaler.fit(reading.values, shared_scale=False)[0]
     new = pd.DataFrame({"age": [None], "dose": ["?"], "pain": ["new"], "visit": [None]})
     assert not scaler(reader.read(new, "cpu").values).any()
 
 
+def test_a_column_of_mostly_unknown_categories_is_named():
+    reader = column(["male", "female"])[0]
+    assert not read(reader, "male", "Female", "other", None).notes
+    (note,) = read(reader, "M", "F", "male").notes.values()
+    assert "column 'a', most categories are unknown" in note
+
+
 def test_a_date_gives_its_day_and_its_place_in_the_week():
-    reader = TableReader.fit(X[["visit"]])
+    reader = fitted_reader(X[["visit"]])[0]
     values = reader.read(pd.DataFrame({"visit": ["1970-01-08", "Jan 15, 1970"]}), "cpu").values
     assert reader.names == ["visit", "visit: sine of week", "visit: cosine of week"]
     np.testing.assert_allclose(values, [[7, 0, 1], [14, 0, 1]], atol=1e-9)
 
 
+def test_one_date_never_turns_the_others_round():
+    day_first, iso = (
+        column(["13/01/1970", "14/01/1970"])[0],
+        column(["1970-01-13", "1970-01-14"])[0],
+    )
+    assert read(day_first, "02/01/1970").values[0, 0] == 1
+    assert read(day_first, "01/13/1970").values[0, 0] == 12
+    for reader in (day_first, iso):
+        with pytest.raises(InputError, match="'02/01/1970' could have the day or the month first"):
+            read(reader, "02/01/1970", "01/13/1970")
+    whole_file = read(iso, "02/01/1970", "13/01/1970", "14/01/1970", "15/01/1970")
+    assert whole_file.values[:, 0].tolist() == [1, 12, 13, 14]
+
+
 def test_too_many_categories_are_refused():
-    with pytest.raises(InputError, match="categories in column 'code', and the limit is 10,000"):
-        TableReader.fit(pd.DataFrame({"code": [f"code{i % 10_001}" for i in range(31_000)]}))
+    with pytest.raises(InputError, match="categories in column 'a', and the limit is 10,000"):
+        column([f"code{i % 10_001}" for i in range(31_000)])
 
 
 def test_a_formula_stays_text_and_a_negative_number_a_number(tmp_path):

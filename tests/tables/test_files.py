@@ -1,5 +1,7 @@
 """A file as people save it gives the same numbers as a clean one, or a message with the cause."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -59,6 +61,11 @@ SAME = {
     "day-first.csv": dated("%d/%m/%Y"),
     "month-first.csv": dated("%m/%d/%y"),
     "month-name.csv": dated("%d %b %Y"),
+    "totals.csv": CLEAN + "Total,3000,120,,,\n",
+    "totals-and-means.csv": CLEAN + "\n,Grand total:,120,,,31\nMean (n=60),50,2,,,\n\nSource: us\n",
+    **{
+        f"table.csv.{end}": partial(TABLE.to_csv, index=False) for end in ("gz", "bz2", "xz", "zip")
+    },
     "table.parquet": TABLE.to_parquet,
     "table.xlsx": workbook,
 }
@@ -83,15 +90,14 @@ def test_the_same_numbers_as_from_a_clean_file(name, tmp_path):
         (CLEAN, {"target": None}, "--target"),
         (respelt(disease="yes"), {}, "one class"),
         (respelt(dose=TABLE["dose"].fillna(np.inf)), {}, "'dose', line 5.*infinite"),
-        (
-            respelt(dose=TABLE["dose"].astype(object).fillna("<0.1")),
-            {},
-            "line 5, '<0.1' is not a number",
-        ),
         (respelt(visit=np.resize(["01/02/2021", "03/04/2021"], 60)), {}, "day or the month first"),
         (CLEAN + "north,1,2,3,4,5,6\n", {}, "Line 62 has 7 cells"),
         (CLEAN + 'north,"50,2\n', {}, "Line 62.*quotation mark"),
-        (CLEAN + "Total,3000,120,,,\n", {}, "row of totals"),
+        (
+            respelt(disease=TABLE["disease"].mask(TABLE["hospital"] == "east")),
+            {"test_domain": "East"},
+            "'east' has only rows without a label",
+        ),
         (HEADER, {}, "no rows"),
         ("", {}, "empty"),
     ],
@@ -102,7 +108,7 @@ def test_what_cannot_be_read_is_named(content, data, message, tmp_path):
         prepared(tmp_path, content, **data)
 
 
-@pytest.mark.parametrize("suffix", [".xlsx", ".parquet", ".npz"])
+@pytest.mark.parametrize("suffix", [".xlsx", ".parquet", ".npz", ".csv.gz", ".csv.xz", ".csv.zip"])
 def test_a_damaged_file_is_named(suffix, tmp_path):
     with pytest.raises(InputError, match=f"Cannot read .*table{suffix}"):
         prepared(
@@ -142,3 +148,32 @@ def test_an_npz_is_never_unpickled(tmp_path):
 
     with pytest.raises(InputError, match="not unpickled"):
         prepared(tmp_path, save, "data.npz", target=None, domain=None)
+
+
+def test_a_row_of_totals_gets_a_note_and_a_category_named_total_is_none(tmp_path):
+    summary = prepared(tmp_path, CLEAN + "Total,3000,120,,,31\n").summary
+    assert (summary.rows, summary.notes) == (60, ["Passed over line 62, which is a row of totals."])
+    knees = TABLE.copy()
+    knees.insert(0, "replacement", np.resize(["partial", "total"], 60))
+    assert prepared(tmp_path, knees.to_csv(index=False)).summary.rows == 60
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["042", "0042"], ["0042", "042"]),
+        (["1,000", "2,000"], [1_000, 2_000]),
+        (["True", "False"], [False, True]),
+        (["0.5", "1.5"], [0.5, 1.5]),
+        ([f"V{n}" if n < 3 else f"{400 + n}" for n in range(30)], None),
+    ],
+)
+def test_labels_keep_their_meaning(cells, labels, tmp_path):
+    found = prepared(tmp_path, respelt(disease=np.resize(cells, 60))).preprocessing.target.labels
+    assert found == (labels or sorted(cells))
+
+
+def test_a_word_among_numeric_labels_skips_its_row_with_a_note(tmp_path):
+    found = prepared(tmp_path, respelt(disease=["#DIV/0!", *np.arange(59) / 2]))
+    assert (found.preprocessing.target.task, found.summary.skipped) == ("regression", 1)
+    assert "'#DIV/0!' is not a number" in found.summary.notes[0]

@@ -67,7 +67,9 @@ class Backbone(nn.Module):
         mean, std = images.new_tensor([self.spec.mean, self.spec.std])[..., None, None]
         layout = torch.channels_last if self.tuned else torch.contiguous_format
         inputs = ((images - mean) / std).contiguous(memory_format=layout)
-        halved = self.tuned and fast_bfloat16(images.device)
+        # On a CPU, gradients in bfloat16 differ from run to run.
+        trains_on_cpu = images.is_cpu and any(weight.requires_grad for weight in self.parameters())
+        halved = self.tuned and fast_bfloat16(images.device) and not trains_on_cpu
         with torch.autocast(images.device.type, torch.bfloat16, halved):
             output = self.network(inputs)
         features: Tensor = self._pool(output) if self.spec.library == "transformers" else output

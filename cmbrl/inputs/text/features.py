@@ -19,6 +19,8 @@ from cmbrl.rows import Rows
 from cmbrl.storage import under_prefix, with_prefix
 
 BUCKETS = 2**22
+TOKENS = r"[^\W\u3040-\u30ff\u3400-\u9fff]+|\S"
+"""Words, punctuation marks, and single characters of Chinese and Japanese, which have no spaces."""
 
 
 def word_counts(texts: Sequence[str]) -> csr_array:
@@ -26,7 +28,9 @@ def word_counts(texts: Sequence[str]) -> csr_array:
     from sklearn.feature_extraction.text import HashingVectorizer
 
     settings = {"ngram_range": (1, 2), "alternate_sign": False, "norm": None}
-    return csr_array(HashingVectorizer(n_features=BUCKETS, **settings).transform(texts))
+    return csr_array(
+        HashingVectorizer(n_features=BUCKETS, token_pattern=TOKENS, **settings).transform(texts)
+    )
 
 
 def _tf_idf(counts: csr_array, buckets: Tensor, idf: Tensor) -> csr_array:

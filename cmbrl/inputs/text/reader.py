@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from torch import Tensor
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
@@ -57,7 +58,7 @@ class TextColumns:
 
     def save(self, folder: Path) -> list[str]:
         """Write the files, and return the columns' names for `load`."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for number, found in enumerate(self.features.values()):
             tensors |= with_prefix(str(number), found.tensors())
         if self.features:

@@ -1,0 +1,147 @@
+"""Models and metrics in a real MLflow store, and the health check against real TLS."""
+
+import http.server
+import os
+import shutil
+import ssl
+import sys
+import threading
+
+import httpx2
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+
+from cmbrl import CMBRLClassifier, InputError
+from cmbrl.flows import servers
+from cmbrl.flows.sweep.ledger import Ledger
+from cmbrl.flows.tracking import Tracker
+from tests.support import call, mixed_table, program, wait_until, write_extensions, write_images
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def logged(model, folder):
+    """The address of the model in MLflow."""
+    model.save(folder / "model")
+    tracker = Tracker()
+    tracker.log_model(run_id := tracker.start("test"), folder / "model")
+    return f"runs:/{run_id}/model"
+
+
+def test_domains_with_any_names_get_a_metric_each():
+    tracker, names = Tracker(), ["東京", "大阪", "A+", "A*", "A_", "flip-0.9"]
+    scores = {name: {"accuracy": number} for number, name in enumerate(names)}
+    tracker.log(run_id := tracker.start("test"), {}, {"per_domain": scores})
+    found = tracker.client.get_run(run_id).data.metrics
+    assert sorted(found.values()) == [0, 1, 2, 3, 4, 5]
+    assert (found["per_domain_東京_accuracy"], found["per_domain_flip-0_9_accuracy"]) == (0, 5)
+
+
+@pytest.mark.parametrize("kind", ["table", "array", "images"])
+def test_a_logged_model_has_a_signature_that_its_inputs_pass(kind, tmp_path):
+    x, y, params = mixed_table(60, 0)
+    if kind == "array":
+        x, params = np.random.default_rng(0).random((60, 4, 4), dtype="float32"), {}
+    if kind == "images":
+        x = [str(path) for path in write_images(tmp_path, each=10).rglob("*.png")]
+        params = {"images.backbone": "none"}
+    model = CMBRLClassifier("linear", params=params).fit(x, y)
+    served = mlflow.pyfunc.load_model(logged(model, tmp_path))
+    found = served.predict(pd.DataFrame({"path": x}) if kind == "images" else x)
+    assert served.metadata.signature.outputs.input_names() == list(found)
+    assert found["probability_yes"].tolist() == pytest.approx(model.predict_proba(x)[:, 1])
+
+
+def test_a_renamed_project_keeps_its_models_and_its_sweeps_runs(tmp_path, monkeypatch):
+    old, new = tmp_path / "old näme", tmp_path / "new"
+    (old / ".cmbrl").mkdir(parents=True)
+    monkeypatch.setenv("CMBRL_HOME", str(old / ".cmbrl"))
+    model = CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10)
+    address, parent = logged(model, tmp_path), Ledger(old / "sweep", "sweep").parent
+    mlflow.register_model(address, "kept")
+    old.rename(new)
+    monkeypatch.setenv("CMBRL_HOME", str(new / ".cmbrl"))
+    assert Ledger(new / "sweep", "sweep").parent == parent
+    for uri in (logged(model, tmp_path), address, "models:/kept/1"):
+        assert mlflow.pyfunc.load_model(uri).predict(np.ones((1, 1)))["prediction"].tolist() == [1]
+    assert not old.exists()
+
+
+@pytest.mark.slow
+def test_a_logged_model_is_served_in_a_fresh_environment(start, tmp_path, monkeypatch):
+    """It has the user's own learner, and the environment only the model's requirements."""
+    (own := tmp_path / "own").mkdir()
+    write_extensions(own)
+    monkeypatch.syspath_prepend(own)
+    x, y, params = mixed_table(200, 0)
+    model = CMBRLClassifier("my_learner:DomainBalanced", params=params).fit(
+        x, y, np.arange(200) % 2
+    )
+    copy = mlflow.artifacts.download_artifacts(logged(model, tmp_path), dst_path=tmp_path / "copy")
+    shutil.rmtree(own)
+    uv, fresh = os.environ.get("UV") or program("uv"), tmp_path / "fresh"
+    call(uv, "venv", "--python", sys.executable, fresh, cwd=tmp_path)
+    call(uv, "pip", "install", "--python", fresh, "-r", f"{copy}/requirements.txt", cwd=tmp_path)
+    assert "No module named" in call(
+        fresh / "bin/python", "-c", "import cmbrl", cwd=tmp_path, status=1
+    )
+
+    port, path = servers.free_port(), os.pathsep.join([str(fresh / "bin"), os.defpath])
+    serve = ["models", "serve", "-m", copy, "--env-manager=local", f"--port={port}"]
+    server = start(fresh / "bin/mlflow", *serve, cwd=tmp_path, env=os.environ | {"PATH": path})
+    wait_until(lambda: servers.answers(f"http://127.0.0.1:{port}") or server.poll() is not None)
+    new = mixed_table(12, 1)[0]
+    new = new.mask(np.random.default_rng(0).random(new.shape) < 0.1)
+    for rows in (new, new[:1], new[5:7]):
+        records = rows.to_json(orient="records", date_format="iso")
+        bodies = {
+            "application/json": f'{{"dataframe_records": {records}}}',
+            "text/csv": rows.to_csv(index=False),
+        }
+        for kind, body in bodies.items():
+            request = {
+                "content": body,
+                "headers": {"Content-Type": kind},
+                "trust_env": False,
+                "timeout": 60,
+            }
+            reply = httpx2.post(f"http://127.0.0.1:{port}/invocations", **request)
+            assert reply.is_success, reply.text
+            served = [row["probability_yes"] for row in reply.json()["predictions"]]
+            assert served == pytest.approx(model.predict_proba(rows)[:, 1], abs=1e-6)
+
+
+@pytest.fixture
+def private_server(tmp_path):
+    """A health check behind a self-signed certificate, which it also asks of its clients."""
+    pem, (key, certificate) = tmp_path / "both.pem", (tmp_path / "key.pem", tmp_path / "cert.pem")
+    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost"]
+    files = ["-keyout", key, "-out", certificate]
+    call(program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files)
+    pem.write_text(key.read_text() + certificate.read_text())
+    (tmp_path / "health").write_text("OK")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)
+    context.load_cert_chain(pem)
+    context.verify_mode = ssl.CERT_REQUIRED
+
+    def handler(*arguments):
+        return http.server.SimpleHTTPRequestHandler(*arguments, directory=tmp_path)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"https://localhost:{server.server_port}", str(pem)
+        server.shutdown()
+
+
+@pytest.mark.parametrize("setting", ["SERVER_CERT_PATH", "INSECURE_TLS"])
+def test_the_health_check_takes_the_clients_certificates(setting, private_server, monkeypatch):
+    url, pem = private_server
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
+    for name in (setting, "CLIENT_CERT_PATH"):
+        with pytest.raises(InputError, match="check its certificate"):
+            servers.check_configured_servers()
+        monkeypatch.setenv(f"MLFLOW_TRACKING_{name}", "true" if name == "INSECURE_TLS" else pem)
+    servers.check_configured_servers()

@@ -1,0 +1,90 @@
+"""Backbones from transformers, from a file with a tag, and a user's own module."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import timm
+import torch
+import transformers
+from torch import nn
+
+from cmbrl import CMBRLClassifier, InputError, load
+from cmbrl.inputs.images.pretrained import load_backbone
+from cmbrl.runtime import CPU, fast_bfloat16
+from tests.support import QUICK, write_images
+
+SMALL = QUICK | {"images.side": 16}
+TRANSFORMERS = {
+    "resnet": lambda: transformers.ResNetForImageClassification(
+        transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1])
+    ),
+    "vit": lambda: transformers.ViTForImageClassification(
+        transformers.ViTConfig(
+            hidden_size=8,
+            num_hidden_layers=1,
+            num_attention_heads=2,
+            intermediate_size=8,
+            image_size=16,
+            patch_size=8,
+        )
+    ),
+}
+
+
+@pytest.fixture
+def photos(tmp_path):
+    paths = sorted(write_images(tmp_path / "photos").rglob("*.png"))
+    return paths, [path.parent.name for path in paths]
+
+
+def layers():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.AdaptiveAvgPool2d(1))
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_module_is_copied_and_stored_without_a_pickle(steps, photos, tmp_path):
+    module = layers()
+    before = module[0].weight.clone()
+    params = SMALL | {"images.finetune_steps": steps, "images.finetune_batch_size": 2}
+    model = CMBRLClassifier("linear", backbone=module, params=params).fit(*photos)
+    model.save(tmp_path / "model")
+    assert model.score(*photos) == 1
+    assert module.training
+    assert module[0].weight.requires_grad
+    assert module[0].weight.equal(before)
+    found = load(tmp_path / "model").predict_proba(photos[0])
+    np.testing.assert_array_equal(found, model.predict_proba(photos[0]))
+
+
+def test_a_module_that_cannot_read_the_images_is_named(photos):
+    with pytest.raises(InputError, match="Linear cannot read images of 16 pixels"):
+        CMBRLClassifier(backbone=nn.Linear(5, 2), params=SMALL).fit(*photos)
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_a_transformers_model_gives_what_its_classifier_reads(name, photos, tmp_path):
+    network, read = TRANSFORMERS[name]().eval(), []
+    network.save_pretrained(tmp_path / name)
+    published = {"image_mean": [0.5] * 3, "image_std": [0.25] * 3, "size": {"shortest_edge": 16}}
+    (tmp_path / name / "preprocessor_config.json").write_text(json.dumps(published))
+    images = torch.rand(2, 3, 16, 16)
+    network.classifier.register_forward_pre_hook(
+        lambda _, inputs: read.append(inputs[0].flatten(1))
+    )
+    network((images - 0.5) / 0.25)
+    found = load_backbone(str(tmp_path / name))(images)
+    assert (found - read[0]).norm() / read[0].norm() < (0.05 if fast_bfloat16(CPU) else 1e-4)
+
+    for backbone in (tmp_path / name, network):
+        model = CMBRLClassifier("linear", backbone=backbone, params=SMALL).fit(*photos)
+        model.save(tmp_path / "model")
+        assert load(tmp_path / "model").score(*photos) == 1
+
+
+def test_local_timm_weights_keep_the_normalisation_of_their_tag(tmp_path):
+    path = tmp_path / "mobilenetv3_large_100.miil_in21k_ft_in1k.safetensors"
+    safetensors.torch.save_file(timm.create_model(path.stem).state_dict(), path)
+    spec = load_backbone(str(path)).spec
+    assert (spec.mean, spec.std) == ([0, 0, 0], [1, 1, 1])

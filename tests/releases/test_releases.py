@@ -1,0 +1,129 @@
+"""What users stored with a release, and their programs, work in this version. See record.py."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from cmbrl import InputError, load
+from cmbrl.flows.cli import main
+from cmbrl.ownership import run_files
+from cmbrl.params.file import read_params
+from cmbrl.params.parse import override
+from cmbrl.params.schema import Params
+from cmbrl.steps.graph import STAGES
+from cmbrl.steps.job import Job
+from tests.releases.record import OPTIONS, ROLES, TREE
+from tests.support import CMBRL, call, predicted
+
+HERE = Path(__file__).parent
+VERSIONS = sorted(HERE.glob("v[0-9]*"))
+INPUTS = {"pixels": "new.npz", "backbone": "new-photos"}
+TRUST = f"--trust={TREE}"
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def study(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "study"))
+    return Path()
+
+
+@pytest.mark.parametrize("program", sorted(HERE.glob("program_*.py")), ids=lambda path: path.name)
+def test_a_program_for_a_release_runs(program):
+    assert "done" in call(sys.executable, program).splitlines()
+
+
+def test_every_model_predicts_what_it_did(study):
+    for stored in study.glob("predictions/*.csv"):
+        name, wanted = stored.stem, pd.read_csv(stored)
+        model = study / "run" if name == "run" else study / "models" / name
+        found = predicted(model, study / INPUTS.get(name, "new.csv"), TRUST, out=stored)
+        # A backbone runs in bfloat16 on some processors only.
+        pd.testing.assert_frame_equal(found, wanted, atol=0.1 if name == "backbone" else 1e-4)
+        load(model, trust=[TREE]).save(study / "again")
+        again = predicted(study / "again", study / INPUTS.get(name, "new.csv"), TRUST)
+        pd.testing.assert_frame_equal(again, found)
+
+
+def test_a_loaded_model_keeps_its_findings(study):
+    model, metrics = load(study / "run"), json.loads((study / "run/metrics.json").read_bytes())
+    assert model.invariance_ == metrics["invariance"]
+    assert model.validation_ == metrics["validation"]
+    assert model.blanket_.tolist() == metrics["blanket"]["latents"]
+    assert len(model.tests_) == len(pd.read_csv(study / "run/tests.csv"))
+
+
+def test_a_file_of_another_model_is_noticed(study):
+    shutil.copy(study / "models/paper/blanket.json", study / "run/model")
+    with pytest.raises(InputError, match="two models|another model"):
+        load(study / "run")
+
+
+def test_params_yaml_still_holds_the_defaults(study):
+    example = {
+        "source": "example.csv",
+        "target": "label",
+        "domain": "site",
+        "test_domain": "site-3",
+    }
+    assert read_params(study / "params.yaml") == override(Params(), {"data": example})
+
+
+def test_every_file_of_a_run_is_recognised_as_ours(study):
+    files = {path.relative_to("run") for path in Path("run").rglob("*") if path.is_file()}
+    assert set(run_files(study / "run")) == files
+
+
+@pytest.mark.parametrize("step", list(STAGES)[1:])
+def test_a_step_goes_on_from_a_projects_stored_stages(step, study):
+    folders = {name: study / "project/outputs/stages" / name for name in STAGES[step].needs}
+    job = Job(read_params(study / "project/params.yaml"), with_baseline=True, folders=folders)
+    for name in list(STAGES)[len(folders) :]:
+        job.run(name)
+    wanted = json.loads((study / "project/outputs/metrics.json").read_bytes())["test"]["accuracy"]
+    assert job.evaluation.metrics["test"]["accuracy"] == pytest.approx(
+        wanted, abs=0.05 * (step != "evaluate")
+    )
+
+
+def test_a_sweeps_models_load(study):
+    for row in pd.read_csv(study / "sweep/results.csv").itertuples():
+        table = pd.read_csv("patients.csv", dtype=str).query("site == @row.test_domain")
+        assert load(study / "sweep" / row.model).score(table, table["ill"]) == pytest.approx(
+            row.accuracy
+        )
+
+
+def test_an_mlflow_model_answers_as_it_did(study):
+    mlflow = pytest.importorskip("mlflow")
+    found = mlflow.pyfunc.load_model("mlflow-model").predict(pd.read_csv("new.csv"))
+    wanted = pd.read_csv("predictions/run.csv")
+    np.testing.assert_allclose(found["probability_yes"], wanted["probability_yes"], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_sweep_a_run_and_a_project_go_on(study):
+    cells = {file: file.read_bytes() for file in study.glob("sweep/cells/*/**/*.*")}
+    sweep = ["--methods=erm", "--seeds=1", "--test-domain=east", "--out=sweep"]
+    call(*CMBRL, "sweep", "patients.csv", *ROLES, *OPTIONS, *sweep)
+    assert all(file.read_bytes() == content for file, content in cells.items())
+    assert main(["run", "patients.csv", *ROLES, *OPTIONS, "--method=linear", "--out=run"]) == 0
+    assert load("run").method == "linear"
+
+    params = study / "project/params.yaml"
+    params.write_text(params.read_text().replace("/tmp/study/", "../"))
+    call(
+        "sh",
+        "-c",
+        "printf '[core]\\nno_scm = true\\n' > .dvc/config && dvc commit -f",
+        cwd="project",
+    )
+    params.write_text(params.read_text().replace("folds: 2", "folds: 3"))
+    output = call("dvc", "repro", cwd="project")
+    assert output.count("Running stage") == 2
+    assert load("project/outputs").params["predictor.folds"] == 3
