@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
+from cmbrl import __version__
 from cmbrl.errors import InputError
 from cmbrl.files import write_json
 from cmbrl.flows.sweep.cell import code_digest
@@ -57,7 +58,12 @@ def record(
 ) -> None:
     """A run that was interrupted goes on where it stopped, unless the code has changed since."""
     about = path.with_suffix(".json")
-    run = {"code": code_digest(), "set": dict(bench.values), "machine": _machine()}
+    run = {
+        "version": __version__,
+        "code": code_digest(),
+        "set": dict(bench.values),
+        "machine": _machine(),
+    }
     interrupted = about.exists() and json.loads(about.read_bytes()) == {**run, "finished": False}
     rows: list[Json] = []
     if path.exists() and (keep or interrupted):

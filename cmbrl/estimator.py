@@ -380,5 +380,5 @@ def load(
     learner = chosen.pop("predictor.learner", "auto")
     learner = getattr(model.predictor.ensemble, "template", learner)
     estimator = kind(stored.method, learner=learner, params=chosen or None, device=device)
-    estimator.random_state = stored.seed
-    return estimator._adopt(model)
+    estimator.set_params(random_state=stored.seed, backbone=model.preprocessing.reader.user_module)
+    return estimator._adopt(model)  # noqa: SLF001

@@ -78,7 +78,10 @@ def _origins(modules: set[str]) -> tuple[set[str], list[str]]:
 
 
 def _signature(interface: Json) -> ModelSignature:
-    """Columns take any type, so that the model reads their cells as it does those of a file."""
+    """Let columns take any type, so that the model reads their cells as it does those of a file.
+
+    MLflow would refuse whole numbers or a "?" under `double`, and all numbers under `string`.
+    """
     given = interface["inputs"]
     inputs: list[Any] = [
         ColSpec(AnyType(), name, required) for name, required in given.get("columns", [])

@@ -81,9 +81,9 @@ def _create(database: Path, command: list[str]) -> None:
                 env = os.environ | {"PREFECT_HOME": str(new)}
                 done = subprocess.run(command, cwd=new, env=env, capture_output=True, text=True)
                 if done.returncode:
-                    raise InputError(
-                        f"Cannot create {database}: {' '.join(done.stderr.split())[-300:]}"
-                    )
+                    lines = done.stderr.strip().splitlines() or [""]
+                    cause = next((line for line in reversed(lines) if "Error" in line), lines[-1])
+                    raise InputError(f"Cannot create {database}: {cause.strip()[:300]}")
 
 
 @contextmanager

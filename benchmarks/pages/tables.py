@@ -32,7 +32,10 @@ class Results:
     def source(self, name: str) -> str:
         about = json.loads((self.folder / f"{name}.json").read_bytes())
         warning = "" if about["finished"] else " **It was interrupted, so rows are missing.**"
-        return f"`python -m benchmarks {name}`, on {about['machine']}.{warning}"
+        version = about.get("version", "0.1.0")
+        return (
+            f"`python -m benchmarks {name}` with cmbrl {version}, on {about['machine']}.{warning}"
+        )
 
 
 def _with_every_domain(rows: pd.DataFrame) -> pd.DataFrame:

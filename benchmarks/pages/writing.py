@@ -22,6 +22,8 @@ OF_ONE_BENCHMARK: dict[str, Callable[[Results], str]] = {
     "ablation": paper.ablation,
     "digits": own_data.digits,
     "tables": own_data.tables,
+    "learners": own_data.learners,
+    "text": own_data.text,
     "planted": own_data.planted,
     "recovery": blanket.recovery,
     "null": blanket.null,

@@ -68,4 +68,5 @@ def _copied_share(rows: Rows, sources: list[int] | None) -> float:
         return 0.0
     rng = np.random.default_rng(0)
     by_chance = table.apply(lambda column: rng.permutation(column.to_numpy())).duplicated().mean()
-    return share if by_chance < share / 10 else 0.0
+    whole = 1 - len(rows.x.unique(dim=0)) / len(rows) if step > 1 else share
+    return whole if by_chance < whole / 10 and whole >= REPEATED_SHARE else 0.0

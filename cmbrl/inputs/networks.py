@@ -100,7 +100,9 @@ def load_transformer(folder: Path, name: str) -> tuple[nn.Module, bool]:
     for key in missing:
         if "pooler" not in key:
             raise InputError(f"Cannot use {name} as a backbone: it lacks the weights {key}.")
-        network.get_parameter(key).detach().zero_()  # Random ones would change the fingerprint.
+    for key, weight in network.named_parameters():
+        if missing and "pooler" in key:
+            weight.detach().zero_()  # Random ones would change the fingerprint.
     return network.float(), not missing
 
 

@@ -104,6 +104,11 @@ class Reader(ABC):
         """(channels, height, width) if the values can be drawn as a picture."""
         return None
 
+    @property
+    def user_module(self) -> nn.Module | None:
+        """The backbone, if it is a module of the user's own, which no name could build again."""
+        return None
+
     def hints(self, values: Array, setup: Setup) -> Hints:
         """Advise the phases on how to treat the training values."""
         return Hints(channels=self.image_shape[0] if self.image_shape else None)

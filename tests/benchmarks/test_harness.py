@@ -59,7 +59,7 @@ def test_pages_of_interrupted_benchmarks_say_what_is_missing(tmp_path):
     pages = {page.name: text for page, text in filled_pages(tmp_path).items()}
     assert re.search(r"Times as fast as hidimstat[^\n]*not measured", pages["selector.md"])
     assert re.search(r"Heart, over logistic[^\n]*not measured", pages["defaults.md"])
-    assert "table2`, on m. **It was interrupted" in pages["results.md"]
+    assert "table2` with cmbrl 0.1.0, on m. **It was interrupted" in pages["results.md"]
     assert not re.search(r"\bnan\b", "".join(pages.values()))
 
 

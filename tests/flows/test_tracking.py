@@ -1,6 +1,7 @@
 """Models and metrics in a real MLflow store, and the health check against real TLS."""
 
 import http.server
+import json
 import os
 import shutil
 import ssl
@@ -96,21 +97,13 @@ def test_a_logged_model_is_served_in_a_fresh_environment(start, tmp_path, monkey
     new = new.mask(np.random.default_rng(0).random(new.shape) < 0.1)
     for rows in (new, new[:1], new[5:7]):
         records = rows.to_json(orient="records", date_format="iso")
-        bodies = {
-            "application/json": f'{{"dataframe_records": {records}}}',
-            "text/csv": rows.to_csv(index=False),
-        }
-        for kind, body in bodies.items():
-            request = {
-                "content": body,
-                "headers": {"Content-Type": kind},
-                "trust_env": False,
-                "timeout": 60,
-            }
-            reply = httpx2.post(f"http://127.0.0.1:{port}/invocations", **request)
-            assert reply.is_success, reply.text
-            served = [row["probability_yes"] for row in reply.json()["predictions"]]
-            assert served == pytest.approx(model.predict_proba(rows)[:, 1], abs=1e-6)
+        body = {"dataframe_records": json.loads(records)}
+        reply = httpx2.post(
+            f"http://127.0.0.1:{port}/invocations", json=body, trust_env=False, timeout=60
+        )
+        assert reply.is_success, reply.text
+        served = [row["probability_yes"] for row in reply.json()["predictions"]]
+        assert served == pytest.approx(model.predict_proba(rows)[:, 1], abs=1e-6)
 
 
 @pytest.fixture

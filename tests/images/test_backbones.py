@@ -56,6 +56,7 @@ def test_a_module_is_copied_and_stored_without_a_pickle(steps, photos, tmp_path)
     assert module[0].weight.equal(before)
     found = load(tmp_path / "model").predict_proba(photos[0])
     np.testing.assert_array_equal(found, model.predict_proba(photos[0]))
+    assert repr(load(tmp_path / "model").backbone) == repr(module)
 
 
 def test_a_module_that_cannot_read_the_images_is_named(photos):

@@ -70,7 +70,7 @@ def test_a_kept_column_stays_though_it_is_noise_or_a_shortcut():
     model.fit(table.x[table.seen], table.y[table.seen], table.domain[table.seen])
     assert {"x9", SHORTCUT} <= set(model.get_feature_names_out())
     assert model.invariance_["status"] == "differs"
-    with pytest.raises(InputError, match="data.keep needs the columns themselves"):
+    with pytest.raises(InputError, match=r"data\.keep needs the columns themselves"):
         model.set_params(params__latent__encoder="x").fit(table.x, table.y)
 
 

@@ -105,7 +105,7 @@ def test_a_full_disk_is_an_os_error_and_leaves_the_old_model(method, saved, tmp_
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4_000, limits[1]))
     try:
-        with pytest.raises(OSError, match="(?i)too large|cannot write"):
+        with pytest.raises(OSError, match=r"(?i)too large|cannot write"):
             model.save(folder)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

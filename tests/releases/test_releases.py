@@ -60,7 +60,7 @@ def test_a_loaded_model_keeps_its_findings(study):
 
 def test_a_file_of_another_model_is_noticed(study):
     shutil.copy(study / "models/paper/blanket.json", study / "run/model")
-    with pytest.raises(InputError, match="two models|another model"):
+    with pytest.raises(InputError, match=r"two models|another model"):
         load(study / "run")
 
 

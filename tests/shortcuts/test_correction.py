@@ -71,7 +71,7 @@ def test_a_shortcut_spread_over_all_latents_is_corrected(task, learner):
     for part in new:
         output = predictor.outputs(part.x).numpy()
         right = (output.argmax(1) == part.y.numpy()).mean()
-        scores.append(r2_score(part.y, output) if task == "regression" else right)
+        scores.append(r2_score(part.y.numpy(), output) if task == "regression" else right)
     assert predictor.status == "corrected"
     assert min(scores) > (0.55 if task == "regression" else 0.75)
 

@@ -67,7 +67,7 @@ def test_an_unclear_decimal_mark_is_not_guessed(cells, tmp_path):
 def test_a_mark_means_what_it_meant_in_training(training, cell, value, contrary):
     reader = column(training)[0]
     assert read(reader, cell).values[0, 0] == value
-    with pytest.raises(InputError, match="thousands or decimals. In training"):
+    with pytest.raises(InputError, match=r"thousands or decimals\. In training"):
         read(reader, cell, contrary)
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from torch import nn
 
 from cmbrl import limits
 from cmbrl.errors import InputError
@@ -134,6 +135,10 @@ class ImageReader(Reader):
     @property
     def image_shape(self) -> list[int] | None:
         return [3, *reversed(self.size)] if self.backbone is None else None
+
+    @property
+    def user_module(self) -> nn.Module | None:
+        return self.backbone.network if self.backbone and not self.backbone.tuned else None
 
     def pictures(self, x: ImageFiles) -> list[str]:
         return list(x.paths)

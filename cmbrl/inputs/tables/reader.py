@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from torch import nn
 
 from cmbrl import limits
 from cmbrl.errors import InputError, listing, nearest_name
@@ -145,6 +146,11 @@ class TableReader(Reader):
     @property
     def given_names(self) -> list[str]:
         return self.given
+
+    @property
+    def user_module(self) -> nn.Module | None:
+        encoder = self.text.encoder
+        return encoder.network if encoder and encoder.tokenizer is None else None
 
     def hints(self, values: Array, setup: Setup) -> Hints:
         kept = set(self.find(setup.params.data.keep))
