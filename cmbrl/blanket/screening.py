@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from cmbrl import limits
 from cmbrl.blanket.entropy import EntropyTest
@@ -35,26 +36,35 @@ class Screening:
     """None if there is nothing to test."""
     evidence: list[Evidence]
     curve: Curve
+    fold: Tensor | None = None
+    """That of each tested row. The network's member of that number has not seen the row."""
 
     def restore_test(
         self, latents: Rows, seed: int, device: torch.device
     ) -> HeldOutTest | EntropyTest | None:
-        """The very test that gave the evidence, for the rest of the search."""
+        """Rebuild the test that gave the evidence, for the rest of the search."""
         if self.network is None:
             return None
-        rows, folds = _tested_rows(latents, self.max_rows, seed, device)
+        rows, fold = _tested_rows(latents, self.max_rows, seed, device), self.fold
+        if fold is None:  # Format version 1 dealt the groups at random, and stored no folds.
+            distinct, group = rows.group.cpu().unique(return_inverse=True)
+            shuffled = torch.randperm(len(distinct), generator=torch_generator(seed, "folds"))
+            fold = (shuffled % FOLDS)[group]
+        folds = Folds(rows, FOLDS, seed, fold)
         return TESTS[self.test](self.network.to(device), rows, folds, seed)
 
     def save(self, folder: Path) -> None:
         fields = {key: getattr(self, key) for key in ("test", "search", "max_rows", "curve")}
         evidence = [asdict(item) for item in self.evidence]
-        tensors = None if self.network is None else self.network.state_dict()
+        tensors = {} if self.network is None else self.network.state_dict()
+        tensors |= {} if self.fold is None else {"fold": self.fold}
         write_record(folder, "screening", {**fields, "evidence": evidence}, tensors)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         fields, tensors = read_record(folder, "screening")
         fields["evidence"] = [Evidence(**item) for item in fields["evidence"]]
+        fields["fold"] = tensors.pop("fold", None)
         return cls(network=MLP.from_state(tensors) if tensors else None, **fields)
 
 
@@ -66,14 +76,14 @@ def screen_latents(
     if test == "none" or search == "pc" or count == 0:
         return Screening(test, search, max_rows, None, [], [])
     limits.refuse_above(limits.TESTED_LATENTS, count, "latents to test", "Set latent.encoder to x.")
-    rows, folds = _tested_rows(latents, max_rows, seed, device)
+    rows = _tested_rows(latents, max_rows, seed, device)
+    folds = Folds(rows, FOLDS, seed)
     network, curve = TESTS[test].train(rows, folds, params.max_steps, seed)
     evidence = []
     if search != "iamb":
         evidence = fast_search(TESTS[test](network, rows, folds, seed), count, map_)
-    return Screening(test, search, max_rows, network, evidence, curve)
+    return Screening(test, search, max_rows, network, evidence, curve, folds.fold)
 
 
-def _tested_rows(latents: Rows, limit: int, seed: int, device: torch.device) -> tuple[Rows, Folds]:
-    rows = latents.sample(limit, torch_generator(seed, "tested rows")).to(device)
-    return rows, Folds(rows, FOLDS, seed)
+def _tested_rows(latents: Rows, limit: int, seed: int, device: torch.device) -> Rows:
+    return latents.sample(limit, torch_generator(seed, "tested rows")).to(device)

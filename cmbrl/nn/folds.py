@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from cmbrl.rows import Rows
 from cmbrl.runtime import derive_seed, numpy_generator, torch_generator
@@ -14,11 +15,14 @@ MAX_BUNDLES = 200
 class Folds:
     """A partition of the rows that keeps each group whole, and balances classes and domains."""
 
-    def __init__(self, rows: Rows, count: int, seed: int) -> None:
+    def __init__(self, rows: Rows, count: int, seed: int, fold: Tensor | None = None) -> None:
+        """`fold` gives each row's fold, to restore an earlier partition."""
         groups = np.unique(rows.group.cpu().numpy(), return_inverse=True)[1]
         self.count = min(count, int(groups.max()) + 1)
-        strata = (rows.u if rows.classes is None else rows.u * rows.classes + rows.y).cpu().numpy()
-        fold = torch.from_numpy(_assign(groups, strata, self.count, seed))
+        if fold is None:
+            strata = rows.u if rows.classes is None else rows.u * rows.classes + rows.y
+            fold = torch.from_numpy(_assign(groups, strata.cpu().numpy(), self.count, seed))
+        self.fold = fold
         # Shuffled, so that the first rows of a fold are a fair sample of it.
         order, device = (
             torch.randperm(len(fold), generator=torch_generator(seed, "order")),
@@ -27,7 +31,7 @@ class Folds:
         self.held_out = [order[fold[order] == k].to(device) for k in range(self.count)]
         self.training = [order[fold[order] != k].to(device) for k in range(self.count)]
 
-    def in_row_order(self, parts: list[torch.Tensor]) -> torch.Tensor:
+    def in_row_order(self, parts: list[Tensor]) -> Tensor:
         """Join a result for each held-out fold into one for all the rows."""
         joined = torch.cat(parts).to(self.held_out[0].device)
         return torch.empty_like(joined).index_copy_(0, torch.cat(self.held_out), joined)

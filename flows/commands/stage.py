@@ -34,6 +34,8 @@ def main(args: argparse.Namespace) -> None:
         folders = {name: Path(stage_folder(name)) for name in STAGES}
         job = Job(params, with_baseline=True, folders=folders)
         _remove_unfinished(folders["prepare"].parent)
+        if fans_out:
+            _import_for_training()
 
         def work(watcher: Watcher) -> None:
             run_step(job, args.name, watcher)
@@ -46,6 +48,14 @@ def main(args: argparse.Namespace) -> None:
         from cmbrl.flows.reproduction import conclude
 
         conclude(job, folders["evaluate"])
+
+
+def _import_for_training() -> None:
+    """Spend the wait for Prefect's server on the imports that the first training step causes."""
+    import sklearn.model_selection  # noqa: F401
+    import torch
+
+    torch.optim.AdamW([torch.zeros(1)])
 
 
 def _remove_unfinished(stages: Path) -> None:

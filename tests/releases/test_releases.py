@@ -91,6 +91,13 @@ def test_a_step_goes_on_from_a_projects_stored_stages(step, study):
     )
 
 
+def test_the_search_goes_on_with_the_folds_that_the_stored_tests_had(study):
+    folders = {name: study / "project/outputs/stages" / name for name in STAGES}
+    job = Job(read_params(study / "project/params.yaml"), folders=folders)
+    stored = [test.p_value for test in job.product("verify").decisions]
+    assert [test.p_value for test in job.run("verify").decisions] == pytest.approx(stored, abs=1e-3)
+
+
 def test_a_sweeps_models_load(study):
     for row in pd.read_csv(study / "sweep/results.csv").itertuples():
         table = pd.read_csv("patients.csv", dtype=str).query("site == @row.test_domain")
