@@ -42,7 +42,10 @@ def test_a_prediction_depends_neither_on_other_rows_nor_on_the_way_it_came(model
         np.testing.assert_allclose(predicted(folder, file).iloc[:, 1:], wanted, atol=1e-6)
 
 
-@pytest.mark.parametrize("frame", [pa.Table.from_pandas, pl.from_pandas])
+@pytest.mark.parametrize(
+    "frame",
+    [pa.Table.from_pandas, pl.from_pandas, lambda x: x.convert_dtypes(dtype_backend="pyarrow")],
+)
 def test_other_frames_train_as_pandas_does(frame, model):
     x, y, params = mixed_table(300, 0)
     other = CMBRLClassifier("linear", params=params, random_state=0).fit(frame(x), pa.array(y))

@@ -121,7 +121,9 @@ def names_a_subject(cells: pd.Series, y: Array) -> bool:
 
     Either its name says so, or each of its values has one label and neighbouring values do not.
     """
-    if cells.dtype.kind in "mM" or (cells.dtype.kind == "f" and (cells[:100] % 1 > 0).any()):
+    if cells.dtype.kind in "mM" or (
+        cells.dtype.kind == "f" and (cells[:100].astype(float) % 1 > 0).any()
+    ):
         return False
     codes, distinct = pd.factorize(cells.astype("str") if cells.dtype == object else cells)
     known = (codes >= 0) & ~np.isin(codes, np.flatnonzero(filled_text(pd.Series(distinct)).isna()))

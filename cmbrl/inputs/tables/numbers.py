@@ -24,6 +24,8 @@ _GROUPING = _SPACE + "'\N{RIGHT SINGLE QUOTATION MARK}"
 _CURRENCY = f"[{_SPACE}]*[$€£¥₹][{_SPACE}]*"
 _BOUND = f"^(?:[<>]=?|[≤≥])[{_SPACE}]*"
 _OTHER = {".": ",", ",": "."}
+_TO_ASCII = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | {0x2212: ord("-")}
+"""The full-width characters of East Asian keyboards, and the minus sign."""
 _WORDS = {"true": "1", "false": "0"}
 _NUMERIC_OBJECTS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
 
@@ -80,7 +82,9 @@ class NumberCells:
         """The marks that occur."""
 
     def _read_spellings(self, text: pd.Series, unit: str) -> None:
-        bare = text.str.lower().replace(_WORDS).str.replace("\N{MINUS SIGN}", "-")
+        bare = text.str.lower().replace(_WORDS)
+        if not bare.str.isascii().all():
+            bare = bare.str.translate(_TO_ASCII)
         bound, percent = bare.str.contains(_BOUND), bare.str.endswith("%")
         around = f"{_BOUND}|{_CURRENCY}|[{_SPACE}]*(?:%|{re.escape(unit) or '%'})$"
         bare = bare.str.replace(around, "", regex=True).str.replace(
