@@ -16,7 +16,10 @@ class Groups:
 
     @classmethod
     def at_least(cls, count: int, group: Tensor) -> "Groups":
-        """With fewer groups than `count`, treat every row as a group of its own."""
+        """Find the groups, if there are enough.
+
+        With fewer groups than `count`, treat every row as a group of its own.
+        """
         groups = cls(group)
         return groups if groups.count >= count else cls(torch.arange(len(group)).to(group))
 

@@ -18,7 +18,7 @@ from mlflow.entities import Metric, Param
 
 from cmbrl.flows import packaging, servers
 from cmbrl.flows.environment import created_home
-from cmbrl.flows.stores import create_mlflow_store
+from cmbrl.flows.stores import create_mlflow_store, follow_move
 from cmbrl.nn.crossfit import Curve
 
 EXPERIMENT = "cmbrl"
@@ -49,7 +49,9 @@ class Tracker:
         given = os.environ.get("MLFLOW_TRACKING_URI")
         self.uri = given or servers.local_mlflow_uri()
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
-        if not given:
+        if given:
+            follow_move()  # It may name the local store.
+        else:
             create_mlflow_store()
         with FileLock(created_home() / "mlflow.lock"):
             self.client = mlflow.MlflowClient(self.uri)

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from cmbrl.inputs.target import Target
 from cmbrl.nn.likelihoods import prediction_loss
@@ -37,19 +36,21 @@ def _number_scores(output: Tensor, y: Tensor, unit: float) -> Json:
 
 
 def _class_scores(logits: Tensor, y: Tensor) -> Json:
-    """A class that training lacked has a number past the last logit, and the probability 0."""
+    """Score logits against class numbers.
+
+    A class that training lacked has a number past the last logit, and the probability 0.
+    """
     from sklearn.metrics import average_precision_score, roc_auc_score
 
     right, classes = (logits.argmax(1) == y).double(), logits.shape[1]
     recalls, known = torch.bincount(y, right) / torch.bincount(y), y < classes
-    truth, p = one_hot(y.clamp(max=classes), classes + 1)[:, :classes], logits.softmax(1)
-    brier = ((p - truth).square().sum(1) + ~known).mean().item() / (2 if classes == 2 else 1)
+    p = logits.softmax(1)
+    of_truth = p.gather(1, y.clamp(max=classes - 1)[:, None])[:, 0] * known
+    brier = (p.square().sum(1) - 2 * of_truth + 1).mean().item() / (2 if classes == 2 else 1)
     # Each class against the rest, averaged. Of two classes, the second is the positive one.
-    pairs = [
-        (truth[:, k], p[:, k])
-        for k in range(classes == 2, classes)
-        if 0 < truth[:, k].sum() < len(y)
-    ]
+    present = y.unique().tolist()
+    ranked = [k for k in present if (classes == 2) <= k < classes and len(present) > 1]
+    pairs = [((y == k).numpy(), p[:, k].numpy()) for k in ranked]
     ranking = {"auroc": roc_auc_score, "average_precision": average_precision_score}
     return {
         "accuracy": right.mean().item(),

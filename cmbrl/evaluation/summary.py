@@ -50,7 +50,10 @@ def blanket_summary(model: Model) -> Json:
 
 
 def invariance_summary(model: Model) -> Json:
-    """`p_value` is that of the first check, and `p_value_after` that of the correction's."""
+    """Summarise the check and the correction.
+
+    `p_value` is that of the first check, and `p_value_after` that of the correction's.
+    """
     predictor, names = model.predictor, model.latent_names()
     return {
         "status": predictor.status,

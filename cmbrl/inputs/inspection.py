@@ -16,7 +16,10 @@ REPEATED_SHARE = 0.1
 
 
 def training_notes(rows: Rows, reader: Reader, codes: dict[int, list[float]]) -> list[str]:
-    """`codes` holds the likely codes for "missing" in each column."""
+    """List what the user should know about the scaled training rows.
+
+    `codes` holds the likely codes for "missing" in each column.
+    """
     names, groups = reader.names, len(rows.group.unique())
     notes = [
         f"In column {names[column]!r}, {spelt(found)} lies far from all other values, and may be "

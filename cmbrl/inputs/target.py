@@ -58,7 +58,10 @@ class Target:
         return np.array(self.labels, dtype=object if mixed else None)
 
     def encode(self, y: Array) -> Tensor:
-        """A class that training never saw gets a number past the last, which nothing predicts."""
+        """Convert labels to class numbers, or to standardised values.
+
+        A class that training never saw gets a number past the last, which nothing predicts.
+        """
         if self.labels is None:
             return torch.tensor((as_floats(y) - self.mean) / self.std, dtype=torch.float32)
         codes, distinct = pd.factorize(y)

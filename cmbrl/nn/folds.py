@@ -16,7 +16,10 @@ class Folds:
     """A partition of the rows that keeps each group whole, and balances classes and domains."""
 
     def __init__(self, rows: Rows, count: int, seed: int, fold: Tensor | None = None) -> None:
-        """`fold` gives each row's fold, to restore an earlier partition."""
+        """Partition the rows into at most `count` folds.
+
+        `fold` gives each row's fold, to restore an earlier partition.
+        """
         groups = np.unique(rows.group.cpu().numpy(), return_inverse=True)[1]
         self.count = min(count, int(groups.max()) + 1)
         if fold is None:

@@ -52,7 +52,10 @@ class MLP(nn.Module):
         return len(self.weights[0])
 
     def forward(self, x: Tensor, member: int | None = None) -> Tensor:
-        """With `member`, that member of an ensemble maps (rows, inputs) alone."""
+        """Compute the outputs.
+
+        With `member`, that member of an ensemble maps (rows, inputs) alone.
+        """
         return self.head(self.features(x, member), member)
 
     def features(self, x: Tensor, member: int | None = None, start: int = 0) -> Tensor:

@@ -17,7 +17,10 @@ COMMENT_COLUMN = 34
 
 
 def read_params(path: Path) -> Params:
-    """A parameter that the file leaves out has its default."""
+    """Read and check a params.yaml.
+
+    A parameter that the file leaves out has its default.
+    """
     try:
         values = YAML(typ="safe", pure=True).load(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

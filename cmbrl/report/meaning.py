@@ -51,7 +51,7 @@ class Meanings:
         self.kind = "traversals" if self.shape else "examples" if self.paths else "columns"
 
     def of_blanket(self) -> list[Meaning]:
-        """Its most informative latents."""
+        """Describe the most informative latents that the model uses."""
         selected, names = self.model.used, self.model.latent_names()
         tests = [test for test in self.model.blanket.last_tests() if test.latent in selected]
         strongest = sorted(tests, key=lambda test: -test.estimate)[:SHOWN_LATENTS]

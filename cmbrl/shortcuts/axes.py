@@ -17,7 +17,7 @@ MAX_ROWS = 100_000
 
 
 def shift_axes(rows: Rows, seed: int) -> Tensor:
-    """A (latents, axes) matrix with every direction that shifts more than chance explains."""
+    """Find every direction that shifts more than chance explains, as (latents, axes)."""
     sample = rows.sample(MAX_ROWS, torch_generator(seed, "axes rows"))
     rng = numpy_generator(seed, "axes")
     shifts = _Shifts(sample)
@@ -104,8 +104,10 @@ def _sum_by(index: Array, values: Array, size: int) -> Array:
 
 
 def _choose_shrinkage(rows: Rows, seed: int) -> float:
-    """The shrinkage whose leading axis, fitted on half the rows, shifts most in the other half.
-    Where the shift is faint, one split's choice is mostly chance."""
+    """Choose the shrinkage whose leading axis, fitted on half the rows, shifts most in the rest.
+
+    Where the shift is faint, one split's choice is mostly chance, so several are averaged.
+    """
     generator, totals = torch_generator(seed, "axes halves"), np.zeros(len(SHRINKAGES))
     for _ in range(SPLITS):
         order = torch.randperm(len(rows), generator=generator).to(rows.x.device)

@@ -59,7 +59,10 @@ class Predictor:
 
     @classmethod
     def load(cls, folder: Path, trust: Trust, name: str = "predictor") -> Self:
-        """In format version 1 the ensemble is a network, which reads the whole blanket."""
+        """Read what `save` wrote.
+
+        In format version 1 the ensemble is a network, which reads the whole blanket.
+        """
         fields, tensors = read_record(folder, name)
         fields |= {key: fields[key] and Check(**fields[key]) for key in ("before", "after")}
         fields.setdefault("reads", list(range(len(tensors["axes"]))))

@@ -13,7 +13,10 @@ from cmbrl.params.schema import Params
 
 @lru_cache(maxsize=16)
 def _resolved(params: Params) -> dict[str, object]:
-    """A sweep asks for this many times in a row for each cell."""
+    """Apply the method's presets, and list the values by key.
+
+    A sweep asks for this many times in a row for each cell.
+    """
     return flatten(apply_method(params))
 
 

@@ -44,7 +44,10 @@ def _entry(stage: Stage, checkout: bool, data: bool) -> dict[str, Any]:
 
 
 def render_dvc(*, checkout: bool, data: bool) -> str:
-    """In the checkout, stages depend on their code. In a user's project, on the data."""
+    """Write the text of dvc.yaml.
+
+    In the checkout, stages depend on their code. In a user's project, on the data.
+    """
     content = {
         "stages": {name: _entry(stage, checkout, data) for name, stage in STAGES.items()},
         "plots": [{f"{OUTPUTS}/plots/{name}.csv": plot} for name, plot in PLOTS.items()],

@@ -40,7 +40,7 @@ class Ledger:
         self.folder = next((folder for folder in folders if folder.exists()), folders[0])
 
     def run_of(self, key: str) -> str | None:
-        """For a cell's key, its run if that is logged in full."""
+        """Look up the run of a cell's key, if it is logged in full."""
         known = (self.folder / f"{key}.json").exists()
         return read_record(self.folder, key)[0]["run_id"] if known else None
 

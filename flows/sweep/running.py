@@ -49,7 +49,10 @@ class _Progress:
         return row
 
     def _row(self, cell: Cell) -> Json:
-        """A cell whose grid values could not be scored has failed, whatever its own scores."""
+        """Build a cell's row of results.csv.
+
+        A cell whose grid values could not be scored has failed, whatever its own scores.
+        """
         self.inner[cell.name] = self.inner.get(cell.name) or inner_scores(cell)
         row = self.rows[cell.name] | self.inner[cell.name]
         errors = [self.inner_errors[c.name] for c in cell.inner if c.name in self.inner_errors]

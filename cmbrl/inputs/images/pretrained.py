@@ -77,7 +77,10 @@ def _repository(name: str) -> str:
 
 
 def _from_file(name: str, weights: Path, side: int | None) -> Backbone:
-    """A config.json beside the weights names the architecture, or else the file's name does."""
+    """Load a backbone from its weights file.
+
+    A config.json beside the weights names the architecture, or else the file's name does.
+    """
     config_path = weights.with_name("config.json")
     try:
         config = json.loads(config_path.read_bytes()) if config_path.is_file() else _named(weights)
@@ -95,7 +98,10 @@ def _from_file(name: str, weights: Path, side: int | None) -> Backbone:
 
 
 def _named(weights: Path) -> dict[str, Any]:
-    """In resnet50.a1_in1k.safetensors, the tag says how the weights want their images."""
+    """Read a timm model's name from its file's.
+
+    In resnet50.a1_in1k.safetensors, the tag says how the weights want their images.
+    """
     is_tagged = weights.stem in timm.list_pretrained()
     return {"architecture": weights.stem if is_tagged else weights.stem.partition(".")[0]}
 

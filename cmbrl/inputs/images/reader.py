@@ -76,7 +76,10 @@ class ImageReader(Reader):
         return cls(backbone, list(backbone.size), x.column, cached)
 
     def usable(self, dataset: Dataset, device: str) -> Dataset:
-        """A cached backbone finds unreadable files as it fills the cache. Else decoding does."""
+        """Skip the files that cannot be decoded, and name them.
+
+        A cached backbone finds unreadable files as it fills the cache. Else decoding does.
+        """
         paths = image_files(dataset.x).paths
         found = self.read(dataset.x, device) if self.cached else raw_pixels(list(paths), (1, 1))
         unreadable = np.isin(np.arange(len(paths)), list(found.problems))

@@ -20,7 +20,7 @@ def as_text(cells: pd.Series, missing: Iterable[str] = MISSING) -> pd.Series:
 
 
 def filled_text(cells: pd.Series) -> pd.Series:
-    """As `as_text`, for a column that may hold numbers or dates."""
+    """Convert to text as `as_text` does, with the spellings of "no number" missing too."""
     return as_text(cells, MISSING + NO_NUMBER)
 
 

@@ -42,7 +42,10 @@ class LeftOut(Exception):
 
 
 def fit_column(cells: pd.Series, context: Context, *, categorical: bool, keep: bool) -> Column:
-    """With `keep`, a column is left out only if it is constant or empty."""
+    """Choose a column's kind, and learn what that kind stores.
+
+    With `keep`, a column is left out only if it is constant or empty.
+    """
     name = str(cells.name)
     if categorical or isinstance(cells.dtype, pd.CategoricalDtype):
         return _fit_category(cells, keep)

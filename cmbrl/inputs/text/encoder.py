@@ -80,7 +80,10 @@ class SentenceEncoder:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """None for a user's module, whose code may change under the same weights."""
+        """Hash the weights and the tokenizer, for the cache.
+
+        None for a user's module, whose code may change under the same weights.
+        """
         if self.tokenizer is None:
             return None
         settings = {**asdict(self.spec), "name": None, "words": self.tokenizer.get_vocab()}
