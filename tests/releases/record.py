@@ -7,6 +7,7 @@ It uses only the public interface, so it runs under every release. The data is s
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -127,6 +128,14 @@ def write_python_predictions():
         table.to_csv(f"predictions/{folder.name}.csv", index=False)
 
 
+def copy_mlflow_model():
+    """Without its copy of cmbrl, so that it runs under the installed one, and without our path."""
+    shutil.copytree(next(Path(".cmbrl").rglob("MLmodel")).parent, "mlflow-model")
+    text = Path("mlflow-model/MLmodel").read_text().replace("code: code", "code: null")
+    text = re.sub(r"(?<=model_code_path: ).*(?=/flows/)", str(WORK), text)
+    Path("mlflow-model/MLmodel").write_text(text)
+
+
 def main(out):
     WORK.mkdir()
     os.chdir(WORK)
@@ -135,7 +144,7 @@ def main(out):
     write_data()
     write_models()
     call("cmbrl", "run", "patients.csv", *ROLES, *OPTIONS, "--out=run")
-    shutil.copytree(next(Path(".cmbrl").rglob("MLmodel")).parent, "mlflow-model")
+    copy_mlflow_model()
     inputs = {"run": "new.csv", "models/pixels": "new.npz", "models/backbone": "new-photos"}
     for model, new in inputs.items():
         call("cmbrl", "predict", model, new, f"--out=predictions/{Path(model).name}.csv")
