@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from cmbrl.configurable import Configurable
 from cmbrl.errors import InputError
-from cmbrl.evaluation.summary import invariance_summary
+from cmbrl.evaluation.summary import SHORTCUT_FIELDS, invariance_summary, shortcuts_summary
 from cmbrl.inputs.arguments import as_dataset, record_features
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
@@ -43,8 +43,9 @@ _DOCUMENTATION = """
         "cmbrl", "cmbrl-paper", a baseline such as "erm", "irm", "boosting" or "linear", or
         "package.module:Name" for a method of your own.
     learner : str or estimator, default="auto"
-        What predicts from the latents: "network", "boosting", "linear", any scikit-learn
-        estimator, or a subclass of `Objective`. "auto" is the method's own, usually the network.
+        What predicts from the latents: "blend", "network", "boosting", "linear", any scikit-learn
+        estimator, or a subclass of `Objective`. "auto" is the method's own. For "cmbrl" that is
+        the blend of trees, linear models and a network, weighted by leaving training domains out.
     backbone : str or torch.nn.Module, optional
         The pretrained network that reads images or text: a name on the Hugging Face hub, a
         folder, a module, or "none". The defaults are DINOv2-small and all-MiniLM-L6-v2.
@@ -60,13 +61,18 @@ _DOCUMENTATION = """
     Attributes
     ----------
     blanket_ : ndarray of int
-        The indices of the blanket's latents.
+        The indices of the blanket's latents, with any more that the blend needed for accuracy.
     latent_names_ : list of str
         A name for every latent. A table's columns serve as latents, and keep their names.
     tests_ : pandas.DataFrame
         Every test of the search for the blanket.
     invariance_ : dict
-        The check's `status` and `p_value`, and the columns that were `left_out` as shortcuts.
+        The check's `status` and `p_value`, the columns that were `left_out` as shortcuts, and the
+        domains that were `untested`.
+    shortcuts_ : pandas.DataFrame
+        A row for each suspect: its `name`, its `kind` ("column", "direction" or "marker"), its
+        `p_value`, whether it was `removed`, the `cost` of that as a share of the held-out error
+        in the training domains, and the `evidence` in words.
     validation_ : dict
         Scores on held-out rows of the training domains.
     n_features_in_, feature_names_in_, classes_
@@ -179,6 +185,9 @@ class _CMBRL(TransformerMixin, Configurable):
         self.blanket_ = np.array(model.blanket.selected, dtype=int)
         self.latent_names_ = model.latent_names()
         self.invariance_ = invariance_summary(model)
+        self.shortcuts_ = pd.DataFrame(shortcuts_summary(model), columns=SHORTCUT_FIELDS).astype(
+            {"p_value": float, "removed": bool, "cost": float}
+        )
         self.validation_ = model.validation
         if model.preprocessing.target.labels is not None:
             self.classes_ = model.preprocessing.target.label_array()

@@ -18,7 +18,8 @@ from cmbrl.inputs.target import as_floats
 from cmbrl.nn.likelihoods import log_probabilities
 from cmbrl.rows import Rows
 from cmbrl.runtime import one_thread
-from cmbrl.shortcuts.check import MIN_ROWS, compare_slopes
+from cmbrl.shortcuts.check import compare_slopes
+from cmbrl.shortcuts.pools import MIN_ROWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +33,11 @@ class Invariance:
     statistic : float
         Chi-squared, with `degrees` degrees of freedom, if it does not.
     degrees : int
-        One less than the number of domains that were tested.
+        One less than the number of slopes that were compared.
     domains : pandas.DataFrame
         A row for each domain: its `rows`, its `groups`, whether it was `tested`, and the `slope`
-        of the label on the prediction. A calibrated model has the slope 1.
+        of the label on the prediction. A calibrated model has the slope 1. Domains with under
+        ten rows, or groups, outside their largest class are pooled, and share a slope.
     """
 
     p_value: float

@@ -1,16 +1,18 @@
 """The steps of long work, shown or cancelled. The library is silent until a caller asks."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from threading import Event
 from typing import TypeVar
 
+from joblib import cpu_count
 from tqdm import tqdm
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _shown: ContextVar[bool] = ContextVar("cmbrl_progress", default=False)
 _cancelled: ContextVar[Event | None] = ContextVar("cmbrl_cancelled", default=None)
@@ -34,6 +36,16 @@ def meanwhile(work: Callable[[], T]) -> Iterator[Future[T]]:
             yield pool.submit(work)
         finally:
             left.set()
+
+
+def side_by_side(work: Callable[[T], R], items: Sequence[T], label: str, unit: str) -> list[R]:
+    """Work on the items in a thread for each core. That pays where the work frees Python's lock."""
+    pool = ThreadPoolExecutor(cpu_count())
+    try:
+        futures = [pool.submit(work, item) for item in items]
+        return [future.result() for future in progress(futures, label, unit)]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def progress(items: Iterable[T], label: str, unit: str = "step") -> Iterator[T]:

@@ -26,6 +26,8 @@ class Hints:
     """Up to this many columns serve as the latents themselves, without a VAE."""
     keep: list[int] = field(default_factory=list)
     """The columns that the user wants in the model, whatever the tests say."""
+    sources: list[int] | None = None
+    """For each column, the user's column that it came from. None if each is its own."""
     removable: bool = True
     """Whether a column means something alone, so that a shortcut can be left out with it."""
     jitter: float = 0.0
@@ -74,7 +76,9 @@ class Rows:
         if len(columns) == self.x.shape[1]:
             return self
         keep = [i for i, column in enumerate(columns) if column in self.hints.keep]
-        return replace(self, x=self.x[:, columns], hints=replace(self.hints, keep=keep))
+        sources = self.hints.sources and [self.hints.sources[column] for column in columns]
+        hints = replace(self.hints, keep=keep, sources=sources)
+        return replace(self, x=self.x[:, columns], hints=hints)
 
     def take(self, rows: Tensor) -> Self:
         return replace(self, **{name: getattr(self, name)[rows] for name in _TENSORS})

@@ -73,12 +73,12 @@ def linear(split: Split, seed: int) -> Array:
     return _fitted(make_pipeline(columns, model), split)
 
 
-def autogluon(split: Split, python: Path, core_seconds: float) -> Array:
+def autogluon(split: Split, python: Path, seconds: float) -> Array:
     """Run AutoGluon's medium preset with another environment's Python."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         split.x.assign(y=split.y, seen=split.seen).to_csv(folder / "table.csv", index=False)
         script = Path(__file__).with_name("run_autogluon.py")
-        arguments = [str(part) for part in (script, folder, split.classes or 0, core_seconds)]
+        arguments = [str(part) for part in (script, folder, split.classes or 0, seconds)]
         subprocess.run([str(python), "-P", *arguments], check=True)
         return pd.read_csv(folder / "predictions.csv").to_numpy()

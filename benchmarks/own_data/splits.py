@@ -1,6 +1,7 @@
 """The real tables, each with a few of its domains left out in turn."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,13 @@ class Split:
     domain: Array
     seen: Array
     classes: int | None
+
+    def measure(self, model: Callable[["Split"], Array]) -> Json:
+        """Time a function that trains and predicts, and score its predictions."""
+        started = time.perf_counter()
+        prediction = model(self)
+        seconds = time.perf_counter() - started
+        return {**self.scores(prediction), "seconds": seconds}
 
     def scores(self, prediction: Array) -> Json:
         """Score numbers, or a probability of each class, for the rows that were left out.

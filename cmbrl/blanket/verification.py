@@ -41,6 +41,13 @@ class Blanket:
         last = {test.latent: test for test in self.decisions if test.level == self.level}
         return [last[latent] for latent in sorted(last)]
 
+    def widenings(self) -> list[list[int]]:
+        """List the blanket, and ever larger sets that add the other latents by their tests."""
+        tests = [test for test in self.last_tests() if test.latent not in self.selected]
+        tests.sort(key=lambda test: (test.p_value or 0, -test.estimate))
+        counts = sorted({round(share * len(tests)) for share in (0, 0.25, 0.5, 1)})
+        return [sorted([*self.selected, *(test.latent for test in tests[:n])]) for n in counts]
+
     def tests_table(self, names: list[str]) -> pd.DataFrame:
         columns = [field.name for field in fields(Decision)]
         table = pd.DataFrame([vars(decision) for decision in self.decisions], columns=columns)

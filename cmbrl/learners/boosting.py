@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cmbrl.errors import InputError
@@ -15,7 +16,7 @@ from cmbrl.learners.protocol import Ensemble, Fit
 from cmbrl.learners.weighted import WeightedLearner
 from cmbrl.nn.folds import Folds
 from cmbrl.plugins import one_line
-from cmbrl.progress import progress
+from cmbrl.progress import side_by_side
 from cmbrl.rows import Rows
 from cmbrl.runtime import derive_seed
 from cmbrl.storage import Json, Trust
@@ -41,8 +42,9 @@ class Trees(Ensemble):
     models: list[Any]
     classes: int | None
 
-    def outputs(self, z: Tensor) -> Tensor:
-        return torch.stack([_outputs(model, z, self.classes) for model in self.models]).mean(0)
+    def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
+        models = self.models if fold is None else [self.models[fold]]
+        return torch.stack([_outputs(model, z, self.classes) for model in models]).mean(0)
 
     def save(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
         from catboost import CatBoostError
@@ -67,11 +69,26 @@ class BoostingLearner(WeightedLearner):
     """The options have CatBoost's meanings. Each fold's held-out loss ends its boosting."""
 
     name: ClassVar[str] = "boosting"  # type: ignore[misc]
+    stop_together: ClassVar[bool] = False
     n_estimators: int = 1_000
     learning_rate: float = 0.08
     max_depth: int = 6
     reg_lambda: float = 3.0
     max_bin: int = 64
+
+    def settings(self, rows: Rows) -> dict[str, Any]:
+        """List CatBoost's settings for these rows."""
+        columns = rows.x.shape[1]
+        return asdict(self) | {
+            "loss_function": {None: "RMSE", 2: "Logloss"}.get(rows.classes, "MultiClass"),
+            "colsample_bylevel": min(COLUMNS_PER_SPLIT / columns, 0.5 + 0.5 * (columns < 4)),
+            "early_stopping_rounds": PATIENCE_ROUNDS,
+            "use_best_model": not self.stop_together,
+            "allow_const_label": True,
+            "allow_writing_files": False,
+            "logging_level": "Silent",
+            "thread_count": 1,
+        }
 
     def fit_folds(
         self, rows: Rows, folds: Folds, seed: int, logits: Tensor | None, weights: Tensor | None
@@ -80,40 +97,40 @@ class BoostingLearner(WeightedLearner):
 
         if any((rows.x[part] == rows.x[part[0]]).all() for part in folds.training):
             return fit_constant(rows)  # CatBoost refuses columns that are all constant.
-        loss = {None: "RMSE", 2: "Logloss"}.get(rows.classes, "MultiClass")
-        settings = asdict(self) | {
-            "loss_function": loss,
-            "colsample_bylevel": min(
-                COLUMNS_PER_SPLIT / rows.x.shape[1], 0.5 + 0.5 * (rows.x.shape[1] < 4)
-            ),
-            "boost_from_average": logits is None and loss != "MultiClass",
-            "early_stopping_rounds": PATIENCE_ROUNDS,
-            "allow_const_label": True,
-            "allow_writing_files": False,
-            "logging_level": "Silent",
-            "thread_count": 1,
-        }
-        models = []
-        for member in progress(range(folds.count), "Boosting", "fold"):
+        settings = self.settings(rows)
+        loss = settings["loss_function"]
+        settings["boost_from_average"] = logits is None and loss != "MultiClass"
+
+        def fit_one(member: int) -> Any:
             training, held_out = (
                 _pool(rows, part[member], logits, weights)
                 for part in (folds.training, folds.held_out)
             )
             own_seed = {"random_seed": derive_seed(seed, "trees", member) % 2**31}
             try:
-                models.append(CatBoost(settings | own_seed).fit(training, eval_set=held_out))
+                return CatBoost(settings | own_seed).fit(training, eval_set=held_out)
             except (CatBoostError, TypeError, ValueError) as error:
                 raise InputError(
                     f"Boosting with {asdict(self)} failed: {one_line(error)}."
                 ) from None
+
+        models = side_by_side(fit_one, range(folds.count), "Boosting", "fold")
+        losses = _mean_curve([model.evals_result_["validation"][loss] for model in models], folds)
+        best = int(losses.argmin())
+        for model in models if self.stop_together else []:
+            model.shrink(min(best + 1, model.tree_count_))
         pairs = zip(models, folds.held_out, strict=True)
         outputs = [_outputs(model, rows.x[part], rows.classes) for model, part in pairs]
-        losses = np.mean(
-            [*zip(*(m.evals_result_["validation"][loss] for m in models), strict=False)], 1
-        )
-        shown = range(0, len(losses), max(len(losses) // CURVE_POINTS, 1))
+        shown = sorted({best, *range(0, len(losses), max(len(losses) // CURVE_POINTS, 1))})
         curve = [{"step": step + 1, "held_out_loss": float(losses[step])} for step in shown]
         return Fit(Trees(models, rows.classes), folds.in_row_order(outputs), curve)
+
+
+def _mean_curve(curves: list[list[float]], folds: Folds) -> NDArray[np.float64]:
+    """Average the folds' held-out losses. A fold that stopped early keeps its last."""
+    longest = max(map(len, curves))
+    padded = [np.pad(curve, (0, longest - len(curve)), "edge") for curve in curves]
+    return np.average(padded, 0, [len(part) for part in folds.held_out])
 
 
 def _pool(rows: Rows, part: Tensor, logits: Tensor | None, weights: Tensor | None) -> Any:

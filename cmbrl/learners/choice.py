@@ -4,6 +4,8 @@ from dataclasses import fields
 from typing import Any
 
 from cmbrl.errors import InputError, unknown_name
+from cmbrl.learners.blend.ensemble import Blend
+from cmbrl.learners.blend.learner import BlendLearner
 from cmbrl.learners.boosting import BoostingLearner, Trees
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.learners.network import NetworkLearner, Networks
@@ -19,6 +21,7 @@ ENSEMBLES: dict[str, type[Ensemble]] = {
     "network": Networks,
     "trees": Trees,
     "estimators": Estimators,
+    "blend": Blend,
 }
 _BUILT_IN: dict[str, Any] = {"boosting": BoostingLearner, "linear": LinearLearner}
 _NETWORK_OPTIONS = ("hidden", "max_steps", "batch_size", "learning_rate", "weight_decay")
@@ -31,15 +34,22 @@ def choose_learner(params: PredictorParams, task: str, given: Any = None) -> Lea
         given = import_object(name)
     is_objective = isinstance(given, type) and issubclass(given, Objective)
     if is_objective or (given is None and name in ("auto", "network")):
-        _check_options(options, _NETWORK_OPTIONS, "network")
-        params = override(Params(predictor=params), {"predictor": options}).predictor
-        return NetworkLearner(params, _objective(params.objective, given))
+        return NetworkLearner(_with_options(params, "network"), _objective(params.objective, given))
     if params.objective not in ("auto", "erm"):
         raise InputError(f"The objective {params.objective} trains the network, and not {name}.")
+    if given is None and name == "blend":
+        return BlendLearner(_with_options(params, name))
     if given is None:
         _check_options(options, [field.name for field in fields(_BUILT_IN[name])], name)
         return _BUILT_IN[name](**options)
     return WrappedLearner(_estimator(given, options, name), task)
+
+
+def _with_options(params: PredictorParams, learner: str) -> PredictorParams:
+    """Apply the network's options, which are also keys of `predictor`."""
+    options = dict(params.options)
+    _check_options(options, _NETWORK_OPTIONS, learner)
+    return override(Params(predictor=params), {"predictor": options}).predictor
 
 
 def _check_options(options: dict[str, Any], known: Any, learner: str) -> None:

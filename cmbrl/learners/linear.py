@@ -24,6 +24,8 @@ ITERATIONS = 200
 @dataclass
 class LinearLearner(WeightedLearner):
     name: ClassVar[str] = "linear"  # type: ignore[misc]
+    precise: ClassVar[bool] = True
+    """Whether to solve in float64 to a fine tolerance, which takes about three times as long."""
     penalty: float | None = None
     """The weight of half the squared coefficients beside the mean loss. None chooses it."""
 
@@ -38,11 +40,11 @@ class LinearLearner(WeightedLearner):
         self, rows: Rows, folds: Folds, seed: int, logits: Tensor | None, weights: Tensor | None
     ) -> Fit:
         """Fit all the folds' models in one problem. Each penalty starts from the last solution."""
-        x, y = rows.x.double(), rows.y.expand(folds.count, -1)
+        x, y = rows.x.double() if self.precise else rows.x, rows.y.expand(folds.count, -1)
         held_out = x.new_zeros(folds.count, len(x))
         for member, part in enumerate(folds.held_out):
             held_out[member, part] = 1
-        start = base_rate(rows).double() * (logits is None)
+        start = base_rate(rows).to(x.dtype) * (logits is None)
         slopes = x.new_zeros(x.shape[1], folds.count, len(start)).requires_grad_()
         intercepts = start.repeat(folds.count, 1, 1).requires_grad_()
 
@@ -58,9 +60,9 @@ class LinearLearner(WeightedLearner):
             optimizer = torch.optim.LBFGS(
                 [slopes, intercepts],
                 max_iter=ITERATIONS,
-                history_size=20,
+                history_size=20 if self.precise else 8,
                 tolerance_grad=1e-5,
-                tolerance_change=1e-8,
+                tolerance_change=1e-8 if self.precise else 1e-6,
                 line_search_fn="strong_wolfe",
             )
 

@@ -36,8 +36,10 @@ class Networks(Ensemble):
         weight = bias.new_zeros(1, rows.x.shape[1], bias.shape[2])
         return cls(MLP.from_state({"weights.0": weight, "biases.0": bias}))
 
-    def outputs(self, z: Tensor) -> Tensor:
+    def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
         network, members = self.network.cpu(), self.network.members
+        if fold is not None:  # A constant has one member for all folds.
+            return torch.cat([network(part, fold % members) for part in z.split(CHUNK_ROWS)])
         return torch.cat(
             [network(part.expand(members, -1, -1)).mean(0) for part in z.split(CHUNK_ROWS)]
         )
@@ -68,6 +70,8 @@ class NetworkLearner(Learner):
         self.needs_domains = objective is not None and objective.needs_domains
 
     def fit(self, rows: Rows, folds: Folds, seed: int, offset: Tensor | None = None) -> Fit:
+        if not rows.x.shape[1]:
+            return fit_constant(rows)
         params = self.params
         sizes = [rows.x.shape[1], params.hidden, params.hidden, rows.classes or 1]
         start = MLP(
@@ -99,16 +103,19 @@ class NetworkLearner(Learner):
             *crossfit(start, augmented(loss, rows, params), folds, schedule, seed), rows, folds
         )
 
-    def for_a_selection_of(self, rows: Rows, folds: Folds, seed: int) -> Learner:
-        """Take no more steps than a network on all the latents needs.
+    def fit_selection(
+        self, rows: Rows, selections: list[list[int]], folds: Folds, seed: int
+    ) -> tuple[list[int], Fit]:
+        """Fit on the blanket. Among many faint latents, take no more steps than all of them need.
 
         Some latents join the blanket by their luck on these very rows. Held-out loss would reward
         learning that luck, which it does not do on all latents.
         """
-        if self.objective is not None:
-            return self
-        best = min(self.fit(rows, folds, seed).curve, key=lambda point: point["held_out_loss"])
-        return NetworkLearner(replace(self.params, max_steps=int(best["step"])))
+        learner, blanket = self, selections[0]
+        if self.objective is None and rows.hints.many_faint and len(blanket) < rows.x.shape[1]:
+            best = min(self.fit(rows, folds, seed).curve, key=lambda point: point["held_out_loss"])
+            learner = NetworkLearner(replace(self.params, max_steps=int(best["step"])))
+        return blanket, learner.fit(rows.with_columns(blanket), folds, seed)
 
 
 class _GaussianExpert(nn.Module):

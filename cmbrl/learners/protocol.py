@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from cmbrl.nn.crossfit import Curve
 from cmbrl.nn.folds import Folds
@@ -24,8 +25,8 @@ class Ensemble(ABC):
     """Names the class in a stored model."""
 
     @abstractmethod
-    def outputs(self, z: Tensor) -> Tensor:
-        """Predict for (rows, latents), on the CPU."""
+    def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
+        """Predict for (rows, latents), on the CPU. With `fold`, its model predicts alone."""
 
     @abstractmethod
     def save(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
@@ -44,6 +45,8 @@ class Fit:
     out_of_fold: Tensor
     """Each training row's output from the model that did not see it."""
     curve: Curve
+    left_out_error: float | None = None
+    """The `squared_error` on training domains that were left out, if the learner measured it."""
 
 
 class Learner(ABC):
@@ -63,9 +66,29 @@ class Learner(ABC):
     def takes_offset(self, rows: Rows) -> bool:
         return True
 
-    def for_a_selection_of(self, rows: Rows, folds: Folds, seed: int) -> "Learner":
-        """Adjust to latents that will be selected, partly by luck, from the many in `rows`."""
-        return self
+    def fit_selection(
+        self, rows: Rows, selections: list[list[int]], folds: Folds, seed: int
+    ) -> tuple[list[int], Fit]:
+        """Fit on one of several sets of columns, and say which.
+
+        Each set holds the one before it. The first is the blanket, which is the usual choice.
+        """
+        return selections[0], self.fit(rows.with_columns(selections[0]), folds, seed)
+
+
+def expected(output: Tensor, classes: int | None) -> Tensor:
+    """Turn outputs into the expected number, or the probability of each class."""
+    return output if classes is None else output.softmax(-1)
+
+
+def truth(rows: Rows) -> Tensor:
+    """Give y as a column, or as an indicator for each class."""
+    return rows.y[:, None] if rows.classes is None else one_hot(rows.y, rows.classes).float()
+
+
+def squared_error(output: Tensor, rows: Rows) -> float:
+    """Compute the mean squared error, or for classes the Brier score."""
+    return float((expected(output, rows.classes) - truth(rows)).square().sum(1).mean())
 
 
 def base_rate(rows: Rows) -> Tensor:

@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from cmbrl.learners.network import fit_constant
 from cmbrl.learners.protocol import Fit, Learner
 from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import Gaussian
@@ -28,6 +29,8 @@ class WeightedLearner(Learner):
         """Fit with `logits` added to a classifier's own, or with weighted squared errors."""
 
     def fit(self, rows: Rows, folds: Folds, seed: int, offset: Tensor | None = None) -> Fit:
+        if not rows.x.shape[1]:
+            return fit_constant(rows)
         if offset is None or rows.classes is not None:
             return self.fit_folds(rows, folds, seed, offset, None)
         mean, variance = Gaussian().moments(offset)

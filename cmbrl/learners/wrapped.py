@@ -38,10 +38,11 @@ class Estimators(Ensemble):
     scale: float = 1.0
     """Turns the values of a `decision_function` into logits."""
 
-    def outputs(self, z: Tensor) -> Tensor:
+    def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
         if not len(z):
             return z.new_zeros(0, self.classes or 1)
-        found = [self.expected(member, z) for member in range(len(self.models))]
+        members = range(len(self.models)) if fold is None else [fold]
+        found = [self.expected(member, z) for member in members]
         return self.as_output(torch.stack(found).mean(0))
 
     def as_output(self, expected: Tensor) -> Tensor:

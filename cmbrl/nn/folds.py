@@ -10,6 +10,7 @@ from cmbrl.runtime import derive_seed, numpy_generator, torch_generator
 
 MAX_BUNDLES = 200
 """StratifiedGroupKFold places one group at a time, so many groups are first bundled at random."""
+LARGEST_FOLD = 0.9
 
 
 class Folds:
@@ -38,6 +39,29 @@ class Folds:
         """Join a result for each held-out fold into one for all the rows."""
         joined = torch.cat(parts).to(self.held_out[0].device)
         return torch.empty_like(joined).index_copy_(0, torch.cat(self.held_out), joined)
+
+
+def domain_folds(rows: Rows, count: int, seed: int) -> Folds | None:
+    """Deal whole domains into at most `count` folds of like size.
+
+    None if there are fewer than three domains, since one alone cannot show what holds across
+    domains, or if leaving out the largest would leave too few rows to learn from. A group that
+    spans domains stays whole, in the fold of its first row.
+    """
+    sizes = rows.u.bincount().cpu().numpy()
+    present = np.count_nonzero(sizes)
+    if present < 3:
+        return None
+    totals, of_domain = np.zeros(min(count, present)), np.zeros(len(sizes), dtype=int)
+    for domain in np.argsort(-sizes, kind="stable"):
+        of_domain[domain] = totals.argmin()
+        totals[of_domain[domain]] += sizes[domain]
+    _, first, group = np.unique(rows.group.cpu().numpy(), return_index=True, return_inverse=True)
+    fold = of_domain[rows.u.cpu().numpy()[first[group]]]
+    shares = np.bincount(fold, minlength=len(totals)) / len(rows)
+    if shares.max() > LARGEST_FOLD or not shares.all():
+        return None
+    return Folds(rows, len(totals), seed, torch.from_numpy(fold))
 
 
 def _assign(

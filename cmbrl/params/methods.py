@@ -16,7 +16,12 @@ _ON_INPUTS = {"latent.encoder": "identity", "blanket.test": "none"}
 _FOR_ESTIMATORS = ("validation", "drop", "categorical", "text", "text_backbone", "keep")
 # Where the encoder stays `auto`, Phase I chooses between q(z|x) and the identity from the data.
 PRESETS: dict[str, dict[str, object]] = {
-    "cmbrl": {**_PLAIN, "blanket.test": "heldout", "predictor.correction": True},
+    "cmbrl": {
+        **_PLAIN,
+        "blanket.test": "heldout",
+        "predictor.learner": "blend",
+        "predictor.correction": True,
+    },
     "cmbrl-paper": {
         **_PLAIN,
         "latent.encoder": "xyu",
@@ -43,6 +48,8 @@ def apply_method(params: Params) -> Params:
     preset = PRESETS.get(
         params.method, {**_PLAIN, **_ON_INPUTS, "predictor.learner": params.method}
     )
+    if preset["predictor.learner"] == "blend" and params.predictor.objective not in ("auto", "erm"):
+        preset = {**preset, "predictor.learner": "network"}  # Only it has objectives.
     return override(params, {key: preset[key] for key in preset if current[key] == "auto"})
 
 

@@ -21,7 +21,7 @@ ObjectiveName = Literal[
     "rsc",
 ]
 Method = Literal["cmbrl", "cmbrl-paper", ObjectiveName, "icarl", "boosting", "linear"]
-LearnerName = Literal["network", "boosting", "linear"]
+LearnerName = Literal["blend", "network", "boosting", "linear"]
 Options = tuple[tuple[str, Any], ...]
 """Names and values, which users write as a mapping."""
 BENCHMARKS = ("cmnist", "scm", "celeba", "pacs", "vlcs")
@@ -108,7 +108,7 @@ class BlanketParams:
         "auto", "Algorithm 1, IAMB, or the label's parents by the PC algorithm"
     )
     level: float = _param(0.05, "heldout: the false discovery rate", above=0, below=1)
-    lenient: bool = _param(True, "heldout: on small data, held-out loss may raise the level")
+    lenient: bool = _param(True, "heldout: held-out loss may widen the blanket")
     threshold: float = _param(0.003, "entropy: the paper's alpha, in nats", above=0)
     max_rounds: int = _param(5, "backward and forward rounds of Algorithm 1", at_least=1)
     max_rows: int = _param(20_000, "rows that the tests use", at_least=10)
@@ -120,7 +120,7 @@ class PredictorParams:
     """Phase III: the predictor"""
 
     learner: Auto | LearnerName | ImportPath = _param(
-        "auto", "network, boosting, linear, or package.module:Name"
+        "auto", "blend, network, boosting, linear, or package.module:Name"
     )
     options: Options = _param((), "the learner's own settings, such as {max_depth: 4}")
     objective: Auto | ObjectiveName | ImportPath = _param(

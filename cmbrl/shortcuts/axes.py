@@ -1,6 +1,7 @@
 """Shift axes: the directions in z whose relation to y changes from one domain to another."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -26,6 +27,35 @@ def shift_axes(rows: Rows, seed: int) -> Tensor:
     chance = max(np.linalg.norm(shifts.null(rng) @ whiten, 2) for _ in range(NULL_DRAWS))
     axes = whiten @ directions[strengths > chance].T
     return torch.as_tensor(axes, dtype=torch.float32, device=rows.x.device)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Takes out of each row its position along some axes, and all that moves with that position."""
+
+    axes: Tensor
+    """(latents, axes)"""
+    moves: Tensor
+    """(axes, latents): how far each latent moves with a step along each axis."""
+
+    @classmethod
+    def along(cls, axes: Tensor, rows: Rows, columns: list[int]) -> "Projection":
+        """Build it from the axes of those columns, and leave the other columns alone.
+
+        The moves are a regression given the label and the domain, so honest signal stays.
+        """
+        covariance = torch.from_numpy(_Shifts(rows.with_columns(columns)).covariance).float()
+        whole = torch.zeros(2, rows.x.shape[1], axes.shape[1])
+        whole[0, columns] = axes
+        whole[1, columns] = covariance @ axes @ torch.linalg.pinv(axes.T @ covariance @ axes)
+        return cls(whole[0], whole[1].T)
+
+    @property
+    def columns(self) -> list[int]:
+        return self.axes.any(1).nonzero()[:, 0].tolist()
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return z - z @ self.axes.to(z.device) @ self.moves.to(z.device)
 
 
 class _Shifts:

@@ -14,10 +14,9 @@ from torch import Tensor
 from cmbrl.groups import Groups
 from cmbrl.inputs.dataset import Array
 from cmbrl.rows import Rows
+from cmbrl.runtime import CPU
+from cmbrl.shortcuts.pools import pools_of, subjects
 
-MIN_ROWS = 10
-"""A domain takes part if it has this many rows, or groups, outside its largest class."""
-REQUIRED_CUT = 5
 RIDGE = 1e-3
 """Keeps a slope finite where the classes are perfectly separated."""
 
@@ -29,10 +28,9 @@ class Check:
     degrees: int
     p_value: float
     slopes: dict[str, float]
+    """For each domain that was tested. Pooled domains share theirs."""
     skill: float
     """The nats per row that the prediction gains over the domains' base rates."""
-    loss_spread: float
-    """The standard deviation over the domains of a loss that their base rates do not move."""
 
     @property
     def excess(self) -> float:
@@ -50,113 +48,84 @@ class _Domain(NamedTuple):
     groups: Groups
 
 
-def subjects_in(group: Tensor) -> Groups:
-    """Find a domain's groups. In a domain that is one subject, only the rows can vary."""
-    return Groups.at_least(2, group)
-
-
-def can_be_tested(y: Tensor, groups: Groups) -> bool:
-    """Whether enough groups have a row outside the commonest class."""
-    return len(groups.index[y != y.mode().values].unique()) >= MIN_ROWS
-
-
 def compare_slopes(prediction: Tensor, rows: Rows) -> Check | None:
-    """Run the check on logits, or on one column for regression. None if two domains cannot be."""
-    output, y, u, group = (part.cpu() for part in (prediction.double(), rows.y, rows.u, rows.group))
-    domains = {}
-    for number in u.unique().tolist():
-        here = u == number
-        domain = _Domain(output[here].numpy(), y[here].numpy(), subjects_in(group[here]))
-        if can_be_tested(y[here], domain.groups) and np.ptp(domain.output, axis=0).max() > 1e-9:
-            domains[rows.domains[number]] = domain
-    if len(domains) < 2:
+    """Run the check on logits, or on one column for regression. None without two pools to compare."""
+    rows, output = rows.with_x(prediction).to(CPU), prediction.double().cpu()
+    subject, pools = subjects(rows), []
+    for numbers in pools_of(rows):
+        members = {rows.domains[number]: rows.u == number for number in numbers}
+        pool = {
+            name: _Domain(output[here].numpy(), rows.y[here].numpy(), Groups(subject[here]))
+            for name, here in members.items()
+        }
+        if max(np.ptp(domain.output, axis=0).max() for domain in pool.values()) > 1e-9:
+            pools.append(pool)
+    if len(pools) < 2:
         return None
     compare = _wald if rows.classes is None else _likelihood_ratio
-    statistic, slopes, skill = compare(list(domains.values()))
-    loss = _residual_variance if rows.classes is None else _class_balanced_loss
-    spread = float(np.std([loss(domain.output, domain.y) for domain in domains.values()]))
-    degrees, by_domain = len(domains) - 1, dict(zip(domains, slopes, strict=True))
-    return Check(statistic, degrees, float(chi2_tail(statistic, degrees)), by_domain, skill, spread)
+    statistic, slopes, skill = compare([list(pool.values()) for pool in pools])
+    by_domain = {name: slope for pool, slope in zip(pools, slopes, strict=True) for name in pool}
+    degrees = len(pools) - 1
+    return Check(statistic, degrees, float(chi2_tail(statistic, degrees)), by_domain, skill)
 
 
-def correction_helps(before: Check, after: Check, level: float) -> bool:
-    """Did the correction remove a shortcut, and not the signal?
+def _likelihood_ratio(pools: list[list[_Domain]]) -> tuple[float, list[float], float]:
+    """Compare multinomial regressions on the logits: a slope per pool against one for all.
 
-    It must cut the statistic, less its degrees of freedom, to a fifth. The statistic also falls in
-    step with the predictor's skill, down to nothing for a useless one, so the cut is measured from
-    what the loss of skill alone would have left.
-
-    A small statistic falls that far by luck now and then. Such a cut counts only if the domains'
-    losses also come closer, as they do when a shortcut that favoured some of them is gone.
+    Where rows share groups, each pool's likelihood is divided by its design effect.
     """
-    expected = before.excess * min(after.skill / before.skill, 1) if before.skill > 0 else 0
-    could_have_failed = chi2_tail(expected + after.degrees, after.degrees) < level
-    allowed = expected / REQUIRED_CUT
-    if not could_have_failed or after.excess > allowed:
-        return False
-    beyond_luck = special.chndtr(after.statistic, after.degrees, allowed) < level
-    return bool(beyond_luck or after.loss_spread < before.loss_spread)
 
+    def own_classes(domain: _Domain) -> _Domain:
+        classes, y = np.unique(domain.y, return_inverse=True)
+        logits = domain.output[:, classes]
+        return _Domain(logits - logits.mean(0), y, domain.groups)
 
-def _class_balanced_loss(logits: Array, y: Array) -> float:
-    losses = -special.log_softmax(logits, axis=1)[np.arange(len(y)), y]
-    return float(np.mean([losses[y == label].mean() for label in np.unique(y)]))
-
-
-def _residual_variance(output: Array, y: Array) -> float:
-    return float(np.var(y - output[:, 0]))
-
-
-def _likelihood_ratio(domains: list[_Domain]) -> tuple[float, list[float], float]:
-    """Compare multinomial regressions on the logits: a slope per domain against one for all.
-
-    Where rows share groups, each domain's likelihood is divided by its design effect.
-    """
-    present = []
-    for logits, y, _ in domains:
-        classes, y = np.unique(y, return_inverse=True)
-        present.append((logits[:, classes] - logits[:, classes].mean(0), y))
-    scale = np.sqrt(np.mean([logits.var() for logits, _ in present])) or 1.0
-    present = [(logits / scale, y) for logits, y in present]
-    separate = [_fit_slope([domain], [1.0]) for domain in present]
-    weights = [
-        1 / _design_effect(*data, theta, domain.groups)
-        for data, (_, theta), domain in zip(present, separate, domains, strict=True)
-    ]
-    common, _ = _fit_slope(present, weights)
-    rows = np.dot(weights, [len(y) for _, y in present])
-    base = np.dot(
-        weights, [len(y) * special.entr(np.bincount(y) / len(y)).sum() for _, y in present]
-    )
+    pools = [[own_classes(domain) for domain in pool] for pool in pools]
+    scale = np.sqrt(np.mean([domain.output.var() for pool in pools for domain in pool])) or 1.0
+    pools = [[domain._replace(output=domain.output / scale) for domain in pool] for pool in pools]
+    separate = [_fit_slope(pool, [1.0] * len(pool)) for pool in pools]
+    weights = [1 / _design_effect(pool, theta) for pool, (_, theta) in zip(pools, separate, strict=True)]
+    domains = [domain for pool in pools for domain in pool]
+    each = np.repeat(weights, [len(pool) for pool in pools]).tolist()
+    common, _ = _fit_slope(domains, each)
+    rows = np.dot(each, [len(y) for _, y, _ in domains])
+    base = np.dot(each, [len(y) * special.entr(np.bincount(y) / len(y)).sum() for _, y, _ in domains])
     statistic = 2 * (common - np.dot(weights, [loss for loss, _ in separate]))
     slopes = [float(theta[-1] / scale) for _, theta in separate]
     return max(float(statistic), 0.0), slopes, float((base - common) / rows)
 
 
-def _design_effect(logits: Array, y: Array, theta: Array, groups: Groups) -> float:
+def _design_effect(pool: list[_Domain], theta: Array) -> float:
     """Estimate it from each row's gradient in the slope, less what the intercepts can take up."""
-    if not groups.repeat:
+    if not (groups := _joined_groups(pool)).repeat:
         return 1.0
-    p = special.softmax(theta[-1] * logits + theta[:-1], axis=1)
-    shared = (p * (logits - (p * logits).sum(1, keepdims=True))).sum(0)
-    logits = logits - np.linalg.lstsq(np.diag(p.sum(0)) - p.T @ p, shared)[0]
-    scores = logits[np.arange(len(y)), y] - (p * logits).sum(1)
-    return float(groups.design_effect(torch.from_numpy(scores)))
+    ends, scores = np.cumsum([domain.output.shape[1] for domain in pool]), []
+    for (logits, y, _), intercepts in zip(pool, np.split(theta[:-1], ends[:-1]), strict=True):
+        p = special.softmax(theta[-1] * logits + intercepts, axis=1)
+        shared = (p * (logits - (p * logits).sum(1, keepdims=True))).sum(0)
+        left = logits - np.linalg.lstsq(np.diag(p.sum(0)) - p.T @ p, shared)[0]
+        scores.append(left[np.arange(len(y)), y] - (p * left).sum(1))
+    return float(groups.design_effect(torch.from_numpy(np.concatenate(scores))))
 
 
-def _fit_slope(domains: list[tuple[Array, Array]], weights: list[float]) -> tuple[float, Array]:
+def _joined_groups(pool: list[_Domain]) -> Groups:
+    indices = [domain.groups.index * len(pool) + number for number, domain in enumerate(pool)]
+    return Groups(torch.cat(indices))
+
+
+def _fit_slope(domains: list[_Domain], weights: list[float]) -> tuple[float, Array]:
     """Minimise the total cross-entropy of slope * logits + intercepts[domain].
 
     Returns that loss, and the intercepts followed by the slope.
     """
-    ends = np.cumsum([logits.shape[1] for logits, _ in domains])
-    rows = np.dot(weights, [len(y) for _, y in domains])
+    ends = np.cumsum([logits.shape[1] for logits, _, _ in domains])
+    rows = np.dot(weights, [len(y) for _, y, _ in domains])
 
     def loss_and_gradient(theta: Array) -> tuple[float, Array]:
         slope, penalty = theta[-1], RIDGE * sum(weights)
         loss, by_slope, by_intercept = 0.5 * penalty * slope**2, penalty * slope, []
         parts = zip(domains, weights, np.split(theta[:-1], ends[:-1]), strict=True)
-        for (logits, y), weight, intercepts in parts:
+        for (logits, y, _), weight, intercepts in parts:
             log_p = special.log_softmax(slope * logits + intercepts, axis=1)
             truth = np.arange(len(y)), y
             error = np.exp(log_p)
@@ -166,7 +135,7 @@ def _fit_slope(domains: list[tuple[Array, Array]], weights: list[float]) -> tupl
             by_intercept.append(weight * error.sum(0))
         return loss / rows, np.concatenate([*by_intercept, [by_slope]]) / rows
 
-    start = np.concatenate([*(np.log(np.bincount(y)) for _, y in domains), [0.0]])
+    start = np.concatenate([*(np.log(np.bincount(y)) for _, y, _ in domains), [0.0]])
     tolerances = {"ftol": 1e-12, "gtol": 1e-8}
     fit = optimize.minimize(
         loss_and_gradient, start, jac=True, method="L-BFGS-B", options=tolerances
@@ -174,18 +143,21 @@ def _fit_slope(domains: list[tuple[Array, Array]], weights: list[float]) -> tupl
     return fit.fun * rows, fit.x
 
 
-def _wald(domains: list[_Domain]) -> tuple[float, list[float], float]:
+def _wald(pools: list[list[_Domain]]) -> tuple[float, list[float], float]:
     """Compare least-squares slopes, with variances robust to unequal noise and to groups (HC3)."""
-    centred = [(output[:, 0] - output.mean(), y - y.mean(dtype=float)) for output, y, _ in domains]
-    slopes, variances = np.empty((2, len(domains)))
-    for number, (x, y) in enumerate(centred):
+    centred = [
+        np.hstack([[z[:, 0] - z.mean(), y - y.mean(dtype=float), np.full(len(y), 1 / len(y))] for z, y, _ in pool])
+        for pool in pools
+    ]
+    slopes, variances = np.empty((2, len(pools)))
+    for number, (x, y, by_intercept) in enumerate(centred):
         slopes[number] = x @ y / (x @ x)
-        by_row = np.stack([x * (y - slopes[number] * x), 1 / len(x) + x**2 / (x @ x)], 1)
-        scores, leverage = domains[number].groups.sums(torch.from_numpy(by_row)).numpy().T
+        by_row = np.stack([x * (y - slopes[number] * x), by_intercept + x**2 / (x @ x)], 1)
+        scores, leverage = _joined_groups(pools[number]).sums(torch.from_numpy(by_row)).numpy().T
         variances[number] = (
             np.sum((scores / (1 - leverage.clip(max=0.99))) ** 2) / (x @ x) ** 2 + 1e-12
         )
     common = np.average(slopes, weights=1 / variances)
-    x, y = (np.concatenate(parts) for parts in zip(*centred, strict=True))
+    x, y, _ = np.hstack(centred)
     skill = -0.5 * np.log(max(1 - (x @ y) ** 2 / (x @ x) / (y @ y), 1e-12))
     return float(np.sum((slopes - common) ** 2 / variances)), slopes.tolist(), float(skill)

@@ -1,22 +1,49 @@
-"""The first expert of the correction: a small model of p(y | shift axes, u).
+"""Correct for a shortcut that is spread over latents which mean nothing alone.
 
-A learner is then fitted with this model's output as a fixed offset, and so learns only what the
+A small model learns p(y | shift axes, u). The learner is then fitted with this model's output as a fixed offset, and so learns only what the
 shifting directions do not explain. It predicts without the offset (a product of experts).
 """
+
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from cmbrl.learners.protocol import base_rate
 from cmbrl.nn.crossfit import Schedule, crossfit, out_of_fold
 from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
 from cmbrl.rows import Rows
 from cmbrl.runtime import torch_generator
+from cmbrl.shortcuts.attempts import Attempt, Fitter, Outcome
+from cmbrl.shortcuts.axes import shift_axes
 
 HIDDEN = 32
 STEPS = 1_500
+
+
+@dataclass(frozen=True)
+class Correction:
+    axes: Tensor
+    """(the latents that the fit reads, axes)"""
+    attempt: Attempt | None = None
+    """None if nothing shifts, or the learner takes no offset."""
+    intercept: Tensor | None = None
+    """Restores the class frequencies that the offset took."""
+
+
+def correct_by_offset(plain: Attempt, fitter: Fitter, max_steps: int) -> Correction:
+    """Fit again beside a model of the shift axes."""
+    rows, folds, seed = fitter.rows.with_columns(plain.reads), fitter.folds, fitter.seed
+    axes = shift_axes(rows, seed)
+    if not axes.shape[1] or not fitter.learner.takes_offset(rows):
+        return Correction(axes.cpu())
+    fit = fitter.learner.fit(rows, folds, seed, shift_expert(rows, axes, folds, max_steps, seed))
+    intercept = base_rate(rows) * (rows.classes is not None)
+    outcome = Outcome.of(fit.out_of_fold + intercept, fitter.domains)
+    return Correction(axes.cpu(), replace(plain, fit=fit, outcome=outcome), intercept.cpu())
 
 
 def shift_expert(rows: Rows, axes: Tensor, folds: Folds, max_steps: int, seed: int) -> Tensor:

@@ -27,6 +27,7 @@ class Evaluation(NamedTuple):
 def run(job: Job) -> Evaluation:
     prepared, (predictor, baseline) = job.product("prepare"), job.product("train_predictor")
     representation, blanket = job.product("train_vae").representation, job.product("verify")
+    blanket = replace(blanket, selected=predictor.blanket or blanket.selected)
     model = Model(job.params, prepared.preprocessing, representation, blanket, predictor)
     metrics = evaluate(model, prepared, baseline)
     model = replace(model, validation=metrics["validation"])

@@ -73,7 +73,7 @@ STAGES = {
         ),
         Stage(
             "train_predictor",
-            ("method", *_RUN, "predictor"),
+            ("method", *_RUN, "blanket.lenient", "predictor"),
             ("prepare", "train_vae", "mi_tests", "verify"),
             ("learners", "shortcuts"),
         ),

@@ -8,7 +8,8 @@ from cmbrl.learners.choice import choose_learner
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.progress import meanwhile
 from cmbrl.runtime import one_thread, resolve_device
-from cmbrl.shortcuts.predictor import Predictor, fit_predictor
+from cmbrl.shortcuts.phase import fit_predictor
+from cmbrl.shortcuts.predictor import Predictor
 from cmbrl.steps.job import Job
 from cmbrl.storage import OWN_FILES
 
@@ -32,8 +33,10 @@ def run(job: Job) -> Predictors:
         plain = replace(params, correction=False)
         return fit_predictor(job.training().to(device), NetworkLearner(plain), plain, seed)
 
+    blanket = job.product("verify")
+    selections = blanket.widenings() if job.params.blanket.lenient else [blanket.selected]
     with meanwhile(fit_baseline) as baseline:
-        predictor = fit_predictor(latents, learner, params, seed, job.product("verify").selected)
+        predictor = fit_predictor(latents, learner, params, seed, selections)
         return Predictors(predictor, baseline.result())
 
 

@@ -157,7 +157,7 @@ class TableReader(Reader):
         keep = [i for i, source in enumerate(self.sources) if self.given[source] in kept]
         if not keep and looks_like_pixels(values):
             return Hints(channels=1)
-        return replace(Hints.for_table(), keep=keep)
+        return replace(Hints.for_table(), keep=keep, sources=self.sources)
 
     def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
         needed = self.needed(wanted)

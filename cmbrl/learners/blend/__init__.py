@@ -1,0 +1,1 @@
+"""The default learner: trees, linear models and a network, weighted on left-out domains."""

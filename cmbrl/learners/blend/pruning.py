@@ -1,0 +1,46 @@
+"""Decide how many of the latents outside the blanket the blend can do without."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cmbrl.groups import MIN_GROUPS, Groups
+from cmbrl.learners.protocol import expected, truth
+from cmbrl.rows import Rows
+
+MARGIN = 0.005
+"""Pruning may cost this share of the error."""
+
+
+def smallest_harmless(
+    selections: list[list[int]], rows: Rows, predict: Callable[[Tensor], Tensor]
+) -> list[int]:
+    """Choose the first selection that is shown to lose nothing, or else all the columns.
+
+    `predict` maps all columns to held-out outputs. What pruning takes from the prediction must
+    not follow the error that remains. That asks for more than an equal error, because the tests
+    chose the blanket on these very rows, which flatters it.
+    """
+    whole, target = expected(predict(rows.x), rows.classes), truth(rows)
+    allowed = MARGIN * (target - whole).square().sum(1).mean()
+    groups = Groups.at_least(MIN_GROUPS, rows.group)
+    for columns in selections:
+        if len(columns) == rows.x.shape[1]:
+            break
+        pruned = expected(predict(inferred_from(rows.x, columns)), rows.classes)
+        lost = 2 * ((target - pruned) * (whole - pruned)).sum(1)
+        standard_error = groups.sums(lost - lost.mean()).norm() / len(rows)
+        if lost.mean() + standard_error <= allowed:
+            return columns
+    return list(range(rows.x.shape[1]))
+
+
+def inferred_from(x: Tensor, columns: list[int]) -> Tensor:
+    """Replace the other columns by their regression on these, which a refit could learn too."""
+    centre = x.mean(0)
+    known = x[:, columns] - centre[columns]
+    gram = (known.T @ known).double() + (1 + len(columns)) * torch.eye(len(columns))
+    filled = centre + known @ torch.linalg.solve(gram, (known.T @ x).double()).float()
+    filled[:, columns] = x[:, columns]
+    return filled
