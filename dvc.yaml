@@ -114,6 +114,7 @@ stages:
       - method
       - seed
       - device
+      - blanket.lenient
       - predictor
     outs:
       - outputs/stages/train_predictor

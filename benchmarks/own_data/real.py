@@ -12,7 +12,9 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.storage import Json
 
 
-def fitted(split: Split, bench: Bench, seed: int, groups: Array | None = None) -> CMBRLClassifier | CMBRLRegressor:
+def fitted(
+    split: Split, bench: Bench, seed: int, groups: Array | None = None
+) -> CMBRLClassifier | CMBRLRegressor:
     kind = CMBRLRegressor if split.classes is None else CMBRLClassifier
     model, seen = kind(params=bench.values, random_state=seed), split.seen
     return model.fit(split.x[seen], split.y[seen], split.domain[seen], groups)

@@ -36,7 +36,9 @@ def _case(bench: Bench, task: str, table: str, form: str, seed: int) -> Json:
     else:
         split, honest = forms.plant(form, *_table(bench, table, classes, seed), classes, rng)
     skills = [part.scores(peers.boosting(part, seed))["skill"] for part in (split, honest)]
-    return measure(split, bench, seed) | dict(zip(("boosting", "oracle"), np.array(skills), strict=True))
+    return measure(split, bench, seed) | dict(
+        zip(("boosting", "oracle"), np.array(skills), strict=True)
+    )
 
 
 def trials(bench: Bench) -> Iterator[Trial]:

@@ -94,6 +94,7 @@ def _name(finding: Finding, model: Model) -> str:
     if model.representation.vae is not None:
         return "a direction in the latents"
     if (sources := reader.sources) and (given := reader.given_names):
-        names = [given[source] for source in sources]
+        others = {source for i, source in enumerate(sources) if i not in set(finding.latents)}
+        names = [name if s in others else given[s] for name, s in zip(names, sources, strict=True)]
     distinct = list(dict.fromkeys(names[latent] for latent in finding.latents))
     return f"a direction across {listing(distinct)}" if finding.kind == "direction" else distinct[0]

@@ -6,7 +6,8 @@ import torch
 
 from cmbrl.errors import listing
 from cmbrl.groups import MIN_GROUPS
-from cmbrl.inputs.outliers import spelt
+from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.outliers import spelt, zeros_look_missing
 from cmbrl.inputs.reader import GROUP_ADVICE, Reader
 from cmbrl.rows import Rows
 
@@ -39,6 +40,24 @@ def training_notes(rows: Rows, reader: Reader, codes: dict[int, list[float]]) ->
             f"There are only {groups} training groups, so the blanket's tests count rows, and "
             "their p-values are too small."
         )
+    return notes
+
+
+def zero_notes(values: Array, rows: Rows, reader: Reader) -> list[str]:
+    """Name the columns whose zeros may stand for "missing", and the domain that has most."""
+    if reader.sources is None or rows.hints.channels is not None:
+        return []
+    notes, sample = [], values[:: len(values) // (10 * SAMPLE_ROWS) + 1]
+    for column, name in enumerate(reader.names):
+        if zeros_look_missing(sample[:, column]):
+            zero = pd.Series(values[:, column] == 0)
+            shares = zero.groupby(rows.u.numpy()).mean()
+            where = f", and {shares.max():.0%} of those of {rows.domains[shares.idxmax()]!r}"
+            notes.append(
+                f"Column {name!r} is 0 in {zero.sum():,} training rows{where * (len(shares) > 1)}. "
+                "That lies far from its other values, and may be a code for 'missing'. It is read "
+                "as a number. If it is missing, empty its cells."
+            )
     return notes
 
 

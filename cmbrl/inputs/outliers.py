@@ -11,6 +11,8 @@ FENCE = 10.0
 """An outlier lies this many times the range of the middle 90% of distinct values beyond it."""
 MARGIN = 0.25
 """Outliers are moved to this share of the other values' range beyond them, and so stay apart."""
+ZERO_GAP = 3.0
+"""Standard deviations between zero and the mean of a column's other values."""
 _CODE = re.compile(r"-9+[789]?(\.9+)?|9{2,}[789]?(\.9+)?|9\.9{2,}|-?(8{3,}|7{3,})")
 
 
@@ -53,6 +55,14 @@ def find_outliers(values: Array) -> Outliers:
         distinct[codes].tolist(),
         distinct[far & ~codes].tolist(),
     )
+
+
+def zeros_look_missing(values: Array) -> bool:
+    """Whether zero lies far below the many other values, as a cholesterol of 0 does."""
+    rest = values[(values != 0) & ~np.isnan(values)]
+    if (values == 0).sum() < 2 or len(np.unique(rest)) <= 10:
+        return False
+    return bool(rest.min() > rest.std() / 2 and rest.mean() > ZERO_GAP * rest.std())
 
 
 def spelt(values: list[float]) -> str:

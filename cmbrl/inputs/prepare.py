@@ -11,7 +11,7 @@ from torch import nn
 
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array, Dataset, take
-from cmbrl.inputs.inspection import training_notes
+from cmbrl.inputs.inspection import training_notes, zero_notes
 from cmbrl.inputs.kinds import READERS, reader_for
 from cmbrl.inputs.labels import domain_names, find_domain, fit_labels, seen_rows
 from cmbrl.inputs.preprocessing import Preprocessing
@@ -86,6 +86,7 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     scaler, codes = Scaler.fit(reading.values, shared_scale=hints.channels is not None)
     preprocessing = Preprocessing(reader, scaler, target)
     training = replace(training, x=scaler(reading.values), hints=hints)
+    zeros = zero_notes(reading.values, training, reader)
     del reading
 
     def scaled(rows: Rows) -> Rows:
@@ -98,7 +99,7 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     unseen = np.setdiff1d(np.arange(len(dataset.y)), seen.origin.numpy())
     validation, test = scaled(validation), scaled(_labelled(dataset, unseen, target))
     notes = [*dataset.notes, *_idle_options(reader, setup), *remarks.values()]
-    notes += training_notes(training, reader, codes)
+    notes += [*zeros, *training_notes(training, reader, codes)]
     if len(seen.domains) == 1:
         notes.append(ONE_DOMAIN_WARNING)
     if target.classes and (new := int((test.y >= target.classes).sum())):

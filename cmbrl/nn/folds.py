@@ -44,15 +44,14 @@ class Folds:
 def domain_folds(rows: Rows, count: int, seed: int) -> Folds | None:
     """Deal whole domains into at most `count` folds of like size.
 
-    None if there are fewer than three domains, since one alone cannot show what holds across
-    domains, or if leaving out the largest would leave too few rows to learn from. A group that
-    spans domains stays whole, in the fold of its first row.
+    None if leaving out the largest fold would leave too few rows to learn from, as with one
+    domain. A group that spans domains stays whole, in the fold of its first row.
     """
     sizes = rows.u.bincount().cpu().numpy()
-    present = np.count_nonzero(sizes)
-    if present < 3:
-        return None
-    totals, of_domain = np.zeros(min(count, present)), np.zeros(len(sizes), dtype=int)
+    totals, of_domain = (
+        np.zeros(min(count, np.count_nonzero(sizes))),
+        np.zeros(len(sizes), dtype=int),
+    )
     for domain in np.argsort(-sizes, kind="stable"):
         of_domain[domain] = totals.argmin()
         totals[of_domain[domain]] += sizes[domain]

@@ -37,6 +37,7 @@ def render_report(model: Model, prepared: Prepared, metrics: Json, curves: dict[
         metric=headline_metric(task),
         tests=tests[:SHOWN_TESTS],
         selected=selected,
+        asked=prepared.training.hints.keep,
         names=model.latent_names(),
         meanings=Meanings(model, prepared),
         curves=data_url(curves_figure(curves)) if any(curves.values()) else None,

@@ -13,8 +13,8 @@ HEADLINES = {
 _EXPLANATIONS = {
     "invariant": "The label follows the prediction alike in every training domain.",
     "corrected": "Something predicted the label better in some training domains than in others, "
-    "so it cannot be trusted in a new one. The model ignores it, which may cost accuracy in the "
-    "training domains.",
+    "or only by telling the domain, so it cannot be trusted in a new one. The model ignores it, "
+    "which may cost accuracy in the training domains.",
     "differs": "The label follows the prediction differently from one training domain to another. "
     "Some domains may simply be harder, or a shortcut may remain. Test the model in a new domain "
     "before you rely on it there.",
@@ -67,19 +67,38 @@ def blanket_line(metrics: Json) -> str:
     )
 
 
+def headline(metrics: Json) -> str:
+    if metrics["invariance"]["status"] == "invariant" and metrics["shortcuts"]:
+        return "The check passed, but the model uses something suspect."
+    return HEADLINES[metrics["invariance"]["status"]]
+
+
+def untested_lines(metrics: Json) -> list[str]:
+    names = ", ".join(map(repr, metrics["invariance"]["untested"]))
+    return [f"Not tested, with too few rows or too little variation: {names}."] * bool(names)
+
+
+def _outcome_sentences(metrics: Json) -> str:
+    """Name what was removed, and the suspects that were kept."""
+    found = metrics["shortcuts"]
+    left_out = [s["name"] for s in found if s["removed"] and s["kind"] != "direction"]
+    kept = [s["name"] for s in found if not s["removed"] and s["kind"] != "direction"]
+    parts = {"Left out": left_out, "Suspect, but kept": kept}
+    return "".join(f" {what}: {listing(names)}." for what, names in parts.items() if names)
+
+
 def explanation(metrics: Json) -> str:
-    invariance = metrics["invariance"]
-    left_out = f" Left out: {listing(invariance['left_out'])}." if invariance["left_out"] else ""
-    return _EXPLANATIONS[invariance["status"]] + left_out
+    return _EXPLANATIONS[metrics["invariance"]["status"]] + _outcome_sentences(metrics)
 
 
 def summary_lines(metrics: Json, method: str) -> list[str]:
     data, invariance = metrics["data"], metrics["invariance"]
     p_value = "" if invariance["p_value"] is None else f" ({spelt_p(invariance['p_value'])})"
-    left_out = f" Left out: {listing(invariance['left_out'])}." if invariance["left_out"] else ""
+    outcome = headline(metrics) + _outcome_sentences(metrics)
     return [
         f"Task: {data['task']}, on {data['rows']:,} rows ({data['skipped']:,} skipped).",
         *score_lines(metrics, method),
         blanket_line(metrics),
-        f"Invariance: {invariance['status']}{p_value}. {HEADLINES[invariance['status']]}{left_out}",
+        f"Invariance: {invariance['status']}{p_value}. {outcome}",
+        *untested_lines(metrics),
     ]

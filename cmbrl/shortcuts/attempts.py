@@ -11,9 +11,11 @@ from cmbrl.rows import Rows
 from cmbrl.runtime import CPU
 from cmbrl.shortcuts.axes import Projection
 from cmbrl.shortcuts.check import Check, chi2_tail, compare_slopes
-from cmbrl.shortcuts.slopes import Domains, Slopes, by_outcome
+from cmbrl.shortcuts.slopes import Domains, Slopes
 
 REQUIRED_CUT = 5
+FULL_CUT, CHANCE = 10, 0.01
+"""What a cure leaves must also be within chance at this level, or else cut this much."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Outcome:
     @classmethod
     def of(cls, output: Tensor, domains: Domains) -> "Outcome":
         rows, output = domains.rows, output.detach().cpu()
-        slopes = domains.on_label(by_outcome(output, rows.classes)[:, None])
+        slopes = domains.on_label(domains.by_outcome(output)[:, None])
         return cls(compare_slopes(output, rows), slopes, squared_error(output, rows))
 
     def leaves(self, before: "Outcome", cut: float, level: float) -> bool:
@@ -37,7 +39,9 @@ class Outcome:
         if self.check is None or before.check is None:
             return True
         skill = min(self.check.skill / max(before.check.skill, 1e-12), 1)
-        forward = self.check.p_value >= level or self.check.excess <= skill * before.check.excess / cut
+        forward = (
+            self.check.p_value >= level or self.check.excess <= skill * before.check.excess / cut
+        )
         steadier = self.on_label.instability() <= before.on_label.instability() / cut
         return bool(forward and (steadier or self.on_label.p_values() >= level))
 
@@ -52,7 +56,7 @@ class Outcome:
         old = before.on_label.instability() * slopes.strength()
         would_show = self.check is not None and chi2_tail(old + degrees, degrees) < level
         cut = slopes.excess() <= old / REQUIRED_CUT
-        return bool(would_show and cut and self.leaves(before, REQUIRED_CUT, level))
+        return bool(would_show and cut and self.leaves(before, FULL_CUT, CHANCE))
 
 
 @dataclass(frozen=True)

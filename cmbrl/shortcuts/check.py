@@ -49,7 +49,7 @@ class _Domain(NamedTuple):
 
 
 def compare_slopes(prediction: Tensor, rows: Rows) -> Check | None:
-    """Run the check on logits, or on one column for regression. None without two pools to compare."""
+    """Run the check on logits, or on one column for regression. None without two pools."""
     rows, output = rows.with_x(prediction).to(CPU), prediction.double().cpu()
     subject, pools = subjects(rows), []
     for numbers in pools_of(rows):
@@ -84,12 +84,16 @@ def _likelihood_ratio(pools: list[list[_Domain]]) -> tuple[float, list[float], f
     scale = np.sqrt(np.mean([domain.output.var() for pool in pools for domain in pool])) or 1.0
     pools = [[domain._replace(output=domain.output / scale) for domain in pool] for pool in pools]
     separate = [_fit_slope(pool, [1.0] * len(pool)) for pool in pools]
-    weights = [1 / _design_effect(pool, theta) for pool, (_, theta) in zip(pools, separate, strict=True)]
+    weights = [
+        1 / _design_effect(pool, theta) for pool, (_, theta) in zip(pools, separate, strict=True)
+    ]
     domains = [domain for pool in pools for domain in pool]
     each = np.repeat(weights, [len(pool) for pool in pools]).tolist()
     common, _ = _fit_slope(domains, each)
     rows = np.dot(each, [len(y) for _, y, _ in domains])
-    base = np.dot(each, [len(y) * special.entr(np.bincount(y) / len(y)).sum() for _, y, _ in domains])
+    base = np.dot(
+        each, [len(y) * special.entr(np.bincount(y) / len(y)).sum() for _, y, _ in domains]
+    )
     statistic = 2 * (common - np.dot(weights, [loss for loss, _ in separate]))
     slopes = [float(theta[-1] / scale) for _, theta in separate]
     return max(float(statistic), 0.0), slopes, float((base - common) / rows)
@@ -146,7 +150,12 @@ def _fit_slope(domains: list[_Domain], weights: list[float]) -> tuple[float, Arr
 def _wald(pools: list[list[_Domain]]) -> tuple[float, list[float], float]:
     """Compare least-squares slopes, with variances robust to unequal noise and to groups (HC3)."""
     centred = [
-        np.hstack([[z[:, 0] - z.mean(), y - y.mean(dtype=float), np.full(len(y), 1 / len(y))] for z, y, _ in pool])
+        np.hstack(
+            [
+                [z[:, 0] - z.mean(), y - y.mean(dtype=float), np.full(len(y), 1 / len(y))]
+                for z, y, _ in pool
+            ]
+        )
         for pool in pools
     ]
     slopes, variances = np.empty((2, len(pools)))

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from cmbrl.rows import Rows
 from cmbrl.shortcuts.attempts import Attempt, Fitter
-from cmbrl.shortcuts.slopes import by_outcome
 
 MAX_SOURCES = 24
 RANKING_ROWS = 200
@@ -38,16 +37,17 @@ class Contributions:
     def of(cls, attempt: Attempt, fitter: Fitter) -> Self:
         rows, reads = fitter.domains.rows, set(attempt.reads)
         sources = [columns for columns in columns_by_source(rows) if reads.intersection(columns)]
+        by_outcome = fitter.domains.by_outcome
         if len(sources) > MAX_SOURCES:
             x = rows.x[fitter.folds.held_out[0][:RANKING_ROWS].cpu()]
 
             def output(columns: list[int]) -> Tensor:
                 found = attempt.fit.ensemble.outputs(blanked(x, columns)[:, attempt.reads], 0)
-                return by_outcome(found, rows.classes)
+                return by_outcome(found)
 
             whole = output([])
             sources.sort(key=lambda columns: -float((whole - output(columns)).var(0).sum()))
             sources = sorted(sources[:MAX_SOURCES])
         held_out = attempt.fit.out_of_fold.detach().cpu()
-        changes = [held_out - fitter.held_out(attempt, blanked(rows.x, c)) for c in sources]
-        return cls(sources, by_outcome(torch.stack(changes, 1), rows.classes))
+        without = (fitter.held_out(attempt, blanked(rows.x, columns)) for columns in sources)
+        return cls(sources, torch.stack([by_outcome(held_out - part) for part in without], 1))

@@ -1,7 +1,8 @@
 """Correct for a shortcut that is spread over latents which mean nothing alone.
 
-A small model learns p(y | shift axes, u). The learner is then fitted with this model's output as a fixed offset, and so learns only what the
-shifting directions do not explain. It predicts without the offset (a product of experts).
+A small model learns p(y | shift axes, u). The learner is then fitted with that model's output as a
+fixed offset, and so learns only what the shifting directions do not explain. It predicts without
+the offset (a product of experts).
 """
 
 from dataclasses import dataclass, replace

@@ -9,7 +9,6 @@ from scipy import special
 from cmbrl.shortcuts.attempts import Attempt, Fitter
 from cmbrl.shortcuts.contributions import Contributions
 from cmbrl.shortcuts.findings import Finding, spelt_cost
-from cmbrl.shortcuts.slopes import by_outcome
 
 MOSTLY = 0.5
 """A marker's contribution varies between the domains by at least this share."""
@@ -27,7 +26,7 @@ def remove_markers(
     domains, output, values = fitter.domains, plain.fit.out_of_fold.cpu(), contributions.values
     rows, total = domains.rows, values.var(0).sum(1)
     between = total - domains.centred(values.flatten(1)).view(values.shape).var(0).sum(1)
-    matters = between > MATTERS * by_outcome(output, rows.classes).var(0).sum()
+    matters = between > MATTERS * domains.by_outcome(output).var(0).sum()
     beyond = domains.on_residual(values, output)
     precision = beyond.precisions.sum((0, 1)).clip(min=1e-12)
     # The model gives a contribution the slope 1, and this is the slope within domains.
@@ -50,16 +49,23 @@ def remove_markers(
     findings = []
     for i, p_value in suspects.items():
         evidence = (
-            f"It mostly tells the domain: {between[i] / total[i]:.0%} of its part in the prediction "
-            "lies between domains, and it shows no clear effect within them. "
+            f"It mostly tells the domain: {between[i] / total[i]:.0%} of its part in the "
+            "prediction lies between domains, and it shows no clear effect within them. "
         )
-        removed = i in removable
-        evidence += (
-            f"Without it, {spelt_cost(cost)}."
-            if removed
-            else "It was kept, since it may describe a real difference between the domains."
-        )
+        if removed := i in removable:
+            evidence += f"Without it, {spelt_cost(cost)}."
+        elif set(contributions.sources[i]) & set(rows.hints.keep):
+            evidence += "It was kept, as asked."
+        else:
+            evidence += "It was kept, since it may describe a real difference between the domains."
         findings.append(
-            Finding("marker", contributions.sources[i], p_value, removed, evidence, cost if removed else None)
+            Finding(
+                "marker",
+                contributions.sources[i],
+                p_value,
+                removed,
+                evidence,
+                cost if removed else None,
+            )
         )
     return result, findings

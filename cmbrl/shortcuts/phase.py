@@ -53,7 +53,9 @@ def fit_predictor(
             "findings": findings,
             "untested": [name for name in rows.domains if name not in before.slopes],
         }
-    curves = {"plain": plain.fit.curve} | ({} if result is plain else {"corrected": result.fit.curve})
+    curves = {"plain": plain.fit.curve} | (
+        {} if result is plain else {"corrected": result.fit.curve}
+    )
     if sample is not rows:
         result = fitter_of(rows).attempt(result.dropped, result.projection)
     predictor = replace(_predictor(result), curves=curves, **verdict)
@@ -68,8 +70,12 @@ def fit_predictor(
 def _predictor(attempt: Attempt) -> Predictor:
     """Number the latents by their positions among those that the attempt has to do with."""
     projection = attempt.projection
-    blanket = sorted({*attempt.reads, *attempt.dropped, *(projection.columns if projection else [])})
-    reads, left_out = ([blanket.index(i) for i in part] for part in (attempt.reads, attempt.dropped))
+    blanket = sorted(
+        {*attempt.reads, *attempt.dropped, *(projection.columns if projection else [])}
+    )
+    reads, left_out = (
+        [blanket.index(i) for i in part] for part in (attempt.reads, attempt.dropped)
+    )
     return Predictor(
         attempt.fit.ensemble,
         reads,
@@ -98,7 +104,15 @@ def _with_offset(
             f"it needs an offset, which the learner {fitter.learner.name} cannot take. "
             "The built-in learners can."
         )
-        return replace(predictor, notes=[note], findings=[replace(kept, evidence=f"{evidence} It was kept, since the learner takes no offset.")])
+        return replace(
+            predictor,
+            notes=[note],
+            findings=[
+                replace(
+                    kept, evidence=f"{evidence} It was kept, since the learner takes no offset."
+                )
+            ],
+        )
     curves = {**predictor.curves, "corrected": tried.fit.curve}
     predictor = replace(predictor, curves=curves, after=tried.outcome.check)
     if not tried.outcome.cures(plain.outcome, params.check_level):

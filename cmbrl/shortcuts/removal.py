@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from cmbrl.params.schema import PredictorParams
-from cmbrl.shortcuts.attempts import Attempt, Fitter, Outcome
+from cmbrl.shortcuts.attempts import REQUIRED_CUT, Attempt, Fitter, Outcome
 from cmbrl.shortcuts.axes import Projection, shift_axes
 from cmbrl.shortcuts.contributions import Contributions, blanked
 from cmbrl.shortcuts.findings import Finding, spelt_cost
@@ -18,6 +18,7 @@ PROMISING_CUT = 2
 """A refit is made if the model as it is, with the suspects blanked, differs this much less."""
 CLEARLY_CHEAPER = 0.95
 GENERALISES_BETTER = 2 / 3
+VERY_UNSTEADY = 0.1
 LISTED = 10
 
 
@@ -65,7 +66,7 @@ class _Search:
                 return Removal(result, self._removed(suspects, result), p_value)
             previous = suspects
         reads = set(self.base.reads)
-        shown = [s for s in first if p_value < self.params.column_level and reads & set(s.columns)]
+        shown = [s for s in first if p_value < self.params.check_level and reads & set(s.columns)]
         return Removal(self.base, [self._kept(s) for s in shown[:LISTED]], p_value, self.refused)
 
     def _circle(self, factor: float) -> list[Suspect]:
@@ -80,7 +81,7 @@ class _Search:
     def _cure(self, suspects: list[Suspect]) -> Attempt | None:
         """Prefer to leave the columns out, unless they hold real signal beside the shortcut."""
         x, columns = self.fitter.domains.rows.x, _columns(suspects)
-        harmful = self._effect_p_value(suspects) < self.params.column_level
+        harmful = self._effect_p_value(suspects) < self.params.check_level
         dropped = sorted([*self.base.dropped, *columns])
         without = self._tried(blanked(x, columns), dropped, None, harmful)
         projection = self._projection(columns) if harmful else None
@@ -98,7 +99,8 @@ class _Search:
         graded = [column for column in columns if len(rows.x[:, column].unique()) > 2]
         if len(graded) < 2:
             return None
-        axes = shift_axes(rows.with_columns(graded), self.fitter.seed)
+        # As many axes as there are domains would make any differences vanish.
+        axes = shift_axes(rows.with_columns(graded), self.fitter.seed)[:, : (rows.classes or 2) - 1]
         return Projection.along(axes, rows, graded) if 0 < axes.shape[1] < len(graded) else None
 
     def _tried(
@@ -111,7 +113,7 @@ class _Search:
         """
         before, level = self.base.outcome, self.params.check_level
         left_out_error = self.base.fit.left_out_error
-        if not harmful and left_out_error is None:
+        if not (harmful or self._travels_badly()):
             return None
         guess = Outcome.of(self.fitter.held_out(self.base, x), self.fitter.domains)
         if not guess.leaves(before, PROMISING_CUT, level):
@@ -121,30 +123,52 @@ class _Search:
             return attempt
         errors = attempt.fit.left_out_error, left_out_error
         better = errors[0] is not None and errors[1] and errors[0] < GENERALISES_BETTER * errors[1]
-        if better and attempt.outcome.leaves(before, 5, level):
+        if better and attempt.outcome.leaves(before, REQUIRED_CUT, level):
             return attempt
         self.refused = attempt
         return None
+
+    def _travels_badly(self) -> bool:
+        """Whether the model fails in a left-out domain, or works far better in some than others."""
+        outcome, left_out_error = self.base.outcome, self.base.fit.left_out_error
+        if left_out_error is None:
+            return False
+        fails = outcome.error < GENERALISES_BETTER * left_out_error
+        return fails or bool(outcome.on_label.instability() > VERY_UNSTEADY)
 
     def _adjusted(self, suspect: Suspect) -> float:
         return min(suspect.p_value * len(self.ranked), 1)
 
     def _removed(self, suspects: list[Suspect], result: Attempt) -> list[Finding]:
-        cost, domains = result.outcome.error / max(self.base.outcome.error, 1e-12) - 1, self.fitter.domains
+        cost, domains = (
+            result.outcome.error / max(self.base.outcome.error, 1e-12) - 1,
+            self.fitter.domains,
+        )
         outcome = f"the domains agree, and {spelt_cost(cost)}."
         if result.projection is not None:
             evidence = f"{suspects[0].evidence(domains)} With that direction taken out, {outcome}"
             columns = result.projection.columns
-            return [Finding("direction", columns, self._adjusted(suspects[0]), True, evidence, cost)]
+            return [
+                Finding("direction", columns, self._adjusted(suspects[0]), True, evidence, cost)
+            ]
         which = "it" if len(suspects) == 1 else f"these {len(suspects)} columns"
         return [
-            Finding("column", s.columns, self._adjusted(s), True, f"{s.evidence(domains)} Without {which}, {outcome}", cost)
+            Finding(
+                "column",
+                s.columns,
+                self._adjusted(s),
+                True,
+                f"{s.evidence(domains)} Without {which}, {outcome}",
+                cost,
+            )
             for s in suspects
         ]
 
     def _kept(self, suspect: Suspect) -> Finding:
         asked = set(suspect.columns) & set(self.fitter.rows.hints.keep)
-        reason = "as asked" if asked else "since leaving it out was not shown to make the domains agree"
+        reason = (
+            "as asked" if asked else "since leaving it out was not shown to make the domains agree"
+        )
         evidence = f"{suspect.evidence(self.fitter.domains)} It was kept, {reason}."
         return Finding("column", suspect.columns, self._adjusted(suspect), False, evidence)
 

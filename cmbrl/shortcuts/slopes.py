@@ -16,6 +16,8 @@ from cmbrl.rows import Rows
 from cmbrl.shortcuts.check import chi2_tail
 from cmbrl.shortcuts.pools import MIN_POOLED_ROWS, pools_of, subjects
 
+MAX_CLASSES = 20
+
 
 @dataclass(frozen=True)
 class Slopes:
@@ -56,13 +58,6 @@ class Slopes:
         return self.excess() / self.strength().clip(min=1)
 
 
-def by_outcome(output: Tensor, classes: int | None) -> Tensor:
-    """Give outputs a last axis of outcomes: the number, the log-odds, or each class's logit."""
-    if classes == 2:
-        return output.diff(dim=-1)
-    return output if classes is None else output - output.mean(-1, keepdim=True)
-
-
 class Domains:
     """Fits slopes to some rows on the CPU. Values are (rows, columns, outcomes), or one for all."""
 
@@ -74,12 +69,25 @@ class Domains:
         self._pool = of_domain[rows.u]
         self._pool_of_subject = self._pool.new_zeros(int(self._subject.max()) + 1)
         self._pool_of_subject[self._subject] = self._pool
-        self._outcomes = truth(rows).double()[:, rows.classes == 2 :]
+        self._tested = [0] if rows.classes is None else [1]
+        if (rows.classes or 0) > 2:
+            self._tested = (
+                rows.y.bincount().argsort(descending=True, stable=True)[:MAX_CLASSES].tolist()
+            )
+        self._outcomes = truth(rows)[:, self._tested].double()
+
+    def by_outcome(self, output: Tensor) -> Tensor:
+        """Turn outputs into the number, the log-odds, or the logits of the commonest classes."""
+        if self.rows.classes == 2:
+            return output.diff(dim=-1)
+        return (output - output.mean(-1, keepdim=True) * bool(self.rows.classes))[..., self._tested]
 
     def centred(self, values: Tensor, weight: Tensor | None = None) -> Tensor:
         """Subtract each domain's mean from (rows, columns)."""
         weight = values.new_ones(len(values), 1) if weight is None else weight
-        total, mass = (_sums(v, self.rows.u, len(self.rows.domains)) for v in (weight * values, weight))
+        total, mass = (
+            _sums(v, self.rows.u, len(self.rows.domains)) for v in (weight * values, weight)
+        )
         return values - (total / mass.clamp(min=1e-12))[self.rows.u]
 
     def on_label(self, values: Tensor) -> Slopes:
@@ -91,7 +99,10 @@ class Domains:
         labels, one = self.centred(labels), labels.new_ones(len(labels), 1)
         centred = [self.centred(part.double()) for part in values.unbind(2)]
         return self._stacked(
-            [self._fit(label[:, None], centred[k % len(centred)], one) for k, label in enumerate(labels.T)]
+            [
+                self._fit(label[:, None], centred[k % len(centred)], one)
+                for k, label in enumerate(labels.T)
+            ]
         )
 
     def on_residual(self, values: Tensor, output: Tensor) -> Slopes:
@@ -100,9 +111,11 @@ class Domains:
         Invariance forbids that it differs between domains.
         """
         found, classes = [], self.rows.classes
-        means = expected(output.double(), classes)[:, classes == 2 :]
+        means = expected(output.double(), classes)[:, self._tested]
         for k, mean in enumerate(means.T[..., None]):
-            weight = torch.ones_like(mean) if classes is None else (mean * (1 - mean)).clamp(min=1e-6)
+            weight = (
+                torch.ones_like(mean) if classes is None else (mean * (1 - mean)).clamp(min=1e-6)
+            )
             residual = weight * self.centred((self._outcomes[:, [k]] - mean) / weight, weight)
             x = self.centred(values[..., k % values.shape[2]].double(), weight)
             found.append(self._fit(x, residual, weight))

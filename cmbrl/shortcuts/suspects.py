@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from cmbrl.shortcuts.contributions import Contributions, columns_by_source
-from cmbrl.shortcuts.slopes import Domains, Slopes, by_outcome
+from cmbrl.shortcuts.slopes import Domains, Slopes
 
 RAW_COLUMNS_AT_ONCE = 64
 
@@ -33,7 +33,7 @@ class Suspect:
         )
         ratio = slopes[sure.argmin()] / slopes[sure.argmax()]
         weaker = "reversed" if ratio < -0.1 else f"{max(ratio, 0):.0%} as strong"
-        return f"Its link with the label differs between domains: in {least} it is {weaker}, against {most}."
+        return f"Its link with the label is strongest in {most}, and in {least} it is {weaker}."
 
 
 def rank_suspects(
@@ -46,7 +46,12 @@ def rank_suspects(
     """
     used = domains.on_label(contributions.values)
     parts = [domains.on_label(x[..., None]) for x in domains.rows.x.split(RAW_COLUMNS_AT_ONCE, 1)]
-    raw = Slopes(*(np.concatenate(arrays, 2) for arrays in zip(*(vars(p).values() for p in parts), strict=True)))
+    raw = Slopes(
+        *(
+            np.concatenate(arrays, 2)
+            for arrays in zip(*(vars(p).values() for p in parts), strict=True)
+        )
+    )
     suspects = []
     for columns in columns_by_source(domains.rows):
         if not available.intersection(columns):
@@ -61,12 +66,12 @@ def rank_suspects(
 
 
 def effect_differs(output: torch.Tensor, without: torch.Tensor, domains: Domains) -> float:
-    """Test that the label follows the suspects' part of a prediction, and the rest, alike everywhere.
+    """Test that y follows the suspects' part of a prediction, and the rest, alike everywhere.
 
     A cause whose spread varies is a suspect too, but passes this test. For numbers, a shortcut's
     own slope can be equal by coincidence, and then that of the rest differs.
     """
-    own, rest = (by_outcome(part, domains.rows.classes) for part in (output - without, without))
+    own, rest = (domains.by_outcome(part) for part in (output - without, without))
     contrast = own / (own.std() + 1e-9) - rest / (rest.std() + 1e-9)
     slopes = domains.on_residual(torch.stack([own, rest, contrast], 1), output)
     return min(3 * float(slopes.p_values().min()), 1)

@@ -12,7 +12,7 @@ from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
 from cmbrl.rows import Hints
 from cmbrl.runtime import torch_generator
-from cmbrl.shortcuts.predictor import fit_predictor
+from cmbrl.shortcuts.phase import fit_predictor
 from tests.support import rows_of
 
 KINDS = {"columns": Hints(), "features": Hints().after_vae(), "pixels": Hints(2).after_vae()}

@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from scipy import special
 
+from cmbrl.shortcuts.attempts import Outcome
 from cmbrl.shortcuts.axes import shift_axes
-from cmbrl.shortcuts.check import Check, compare_slopes, correction_helps
+from cmbrl.shortcuts.check import compare_slopes
+from cmbrl.shortcuts.slopes import Domains
 from tests.support import rows_of
 
 DOMAIN = np.arange(1_500) % 3
@@ -36,37 +40,52 @@ def test_unequal_slopes_are_measured_and_fail(discrete):
     assert list(check.slopes.values()) == pytest.approx([0.5, 1, 2], rel=0.3)
 
 
-@pytest.mark.parametrize("discrete", [False, True])
-def test_the_spread_of_losses_follows_difficulty_and_not_base_rates(discrete):
-    def spread(noise):
-        rng, domain = np.random.default_rng(0), np.arange(30_000) % 2
-        signal = 2.0 * (rng.random(len(domain)) < np.array([0.2, 0.7])[domain]) - 1
-        seen = signal + np.array(noise)[domain] * rng.normal(size=len(domain))
-        output = np.stack([-seen, seen], 1) if discrete else seen[:, None]
-        y = 1 * (signal > 0) if discrete else signal + 3 * domain
-        return compare_slopes(torch.tensor(output), rows_of(output, y, domain)).loss_spread
-
-    assert spread([1, 1]) < 0.03
-    # Half the difference of two variances, or of two integrals of log(1 + exp(-2 * seen)).
-    assert spread([1, 2]) == pytest.approx(0.29 if discrete else 1.5, rel=0.1)
+def outcome(strengths, seed=0, rows=6_000):
+    """Of a prediction that follows the label with those strengths, plus noise."""
+    rng, domain = np.random.default_rng(seed), np.arange(rows) % 3
+    y = rng.integers(2, size=rows)
+    signal = np.array(strengths)[domain] * (2 * y - 1) + rng.normal(size=rows)
+    logits = np.mean(strengths) * np.stack([-signal, signal], 1)
+    return Outcome.of(torch.tensor(logits).float(), Domains(rows_of(logits, y, domain)))
 
 
 @pytest.mark.parametrize(
-    ("statistics", "spreads", "kept"),
+    ("after", "cured"),
     [
-        pytest.param((24, 3), (0.04, 0.01), True, id="a small cut that evens the losses"),
-        pytest.param((24, 3), (0.04, 0.13), False, id="a small cut that spreads them"),
-        pytest.param((24, 0.1), (0.04, 0.13), False, id="the same with more luck"),
-        pytest.param((600, 3), (0.04, 0.13), True, id="a cut beyond luck"),
-        pytest.param((600, 200), (0.04, 0.01), False, id="too little of a cut"),
+        pytest.param((0.6, 0.6, 0.6), True, id="a steady remainder"),
+        pytest.param((0.8, 0.55, 0.3), False, id="a remainder as unsteady as the whole"),
+        pytest.param((0.05, 0.05, 0.05), False, id="a remainder too weak to show anything"),
     ],
 )
-def test_a_cut_that_luck_could_give_needs_the_losses_to_agree(statistics, spreads, kept):
-    before, after = (
-        Check(statistic, 2, np.exp(-statistic / 2), {}, skill, spread)
-        for statistic, skill, spread in zip(statistics, (1.7, 1.4), spreads, strict=True)
-    )
-    assert correction_helps(before, after, 0.001) is kept
+def test_a_cure_leaves_a_prediction_that_is_steady_and_strong_enough_to_tell(after, cured):
+    assert outcome(after, seed=1).cures(outcome((1.6, 1.1, 0.6)), 0.001) is cured
+
+
+@pytest.mark.parametrize("visits", [1, 5])
+@pytest.mark.parametrize("discrete", [False, True])
+def test_the_slopes_on_the_label_keep_their_level_and_find_a_shift(discrete, visits):
+    rng, site = np.random.default_rng(0), np.arange(900) % 3
+    y = rng.normal(size=len(site)) + site / 2
+    y = 1 * (y > 0.5) if discrete else y
+    x = y[:, None] + (1 + site[:, None]) * rng.normal(size=(len(y), 400)) + site[:, None]
+    x[:, 0] += 2 * y * site
+    who = np.repeat(np.arange(len(y)), visits)
+    rows = replace(rows_of(x[who], y[who], site[who]), group=torch.tensor(who))
+    p_values = Domains(rows).on_label(rows.x[..., None]).p_values()
+    assert p_values[0] < 1e-9
+    assert 0.005 < (p_values[1:] < 0.05).mean() < 0.08
+
+
+def test_a_hospital_with_six_healthy_patients_is_tested_at_the_stated_level():
+    def check(seed, slope):
+        rng, site = np.random.default_rng(seed), np.repeat([0, 1], [400, 100])
+        y = np.r_[np.arange(400) % 2, np.arange(100) >= 6]
+        score = np.where(site, slope, 1) * (y - 0.5) + rng.normal(size=len(y))
+        logits = np.stack([0 * score, score], 1)
+        return compare_slopes(torch.tensor(logits), rows_of(logits, y, site))
+
+    assert np.mean([check(seed, 1).p_value < 0.05 for seed in range(100)]) <= 0.1
+    assert check(0, -1.5).p_value < 0.001
 
 
 def test_one_usable_domain_is_not_compared():

@@ -12,7 +12,7 @@ from cmbrl.learners.choice import choose_learner
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
 from cmbrl.rows import Hints
-from cmbrl.shortcuts.predictor import fit_predictor
+from cmbrl.shortcuts.phase import fit_predictor
 from tests.support import rows_of
 
 SHORT = {"blanket.max_steps": 150, "predictor.max_steps": 400, "predictor.hidden": 32}

@@ -157,7 +157,10 @@ class TableReader(Reader):
         keep = [i for i, source in enumerate(self.sources) if self.given[source] in kept]
         if not keep and looks_like_pixels(values):
             return Hints(channels=1)
-        return replace(Hints.for_table(), keep=keep, sources=self.sources)
+        # Each score and topic of a text can be removed alone, so it counts as its own source.
+        texts = set(self.find(setup.params.data.text))
+        sources = [-1 - i if self.given[s] in texts else s for i, s in enumerate(self.sources)]
+        return replace(Hints.for_table(), keep=keep, sources=sources)
 
     def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
         needed = self.needed(wanted)

@@ -30,7 +30,9 @@ class Blend(Ensemble):
     def member_outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
         """Predict with each member, as (members, rows, outputs)."""
         pairs = zip(self.parts, self.views, strict=True)
-        return torch.stack([part.outputs(viewed(z, view, self.knots), fold) for part, view in pairs])
+        return torch.stack(
+            [part.outputs(viewed(z, view, self.knots), fold) for part, view in pairs]
+        )
 
     def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
         return self.mixture(self.member_outputs(z, fold))
@@ -49,7 +51,10 @@ class Blend(Ensemble):
         names, views, stored = (fields.pop(key) for key in ("names", "views", "parts"))
         parts = [
             _KINDS[part.pop("kind")].load(
-                Path(f"{stem}-member{number}"), part, under_prefix(f"member{number}", tensors), trust
+                Path(f"{stem}-member{number}"),
+                part,
+                under_prefix(f"member{number}", tensors),
+                trust,
             )
             for number, part in enumerate(stored)
         ]

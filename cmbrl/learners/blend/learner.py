@@ -22,7 +22,7 @@ TRIAL_ROWS = 30_000
 
 
 class BlendLearner(Learner):
-    """Left-out domains choose each member's complexity, the weights, the calibration and the pruning.
+    """Left-out domains choose the members' complexity, their weights, calibration and pruning.
 
     Ordinary folds would reward a member that learns the domains by heart. They choose only where
     the domains are too few or too unequal to leave one out.
@@ -61,9 +61,12 @@ class BlendLearner(Learner):
             outputs = [trial.member_outputs(x[part.cpu()], k).transpose(0, 1) for k, part in parts]
             return trial_folds.in_row_order(outputs).transpose(0, 1).cpu()
 
+        def calibrated(x: Tensor) -> Tensor:
+            return Mixture.fit(outputs := held_out(x), sample)(outputs)
+
         position = {column: i for i, column in enumerate(widest)}
         choices = [[position[column] for column in columns] for columns in selections]
-        kept = smallest_harmless(choices, sample, lambda x: trial.mixture(held_out(x)))
+        kept = smallest_harmless(choices, sample, calibrated)
         if not kept:
             return [], fit_constant(rows.with_columns([]))
         if by_domain is None and len(kept) == len(widest):

@@ -17,6 +17,8 @@ View = Literal["plain", "squashed", "ranks"]
 KNOTS, KNOT_ROWS = 64, 20_000
 SQUASH = 3.0
 """A squashed value stays within this many standard deviations."""
+MANY_CLASSES = 20
+"""With more, trees would take far longer than the other members."""
 FEWEST_TREES = 20
 STILL_LEARNING = 0.6
 """Trees that are best after this share of their rounds may have twice the rounds."""
@@ -92,6 +94,8 @@ def members_for(rows: Rows, params: PredictorParams) -> list[Member]:
     rounds, rate, depth = (100, 0.25, 4) if (rows.classes or 0) > 2 else (300, 0.1, 5)
     trees = _Trees(min(rounds, params.max_steps), rate, depth, max_bin=32)
     common = [Member("trees", trees), Member("linear", _Linear())]
+    if (rows.classes or 0) > MANY_CLASSES:
+        return [common[1], Member("network", NetworkLearner(params))]
     if not rows.hints.removable:
         return [*common, Member("network", NetworkLearner(params))]
     quick = replace(

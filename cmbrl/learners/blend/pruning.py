@@ -9,8 +9,9 @@ from cmbrl.groups import MIN_GROUPS, Groups
 from cmbrl.learners.protocol import expected, truth
 from cmbrl.rows import Rows
 
-MARGIN = 0.005
+MARGIN = 0.001
 """Pruning may cost this share of the error."""
+LUCK = 0.5
 
 
 def smallest_harmless(
@@ -18,9 +19,8 @@ def smallest_harmless(
 ) -> list[int]:
     """Choose the first selection that is shown to lose nothing, or else all the columns.
 
-    `predict` maps all columns to held-out outputs. What pruning takes from the prediction must
-    not follow the error that remains. That asks for more than an equal error, because the tests
-    chose the blanket on these very rows, which flatters it.
+    `predict` maps all columns to calibrated held-out outputs. The tests chose the blanket on these
+    very rows, which flatters it. So it pays a penalty that grows with what pruning changes.
     """
     whole, target = expected(predict(rows.x), rows.classes), truth(rows)
     allowed = MARGIN * (target - whole).square().sum(1).mean()
@@ -29,7 +29,9 @@ def smallest_harmless(
         if len(columns) == rows.x.shape[1]:
             break
         pruned = expected(predict(inferred_from(rows.x, columns)), rows.classes)
-        lost = 2 * ((target - pruned) * (whole - pruned)).sum(1)
+        lost = ((target - pruned) ** 2 - (target - whole) ** 2 + LUCK * (whole - pruned) ** 2).sum(
+            1
+        )
         standard_error = groups.sums(lost - lost.mean()).norm() / len(rows)
         if lost.mean() + standard_error <= allowed:
             return columns

@@ -1,0 +1,107 @@
+"""The default learner chooses its weights, calibration and pruning by left-out training domains."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import special
+
+from cmbrl import CMBRLClassifier, CMBRLRegressor, load
+from cmbrl.learners.blend.learner import BlendLearner
+from cmbrl.learners.blend.mixture import Mixture
+from cmbrl.nn.folds import Folds, domain_folds
+from cmbrl.params.methods import apply_method
+from cmbrl.params.schema import PredictorParams
+from cmbrl.runtime import one_thread
+from tests.support import QUICK, quick, rows_of
+
+DOMAIN = np.arange(3_000) % 3
+
+
+def fit_selection(rows, selections):
+    with one_thread():
+        learner = BlendLearner(PredictorParams(max_steps=200))
+        return learner.fit_selection(rows, selections, Folds(rows, 4, 0), 0)
+
+
+def test_members_with_independent_errors_share_the_weight_and_a_useless_one_gets_none():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=len(DOMAIN))
+    outputs = y + np.array([[0.3], [0.3], [3.0]]) * rng.normal(size=(3, len(y)))
+    mixture = Mixture.fit(torch.tensor(outputs).float()[..., None], rows_of(y[:, None], y, DOMAIN))
+    assert mixture.weights == pytest.approx([0.5, 0.5, 0], abs=0.04)
+    assert mixture.slope == pytest.approx(1 / (1 + 0.3**2 / 2), abs=0.03)
+
+
+def test_logits_that_are_twice_too_large_are_halved():
+    rng = np.random.default_rng(0)
+    odds = 2 * rng.normal(size=len(DOMAIN))
+    y, logits = 1 * (rng.random(len(odds)) < special.expit(odds)), np.stack([-odds, odds], 1)
+    outputs = torch.tensor(logits).float()[None]
+    mixture = Mixture.fit(outputs, rows_of(logits, y, DOMAIN))
+    assert mixture(outputs).softmax(1)[:, 1].numpy() == pytest.approx(special.expit(odds), abs=0.03)
+
+
+def test_a_column_that_names_the_domain_is_not_learnt_by_heart():
+    """Each domain has a level of its own, which a patient's exact age would give away."""
+    rng, domain = np.random.default_rng(0), np.arange(4_000) % 40
+    level, age, cause = rng.normal(size=40), rng.normal(size=40), rng.normal(size=len(domain))
+    x, y, seen = np.c_[age[domain], cause], cause + level[domain], domain < 20
+    errors = {}
+    for learner in ("auto", "boosting"):
+        params = {"blanket.test": "none", "predictor.max_steps": 600}
+        model = CMBRLRegressor(learner=learner, params=params, random_state=0)
+        with pytest.warns(UserWarning, match="repeats the domain"):
+            model.fit(x[seen], y[seen], domain[seen])
+        errors[learner] = np.square(model.predict(x[~seen]) - y[~seen]).mean()
+    assert errors["auto"] < 0.8 * errors["boosting"]
+
+
+@pytest.mark.parametrize("domain", [DOMAIN, 0 * DOMAIN])
+def test_a_blanket_is_widened_just_until_it_costs_nothing(domain):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(len(domain), 20))
+    rows = rows_of(x, (x[:, 0] + 0.4 * x[:, 1] + rng.normal(size=len(x))) / 1.5, domain)
+    columns, fit = fit_selection(rows, [[0], [0, 1], list(range(20))])
+    assert columns == [0, 1]
+    assert (fit.left_out_error is None) == (not domain.any())
+
+
+def test_domain_folds_keep_domains_and_groups_whole_or_are_refused():
+    x, y, domain = np.zeros((600, 1)), np.arange(600) % 2, np.arange(600) // 100
+    folds = domain_folds(rows := rows_of(x, y, domain), 4, 0)
+    assert [len(folds.fold[rows.u == u].unique()) for u in range(6)] == [1] * 6
+    assert sorted(folds.fold.bincount().tolist()) == [100, 100, 200, 200]
+    shifted = replace(rows, group=(torch.arange(600) + 5) // 10)
+    fold = domain_folds(shifted, 4, 0).fold
+    assert all(len(fold[shifted.group == g].unique()) == 1 for g in range(61))
+    assert domain_folds(rows_of(x, y, domain // 3), 4, 0).count == 2
+    assert domain_folds(rows_of(x, y), 4, 0) is None
+    assert domain_folds(rows_of(x, y, np.r_[[0] * 580, [1, 2] * 10]), 4, 0) is None
+
+
+def test_the_result_is_the_same_on_any_number_of_cores_and_after_loading(monkeypatch, tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 4))
+    y, found = np.digitize(x[:, 0] + (x[:, 1] > 0) + rng.normal(0, 0.3, 600), [0, 1]), []
+    for cores in (1, 4):
+        monkeypatch.setattr("cmbrl.progress.cpu_count", lambda cores=cores: cores)
+        model = CMBRLClassifier(params=QUICK, random_state=0).fit(x, y, DOMAIN[:600])
+        found.append(model.predict_proba(x).tolist())
+    model.save(tmp_path)
+    assert list(tmp_path.glob("*.cbm"))
+    assert found[0] == found[1] == load(tmp_path).predict_proba(x).tolist()
+
+
+@pytest.mark.parametrize(
+    ("values", "learner"),
+    [
+        ({}, "blend"),
+        ({"method": "cmbrl-paper"}, "network"),
+        ({"method": "erm"}, "network"),
+        ({"predictor.objective": "irm"}, "network"),
+    ],
+)
+def test_auto_is_the_blend_for_the_default_method_alone(values, learner):
+    assert apply_method(quick(values)).predictor.learner == learner
