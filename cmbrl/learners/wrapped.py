@@ -20,7 +20,7 @@ from cmbrl.rows import Rows
 from cmbrl.runtime import derive_seed
 from cmbrl.storage import Json, Trust, dump_object, load_object
 
-SCALES = torch.logspace(-1, 2, 25).tolist()
+SCALES = torch.logspace(-1, 2, 73).tolist()
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,11 @@ from cmbrl.shortcuts.check import Check, chi2_tail, compare_slopes
 from cmbrl.shortcuts.slopes import Domains, Slopes
 
 REQUIRED_CUT = 5
-FULL_CUT, CHANCE = 10, 0.01
-"""What a cure leaves must also be within chance at this level, or else cut this much."""
+FULL_CUT, CHANCE = 10, 0.005
+PRECISE = 1_500
+"""A slope with this strength is known to within 3%."""
+MOST_INSTABILITY = 0.2
+"""A weak column's instability can be huge, and any remainder would look steady beside it."""
 
 
 @dataclass(frozen=True)
@@ -34,29 +37,30 @@ class Outcome:
         slopes = domains.on_label(domains.by_outcome(output)[:, None])
         return cls(compare_slopes(output, rows), slopes, squared_error(output, rows))
 
-    def leaves(self, before: "Outcome", cut: float, level: float) -> bool:
-        """Whether the domains differ that many times less than before, or within chance."""
+    def agrees(self, before: "Outcome") -> bool:
+        """Whether the domains differ no more than by chance, or far less than before."""
         if self.check is None or before.check is None:
-            return True
-        skill = min(self.check.skill / max(before.check.skill, 1e-12), 1)
-        forward = (
-            self.check.p_value >= level or self.check.excess <= skill * before.check.excess / cut
-        )
-        steadier = self.on_label.instability() <= before.on_label.instability() / cut
-        return bool(forward and (steadier or self.on_label.p_values() >= level))
+            return False
+        # The check's statistic falls in step with the skill, cure or no cure.
+        allowed = before.check.excess * min(self.check.skill / max(before.check.skill, 1e-12), 1)
+        follows = self.check.p_value >= CHANCE or self.check.excess <= allowed / FULL_CUT
+        steadier = self.on_label.instability() <= before.on_label.instability() / FULL_CUT
+        return follows and bool(steadier or self.on_label.p_values() >= CHANCE)
 
-    def cures(self, before: "Outcome", level: float) -> bool:
-        """Whether a shortcut is gone, and not merely the signal.
+    def cures(self, before: "Outcome", instability: float, level: float) -> bool:
+        """Whether taking out something with that instability removed a shortcut, and not the signal.
 
-        A useless prediction is alike everywhere. So this one must be strong enough that the old
-        differences would have shown, and show at most a fifth of them. Where some domains are
-        merely harder, whatever remains differs as much as the whole did.
+        Where some domains are merely harder, what remains is as unsteady as what was taken out.
+        So it must be strong enough that this would have shown, and show at most a fifth of it.
+        Unless its slope is known very well, the prediction as a whole must be steadier too.
         """
         slopes, degrees = self.on_label, self.on_label.degrees().sum()
-        old = before.on_label.instability() * slopes.strength()
-        would_show = self.check is not None and chi2_tail(old + degrees, degrees) < level
-        cut = slopes.excess() <= old / REQUIRED_CUT
-        return bool(would_show and cut and self.leaves(before, FULL_CUT, CHANCE))
+        if_harder = min(instability, MOST_INSTABILITY) * slopes.strength()
+        would_show = chi2_tail(if_harder + degrees, degrees) < level
+        steady = slopes.excess() <= if_harder / REQUIRED_CUT
+        moved = 0 < before.on_label.instability() > 2 * slopes.instability()
+        moved |= slopes.strength() > PRECISE
+        return bool(would_show and steady and moved and self.agrees(before))
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,12 @@ class Projection:
     def along(cls, axes: Tensor, rows: Rows, columns: list[int]) -> "Projection":
         """Build it from the axes of those columns, and leave the other columns alone.
 
-        The moves are a regression given the label and the domain, so honest signal stays.
+        The moves are those of the shift itself, so that none of it remains.
         """
-        covariance = torch.from_numpy(_Shifts(rows.with_columns(columns)).covariance).float()
+        shifts = torch.from_numpy(_Shifts(rows.with_columns(columns)).observed).float()
         whole = torch.zeros(2, rows.x.shape[1], axes.shape[1])
         whole[0, columns] = axes
-        whole[1, columns] = covariance @ axes @ torch.linalg.pinv(axes.T @ covariance @ axes)
+        whole[1, columns] = (torch.linalg.pinv(shifts @ axes) @ shifts).T
         return cls(whole[0], whole[1].T)
 
     @property

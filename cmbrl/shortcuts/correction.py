@@ -33,6 +33,8 @@ class Correction:
     """None if nothing shifts, or the learner takes no offset."""
     intercept: Tensor | None = None
     """Restores the class frequencies that the offset took."""
+    instability: float = 0.0
+    """Of the part of the prediction that the correction took away."""
 
 
 def correct_by_offset(plain: Attempt, fitter: Fitter, max_steps: int) -> Correction:
@@ -44,7 +46,10 @@ def correct_by_offset(plain: Attempt, fitter: Fitter, max_steps: int) -> Correct
     fit = fitter.learner.fit(rows, folds, seed, shift_expert(rows, axes, folds, max_steps, seed))
     intercept = base_rate(rows) * (rows.classes is not None)
     outcome = Outcome.of(fit.out_of_fold + intercept, fitter.domains)
-    return Correction(axes.cpu(), replace(plain, fit=fit, outcome=outcome), intercept.cpu())
+    taken = fitter.domains.by_outcome((plain.fit.out_of_fold - fit.out_of_fold).cpu())
+    instability = float(fitter.domains.on_label(taken[:, None]).instability()[0])
+    attempt = replace(plain, fit=fit, outcome=outcome)
+    return Correction(axes.cpu(), attempt, intercept.cpu(), instability)
 
 
 def shift_expert(rows: Rows, axes: Tensor, folds: Folds, max_steps: int, seed: int) -> Tensor:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Kind = Literal["column", "direction", "marker"]
+
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Literal["column", "direction", "marker"]
+    kind: Kind
     latents: list[int]
     """Those of one of the user's columns, or those that a direction runs across."""
     p_value: float | None

@@ -12,8 +12,8 @@ from cmbrl.shortcuts.findings import Finding, spelt_cost
 
 MOSTLY = 0.5
 """A marker's contribution varies between the domains by at least this share."""
-MATTERS = 0.02
-"""It makes up at least this share of the prediction's variance."""
+MATTERS, WORTH_LISTING = 0.002, 0.02
+"""The least shares of the prediction's variance, for a marker to be removed or listed as kept."""
 OWN_EFFECT = 1 / 3
 MANY_DOMAINS = 8
 """So many domains can themselves be evidence for a column that describes a domain."""
@@ -26,13 +26,13 @@ def remove_markers(
     domains, output, values = fitter.domains, plain.fit.out_of_fold.cpu(), contributions.values
     rows, total = domains.rows, values.var(0).sum(1)
     between = total - domains.centred(values.flatten(1)).view(values.shape).var(0).sum(1)
-    matters = between > MATTERS * domains.by_outcome(output).var(0).sum()
+    share = between / domains.by_outcome(output).var(0).sum()
     beyond = domains.on_residual(values, output)
     precision = beyond.precisions.sum((0, 1)).clip(min=1e-12)
     # The model gives a contribution the slope 1, and this is the slope within domains.
     effect = 1 + (beyond.slopes * beyond.precisions).sum((0, 1)) / precision
     suspects = {}
-    for i in (matters & (between > MOSTLY * total)).nonzero()[:, 0].tolist():
+    for i in ((share > MATTERS) & (between > MOSTLY * total)).nonzero()[:, 0].tolist():
         if (effect[i] - OWN_EFFECT) * precision[i] ** 0.5 < 1:
             suspects[i] = float(special.ndtr((effect[i] - 1) * precision[i] ** 0.5))
     removable = [
@@ -48,6 +48,8 @@ def remove_markers(
     cost = result.outcome.error / max(plain.outcome.error, 1e-12) - 1
     findings = []
     for i, p_value in suspects.items():
+        if i not in removable and share[i] < WORTH_LISTING:
+            continue
         evidence = (
             f"It mostly tells the domain: {between[i] / total[i]:.0%} of its part in the "
             "prediction lies between domains, and it shows no clear effect within them. "

@@ -4,22 +4,32 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from cmbrl.learners.boosting import BoostingLearner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.shortcuts.attempts import REQUIRED_CUT, Attempt, Fitter, Outcome
+from cmbrl.shortcuts.attempts import FULL_CUT, Attempt, Fitter
 from cmbrl.shortcuts.axes import Projection, shift_axes
 from cmbrl.shortcuts.contributions import Contributions, blanked
-from cmbrl.shortcuts.findings import Finding, spelt_cost
+from cmbrl.shortcuts.findings import Finding, Kind, spelt_cost
 from cmbrl.shortcuts.markers import remove_markers
-from cmbrl.shortcuts.suspects import Suspect, effect_differs, rank_suspects
+from cmbrl.shortcuts.suspects import (
+    Suspect,
+    role_of,
+    effect_differs,
+    joint_instability,
+    rank_suspects,
+)
 
 CIRCLES = (4, 16)
 """Suspects are tried together if their differences are within these factors of the largest."""
 PROMISING_CUT = 2
-"""A refit is made if the model as it is, with the suspects blanked, differs this much less."""
+"""A refit is worth its time if the other columns are this much steadier than the suspects."""
 CLEARLY_CHEAPER = 0.95
 GENERALISES_BETTER = 2 / 3
 VERY_UNSTEADY = 0.1
+EMPTY = 0.02
 LISTED = 10
+PROBE = BoostingLearner(n_estimators=60, learning_rate=0.3, max_depth=4, max_bin=32)
+"""A quick model of some columns alone."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ class _Search:
 
     def run(self) -> Removal:
         first, keep = self._circle(CIRCLES[0]), set(self.fitter.rows.hints.keep)
-        p_value, previous = self._effect_p_value(first), []
+        p_value, previous = effect_differs(*self._with_and_without(first), self.fitter.domains), []
         for factor in CIRCLES:
             suspects = [s for s in self._circle(factor) if not keep.intersection(s.columns)]
             if len(suspects) > len(previous) and (result := self._cure(suspects)):
@@ -73,60 +83,74 @@ class _Search:
         least, level = self.ranked[0].excess / factor, self.params.column_level
         return [s for s in self.ranked if s.excess >= least and s.p_value < level]
 
-    def _effect_p_value(self, suspects: list[Suspect]) -> float:
+    def _with_and_without(self, suspects: list[Suspect]) -> tuple[Tensor, Tensor]:
         x = blanked(self.fitter.domains.rows.x, _columns(suspects))
-        output, without = self.base.fit.out_of_fold.cpu(), self.fitter.held_out(self.base, x)
-        return effect_differs(output, without, self.fitter.domains)
+        return self.base.fit.out_of_fold.cpu(), self.fitter.held_out(self.base, x)
 
     def _cure(self, suspects: list[Suspect]) -> Attempt | None:
         """Prefer to leave the columns out, unless they hold real signal beside the shortcut."""
-        x, columns = self.fitter.domains.rows.x, _columns(suspects)
-        harmful = self._effect_p_value(suspects) < self.params.check_level
-        dropped = sorted([*self.base.dropped, *columns])
-        without = self._tried(blanked(x, columns), dropped, None, harmful)
-        projection = self._projection(columns) if harmful else None
-        if projection is None:
+        columns, instability = _columns(suspects), joint_instability(suspects)
+        others = [suspect for suspect in self.ranked if suspect.columns[0] not in columns]
+        steadier = joint_instability(others) <= instability / PROMISING_CUT
+        if not steadier and sum(suspect.excess for suspect in others) > suspects[0].excess / 2:
+            return None
+        outputs, level = self._with_and_without(suspects), self.params.check_level
+        harmful = effect_differs(*outputs, self.fitter.domains) < level
+        without = self._without(columns, instability, harmful)
+        cleaned = self._projected(columns) if harmful else None
+        if cleaned is None or not cleaned.outcome.cures(self.base.outcome, instability, level):
             return without
-        cleaned = self._tried(projection(x), self.base.dropped, projection, harmful)
-        if without and cleaned:
-            cheaper = cleaned.outcome.error < CLEARLY_CHEAPER * without.outcome.error
-            return cleaned if cheaper else without
-        return without or cleaned
+        cheaper = not without or cleaned.outcome.error < CLEARLY_CHEAPER * without.outcome.error
+        return cleaned if cheaper else without
 
-    def _projection(self, columns: list[int]) -> Projection | None:
-        """Find the direction that shifts. A model could undo its removal from indicators."""
-        rows = self.fitter.domains.rows
-        graded = [column for column in columns if len(rows.x[:, column].unique()) > 2]
-        if len(graded) < 2:
-            return None
-        # As many axes as there are domains would make any differences vanish.
-        axes = shift_axes(rows.with_columns(graded), self.fitter.seed)[:, : (rows.classes or 2) - 1]
-        return Projection.along(axes, rows, graded) if 0 < axes.shape[1] < len(graded) else None
+    def _without(self, columns: list[int], instability: float, harmful: bool) -> Attempt | None:
+        """Leave the columns out, if they are shown to harm and that is a cure.
 
-    def _tried(
-        self, x: Tensor, dropped: list[int], projection: Projection | None, harmful: bool
-    ) -> Attempt | None:
-        """Refit if that looks promising, and return the result if it is a cure.
-
-        A shortcut that differs in each domain can leave the label's relation to the inputs
-        invariant. It shows only in that a left-out domain does far better without it.
+        They harm if the label's relation to them differs between domains. For an effect of the
+        label, that follows from its unsteady link. A shortcut that is another one in each domain
+        may pass both tests, and shows only in that a left-out domain does far better without it.
         """
-        before, level = self.base.outcome, self.params.check_level
-        left_out_error = self.base.fit.left_out_error
+        fitter, before, domains = self.fitter, self.base.outcome, self.fitter.domains
+        alone = PROBE.fit(domains.rows.with_columns(columns), fitter.folds, fitter.seed).out_of_fold
         if not (harmful or self._travels_badly()):
-            return None
-        guess = Outcome.of(self.fitter.held_out(self.base, x), self.fitter.domains)
-        if not guess.leaves(before, PROMISING_CUT, level):
-            return None
-        attempt = self.fitter.attempt(dropped, projection)
-        if harmful and attempt.outcome.cures(before, level):
+            others = sorted(set(self.base.reads) - set(columns))
+            rest = PROBE.fit(domains.rows.with_columns(others), fitter.folds, fitter.seed)
+            if role_of(alone, rest.out_of_fold, domains) != "effect":
+                return None
+        attempt = self.refused = fitter.attempt(sorted([*self.base.dropped, *columns]))
+        if self._travels_better(attempt) and attempt.outcome.agrees(before):
             return attempt
-        errors = attempt.fit.left_out_error, left_out_error
-        better = errors[0] is not None and errors[1] and errors[0] < GENERALISES_BETTER * errors[1]
-        if better and attempt.outcome.leaves(before, REQUIRED_CUT, level):
-            return attempt
-        self.refused = attempt
-        return None
+        role = role_of(alone, attempt.fit.out_of_fold, domains)
+        shown = role == "effect" or (harmful and role != "cause")
+        cured = attempt.outcome.cures(before, instability, self.params.check_level)
+        return attempt if shown and cured else None
+
+    def _projected(self, columns: list[int]) -> Attempt | None:
+        """Take out one direction for each outcome, if that holds nearly all the differences.
+
+        More would make any differences vanish. Indicators and columns with many empty cells are
+        left out instead, since a model could read the direction back from them.
+        """
+        domains, rows = self.fitter.domains, self.fitter.domains.rows
+        full = [column for column in columns if (rows.x[:, column] == 0).float().mean() < EMPTY]
+        graded = [column for column in full if len(rows.x[:, column].unique()) > 2]
+        if len(graded) < 2 or self.base.outcome.on_label.p_values() >= self.params.check_level:
+            return None
+        axes = shift_axes(rows.with_columns(graded), self.fitter.seed)[:, : (rows.classes or 2) - 1]
+        if not 0 < axes.shape[1] < len(graded):
+            return None
+        projection = Projection.along(axes, rows, graded)
+        before, after = (domains.on_label(x[:, graded, None]) for x in (rows.x, projection(rows.x)))
+        if after.excess().sum() > before.excess().sum() / FULL_CUT:
+            return None
+        self.refused = self.fitter.attempt(
+            sorted({*self.base.dropped, *columns} - {*graded}), projection
+        )
+        return self.refused
+
+    def _travels_better(self, attempt: Attempt) -> bool:
+        new, old = attempt.fit.left_out_error, self.base.fit.left_out_error
+        return new is not None and old is not None and new < GENERALISES_BETTER * old
 
     def _travels_badly(self) -> bool:
         """Whether the model fails in a left-out domain, or works far better in some than others."""
@@ -140,28 +164,19 @@ class _Search:
         return min(suspect.p_value * len(self.ranked), 1)
 
     def _removed(self, suspects: list[Suspect], result: Attempt) -> list[Finding]:
-        cost, domains = (
-            result.outcome.error / max(self.base.outcome.error, 1e-12) - 1,
-            self.fitter.domains,
-        )
-        outcome = f"the domains agree, and {spelt_cost(cost)}."
+        cost = result.outcome.error / max(self.base.outcome.error, 1e-12) - 1
+        parts: list[tuple[Kind, list[int], Suspect]] = []
         if result.projection is not None:
-            evidence = f"{suspects[0].evidence(domains)} With that direction taken out, {outcome}"
-            columns = result.projection.columns
-            return [
-                Finding("direction", columns, self._adjusted(suspects[0]), True, evidence, cost)
-            ]
-        which = "it" if len(suspects) == 1 else f"these {len(suspects)} columns"
+            parts.append(("direction", result.projection.columns, suspects[0]))
+        for suspect in suspects:
+            if dropped := [column for column in suspect.columns if column in result.dropped]:
+                parts.append(("column", dropped, suspect))
+        which = "it" if len(parts) == 1 else f"it and {len(parts) - 1} more"
+        outcome = f" Without {which}, the domains agree, and {spelt_cost(cost)}."
+        domains = self.fitter.domains
         return [
-            Finding(
-                "column",
-                s.columns,
-                self._adjusted(s),
-                True,
-                f"{s.evidence(domains)} Without {which}, {outcome}",
-                cost,
-            )
-            for s in suspects
+            Finding(kind, columns, self._adjusted(s), True, s.evidence(domains) + outcome, cost)
+            for kind, columns, s in parts
         ]
 
     def _kept(self, suspect: Suspect) -> Finding:

@@ -90,6 +90,19 @@ class Domains:
         )
         return values - (total / mass.clamp(min=1e-12))[self.rows.u]
 
+    def beyond_label(self, values: Tensor) -> Tensor:
+        """Subtract from (rows, columns) their regression on the label within each domain."""
+        labels, left = self._outcomes, self.centred(values.double())
+        if self.rows.classes is None:
+            labels = torch.cat([labels, _normal_scores(labels)], 1)
+        labels = self.centred(labels)
+        for domain in self.rows.u.unique():
+            x, here = labels[self.rows.u == domain], self.rows.u == domain
+            left[here] -= (
+                x @ torch.linalg.pinv(x.T @ x, rtol=1e-8, hermitian=True) @ (x.T @ left[here])
+            )
+        return left
+
     def on_label(self, values: Tensor) -> Slopes:
         """Fit the slope of each column on the label, or for numbers on its rank's normal score.
 

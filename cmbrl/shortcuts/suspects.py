@@ -1,6 +1,7 @@
 """Find the columns whose link with the label differs between the domains."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from cmbrl.shortcuts.contributions import Contributions, columns_by_source
 from cmbrl.shortcuts.slopes import Domains, Slopes
 
 RAW_COLUMNS_AT_ONCE = 64
+EXPLAINED_AWAY = 0.1
+Role = Literal["cause", "effect", "unclear"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Suspect:
         ratio = slopes[sure.argmin()] / slopes[sure.argmax()]
         weaker = "reversed" if ratio < -0.1 else f"{max(ratio, 0):.0%} as strong"
         return f"Its link with the label is strongest in {most}, and in {least} it is {weaker}."
+
+
+def joint_instability(suspects: list[Suspect]) -> float:
+    """Pool the instabilities of some columns, so that the strong ones count most."""
+    strength = sum(float(suspect.slopes.strength()[0]) for suspect in suspects)
+    return sum(suspect.excess for suspect in suspects) / max(strength, 1)
 
 
 def rank_suspects(
@@ -63,6 +72,27 @@ def rank_suspects(
         p_value = min(len(views) * float(worst.p_values()[0]), 1)
         suspects.append(Suspect(columns, worst, float(worst.excess()[0]), p_value))
     return sorted(suspects, key=lambda suspect: -suspect.excess)
+
+
+def role_of(own: torch.Tensor, rest: torch.Tensor, domains: Domains) -> Role:
+    """Tell a cause of the label from an effect, by the outputs of models of it and of the rest.
+
+    Given the label, two of its causes vary against each other by a known amount, and an effect
+    varies on its own. A cause stays valid in a new domain, however its spread differs.
+    """
+    parts = [domains.centred(domains.by_outcome(output.cpu()).double()) for output in (own, rest)]
+    left = [domains.beyond_label(part) for part in parts]
+    correlation = float(torch.cosine_similarity(*(part.flatten() for part in left), dim=0))
+    odds = [
+        float(a.square().sum() / (b.square().sum() + 1e-12)) - 1
+        for a, b in zip(parts, left, strict=True)
+    ]
+    of_causes = min(max(odds[0] * odds[1], 0) ** 0.5, 1)
+    chance = 2 / len(domains.rows.group.unique()) ** 0.5
+    if correlation < -max(min(of_causes / 3, EXPLAINED_AWAY), chance):
+        return "cause"
+    clear = of_causes / 3 > chance and correlation < EXPLAINED_AWAY
+    return "effect" if clear else "unclear"
 
 
 def effect_differs(output: torch.Tensor, without: torch.Tensor, domains: Domains) -> float:

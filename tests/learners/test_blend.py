@@ -61,9 +61,9 @@ def test_a_column_that_names_the_domain_is_not_learnt_by_heart():
 @pytest.mark.parametrize("domain", [DOMAIN, 0 * DOMAIN])
 def test_a_blanket_is_widened_just_until_it_costs_nothing(domain):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(len(domain), 20))
+    x = rng.normal(size=(len(domain), 40))
     rows = rows_of(x, (x[:, 0] + 0.4 * x[:, 1] + rng.normal(size=len(x))) / 1.5, domain)
-    columns, fit = fit_selection(rows, [[0], [0, 1], list(range(20))])
+    columns, fit = fit_selection(rows, [[0], [0, 1], list(range(40))])
     assert columns == [0, 1]
     assert (fit.left_out_error is None) == (not domain.any())
 

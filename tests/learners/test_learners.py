@@ -125,7 +125,7 @@ def test_a_class_may_be_missing_from_a_fold(learner, labels):
 def test_an_estimator_without_probabilities_gets_calibrated_ones():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(4_000, 1))
-    model = CMBRLClassifier("erm", learner=LinearSVC()).fit(
+    model = CMBRLClassifier("erm", learner=LinearSVC(), random_state=0).fit(
         x, 2 * x[:, 0] + rng.logistic(size=4_000) > 0
     )
     assert model.predict_proba([[0.5], [-1]])[:, 1] == pytest.approx([0.731, 0.119], abs=0.04)

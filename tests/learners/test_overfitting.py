@@ -65,4 +65,4 @@ def test_the_luck_that_chose_a_blanket_is_not_learnt():
         )
         > 0.6
     )
-    assert confidence(fit_predictor(rows, NetworkLearner(params), params, 0, members)) < 0.53
+    assert confidence(fit_predictor(rows, NetworkLearner(params), params, 0, [members])) < 0.53

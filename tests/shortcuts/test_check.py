@@ -58,7 +58,8 @@ def outcome(strengths, seed=0, rows=6_000):
     ],
 )
 def test_a_cure_leaves_a_prediction_that_is_steady_and_strong_enough_to_tell(after, cured):
-    assert outcome(after, seed=1).cures(outcome((1.6, 1.1, 0.6)), 0.001) is cured
+    before = outcome((1.6, 1.1, 0.6))
+    assert outcome(after, seed=1).cures(before, before.on_label.instability()[0], 0.001) is cured
 
 
 @pytest.mark.parametrize("visits", [1, 5])

@@ -48,7 +48,7 @@ def test_probabilities_may_come_as_one_column_or_all_and_with_exact_zeros():
 @pytest.mark.parametrize("discrete", [False, True])
 def test_small_domains_are_pooled_and_one_too_small_is_listed_as_untested(discrete):
     p, y, site, who = visits(0, discrete)
-    result = check_invariance(p, y, np.where(who < 5, 9, site), who)
+    result = check_invariance(p, y, np.where(who < 4, 9, site), who)
     assert result.domains["tested"].to_dict() == {"0": True, "1": True, "2": True, "9": False}
     pooled = check_invariance(p, y, np.where(who < 24, 7 + who % 3, site), who)
     assert pooled.domains["tested"].all()

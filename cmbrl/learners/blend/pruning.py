@@ -9,7 +9,7 @@ from cmbrl.groups import MIN_GROUPS, Groups
 from cmbrl.learners.protocol import expected, truth
 from cmbrl.rows import Rows
 
-MARGIN = 0.001
+MARGIN = 0.002
 """Pruning may cost this share of the error."""
 LUCK = 0.5
 
