@@ -17,6 +17,7 @@ REQUIRED_CUT = 5
 FULL_CUT, CHANCE = 10, 0.005
 PRECISE = 1_500
 """A slope with this strength is known to within 3%."""
+LIKELY_HARM, CERTAIN_HARM = 1.5, 4.0
 MOST_INSTABILITY = 0.2
 """A weak column's instability can be huge, and any remainder would look steady beside it."""
 
@@ -47,20 +48,28 @@ class Outcome:
         steadier = self.on_label.instability() <= before.on_label.instability() / FULL_CUT
         return follows and bool(steadier or self.on_label.p_values() >= CHANCE)
 
-    def cures(self, before: "Outcome", instability: float, level: float) -> bool:
-        """Whether taking out something with that instability removed a shortcut, and not the signal.
+    def steadier(self, before: "Outcome") -> bool:
+        return bool(0 < before.on_label.instability() > 2 * self.on_label.instability())
+
+    def gains_freely(self, before: "Outcome", level: float) -> bool:
+        """Whether an unsteady prediction became far steadier, and no worse in training."""
+        unsteady = before.on_label.p_values() < level
+        return bool(unsteady and self.steadier(before) and self.error <= before.error)
+
+    def cures(self, before: "Outcome", instability: float, harm: float, level: float) -> bool:
+        """Whether what was taken out, with that instability and harm, was a shortcut.
 
         Where some domains are merely harder, what remains is as unsteady as what was taken out.
         So it must be strong enough that this would have shown, and show at most a fifth of it.
-        Unless its slope is known very well, the prediction as a whole must be steadier too.
+        Unless its slope is known very well, the harm must be certain and the whole be steadier.
         """
         slopes, degrees = self.on_label, self.on_label.degrees().sum()
         if_harder = min(instability, MOST_INSTABILITY) * slopes.strength()
         would_show = chi2_tail(if_harder + degrees, degrees) < level
         steady = slopes.excess() <= if_harder / REQUIRED_CUT
-        moved = 0 < before.on_label.instability() > 2 * slopes.instability()
-        moved |= slopes.strength() > PRECISE
-        return bool(would_show and steady and moved and self.agrees(before))
+        precise = slopes.strength() > PRECISE and harm > LIKELY_HARM
+        certain = self.steadier(before) and harm > CERTAIN_HARM
+        return bool(would_show and steady and (precise or certain) and self.agrees(before))
 
 
 @dataclass(frozen=True)

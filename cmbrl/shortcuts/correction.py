@@ -20,6 +20,7 @@ from cmbrl.rows import Rows
 from cmbrl.runtime import torch_generator
 from cmbrl.shortcuts.attempts import Attempt, Fitter, Outcome
 from cmbrl.shortcuts.axes import shift_axes
+from cmbrl.shortcuts.suspects import harm
 
 HIDDEN = 32
 STEPS = 1_500
@@ -34,7 +35,8 @@ class Correction:
     intercept: Tensor | None = None
     """Restores the class frequencies that the offset took."""
     instability: float = 0.0
-    """Of the part of the prediction that the correction took away."""
+    harm: float = 0.0
+    """Both are of the part of the prediction that the correction took away."""
 
 
 def correct_by_offset(plain: Attempt, fitter: Fitter, max_steps: int) -> Correction:
@@ -49,7 +51,8 @@ def correct_by_offset(plain: Attempt, fitter: Fitter, max_steps: int) -> Correct
     taken = fitter.domains.by_outcome((plain.fit.out_of_fold - fit.out_of_fold).cpu())
     instability = float(fitter.domains.on_label(taken[:, None]).instability()[0])
     attempt = replace(plain, fit=fit, outcome=outcome)
-    return Correction(axes.cpu(), attempt, intercept.cpu(), instability)
+    harmful = harm(plain.fit.out_of_fold.cpu(), fit.out_of_fold.cpu(), fitter.domains)
+    return Correction(axes.cpu(), attempt, intercept.cpu(), instability, harmful)
 
 
 def shift_expert(rows: Rows, axes: Tensor, folds: Folds, max_steps: int, seed: int) -> Tensor:

@@ -115,7 +115,9 @@ def _with_offset(
         )
     curves = {**predictor.curves, "corrected": tried.fit.curve}
     predictor = replace(predictor, curves=curves, after=tried.outcome.check)
-    if not tried.outcome.cures(plain.outcome, correction.instability, params.check_level):
+    if not tried.outcome.cures(
+        plain.outcome, correction.instability, correction.harm, params.check_level
+    ):
         evidence += " It was kept, since ignoring it was not shown to make the domains agree."
         return replace(predictor, findings=[replace(kept, evidence=evidence)])
     cost = tried.outcome.error / max(plain.outcome.error, 1e-12) - 1

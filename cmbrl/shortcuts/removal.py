@@ -4,17 +4,16 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from cmbrl.learners.boosting import BoostingLearner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.shortcuts.attempts import FULL_CUT, Attempt, Fitter
+from cmbrl.shortcuts.attempts import FULL_CUT, LIKELY_HARM, Attempt, Fitter
 from cmbrl.shortcuts.axes import Projection, shift_axes
 from cmbrl.shortcuts.contributions import Contributions, blanked
 from cmbrl.shortcuts.findings import Finding, Kind, spelt_cost
 from cmbrl.shortcuts.markers import remove_markers
 from cmbrl.shortcuts.suspects import (
     Suspect,
-    role_of,
     effect_differs,
+    harm,
     joint_instability,
     rank_suspects,
 )
@@ -25,11 +24,10 @@ PROMISING_CUT = 2
 """A refit is worth its time if the other columns are this much steadier than the suspects."""
 CLEARLY_CHEAPER = 0.95
 GENERALISES_BETTER = 2 / 3
+FEWEST_TO_TRAVEL = 3
 VERY_UNSTEADY = 0.1
 EMPTY = 0.02
 LISTED = 10
-PROBE = BoostingLearner(n_estimators=60, learning_rate=0.3, max_depth=4, max_bin=32)
-"""A quick model of some columns alone."""
 
 
 @dataclass(frozen=True)
@@ -94,36 +92,26 @@ class _Search:
         steadier = joint_instability(others) <= instability / PROMISING_CUT
         if not steadier and sum(suspect.excess for suspect in others) > suspects[0].excess / 2:
             return None
-        outputs, level = self._with_and_without(suspects), self.params.check_level
-        harmful = effect_differs(*outputs, self.fitter.domains) < level
-        without = self._without(columns, instability, harmful)
-        cleaned = self._projected(columns) if harmful else None
-        if cleaned is None or not cleaned.outcome.cures(self.base.outcome, instability, level):
+        before, level, domains = self.base.outcome, self.params.check_level, self.fitter.domains
+        outputs = self._with_and_without(suspects)
+        harmful = harm(*outputs, domains)
+
+        def cures(attempt: Attempt) -> bool:
+            if self._travels_better(attempt) and attempt.outcome.agrees(before):
+                return True
+            return attempt.outcome.cures(before, instability, harmful, level)
+
+        without = None
+        if harmful > LIKELY_HARM or self._travels_badly():
+            self.refused = self.fitter.attempt(sorted([*self.base.dropped, *columns]))
+            without = self.refused if cures(self.refused) else None
+        elif effect_differs(*outputs, domains) >= level:
+            return None
+        cleaned = self._projected(columns)
+        if cleaned is None or not (cures(cleaned) or cleaned.outcome.gains_freely(before, level)):
             return without
         cheaper = not without or cleaned.outcome.error < CLEARLY_CHEAPER * without.outcome.error
         return cleaned if cheaper else without
-
-    def _without(self, columns: list[int], instability: float, harmful: bool) -> Attempt | None:
-        """Leave the columns out, if they are shown to harm and that is a cure.
-
-        They harm if the label's relation to them differs between domains. For an effect of the
-        label, that follows from its unsteady link. A shortcut that is another one in each domain
-        may pass both tests, and shows only in that a left-out domain does far better without it.
-        """
-        fitter, before, domains = self.fitter, self.base.outcome, self.fitter.domains
-        alone = PROBE.fit(domains.rows.with_columns(columns), fitter.folds, fitter.seed).out_of_fold
-        if not (harmful or self._travels_badly()):
-            others = sorted(set(self.base.reads) - set(columns))
-            rest = PROBE.fit(domains.rows.with_columns(others), fitter.folds, fitter.seed)
-            if role_of(alone, rest.out_of_fold, domains) != "effect":
-                return None
-        attempt = self.refused = fitter.attempt(sorted([*self.base.dropped, *columns]))
-        if self._travels_better(attempt) and attempt.outcome.agrees(before):
-            return attempt
-        role = role_of(alone, attempt.fit.out_of_fold, domains)
-        shown = role == "effect" or (harmful and role != "cause")
-        cured = attempt.outcome.cures(before, instability, self.params.check_level)
-        return attempt if shown and cured else None
 
     def _projected(self, columns: list[int]) -> Attempt | None:
         """Take out one direction for each outcome, if that holds nearly all the differences.
@@ -134,7 +122,7 @@ class _Search:
         domains, rows = self.fitter.domains, self.fitter.domains.rows
         full = [column for column in columns if (rows.x[:, column] == 0).float().mean() < EMPTY]
         graded = [column for column in full if len(rows.x[:, column].unique()) > 2]
-        if len(graded) < 2 or self.base.outcome.on_label.p_values() >= self.params.check_level:
+        if len(graded) < 2:
             return None
         axes = shift_axes(rows.with_columns(graded), self.fitter.seed)[:, : (rows.classes or 2) - 1]
         if not 0 < axes.shape[1] < len(graded):
@@ -143,19 +131,22 @@ class _Search:
         before, after = (domains.on_label(x[:, graded, None]) for x in (rows.x, projection(rows.x)))
         if after.excess().sum() > before.excess().sum() / FULL_CUT:
             return None
-        self.refused = self.fitter.attempt(
-            sorted({*self.base.dropped, *columns} - {*graded}), projection
-        )
-        return self.refused
+        return self.fitter.attempt(sorted({*self.base.dropped, *columns} - {*graded}), projection)
 
     def _travels_better(self, attempt: Attempt) -> bool:
+        """Whether left-out domains do far better without the suspects.
+
+        A shortcut that is another one in each domain may show in nothing else.
+        """
+        if len(self.fitter.domains.pools) < FEWEST_TO_TRAVEL:
+            return False
         new, old = attempt.fit.left_out_error, self.base.fit.left_out_error
         return new is not None and old is not None and new < GENERALISES_BETTER * old
 
     def _travels_badly(self) -> bool:
         """Whether the model fails in a left-out domain, or works far better in some than others."""
         outcome, left_out_error = self.base.outcome, self.base.fit.left_out_error
-        if left_out_error is None:
+        if left_out_error is None or len(self.fitter.domains.pools) < FEWEST_TO_TRAVEL:
             return False
         fails = outcome.error < GENERALISES_BETTER * left_out_error
         return fails or bool(outcome.on_label.instability() > VERY_UNSTEADY)

@@ -90,19 +90,6 @@ class Domains:
         )
         return values - (total / mass.clamp(min=1e-12))[self.rows.u]
 
-    def beyond_label(self, values: Tensor) -> Tensor:
-        """Subtract from (rows, columns) their regression on the label within each domain."""
-        labels, left = self._outcomes, self.centred(values.double())
-        if self.rows.classes is None:
-            labels = torch.cat([labels, _normal_scores(labels)], 1)
-        labels = self.centred(labels)
-        for domain in self.rows.u.unique():
-            x, here = labels[self.rows.u == domain], self.rows.u == domain
-            left[here] -= (
-                x @ torch.linalg.pinv(x.T @ x, rtol=1e-8, hermitian=True) @ (x.T @ left[here])
-            )
-        return left
-
     def on_label(self, values: Tensor) -> Slopes:
         """Fit the slope of each column on the label, or for numbers on its rank's normal score.
 
@@ -118,10 +105,11 @@ class Domains:
             ]
         )
 
-    def on_residual(self, values: Tensor, output: Tensor) -> Slopes:
+    def on_residual(self, values: Tensor, output: Tensor, beside_output: bool = False) -> Slopes:
         """Fit the label's slope on each column beyond the prediction, by one Newton step.
 
-        Invariance forbids that it differs between domains.
+        Invariance forbids that it differs between domains. With `beside_output` the prediction
+        has a free slope too, so a domain that is merely harder does not differ.
         """
         found, classes = [], self.rows.classes
         means = expected(output.double(), classes)[:, self._tested]
@@ -131,6 +119,12 @@ class Domains:
             )
             residual = weight * self.centred((self._outcomes[:, [k]] - mean) / weight, weight)
             x = self.centred(values[..., k % values.shape[2]].double(), weight)
+            if beside_output:
+                whole = self.centred(self.by_outcome(output)[:, [k]].double(), weight)
+                shared, own = (
+                    _sums(weight * whole * v, self._pool, len(self.pools) + 1) for v in (x, whole)
+                )
+                x = x - whole * (shared / own.clamp(min=1e-12))[self._pool]
             found.append(self._fit(x, residual, weight))
         return self._stacked(found)
 

@@ -1,7 +1,6 @@
 """Find the columns whose link with the label differs between the domains."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import torch
@@ -10,8 +9,6 @@ from cmbrl.shortcuts.contributions import Contributions, columns_by_source
 from cmbrl.shortcuts.slopes import Domains, Slopes
 
 RAW_COLUMNS_AT_ONCE = 64
-EXPLAINED_AWAY = 0.1
-Role = Literal["cause", "effect", "unclear"]
 
 
 @dataclass(frozen=True)
@@ -74,34 +71,26 @@ def rank_suspects(
     return sorted(suspects, key=lambda suspect: -suspect.excess)
 
 
-def role_of(own: torch.Tensor, rest: torch.Tensor, domains: Domains) -> Role:
-    """Tell a cause of the label from an effect, by the outputs of models of it and of the rest.
+def harm(output: torch.Tensor, without: torch.Tensor, domains: Domains) -> float:
+    """Test that the suspects deserve more weight wherever they follow the label more closely.
 
-    Given the label, two of its causes vary against each other by a known amount, and an effect
-    varies on its own. A cause stays valid in a new domain, however its spread differs.
+    An effect of the label does. A cause whose spread varies is a suspect too, but deserves the
+    same weight everywhere. The result is in standard errors.
     """
-    parts = [domains.centred(domains.by_outcome(output.cpu()).double()) for output in (own, rest)]
-    left = [domains.beyond_label(part) for part in parts]
-    correlation = float(torch.cosine_similarity(*(part.flatten() for part in left), dim=0))
-    odds = [
-        float(a.square().sum() / (b.square().sum() + 1e-12)) - 1
-        for a, b in zip(parts, left, strict=True)
-    ]
-    of_causes = min(max(odds[0] * odds[1], 0) ** 0.5, 1)
-    chance = 2 / len(domains.rows.group.unique()) ** 0.5
-    if correlation < -max(min(of_causes / 3, EXPLAINED_AWAY), chance):
-        return "cause"
-    clear = of_causes / 3 > chance and correlation < EXPLAINED_AWAY
-    return "effect" if clear else "unclear"
+    own = domains.by_outcome(output - without)[:, None]
+    weight = domains.on_residual(own, output, beside_output=True)
+    link, precisions = domains.on_label(own), weight.precisions
+    relative = link.slopes / np.where(link.common() == 0, 1, link.common())
+    relative -= Slopes(relative, precisions).common()
+    information = max((precisions * relative**2).sum(), 1e-12)
+    return float((precisions * relative * weight.slopes).sum() / information**0.5)
 
 
 def effect_differs(output: torch.Tensor, without: torch.Tensor, domains: Domains) -> float:
     """Test that y follows the suspects' part of a prediction, and the rest, alike everywhere.
 
-    A cause whose spread varies is a suspect too, but passes this test. For numbers, a shortcut's
-    own slope can be equal by coincidence, and then that of the rest differs.
+    For numbers, a shortcut's own slope can be equal by coincidence, and then the rest's differs.
     """
-    own, rest = (domains.by_outcome(part) for part in (output - without, without))
-    contrast = own / (own.std() + 1e-9) - rest / (rest.std() + 1e-9)
-    slopes = domains.on_residual(torch.stack([own, rest, contrast], 1), output)
-    return min(3 * float(slopes.p_values().min()), 1)
+    parts = torch.stack([domains.by_outcome(part) for part in (output - without, without)], 1)
+    tests = domains.on_residual(parts, output), domains.on_residual(parts[:, :1], output, True)
+    return min(3 * min(float(test.p_values().min()) for test in tests), 1)

@@ -59,7 +59,9 @@ def outcome(strengths, seed=0, rows=6_000):
 )
 def test_a_cure_leaves_a_prediction_that_is_steady_and_strong_enough_to_tell(after, cured):
     before = outcome((1.6, 1.1, 0.6))
-    assert outcome(after, seed=1).cures(before, before.on_label.instability()[0], 0.001) is cured
+    instability, remainder = before.on_label.instability()[0], outcome(after, seed=1)
+    assert remainder.cures(before, instability, harm=6, level=0.001) is cured
+    assert not remainder.cures(before, instability, harm=0, level=0.001)
 
 
 @pytest.mark.parametrize("visits", [1, 5])
