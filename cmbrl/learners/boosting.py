@@ -24,6 +24,8 @@ from cmbrl.storage import Json, Trust
 PATIENCE_ROUNDS = 30
 COLUMNS_PER_SPLIT = 32
 CURVE_POINTS = 50
+VARYING = ("model_guid", "train_finish_time", "training")
+"""CatBoost's notes that would make two files of the same trees differ."""
 
 
 def _outputs(model: Any, z: Tensor, classes: int | None) -> Tensor:
@@ -50,6 +52,9 @@ class Trees(Ensemble):
         from catboost import CatBoostError
 
         for number, model in enumerate(self.models):
+            for key in list(about := model.get_metadata()):
+                if key in VARYING:
+                    del about[key]
             try:
                 model.save_model(f"{stem}-{number}.cbm")
             except CatBoostError as error:

@@ -96,7 +96,7 @@ class _Search:
         outputs = self._with_and_without(suspects)
         harmful = harm(*outputs, domains)
 
-        def cures(attempt: Attempt) -> bool:
+        def cures(attempt: Attempt, harmful: float) -> bool:
             if self._travels_better(attempt) and attempt.outcome.agrees(before):
                 return True
             return attempt.outcome.cures(before, instability, harmful, level)
@@ -104,11 +104,14 @@ class _Search:
         without = None
         if harmful > LIKELY_HARM or self._travels_badly():
             self.refused = self.fitter.attempt(sorted([*self.base.dropped, *columns]))
-            without = self.refused if cures(self.refused) else None
+            without = self.refused if cures(self.refused, harmful) else None
         elif effect_differs(*outputs, domains) >= level:
             return None
         cleaned = self._projected(columns)
-        if cleaned is None or not (cures(cleaned) or cleaned.outcome.gains_freely(before, level)):
+        if cleaned is None:
+            return without
+        harmful = harm(outputs[0], cleaned.fit.out_of_fold.cpu(), domains)
+        if not (cures(cleaned, harmful) or cleaned.outcome.gains_freely(before, level)):
             return without
         cheaper = not without or cleaned.outcome.error < CLEARLY_CHEAPER * without.outcome.error
         return cleaned if cheaper else without

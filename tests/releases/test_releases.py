@@ -52,7 +52,7 @@ def test_every_model_predicts_what_it_did(study):
 
 def test_a_loaded_model_keeps_its_findings(study):
     model, metrics = load(study / "run"), json.loads((study / "run/metrics.json").read_bytes())
-    assert model.invariance_ == metrics["invariance"]
+    assert model.invariance_ == {"untested": []} | metrics["invariance"]
     assert model.validation_ == metrics["validation"]
     assert model.blanket_.tolist() == metrics["blanket"]["latents"]
     assert len(model.tests_) == len(pd.read_csv(study / "run/tests.csv"))

@@ -96,5 +96,6 @@ def test_the_correction_is_refused_where_domains_are_merely_harder(removable):
         for on in (True, False)
     )
     assert found.status == "differs"
-    assert found.after is not None
+    assert found.findings
+    assert not any(finding.removed for finding in found.findings)
     assert found.outputs(rows.x).equal(plain.outputs(rows.x))
