@@ -34,10 +34,14 @@ def model_folder(name: str) -> Path:
         return path
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
+    cached = None
     try:
-        bar: Any = _HiddenBar if try_to_load_from_cache(name, "model.safetensors") else None
+        cached = try_to_load_from_cache(name, "model.safetensors")
+        bar: Any = _HiddenBar if cached else None
         return Path(snapshot_download(name, allow_patterns=HUB_FILES, tqdm_class=bar))
     except Exception as error:  # Each version of the hub's client has other errors.
+        if isinstance(cached, str):  # The client turns to its cache only for some of them.
+            return Path(cached).parent
         raise InputError(
             f"Cannot download the backbone {name!r} ({type(error).__name__}). Check the name and "
             "the network, or give a folder that holds its model.safetensors and config.json."

@@ -5,9 +5,10 @@ fixed offset, and so learns only what the shifting directions do not explain. It
 the offset (a product of experts).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
+from sklearn.kernel_approximation import Nystroem
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -16,48 +17,86 @@ from cmbrl.nn.crossfit import Schedule, crossfit, out_of_fold
 from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
+from cmbrl.params.schema import PredictorParams
 from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
+from cmbrl.runtime import derive_seed, torch_generator
 from cmbrl.shortcuts.attempts import Attempt, Fitter, Outcome
 from cmbrl.shortcuts.axes import shift_axes
 from cmbrl.shortcuts.suspects import harm
 
 HIDDEN = 32
 STEPS = 1_500
+CENTRES, SHARPNESS = 512, 5.0
+"""The kernel falls to exp(-SHARPNESS) at the typical distance between two rows."""
 
 
 @dataclass(frozen=True)
 class Correction:
     axes: Tensor
-    """(the latents that the fit reads, axes)"""
+    """(all latents, axes). A curved axis is given by the straight one that is most like it."""
     attempt: Attempt | None = None
     """None if nothing shifts, or the learner takes no offset."""
     intercept: Tensor | None = None
     """Restores the class frequencies that the offset took."""
-    instability: float = 0.0
-    harm: float = 0.0
-    """Both are of the part of the prediction that the correction took away."""
+    cures: bool = False
 
 
-def correct_by_offset(plain: Attempt, fitter: Fitter, max_steps: int) -> Correction:
-    """Fit again beside a model of the shift axes."""
-    rows, folds, seed = fitter.rows.with_columns(plain.reads), fitter.folds, fitter.seed
-    axes = shift_axes(rows, seed)
+def correct_by_offset(plain: Attempt, fitter: Fitter, params: PredictorParams) -> Correction:
+    """Fit again beside a model of the shift axes, or of a curved one if that is no cure.
+
+    The blanket was chosen with the shortcut in view, which hides weaker latents. So this fit reads
+    the widest selection.
+    """
+    rows = fitter.rows.with_columns(fitter.selections[-1])
+    axes = shift_axes(rows, fitter.seed)
+    straight = _beside(rows.x @ axes, axes, plain, fitter, params)
+    if straight.cures or rows.hints.many_faint:
+        return straight
+    position = _curved_position(rows, fitter.seed)
+    gram = rows.x.T @ rows.x + torch.eye(len(axes), device=axes.device)
+    curved = _beside(position, torch.linalg.solve(gram, rows.x.T @ position), plain, fitter, params)
+    return curved if curved.cures else straight
+
+
+def _curved_position(rows: Rows, seed: int) -> Tensor:
+    """Place the rows on the first shift axis of a Gaussian kernel's features, if there is one."""
+    z = rows.x.cpu().numpy()
+    gamma = SHARPNESS / max(2 * float(z.var(0).sum()), 1e-12)
+    kernel = Nystroem(
+        gamma=gamma,
+        n_components=min(CENTRES, len(z)),
+        random_state=derive_seed(seed, "centres") % 2**31,
+    )
+    features = rows.x.new_tensor(kernel.fit_transform(z))
+    features -= features.mean(0)
+    return features @ shift_axes(rows.with_x(features), seed)[:, :1]
+
+
+def _beside(
+    position: Tensor, axes: Tensor, plain: Attempt, fitter: Fitter, params: PredictorParams
+) -> Correction:
+    """Fit beside a model of the rows' positions on some axes, and judge the result."""
+    reads, folds, seed, domains = fitter.selections[-1], fitter.folds, fitter.seed, fitter.domains
+    rows, whole = (
+        fitter.rows.with_columns(reads),
+        torch.zeros(fitter.rows.x.shape[1], axes.shape[1]),
+    )
+    whole[reads] = axes.cpu()
     if not axes.shape[1] or not fitter.learner.takes_offset(rows):
-        return Correction(axes.cpu())
-    fit = fitter.learner.fit(rows, folds, seed, shift_expert(rows, axes, folds, max_steps, seed))
-    intercept = base_rate(rows) * (rows.classes is not None)
-    outcome = Outcome.of(fit.out_of_fold + intercept, fitter.domains)
-    taken = fitter.domains.by_outcome((plain.fit.out_of_fold - fit.out_of_fold).cpu())
-    instability = float(fitter.domains.on_label(taken[:, None]).instability()[0])
-    attempt = replace(plain, fit=fit, outcome=outcome)
-    harmful = harm(plain.fit.out_of_fold.cpu(), fit.out_of_fold.cpu(), fitter.domains)
-    return Correction(axes.cpu(), attempt, intercept.cpu(), instability, harmful)
+        return Correction(whole)
+    offset = shift_expert(rows, position, folds, params.max_steps, seed)
+    fit = fitter.learner.fit(rows, folds, seed, offset)
+    intercept = base_rate(rows).cpu() * (rows.classes is not None)
+    before, after = plain.fit.out_of_fold.cpu(), fit.out_of_fold.cpu()
+    outcome = Outcome.of(after + intercept, domains)
+    instability = domains.on_label(domains.by_outcome(before - after)[:, None]).instability()[0]
+    harmful = harm(before, after, domains)
+    cures = outcome.cures(plain.outcome, instability, harmful, params.check_level)
+    return Correction(whole, Attempt(reads, fit, outcome), intercept, cures)
 
 
-def shift_expert(rows: Rows, axes: Tensor, folds: Folds, max_steps: int, seed: int) -> Tensor:
-    """Fit p(y | shift axes, u), and return its out-of-fold outputs."""
-    position = rows.x @ axes
+def shift_expert(rows: Rows, position: Tensor, folds: Folds, max_steps: int, seed: int) -> Tensor:
+    """Fit p(y | position on the shift axes, u), and return its out-of-fold outputs."""
     position = (position - position.mean(0)) / position.std(0).clamp(min=1e-12)
     inputs = torch.cat([position, one_hot(rows.u, len(rows.domains))], 1)
     likelihood = likelihood_for(rows.classes)

@@ -92,12 +92,12 @@ def _with_offset(
     predictor: Predictor, plain: Attempt, fitter: Fitter, params: PredictorParams
 ) -> Predictor:
     """Try the correction by an offset, and keep it if it is a cure."""
-    correction = correct_by_offset(plain, fitter, params.max_steps)
+    correction = correct_by_offset(plain, fitter, params)
     if not correction.axes.shape[1]:
         return predictor
     evidence = "The label moves the latents along it by more in some domains than in others."
     kept = Finding("direction", plain.reads, predictor.p_value, False, evidence)
-    predictor, tried = replace(predictor, axes=correction.axes), correction.attempt
+    predictor, tried = replace(predictor, axes=correction.axes[plain.reads]), correction.attempt
     if tried is None:
         note = (
             "Something shifts between the domains that no column can be removed for. Correcting "
@@ -115,9 +115,7 @@ def _with_offset(
         )
     curves = {**predictor.curves, "corrected": tried.fit.curve}
     predictor = replace(predictor, curves=curves, after=tried.outcome.check)
-    if not tried.outcome.cures(
-        plain.outcome, correction.instability, correction.harm, params.check_level
-    ):
+    if not correction.cures:
         evidence += " It was kept, since ignoring it was not shown to make the domains agree."
         return replace(predictor, findings=[replace(kept, evidence=evidence)])
     cost = tried.outcome.error / max(plain.outcome.error, 1e-12) - 1
@@ -125,7 +123,10 @@ def _with_offset(
     return replace(
         predictor,
         ensemble=tried.fit.ensemble,
+        blanket=tried.reads,
+        reads=list(range(len(tried.reads))),
+        axes=correction.axes[tried.reads],
         intercept=correction.intercept,
         status="corrected",
-        findings=[replace(kept, removed=True, evidence=evidence, cost=cost)],
+        findings=[replace(kept, latents=tried.reads, removed=True, evidence=evidence, cost=cost)],
     )

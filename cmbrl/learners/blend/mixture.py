@@ -49,7 +49,7 @@ class Mixture:
         def predicted(output: Tensor) -> Tensor:
             return expected(output if offset is None else output + offset, rows.classes)
 
-        weights = _weights((predicted(outputs) - target) * share.sqrt())
+        weights = _weights((predicted(outputs) - target) * share.sqrt(), hedged=offset is None)
         centre = base_rate(rows) * (offset is None)
         mean = cls(weights, 1.0, [0.0], rows.classes)(outputs) - centre
 
@@ -64,10 +64,11 @@ class Mixture:
         return cls(weights, slope, intercept.tolist(), rows.classes)
 
 
-def _weights(errors: Tensor) -> list[float]:
-    """Average the best weights with ones that follow each member's own error.
+def _weights(errors: Tensor, hedged: bool) -> list[float]:
+    """Find the best weights. Hedging averages them with ones that follow each member's own error.
 
     A few domains are little evidence, and the best weights alone would stake all on one member.
+    Beside an offset, though, even a poor member has nearly the error of the best.
     `errors` is (members, rows, outputs).
     """
     columns = errors.flatten(1).T.double().numpy()
@@ -76,6 +77,6 @@ def _weights(errors: Tensor) -> list[float]:
     system = np.vstack([np.linalg.qr(columns / own.mean() ** 0.5, "r"), np.ones(len(own))])
     best = optimize.nnls(system, np.eye(len(system))[-1])[0]
     alone = (own.min() / own) ** SHARPNESS
-    weights = (best / best.sum() + alone / alone.sum()) / 2
+    weights = (best / best.sum() + hedged * alone / alone.sum()) / (1 + hedged)
     weights[weights < LEAST_WEIGHT] = 0
     return (weights / weights.sum()).tolist()

@@ -11,7 +11,7 @@ from cmbrl.rows import Rows
 
 MARGIN = 0.002
 """Pruning may cost this share of the error."""
-LUCK = 0.5
+LUCK, LUCK_AMONG_MANY = 0.5, 3.0
 
 
 def smallest_harmless(
@@ -25,13 +25,13 @@ def smallest_harmless(
     whole, target = expected(predict(rows.x), rows.classes), truth(rows)
     allowed = MARGIN * (target - whole).square().sum(1).mean()
     groups = Groups.at_least(MIN_GROUPS, rows.group)
+    luck = LUCK_AMONG_MANY if rows.hints.many_faint else LUCK
     for columns in selections:
         if len(columns) == rows.x.shape[1]:
             break
         pruned = expected(predict(inferred_from(rows.x, columns)), rows.classes)
-        lost = ((target - pruned) ** 2 - (target - whole) ** 2 + LUCK * (whole - pruned) ** 2).sum(
-            1
-        )
+        lost = (target - pruned) ** 2 - (target - whole) ** 2 + luck * (whole - pruned) ** 2
+        lost = lost.sum(1)
         standard_error = groups.sums(lost - lost.mean()).norm() / len(rows)
         if lost.mean() + standard_error <= allowed:
             return columns
