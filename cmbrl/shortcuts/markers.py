@@ -10,11 +10,11 @@ from cmbrl.shortcuts.attempts import Attempt, Fitter
 from cmbrl.shortcuts.contributions import Contributions
 from cmbrl.shortcuts.findings import Finding, spelt_cost
 
-MOSTLY = 0.5
+MOSTLY = 0.4
 """A marker's contribution varies between the domains by at least this share."""
 MATTERS, WORTH_LISTING = 0.002, 0.02
-"""The least shares of the prediction's variance, for a marker to be removed or listed as kept."""
-OWN_EFFECT = 1 / 3
+"""The least shares of the prediction's variance: for a marker, and for one that is in doubt."""
+OWN_EFFECT, HINT = 1 / 3, 0.1
 MANY_DOMAINS = 8
 """So many domains can themselves be evidence for a column that describes a domain."""
 
@@ -48,10 +48,11 @@ def remove_markers(
     cost = result.outcome.error / max(plain.outcome.error, 1e-12) - 1
     findings = []
     for i, p_value in suspects.items():
-        if i not in removable and share[i] < WORTH_LISTING:
+        doubtful = effect[i] >= OWN_EFFECT or p_value > HINT
+        if doubtful and share[i] < WORTH_LISTING:
             continue
         evidence = (
-            f"It mostly tells the domain: {between[i] / total[i]:.0%} of its part in the "
+            f"It tells the domain: {between[i] / total[i]:.0%} of its part in the "
             "prediction lies between domains, and it shows no clear effect within them. "
         )
         if removed := i in removable:
