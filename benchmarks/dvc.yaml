@@ -10,10 +10,13 @@ stages:
       - table3-finetuned # needs a GPU
       - ablation
       - digits
-      - tables
+      - real
+      - real-peers
+      - shortcuts
+      - no-shortcut
+      - small-images
       - learners
       - text
-      - planted
       - recovery
       - "null"
       - scaling

@@ -218,8 +218,8 @@ def paper_targets(results: Results) -> str:
     best = _best_other(results, "table3", data="pacs", backbone=DINOV2)
     mcc = _mcc(results, "strong").max()
     return targets(
-        target("Colored MNIST, full", _score(results, "table1", method="cmbrl"), 72.5, "{:.1f}"),
-        target(f"CelebA, five sound settings at {NARROW}, over ERM", narrow, 0, "{:+.1f}"),
+        target("Colored MNIST, full", _score(results, "table1", method="cmbrl"), 73.5, "{:.1f}"),
+        target(f"CelebA, five sound settings at {NARROW}, over ERM", narrow, 2, "{:+.1f}"),
         target(f"The same at {WIDE}", wide, 0.1, "{:+.1f}"),
         target(
             "Smiling / Male, of the way from ERM to the oracle",
@@ -227,7 +227,7 @@ def paper_targets(results: Results) -> str:
             0.75,
             "{:.0%}",
         ),
-        target("PACS, frozen DINOv2", pacs, 91, "{:.1f}"),
+        target("PACS, frozen DINOv2", pacs, 93.2, "{:.1f}"),
         target("The same, over the best baseline in Table 3", pacs - best, -0.5, "{:+.1f}"),
         target("MCC of the best prior on `scm`", mcc, 0.85, "{:.2f}"),
         target("IRM with its published settings", _score(results, "irm"), 62, "{:.1f}"),

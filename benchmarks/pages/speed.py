@@ -52,7 +52,14 @@ def speed_targets(results: Results) -> str:
         ("`dvc repro` from nothing", run("seconds"), 180, "{:.0f} s"),
         ("Its memory", run("gigabytes"), 3, "{:.1f} GB"),
         ("`cmbrl --help`", run("seconds", "cmbrl --help"), 1, "{:.2f} s"),
-        ("500,000 rows of 100 columns", rows("gigabytes"), 4, "{:.1f} GB"),
+        (
+            "A fit on 10,000 rows, over release 0.1.0's",
+            figure("fit", "seconds") / figure("fit", "release_seconds"),
+            1,
+            "{:.2f} times",
+        ),
+        ("500,000 rows of 100 columns", rows("seconds"), 162, "{:.0f} s"),
+        ("Their memory", rows("gigabytes"), 4, "{:.1f} GB"),
         ("Their time over 50,000's", rows("seconds") / rows("seconds", 50_000), 12, "{:.1f} times"),
         (
             "A VAE step over its floor",

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from benchmarks.pages import blanket, own_data, paper, plots, speed
+from benchmarks.pages import blanket, own_data, paper, plots, real, speed
 from benchmarks.pages.tables import Results
 
 PROJECT = Path(__file__).parents[2]
@@ -21,21 +21,24 @@ OF_ONE_BENCHMARK: dict[str, Callable[[Results], str]] = {
     "table3-finetuned": partial(paper.table3, name="table3-finetuned"),
     "ablation": paper.ablation,
     "digits": own_data.digits,
-    "tables": own_data.tables,
+    "real": real.real,
+    "shortcuts": real.shortcuts,
+    "no-shortcut": real.no_shortcut,
+    "small-images": real.small_images,
     "learners": own_data.learners,
     "text": own_data.text,
-    "planted": own_data.planted,
     "recovery": blanket.recovery,
     "null": blanket.null,
     "scaling": lambda _: "![F1 and time against rows and columns](images/scaling.png)",
     "sweeps": speed.sweeps,
     **{
         name: partial(speed.as_measured, name=name)
-        for name in ("size", "kernels", "pipeline", "devices")
+        for name in ("fit", "size", "kernels", "pipeline", "devices")
     },
 }
 SUMMARIES: dict[str, Callable[[Results], str]] = {
     "headline": partial(paper.table1, methods=paper.HEADLINE),
+    "real-headline": real.real_headline,
     "claims": paper.claims,
     "paper-targets": paper.paper_targets,
     "default-targets": own_data.default_targets,

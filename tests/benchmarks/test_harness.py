@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.harness import RESULTS, Bench, Trial, record
 from benchmarks.lab import Lab
+from benchmarks.pages.real import real_headline
 from benchmarks.pages.tables import Results, mean, target
 from benchmarks.pages.writing import filled_pages
 from cmbrl.steps.job import Job
@@ -58,9 +59,21 @@ def test_pages_of_interrupted_benchmarks_say_what_is_missing(tmp_path):
         (tmp_path / f"{path.stem}.json").write_text('{"machine": "m", "finished": false}')
     pages = {page.name: text for page, text in filled_pages(tmp_path).items()}
     assert re.search(r"Times as fast as hidimstat[^\n]*not measured", pages["selector.md"])
-    assert re.search(r"Heart, over logistic[^\n]*not measured", pages["defaults.md"])
+    assert re.search(r"Over AutoGluon[^\n]*not measured", pages["defaults.md"])
     assert "table2` with cmbrl 0.1.0, on m. **It was interrupted" in pages["results.md"]
     assert not re.search(r"\bnan\b", "".join(pages.values()))
+
+
+def test_a_tables_errors_are_averaged_before_their_ratio_and_ratios_geometrically(tmp_path):
+    splits = pd.DataFrame({"table": list("aab"), "test_domain": list("xyx"), "seed": 0})
+    splits.assign(error=[1, 3, 8]).to_csv(tmp_path / "real.csv")
+    errors = {"boosting": [8, 8, 4], "linear": [1, 1, 4], "autogluon": [2, 2, 8]}
+    peers = [splits.assign(model=name, error=error) for name, error in errors.items()]
+    pd.concat(peers).to_csv(tmp_path / "real-peers.csv")
+    text = re.sub(r"[ *]", "", real_headline(Results(tmp_path)))
+    assert "|a|0.25|2.00|1.00|" in text
+    assert "|Geometricmean|0.71|2.00|1.00|" in text
+    assert "|Aheadon|1of2|0of2|0of2|" in text
 
 
 def test_the_docs_show_the_recorded_results_and_their_links_lead_somewhere():

@@ -12,6 +12,7 @@ from torch import nn
 
 from cmbrl import CMBRLClassifier, InputError, load
 from cmbrl.inputs.images.pretrained import load_backbone
+from cmbrl.inputs.networks import model_folder
 from cmbrl.runtime import CPU, fast_bfloat16
 from tests.support import QUICK, write_images
 
@@ -89,3 +90,20 @@ def test_local_timm_weights_keep_the_normalisation_of_their_tag(tmp_path):
     safetensors.torch.save_file(timm.create_model(path.stem).state_dict(), path)
     spec = load_backbone(str(path)).spec
     assert (spec.mean, spec.std) == ([0, 0, 0], [1, 1, 1])
+
+
+def test_a_model_that_was_downloaded_opens_while_the_hub_answers_with_an_error(
+    tmp_path, monkeypatch
+):
+    def fail(*arguments, **options):
+        raise OSError("404")
+
+    snapshot = tmp_path / "models--owner--name/snapshots/abc"
+    for name, text in {"snapshots/abc/model.safetensors": "", "refs/main": "abc"}.items():
+        (path := snapshot.parents[1] / name).parent.mkdir(parents=True)
+        path.write_text(text)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fail)
+    assert model_folder("owner/name") == snapshot
+    with pytest.raises(InputError, match="Cannot download"):
+        model_folder("owner/other")

@@ -76,6 +76,22 @@ def test_a_shortcut_spread_over_all_latents_is_corrected(task, learner):
     assert min(scores) > (0.55 if task == "regression" else 0.75)
 
 
+def test_a_shortcut_that_no_straight_axis_shows_is_corrected():
+    """It is whether two latents have the same sign. In the new domain it is reversed."""
+    rng, domain = np.random.default_rng(0), np.arange(12_000) % 4
+    z = rng.normal(size=(len(domain), 4))
+    y = z[:, 0] + 0.8 * rng.normal(size=len(z)) > 0
+    same = y ^ (rng.random(len(z)) > np.array([0.95, 0.85, 0.7, 0.1])[domain])
+    z[:, 1] = np.abs(z[:, 1]) * np.sign(z[:, 2]) * (2 * same - 1)
+    z[:, 1:3] += np.sign(z[:, 1:3])
+    rows, new = (rows_of(z[part], 1 * y[part], domain[part]) for part in (domain < 3, domain == 3))
+    params = PredictorParams(correction=True, hidden=32, max_steps=400)
+    rows = replace(rows, hints=Hints(channels=1).after_vae())
+    predictor = fit_predictor(rows, NetworkLearner(params), params, 0)
+    assert predictor.status == "corrected"
+    assert (predictor.outputs(new.x).argmax(1) == new.y).float().mean() > 0.72
+
+
 def test_a_learner_without_an_offset_says_that_it_cannot_correct():
     params = PredictorParams("sklearn.linear_model:LogisticRegression", correction=True)
     learner = choose_learner(params, "classification")

@@ -1,0 +1,142 @@
+"""The blocks on real tables and on planted shortcuts."""
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.own_data.forms import FORMS
+from benchmarks.own_data.shortcuts import FOR_EACH_DOMAIN
+from benchmarks.pages.tables import NOT_MEASURED, Results, table, target, where
+
+SPLIT = ["table", "test_domain", "seed"]
+PEERS = {
+    "boosting": "Boosting",
+    "linear": "Linear",
+    "better": "The better of the two",
+    "autogluon": "AutoGluon",
+}
+HARMLESS = 0.05
+"""A shortcut that costs boosting less skill than this leaves nothing to measure."""
+
+
+def _by_table(results: Results, column: str) -> pd.DataFrame:
+    """Average each model over the left-out domains of a table."""
+    peers = results("real-peers").pivot(index=SPLIT, columns="model", values=column)
+    own = results("real").set_index(SPLIT)[column].rename("cmbrl")
+    return peers.reindex(columns=list(PEERS)).join(own, how="inner").groupby("table").mean()
+
+
+def _ratios(results: Results) -> pd.DataFrame:
+    """Divide cmbrl's error on each table by each peer's."""
+    errors = _by_table(results, "error")
+    errors["better"] = errors[["boosting", "linear"]].min(axis=1)
+    return errors[list(PEERS)].rdiv(errors["cmbrl"], axis=0)
+
+
+def _geometric(ratios: pd.Series) -> float:
+    return float(np.exp(np.log(ratios).mean(skipna=False)))
+
+
+def _spelt(ratio: float) -> str:
+    return NOT_MEASURED if np.isnan(ratio) else f"{ratio:.2f}"
+
+
+def _summary(ratios: pd.DataFrame) -> list[list[str]]:
+    return [
+        ["**Geometric mean**", *(f"**{_spelt(_geometric(ratios[name]))}**" for name in ratios)],
+        ["Median", *(_spelt(ratios[name].median()) for name in ratios)],
+        ["Ahead on", *(f"{(ratios[name] < 1).sum()} of {len(ratios)}" for name in ratios)],
+    ]
+
+
+def real_headline(results: Results) -> str:
+    ratios = _ratios(results).drop(columns="better").sort_values("boosting")
+    rows = [[name, *map(_spelt, row)] for name, row in ratios.iterrows()]
+    return table(["Table", *(f"Over {PEERS[name]}" for name in ratios)], rows + _summary(ratios))
+
+
+def real(results: Results) -> str:
+    ratios, quality, own = _ratios(results), _by_table(results, "quality"), results("real")
+    rows, seconds = [], own.groupby("table")["seconds"].mean()
+    for name, row in ratios.iterrows():
+        removed = where(own, table=name)["removed"]
+        scores = (f"{quality[model][name]:.3f}" for model in ("cmbrl", "boosting"))
+        counted = f"{removed.count()} of {len(removed)}"
+        rows.append([name, *map(_spelt, row), *scores, counted, f"{seconds[name]:.0f}"])
+    header = [
+        "Table",
+        *PEERS.values(),
+        "AUROC or R²",
+        "Boosting's",
+        "Fits with a removal",
+        "Seconds",
+    ]
+    return table(header, rows + _summary(ratios))
+
+
+def _planted(results: Results) -> pd.DataFrame:
+    """Add how far cmbrl's skill is along the way from boosting's to the oracle's."""
+    found = results("shortcuts")
+    gap = found["oracle"] - found["boosting"]
+    return found.assign(way=((found["skill"] - found["boosting"]) / gap).where(gap >= HARMLESS))
+
+
+def shortcuts(results: Results) -> str:
+    found = _planted(results)
+    cases = found.groupby(["task", "table"], sort=False)
+
+    def cell(rows: pd.DataFrame) -> str:
+        if rows.empty or rows["way"].isna().all():
+            return "" if rows.empty else "harmless"
+        way = rows["way"].mean()
+        return f"{way:.0%}" if way >= 0.9 else f"**{way:.0%}**"
+
+    forms = [form for form in (*FORMS, FOR_EACH_DOMAIN) if form != "none"]
+    rows = [[form, *(cell(where(part, form=form)) for _, part in cases)] for form in forms]
+    return table(["Form", *(f"{name}, {task}" for (task, name), _ in cases)], rows)
+
+
+def no_shortcut(results: Results) -> str:
+    rows = [
+        [
+            "with groups" if grouped else "without",
+            len(part),
+            (part["invariance"] == "differs").sum(),
+            part["removed"].count(),
+        ]
+        for grouped, part in results("no-shortcut").groupby("grouped")
+    ]
+    return table(["Tables", "Count", "Status `differs`", "With a removal"], rows)
+
+
+def _image_losses(results: Results) -> pd.DataFrame:
+    accuracy = (
+        100 * results("small-images").groupby("transformation", sort=False)["accuracy"].mean()
+    )
+    return pd.DataFrame({"accuracy": accuracy, "lost": accuracy["none"] - accuracy})
+
+
+def small_images(results: Results) -> str:
+    rows = [
+        [name, f"{accuracy:.1f}", f"{lost:.1f}"]
+        for name, accuracy, lost in _image_losses(results).itertuples()
+    ]
+    return table(["Shortcut", "Accuracy", "Points lost"], rows)
+
+
+def real_targets(results: Results) -> list[list[str]]:
+    ratios, way = _ratios(results), _planted(results)["way"].dropna()
+    heart = _by_table(results, "quality")["cmbrl"].get("heart_hospitals", np.nan)
+    at_most = [
+        ("Real tables, error over boosting's", _geometric(ratios["boosting"]), 0.9, "{:.3f}"),
+        ("Over the better of boosting and linear", _geometric(ratios["better"]), 0.99, "{:.3f}"),
+        ("The same on the worst table", ratios["better"].max(), 1.2, "{:.2f}"),
+        ("Over AutoGluon's", _geometric(ratios["autogluon"]), 1, "{:.3f}"),
+        ("Removals without a shortcut", results("no-shortcut")["removed"].count(), 2, "{:d}"),
+        ("Small images, most points lost", _image_losses(results)["lost"].max(), 3, "{:.1f}"),
+    ]
+    at_least = [
+        ("Real tables ahead of boosting", (ratios["boosting"] < 1).sum(), 12, "{:d}"),
+        ("Heart, mean AUROC", heart, 0.81, "{:.3f}"),
+        ("Planted cases at 90% of the way", (way >= 0.9).sum(), len(way), "{:d}"),
+    ]
+    return [*(target(*row, most=True) for row in at_most), *(target(*row) for row in at_least)]
