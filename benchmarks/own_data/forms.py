@@ -120,7 +120,7 @@ def without_shortcut(rng: Generator, grouped: bool) -> tuple[Split, Array | None
     its noise. One column may be an effect of the label, alike in all domains.
     """
     rows = round(np.exp(rng.uniform(np.log(300), np.log(10_000))))
-    columns, domains, visits = rng.integers(5, 25), rng.integers(2, 7), 1 + 4 * grouped
+    columns, domains, visits = int(rng.integers(5, 25)), rng.integers(2, 7), 1 + 4 * grouped
     site = rng.choice(domains, rows // visits, p=rng.dirichlet(np.full(domains, 5)))
     who = np.repeat(np.arange(len(site)), visits)
 

@@ -67,7 +67,7 @@ def real(results: Results) -> str:
         *PEERS.values(),
         "AUROC or R²",
         "Boosting's",
-        "Fits with a removal",
+        "Removals",
         "Seconds",
     ]
     return table(header, rows + _summary(ratios))

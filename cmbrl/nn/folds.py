@@ -48,10 +48,8 @@ def domain_folds(rows: Rows, count: int, seed: int) -> Folds | None:
     domain. A group that spans domains stays whole, in the fold of its first row.
     """
     sizes = rows.u.bincount().cpu().numpy()
-    totals, of_domain = (
-        np.zeros(min(count, np.count_nonzero(sizes))),
-        np.zeros(len(sizes), dtype=int),
-    )
+    totals = np.zeros(min(count, len(rows.u.unique())))
+    of_domain = np.zeros(len(sizes), dtype=int)
     for domain in np.argsort(-sizes, kind="stable"):
         of_domain[domain] = totals.argmin()
         totals[of_domain[domain]] += sizes[domain]

@@ -36,8 +36,6 @@ class Correction:
     """(all latents, axes). A curved axis is given by the straight one that is most like it."""
     attempt: Attempt | None = None
     """None if nothing shifts, or the learner takes no offset."""
-    intercept: Tensor | None = None
-    """Restores the class frequencies that the offset took."""
     cures: bool = False
 
 
@@ -86,13 +84,17 @@ def _beside(
         return Correction(whole)
     offset = shift_expert(rows, position, folds, params.max_steps, seed)
     fit = fitter.learner.fit(rows, folds, seed, offset)
-    intercept = base_rate(rows).cpu() * (rows.classes is not None)
     before, after = plain.fit.out_of_fold.cpu(), fit.out_of_fold.cpu()
-    outcome = Outcome.of(after + intercept, domains)
+    outcome = Outcome.of(after + intercept_after_offset(rows), domains)
     instability = domains.on_label(domains.by_outcome(before - after)[:, None]).instability()[0]
     harmful = harm(before, after, domains)
     cures = outcome.cures(plain.outcome, instability, harmful, params.check_level)
-    return Correction(whole, Attempt(reads, fit, outcome), intercept, cures)
+    return Correction(whole, Attempt(reads, fit, outcome), cures)
+
+
+def intercept_after_offset(rows: Rows) -> Tensor:
+    """Restore the class frequencies, which the offset takes from a classifier."""
+    return base_rate(rows).cpu() * (rows.classes is not None)
 
 
 def shift_expert(rows: Rows, position: Tensor, folds: Folds, max_steps: int, seed: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Phase III as a whole: fit, check, and take out a shortcut if that cures the difference."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from cmbrl.params.schema import PredictorParams
 from cmbrl.rows import Rows
 from cmbrl.runtime import torch_generator
 from cmbrl.shortcuts.attempts import Attempt, Fitter
-from cmbrl.shortcuts.correction import correct_by_offset
+from cmbrl.shortcuts.correction import correct_by_offset, intercept_after_offset
 from cmbrl.shortcuts.findings import Finding, spelt_cost
 from cmbrl.shortcuts.predictor import Predictor
 from cmbrl.shortcuts.removal import remove_shortcuts
@@ -36,7 +37,8 @@ def fit_predictor(
     sample = rows.sample(SEARCH_ROWS, torch_generator(seed, "search rows")) if by_column else rows
     fitter = fitter_of(sample)
     plain = fitter.attempt([])
-    before, result, verdict = plain.outcome.check, plain, {}
+    before, result = plain.outcome.check, plain
+    verdict: dict[str, Any] = {}
     if before is not None:
         p_value, after, findings = before.p_value, None, []
         if by_column:
@@ -126,7 +128,7 @@ def _with_offset(
         blanket=tried.reads,
         reads=list(range(len(tried.reads))),
         axes=correction.axes[tried.reads],
-        intercept=correction.intercept,
+        intercept=intercept_after_offset(fitter.rows),
         status="corrected",
         findings=[replace(kept, latents=tried.reads, removed=True, evidence=evidence, cost=cost)],
     )

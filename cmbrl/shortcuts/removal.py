@@ -67,12 +67,12 @@ class _Search:
 
     def run(self) -> Removal:
         first, keep = self._circle(CIRCLES[0]), set(self.fitter.rows.hints.keep)
-        p_value, previous = effect_differs(*self._with_and_without(first), self.fitter.domains), []
+        p_value, tried = effect_differs(*self._with_and_without(first), self.fitter.domains), 0
         for factor in CIRCLES:
             suspects = [s for s in self._circle(factor) if not keep.intersection(s.columns)]
-            if len(suspects) > len(previous) and (result := self._cure(suspects)):
+            if len(suspects) > tried and (result := self._cure(suspects)):
                 return Removal(result, self._removed(suspects, result), p_value)
-            previous = suspects
+            tried = len(suspects)
         reads = set(self.base.reads)
         shown = [s for s in first if p_value < self.params.check_level and reads & set(s.columns)]
         return Removal(self.base, [self._kept(s) for s in shown[:LISTED]], p_value, self.refused)
