@@ -49,7 +49,7 @@ blanket:
   test: auto                      # entropy is Eq. 3 to 5; none keeps every latent
   search: auto                    # Algorithm 1, IAMB, or the label's parents by the PC algorithm
   level: 0.05                     # heldout: the false discovery rate
-  lenient: true                   # heldout: on small data, held-out loss may raise the level
+  lenient: true                   # heldout: held-out loss may widen the blanket
   threshold: 0.003                # entropy: the paper's alpha, in nats
   max_rounds: 5                   # backward and forward rounds of Algorithm 1
   max_rows: 20000                 # rows that the tests use
@@ -57,7 +57,7 @@ blanket:
 
 # Phase III: the predictor
 predictor:
-  learner: auto                   # network, boosting, linear, or package.module:Name
+  learner: auto                   # blend, network, boosting, linear, or package.module:Name
   options: {}                     # the learner's own settings, such as {max_depth: 4}
   objective: auto                 # the network's loss: erm, or a baseline's; see docs/baselines.md
   weight: auto                    # that baseline's main hyperparameter

@@ -4,6 +4,7 @@ dependencies:
 - python=3.11.7
 - pip
 - pip:
+  - catboost==1.2.10
   - fsspec==2026.9.0
   - mlflow==3.18.2
   - numpy==2.4.6

@@ -62,6 +62,7 @@ stages:
       - method
       - seed
       - device
+      - blanket.lenient
       - predictor
     outs:
       - outputs/stages/train_predictor
