@@ -64,6 +64,8 @@ class _Search:
     params: PredictorParams
     ranked: list[Suspect]
     refused: Attempt | None = None
+    free_gain: tuple[list[Suspect], Attempt] | None = None
+    """A projection that is no cure, but costs nothing. It is taken if no cure is found."""
 
     def run(self) -> Removal:
         first, keep = self._circle(CIRCLES[0]), set(self.fitter.rows.hints.keep)
@@ -73,6 +75,8 @@ class _Search:
             if len(suspects) > tried and (result := self._cure(suspects)):
                 return Removal(result, self._removed(suspects, result), p_value)
             tried = len(suspects)
+        if self.free_gain:
+            return Removal(self.free_gain[1], self._removed(*self.free_gain), p_value)
         reads = set(self.base.reads)
         shown = [s for s in first if p_value < self.params.check_level and reads & set(s.columns)]
         return Removal(self.base, [self._kept(s) for s in shown[:LISTED]], p_value, self.refused)
@@ -111,7 +115,9 @@ class _Search:
         if cleaned is None:
             return without
         harmful = harm(outputs[0], cleaned.fit.out_of_fold.cpu(), domains)
-        if not (cures(cleaned, harmful) or cleaned.outcome.gains_freely(before, level)):
+        if not cures(cleaned, harmful):
+            if cleaned.outcome.gains_freely(before, level):
+                self.free_gain = self.free_gain or (suspects, cleaned)
             return without
         cheaper = not without or cleaned.outcome.error < CLEARLY_CHEAPER * without.outcome.error
         return cleaned if cheaper else without
@@ -166,7 +172,8 @@ class _Search:
             if dropped := [column for column in suspect.columns if column in result.dropped]:
                 parts.append(("column", dropped, suspect))
         which = "it" if len(parts) == 1 else f"it and {len(parts) - 1} more"
-        outcome = f" Without {which}, the domains agree, and {spelt_cost(cost)}."
+        verb = "agree" if result.outcome.agrees(self.base.outcome) else "differ less"
+        outcome = f" Without {which}, the domains {verb}, and {spelt_cost(cost)}."
         domains = self.fitter.domains
         return [
             Finding(kind, columns, self._adjusted(s), True, s.evidence(domains) + outcome, cost)

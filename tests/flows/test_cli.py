@@ -33,7 +33,9 @@ def test_run_and_predict_agree_with_the_estimator_and_reach_mlflow(hospitals, tm
     output = call(*CMBRL, "run", hospitals, *options, cwd=tmp_path)
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_bytes())
     assert f"unseen domain 'east': cmbrl {metrics['test']['accuracy']:.1%}, ERM" in output
-    assert {"validation", "test", "blanket", "invariance", "data", "baseline"} == set(metrics)
+    assert {"validation", "test", "blanket", "invariance", "shortcuts", "data", "baseline"} == set(
+        metrics
+    )
 
     table = hospital_table()
     seen = table[table["hospital"] != "east"]
