@@ -12,9 +12,9 @@ from cmbrl.shortcuts.findings import Finding, spelt_cost
 
 MOSTLY = 0.4
 """A marker's contribution varies between the domains by at least this share."""
-MATTERS, WORTH_LISTING = 0.002, 0.02
-"""The least shares of the prediction's variance: for a marker, and for one that is in doubt."""
-OWN_EFFECT, HINT = 1 / 3, 0.1
+MATTERS, WORTH_LISTING = 0.002, 0.01
+"""The least shares of the prediction's variance for a marker, and for a doubtful one."""
+OWN_EFFECT = 1 / 3
 MANY_DOMAINS = 8
 """So many domains can themselves be evidence for a column that describes a domain."""
 
@@ -48,8 +48,7 @@ def remove_markers(
     cost = result.outcome.error / max(plain.outcome.error, 1e-12) - 1
     findings = []
     for i, p_value in suspects.items():
-        doubtful = effect[i] >= OWN_EFFECT or p_value > HINT
-        if doubtful and share[i] < WORTH_LISTING:
+        if effect[i] >= OWN_EFFECT and share[i] < WORTH_LISTING:
             continue
         evidence = (
             f"It tells the domain: {between[i] / total[i]:.0%} of its part in the "
@@ -59,6 +58,8 @@ def remove_markers(
             evidence += f"Without it, {spelt_cost(cost)}."
         elif set(contributions.sources[i]) & set(rows.hints.keep):
             evidence += "It was kept, as asked."
+        elif len(rows.domains) < MANY_DOMAINS:
+            evidence += "It was kept, since the rows are too few to rule out an effect of its own."
         else:
             evidence += "It was kept, since it may describe a real difference between the domains."
         findings.append(
