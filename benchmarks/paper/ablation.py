@@ -25,7 +25,7 @@ INPUTS: dict[str, Json] = {
 def trials(bench: Bench) -> Iterator[Trial]:
     lab = Lab()
     for seed in bench.seeds(2):
-        values, variants = full_cmnist(bench), {}
+        values, variants = full_cmnist(bench) | {"predictor.learner": "network"}, {}
         for name, change in SWITCHES.items():
             variants[name] = values = values | change
         variants |= {name: values | change for name, change in INPUTS.items()}
