@@ -51,7 +51,7 @@ def _summary(ratios: pd.DataFrame) -> list[list[str]]:
 def real_headline(results: Results) -> str:
     ratios = _ratios(results).drop(columns="better").sort_values("boosting")
     rows = [[name, *map(_spelt, row)] for name, row in ratios.iterrows()]
-    return table(["Table", *(f"Over {PEERS[name]}" for name in ratios)], rows + _summary(ratios))
+    return table(["Table", *(PEERS[name] for name in ratios)], rows + _summary(ratios))
 
 
 def real(results: Results) -> str:
