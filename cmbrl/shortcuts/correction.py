@@ -8,7 +8,6 @@ the offset (a product of experts).
 from dataclasses import dataclass
 
 import torch
-from sklearn.kernel_approximation import Nystroem
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -58,6 +57,8 @@ def correct_by_offset(plain: Attempt, fitter: Fitter, params: PredictorParams) -
 
 def _curved_position(rows: Rows, seed: int) -> Tensor:
     """Place the rows on the first shift axis of a Gaussian kernel's features, if there is one."""
+    from sklearn.kernel_approximation import Nystroem
+
     z = rows.x.cpu().numpy()
     gamma = SHARPNESS / max(2 * float(z.var(0).sum()), 1e-12)
     kernel = Nystroem(
@@ -75,10 +76,8 @@ def _beside(
 ) -> Correction:
     """Fit beside a model of the rows' positions on some axes, and judge the result."""
     reads, folds, seed, domains = fitter.selections[-1], fitter.folds, fitter.seed, fitter.domains
-    rows, whole = (
-        fitter.rows.with_columns(reads),
-        torch.zeros(fitter.rows.x.shape[1], axes.shape[1]),
-    )
+    rows = fitter.rows.with_columns(reads)
+    whole = torch.zeros(fitter.rows.x.shape[1], axes.shape[1])
     whole[reads] = axes.cpu()
     if not axes.shape[1] or not fitter.learner.takes_offset(rows):
         return Correction(whole)
