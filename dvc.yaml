@@ -8,6 +8,7 @@ stages:
       - cmbrl/inputs
       - cmbrl/nn
       - cmbrl/params
+      - cmbrl/records.py
       - cmbrl/rows.py
       - cmbrl/runtime.py
       - cmbrl/steps/job.py
@@ -101,10 +102,12 @@ stages:
       - outputs/stages/mi_tests
       - outputs/stages/verify
       - cmbrl/steps/train_predictor.py
+      - cmbrl/deployment
       - cmbrl/groups.py
       - cmbrl/learners
       - cmbrl/nn
       - cmbrl/params
+      - cmbrl/records.py
       - cmbrl/rows.py
       - cmbrl/runtime.py
       - cmbrl/shortcuts
@@ -127,7 +130,9 @@ stages:
       - outputs/stages/verify
       - outputs/stages/train_predictor
       - cmbrl/steps/evaluate.py
+      - cmbrl/deployment
       - cmbrl/evaluation
+      - cmbrl/explanation.py
       - cmbrl/groups.py
       - cmbrl/latent
       - cmbrl/model.py
@@ -153,7 +158,7 @@ plots:
   - outputs/plots/vae.csv:
       x: step
       y: reconstruction
-      title: 'Phase I: reconstruction loss'
+      title: 'Phase I: reconstruction loss (a table needs no VAE, and has none)'
   - outputs/plots/information.csv:
       template: scatter
       x: latent

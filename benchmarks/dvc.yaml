@@ -17,6 +17,13 @@ stages:
       - small-images
       - learners
       - text
+      - adapt-real
+      - adapt-peers
+      - adapt-planted
+      - adapt-digits
+      - adapt-celeba
+      - intervals
+      - run
       - recovery
       - "null"
       - scaling

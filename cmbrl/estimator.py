@@ -15,8 +15,11 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from cmbrl.configurable import Configurable
+from cmbrl.deployed import Deployed
+from cmbrl.deployment.adaptation import STEP_FIELDS
 from cmbrl.errors import InputError
 from cmbrl.evaluation.summary import SHORTCUT_FIELDS, invariance_summary, shortcuts_summary
+from cmbrl.explanation import contributions
 from cmbrl.inputs.arguments import as_dataset, record_features
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
@@ -75,6 +78,11 @@ _DOCUMENTATION = """
         in the training domains, and the `evidence` in words.
     validation_ : dict
         Scores on held-out rows of the training domains.
+    adaptation_ : pandas.DataFrame
+        Empty unless `adapt` made this model. A row for each `step` that it considered: whether it
+        was `taken`, its `gain` as a share of the error in the rehearsal, and the `reason`.
+    threshold_ : float or None
+        The probability from which the second class is predicted, if `adapt` set one.
     n_features_in_, feature_names_in_, classes_
         As in scikit-learn.
 
@@ -85,7 +93,7 @@ _DOCUMENTATION = """
 """
 
 
-class _CMBRL(TransformerMixin, Configurable):
+class _CMBRL(TransformerMixin, Deployed, Configurable):
     _task: ClassVar[str]
 
     def __init__(
@@ -189,6 +197,11 @@ class _CMBRL(TransformerMixin, Configurable):
             {"p_value": float, "removed": bool, "cost": float}
         )
         self.validation_ = model.validation
+        steps = model.adaptation.steps if model.adaptation else []
+        self.adaptation_ = pd.DataFrame(map(vars, steps), columns=list(STEP_FIELDS)).astype(
+            {"taken": bool, "gain": float}
+        )
+        self.threshold_ = model.adaptation.threshold if model.adaptation else None
         if model.preprocessing.target.labels is not None:
             self.classes_ = model.preprocessing.target.label_array()
         record_features(self, reader.width, reader.given_names)
@@ -232,7 +245,35 @@ class _CMBRL(TransformerMixin, Configurable):
         ['a', 'b']
         """
         output = self._outputs(X)
-        return self._model.preprocessing.target.decode(output)
+        return self._model.decode(output)
+
+    def explain(self, X: Any) -> pd.DataFrame:
+        """Split each prediction into a contribution of each column.
+
+        They are Shapley values, estimated from a few fixed orders of the columns. A row's
+        contributions add up to its prediction less that for an average row. For numbers they are in
+        the label's units. For two classes they are log-odds of the second, and for more they are
+        in the logit of the row's most likely class. They describe the model, and not causes.
+
+        Parameters
+        ----------
+        X : as in `predict`
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each input, and a column for each of the table's, which is 0 if the model
+            does not use it. For images and wide arrays the columns are the latents.
+
+        Examples
+        --------
+        >>> model = CMBRLRegressor("linear").fit([[0, 5], [2, 5]] * 20, [10, 30] * 20)
+        >>> model.explain([[2, 5]]).round().to_dict("records")
+        [{'x0': 10.0, 'x1': 0.0}]
+        """
+        scaled = self._scaled(X)
+        table = contributions(self._model, scaled, self.device)
+        return table.set_axis(X.index) if isinstance(X, pd.DataFrame | pd.Series) else table
 
     def transform(self, X: Any) -> Array:
         """Compute the latents that the model predicts from.

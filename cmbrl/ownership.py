@@ -2,6 +2,8 @@
 
 import csv
 import json
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ RUN_FILES = {
     "plots/predictor.csv": b"step,held_out_loss",
 }
 """The outputs of a run beside its model, each with words that every version writes into it."""
+AUDIT_FILES = {"audit.html": b"<title>cmbrl audit", "audit.csv": b"column,problem,severity,"}
+ADAPT_FILES = {"adaptation.json": b'"steps": ['}
 
 
 def _record(path: Path) -> dict[str, Any]:
@@ -44,12 +48,12 @@ def model_files(folder: Path) -> list[Path]:
     return [name for name in files_below(folder) if name.as_posix() in names]
 
 
-def run_files(folder: Path) -> list[Path]:
-    """List the outputs of an earlier run. A user's file in the place of one is an error."""
-    found = [Path(name) for name in RUN_FILES if (folder / name).exists()]
+def run_files(folder: Path, kinds: Mapping[str, bytes] = RUN_FILES) -> list[Path]:
+    """List the outputs of an earlier run, or other such files. A user's file in the place of one is an error."""
+    found = [Path(name) for name in kinds if (folder / name).exists()]
     for name in found:
         path = folder / name
-        if not path.is_file() or RUN_FILES[name.as_posix()] not in path.read_bytes():
+        if not path.is_file() or kinds[name.as_posix()] not in path.read_bytes():
             raise not_ours(path)
     return found + [Path("model", name) for name in model_files(folder / "model")]
 
@@ -67,13 +71,15 @@ def check_output_folder(folder: Path, is_ours: bool, kind: str) -> None:
         )
 
 
-def holds_predictions(path: Path) -> bool:
+def holds_predictions(path: Path, identifiers: Iterable[str] = ()) -> bool:
     """Whether a file is empty, or has the columns that `cmbrl predict` writes and no others."""
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         try:
             names = next(csv.reader(file), ["prediction"])
         except csv.Error:
             return False
-    if names[:1] == ["path"] and names[-1:] == ["error"]:
-        names = names[1:-1]
-    return names[:1] == ["prediction"] and all(n.startswith("probability_") for n in names[1:])
+    names = names[: -1 if names[-1:] == ["error"] else None]
+    before = list(takewhile(lambda name: name != "prediction", names))
+    known = {name.casefold() for name in ("path", *identifiers)}
+    own = all(n.startswith(("probability_", "contribution_")) for n in names[len(before) + 1 :])
+    return own and "prediction" in names and all(name.casefold() in known for name in before)

@@ -1,5 +1,6 @@
 """What a model that was logged to MLflow calls. Stored models rely on this name and signature."""
 
+import logging
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ def predictor_of(folder: str, trust: Collection[str]) -> Callable[[Any], pd.Data
     def answer(data: Any) -> pd.DataFrame:
         records = isinstance(data, list) and all(isinstance(row, dict) for row in data)
         x = pd.DataFrame(data) if records or isinstance(data, dict) else data
-        table = prediction_table(model, model.preprocessing.reader.accept(x), "auto")
+        inputs = model.preprocessing.reader.accept(x)
+        table = prediction_table(model, inputs, "auto", logging.getLogger("cmbrl").warning)
         return table.astype(object).where(table.notna(), None) if "error" in table else table
 
     return answer

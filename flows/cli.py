@@ -12,7 +12,7 @@ from cmbrl import __version__
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows.environment import set_defaults
 from cmbrl.flows.garbage import collect_seldom
-from cmbrl.flows.options import add_data_options
+from cmbrl.flows.options import add_data_options, add_model_options
 from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
 from cmbrl.params.schema import Method
 from cmbrl.steps.graph import STAGES
@@ -38,18 +38,27 @@ def build_parser() -> argparse.ArgumentParser:
     add_data_options(run)
 
     predict = command("predict", "Predict with a trained model.")
-    predict.add_argument("model", type=Path, metavar="MODEL", help="a model's folder")
-    predict.add_argument(
-        "input", type=Path, metavar="INPUT", help="a table, an .npz, an image or a folder of images"
-    )
+    add_model_options(predict)
     predict.add_argument("--out", type=Path, required=True, metavar="FILE", help="a CSV file")
-    predict.add_argument("--device", default="auto", metavar="NAME", help="auto, cpu or cuda")
     predict.add_argument(
-        "--trust",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a type that your own learner or backbone may hold; may be repeated",
+        "--id", action="append", default=[], metavar="COL", help="a column to copy; may be repeated"
+    )
+    predict.add_argument("--explain", action="store_true", help="add each column's contribution")
+
+    audit = command("audit", "Compare new rows with a model's training rows. It needs no labels.")
+    add_model_options(audit)
+    audit.add_argument("--out", type=Path, metavar="DIR", help="for audit.html and audit.csv")
+
+    adapt = command("adapt", "Adapt a model to the rows of a new domain, with or without labels.")
+    add_model_options(adapt)
+    adapt.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets DIR/model")
+    adapt.add_argument(
+        "--target",
+        metavar="COL",
+        help="the labels, of which some may be empty; y for an .npz, folder for class/image",
+    )
+    adapt.add_argument(
+        "--sensitivity", type=float, metavar="SHARE", help="set a threshold that catches this share"
     )
 
     sweep = command("sweep", "Leave each domain out in turn, for several methods and seeds.")
@@ -99,7 +108,8 @@ def build_parser() -> argparse.ArgumentParser:
     add_data_options(init)
 
     stage = command("stage", "Run one stage from params.yaml. dvc.yaml calls this.")
-    stage.add_argument("name", choices=list(STAGES), metavar="NAME", help=", ".join(STAGES))
+    names = [*STAGES, "adapt"]
+    stage.add_argument("name", choices=names, metavar="NAME", help=", ".join(names))
     return parser
 
 

@@ -1,4 +1,4 @@
-"""The options that `run`, `sweep` and `init` share, each a shorthand for a parameter."""
+"""The options that commands share. Those of `run`, `sweep` and `init` each stand for a parameter."""
 
 import argparse
 from pathlib import Path
@@ -23,6 +23,15 @@ OPTIONS = {
     "--learner": ("predictor.learner", "NAME"),
     "--device": ("device", "auto|cpu|cuda"),
     "--seed": ("seed", "N"),
+    "--adapt-labels": ("evaluation.adapt_labels", "N"),
+}
+SWITCHES = {
+    "--adapt": (
+        "evaluation.adapt",
+        True,
+        "also score after adapting to the unseen domain's inputs",
+    ),
+    "--no-references": ("evaluation.references", False, "skip the linear model and boosting"),
 }
 REPEATED = ("--drop", "--categorical", "--text", "--keep")
 
@@ -33,6 +42,8 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
         text += "; with --text, a sentence encoder" * (flag == "--backbone")
         action = "append" if flag in REPEATED else "store"
         parser.add_argument(flag, dest=key, metavar=metavar, action=action, help=text)
+    for flag, (key, value, text) in SWITCHES.items():
+        parser.add_argument(flag, dest=key, action="store_const", const=value, help=text)
     parser.add_argument("--params", type=Path, metavar="FILE", help="a params.yaml to start from")
     parser.add_argument(
         "--set",
@@ -40,6 +51,22 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="KEY=VALUE",
         help="any parameter, such as latent.steps=500; may be repeated",
+    )
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    """Add what `predict`, `audit` and `adapt` share."""
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a model's folder")
+    parser.add_argument(
+        "input", type=Path, metavar="INPUT", help="a table, an .npz, an image or a folder of images"
+    )
+    parser.add_argument("--device", default="auto", metavar="NAME", help="auto, cpu or cuda")
+    parser.add_argument(
+        "--trust",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a type that your own learner or backbone may hold; may be repeated",
     )
 
 
@@ -54,7 +81,7 @@ def params_from(args: argparse.Namespace) -> Params:
     from cmbrl.params.file import read_params
 
     given = {"data.source": args.data, "method": getattr(args, "method", None)}
-    given |= {key: getattr(args, key) for key, _ in OPTIONS.values()}
+    given |= {about[0]: getattr(args, about[0]) for about in (OPTIONS | SWITCHES).values()}
     backbone = given.pop("images.backbone")
     params = read_params(args.params) if args.params else Params()
     params = override(params, {key: value for key, value in given.items() if value is not None})

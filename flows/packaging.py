@@ -1,9 +1,11 @@
-"""Log a model to MLflow with all that serving it elsewhere takes: code, requirements, signature."""
+"""Package a model for MLflow with all that serving it elsewhere takes: code, requirements, signature."""
 
 import shutil
 import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,8 +32,9 @@ FOR_FILES = {
 """The packages that a model needs if it holds such a file."""
 
 
-def log_model(folder: Path) -> Any:
-    """Log into the active run. cmbrl is on no package index, so its code goes along."""
+@contextmanager
+def packaged(folder: Path, run_id: str, model_id: str) -> Iterator[Path]:
+    """Yield the model as a folder in MLflow's format. cmbrl is on no package index, so its code goes along."""
     trust = sorted({name for file in folder.glob("*.skops") for name in types_to_trust(file)})
     packages = {
         *ALWAYS,
@@ -48,8 +51,9 @@ def log_model(folder: Path) -> Any:
             "__pycache__", "__main__.py", "flows", "datasets", "report", "steps"
         )
         library = shutil.copytree(cmbrl.__path__[0], Path(scratch, "cmbrl"), ignore=unneeded)
-        return mlflow.pyfunc.log_model(
-            name="model",
+        mlflow.pyfunc.save_model(
+            path=str(Path(scratch, "package")),
+            mlflow_model=mlflow.models.Model(run_id=run_id, model_id=model_id),
             python_model=str(Path(__file__).with_name("served_model.py")),
             artifacts={"model": str(folder)},
             code_paths=[str(library), *modules],
@@ -57,6 +61,7 @@ def log_model(folder: Path) -> Any:
             signature=_signature(read_record(folder, "model")[0]["interface"]),
             model_config={"trust": trust},
         )
+        yield Path(scratch, "package")
 
 
 def _origins(modules: set[str]) -> tuple[set[str], list[str]]:

@@ -7,21 +7,24 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 import mlflow
 from filelock import FileLock
-from mlflow.entities import Metric, Param
+from mlflow.entities import LoggedModelOutput, Metric, Param
 
+from cmbrl.files import sha256_of
 from cmbrl.flows import packaging, servers
 from cmbrl.flows.environment import created_home
 from cmbrl.flows.stores import create_mlflow_store, follow_move
 from cmbrl.nn.crossfit import Curve
+from cmbrl.storage import read_record
 
 EXPERIMENT = "cmbrl"
+PARENT, MODEL_TAG = "mlflow.parentRunId", "cmbrl.model"
 DEFAULT_UI = f"http://{servers.HOST}:5000"
 
 
@@ -37,7 +40,16 @@ def flat_metrics(values: Mapping[str, Any], prefix: str = "") -> dict[str, float
         name = prefix + names[key]
         if uses[names[key]] > 1 and key != names[key]:
             name += f"_{zlib.crc32(key.encode()):08x}"
-        if isinstance(value, Mapping):
+        if key == "intervals" and isinstance(value, Mapping):
+            for metric, ends in value.items():
+                flat |= dict(
+                    zip(
+                        (f"{prefix}{metric}_low", f"{prefix}{metric}_high"),
+                        ends or (),
+                        strict=False,
+                    )
+                )
+        elif isinstance(value, Mapping):
             flat |= flat_metrics(value, f"{name}_")
         elif isinstance(value, int | float):
             flat[name] = value
@@ -70,14 +82,32 @@ class Tracker:
         base = re.sub("//[^/]*@", "//", base).rstrip("/")
         return f"{base}/#/experiments/{self.experiment}/runs/{run_id}"
 
-    def start(self, name: str, parent: str | None = None, **tags: str) -> str:
-        tags |= {"mlflow.parentRunId": parent} if parent else {}
-        return str(self.client.create_run(self.experiment, tags=tags, run_name=name).info.run_id)
+    def start(
+        self, name: str, parent: str | None = None, seconds: float = 0, /, **tags: str
+    ) -> str:
+        """Start a run. Work is logged once it is done, so it may have begun `seconds` ago."""
+        tags |= {PARENT: parent} if parent else {}
+        begun = int(1_000 * (time.time() - seconds))
+        return str(self.client.create_run(self.experiment, begun, tags, name).info.run_id)
 
-    def reopen(self, run_id: str) -> bool:
+    def finish(self, run_id: str, seconds: float) -> None:
+        """End a run so that its duration is that of the work, and not of the logging."""
+        end = self.client.get_run(run_id).info.start_time + int(1_000 * seconds)
+        self.client.set_terminated(run_id, end_time=end)
+
+    def run_of_model(self, folder: Path) -> str | None:
+        """Find the latest run that logged the model in that folder."""
+        query = f"tags.`{MODEL_TAG}` = '{sha256_of(folder / 'model.json')}'"
+        found = self.client.search_runs([self.experiment], query, max_results=1)
+        return found[0].info.run_id if found else None
+
+    def exists(self, run_id: str) -> bool:
         """False if the run has been deleted."""
         query = f"attributes.run_id = '{UUID(run_id).hex}'"
-        if found := bool(self.client.search_runs([self.experiment], query)):
+        return bool(self.client.search_runs([self.experiment], query))
+
+    def reopen(self, run_id: str) -> bool:
+        if found := self.exists(run_id):
             self.client.update_run(run_id, "RUNNING")
         return found
 
@@ -87,10 +117,22 @@ class Tracker:
             self.client.delete_run(child.info.run_id)
 
     @contextmanager
-    def run(self, name: str, parent: str | None = None, **tags: str) -> Iterator[str]:
-        run_id = self.start(name, parent, **tags)
-        yield run_id
-        self.client.set_terminated(run_id)
+    def run(
+        self, name: str, parent: str | None = None, seconds: float = 0, /, **tags: str
+    ) -> Iterator[str]:
+        run_id = self.start(name, parent, seconds, **tags)
+        try:
+            yield run_id
+        except BaseException as error:
+            with suppress(Exception):
+                self.client.set_terminated(
+                    run_id, "FAILED" if isinstance(error, Exception) else "KILLED"
+                )
+            raise
+        if seconds:
+            self.finish(run_id, seconds)
+        else:
+            self.client.set_terminated(run_id)
 
     def log(
         self,
@@ -107,12 +149,29 @@ class Tracker:
                 points += [Metric(f"{name}_{k}", v, now, int(point["step"])) for k, v in losses]
         self.client.log_batch(run_id, points, [Param(k, str(v)) for k, v in params.items()])
 
-    def log_model(self, run_id: str, folder: Path) -> None:
-        """Log it as `runs:/RUN/model`, which can be served and registered."""
-        mlflow.set_tracking_uri(self.uri)
-        with mlflow.start_run(run_id, self.experiment):
-            packaging.log_model(folder)
-        self.client.update_run(run_id, "RUNNING")
+    def log_model(
+        self,
+        run_id: str,
+        folder: Path,
+        name: str = "model",
+        metrics: Mapping[str, Any] | None = None,
+    ) -> None:
+        """List it among MLflow's models under that name, with those metrics.
+
+        MLflow finds `runs:/RUN/model` only by the name "model" or among the run's own files, so a
+        copy goes there.
+        """
+        now, name = int(time.time() * 1_000), re.sub(r"""[/:.%"']""", "_", name)[:200]
+        params = {k: str(v) for k, v in read_record(folder, "model")[0]["params"].items()}
+        logged = self.client.create_logged_model(self.experiment, name, run_id, params=params)
+        with packaging.packaged(folder, run_id, logged.model_id) as package:
+            self.client.log_model_artifacts(logged.model_id, str(package))
+            self.client.log_artifacts(run_id, str(package), "model")
+        self.client.finalize_logged_model(logged.model_id, "READY")
+        self.client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
+        points = flat_metrics(metrics or {}).items()
+        self.client.log_batch(run_id, [Metric(k, v, now, 0, logged.model_id) for k, v in points])
+        self.client.set_tag(run_id, MODEL_TAG, sha256_of(folder / "model.json"))
 
 
 @contextmanager

@@ -27,17 +27,27 @@ class Watcher:
     def map(self, test: Callable[[int], T], latents: Sequence[int]) -> list[T]:
         return [test(latent) for latent in progress(latents, "Phase II: fast search", "test")]
 
-    def publish(self, key: str, markdown: str, flow_run: str | None = None) -> None:
+    def publish(
+        self, key: str, markdown: str, flow_run: str | None = None, note: str | None = None
+    ) -> None:
         """Attach an artifact to this flow run, or to that one."""
+
+    def log(self, line: str) -> None:
+        """Add a line to this flow run's log."""
 
 
 class PrefectWatcher(Watcher):
     """Makes each step a task, and each latent's test a task that runs beside the others."""
 
     def __init__(self) -> None:
+        from prefect import get_run_logger
         from prefect.runtime import flow_run
+        from prefect.settings import PREFECT_API_URL
 
-        self.run_id = flow_run.id
+        self.run_id, self.url, self.logger = flow_run.id, PREFECT_API_URL.value(), get_run_logger()
+
+    def log(self, line: str) -> None:
+        self.logger.info("%s", line)
 
     def step(self, name: str, work: Callable[[], T]) -> T:
         return named_task(lambda: work(), name, name)()
@@ -49,14 +59,27 @@ class PrefectWatcher(Watcher):
         futures = task.map(list(latents))
         return [future.result() for future in progress(futures, "Phase II: fast search", "test")]
 
-    def publish(self, key: str, markdown: str, flow_run: str | None = None) -> None:
-        from prefect import get_client
+    def publish(
+        self, key: str, markdown: str, flow_run: str | None = None, note: str | None = None
+    ) -> None:
         from prefect.client.schemas.actions import ArtifactCreate
 
         owner = UUID(flow_run or self.run_id)
-        artifact = ArtifactCreate(key=key, type="markdown", data=markdown, flow_run_id=owner)
-        with suppress(Exception), get_client(sync_client=True) as client:
+        artifact = ArtifactCreate(
+            key=key, type="markdown", data=markdown, flow_run_id=owner, description=note
+        )
+        with suppress(Exception), prefect_client(self.url) as client:
             client.create_artifact(artifact)
+
+
+def prefect_client(url: str) -> Any:
+    from prefect import get_client
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    # Copying Prefect's settings is slow, and within a flow they are right already.
+    pointed = PREFECT_API_URL.value() == url
+    with nullcontext() if pointed else temporary_settings({PREFECT_API_URL: url}):
+        return get_client(sync_client=True)
 
 
 def named_task(function: Callable[..., T], name: str, label: str = "", name_by: str = "") -> Any:
@@ -70,8 +93,10 @@ def named_task(function: Callable[..., T], name: str, label: str = "", name_by: 
     )
 
 
-def run_name(params: Params) -> str:
-    return f"{params.method} on {Path(params.data.source).name}, seed {params.seed}"
+def run_name(params: Params, unseen: str | None = None) -> str:
+    unseen = unseen or params.data.test_domain
+    parts = [f"{params.method} on {Path(params.data.source).name}", f"seed {params.seed}"]
+    return ", ".join(parts if unseen is None else [parts[0], f"unseen {unseen}", parts[1]])
 
 
 _body: ContextVar[Callable[[], None]] = ContextVar("cmbrl_flow_body")
@@ -140,7 +165,7 @@ def prefect_address() -> Iterator[Callable[[], str]]:
 
     def start() -> servers.Server:
         server = stack.enter_context(servers.prefect_server(servers.free_port(), ui=False))
-        stack.callback(_deliver_events, server.url)
+        stack.callback(deliver_events, server.url)
         return server
 
     with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
@@ -148,7 +173,7 @@ def prefect_address() -> Iterator[Callable[[], str]]:
         yield lambda: starting.result().wait()
 
 
-def _deliver_events(url: str) -> None:
+def deliver_events(url: str) -> None:
     """Tasks and logs are reported in the background, and must arrive before the server stops."""
     if "prefect" not in sys.modules or not servers.answers(url, **servers.prefect_tls()):
         return

@@ -57,11 +57,16 @@ def boosting(split: Split, seed: int) -> Array:
     return _fitted(make_pipeline(columns, trees), split)
 
 
-def linear(split: Split, seed: int) -> Array:
-    """Ridge or logistic regression with a cross-validated penalty."""
+def dense_columns(split: Split) -> Any:
+    """Make a transformer that gives indicators for categories, and filled, scaled numbers."""
     categories, numbers = _columns(split)
     filled = make_pipeline(SimpleImputer(strategy="median", add_indicator=True), StandardScaler())
     indicators = OneHotEncoder(handle_unknown="ignore", max_categories=100, sparse_output=False)
+    return make_column_transformer((indicators, categories), (filled, numbers))
+
+
+def linear(split: Split, seed: int) -> Array:
+    """Ridge or logistic regression with a cross-validated penalty."""
     kind = KFold if split.classes is None else StratifiedKFold
     folds = kind(5, shuffle=True, random_state=seed)
     model = linear_model.RidgeCV(np.logspace(-3, 5, 17), cv=folds, scoring="neg_mean_squared_error")
@@ -69,8 +74,7 @@ def linear(split: Split, seed: int) -> Array:
         model = linear_model.LogisticRegressionCV(
             Cs=np.logspace(-4, 2, 13), cv=folds, scoring="neg_log_loss", max_iter=500
         )
-    columns = make_column_transformer((indicators, categories), (filled, numbers))
-    return _fitted(make_pipeline(columns, model), split)
+    return _fitted(make_pipeline(dense_columns(split), model), split)
 
 
 def autogluon(split: Split, python: Path, seconds: float) -> Array:

@@ -10,7 +10,7 @@ import pandas as pd
 from benchmarks.harness import Bench, Trial
 from benchmarks.own_data import forms, peers
 from benchmarks.own_data.real import measure
-from benchmarks.own_data.splits import MAX_ROWS, read_real
+from benchmarks.own_data.splits import MAX_ROWS, Split, read_real
 from cmbrl.inputs.dataset import Array
 from cmbrl.runtime import numpy_generator
 from cmbrl.storage import Json
@@ -28,13 +28,17 @@ def _table(bench: Bench, name: str, classes: int | None, seed: int) -> tuple[pd.
     return read_real(bench.file(f"real/{name}.csv.gz"), seed)[:2]
 
 
-def _case(bench: Bench, task: str, table: str, form: str, seed: int) -> Json:
-    """The oracle is boosting on the same rows without the shortcut."""
+def planted(bench: Bench, task: str, table: str, form: str, seed: int) -> tuple[Split, Split]:
+    """Return the table with the shortcut, and without it."""
     rng, classes = numpy_generator(seed, "planted"), 2 if task == "classes" else None
     if form == FOR_EACH_DOMAIN:
-        split, honest = forms.one_for_each_domain(rng, MAX_ROWS, classes)
-    else:
-        split, honest = forms.plant(form, *_table(bench, table, classes, seed), classes, rng)
+        return forms.one_for_each_domain(rng, MAX_ROWS, classes)
+    return forms.plant(form, *_table(bench, table, classes, seed), classes, rng)
+
+
+def _case(bench: Bench, task: str, table: str, form: str, seed: int) -> Json:
+    """The oracle is boosting on the same rows without the shortcut."""
+    split, honest = planted(bench, task, table, form, seed)
     skills = [part.scores(peers.boosting(part, seed))["skill"] for part in (split, honest)]
     return measure(split, bench, seed) | dict(
         zip(("boosting", "oracle"), np.array(skills), strict=True)

@@ -18,7 +18,7 @@ from cmbrl.storage import Json
 def _phases(params: Params) -> Json:
     """Each step ends by reading a result from the device, so its time is complete."""
     job = Job(params).run_all()
-    model, metrics, prepared, _ = job.evaluation
+    model, metrics, prepared, *_ = job.evaluation
     optimising = replace(model, params=override(params, {"inference.mode": "optimize"}))
     started = time.perf_counter()
     optimising.outputs(prepared.test.x, params.device)

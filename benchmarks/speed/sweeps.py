@@ -11,13 +11,10 @@ import pandas as pd
 from benchmarks.harness import Bench, Trial
 from benchmarks.speed.commands import CMBRL, Usage, scratch, timed
 from cmbrl.datasets.planted import planted_table
-from cmbrl.datasets.sources import load_dataset
-from cmbrl.evaluation.summary import evaluate
-from cmbrl.inputs.prepare import prepare
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
+from cmbrl.steps.job import Job
 from cmbrl.storage import Json
-from cmbrl.training import train
 
 TINY = {"blanket.max_steps": 10, "predictor.max_steps": 10}
 TINY_SEEDS, LONG_SEEDS = 50, 5
@@ -42,8 +39,7 @@ def _directly(folder: Path) -> float:
     for cell in sorted(folder.glob("sweep/cells/*/cell.json"))[:20]:
         params = override(Params(), json.loads(cell.read_bytes())["params"])
         started = time.perf_counter()
-        prepared = prepare(load_dataset(params.data, params.seed), params)
-        evaluate(train(prepared, params), prepared)
+        Job(params).run_all()
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds)
 

@@ -1,1 +1,1 @@
-"""Scores on held-out rows, and the content of metrics.json."""
+"""Scores with their intervals, the references, and the content of metrics.json."""

@@ -1,68 +1,74 @@
-"""The metrics of a model's outputs. A metric that is undefined for the rows is None."""
+"""Score a model's outputs on some rows, with intervals, and compare two models on the same rows."""
 
-from collections.abc import Callable
-from functools import partial
+from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from cmbrl.deployment.outputs import as_array
+from cmbrl.evaluation.metrics import Estimates, class_estimates, number_estimates
+from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.target import Target
-from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.rows import Rows
 from cmbrl.storage import Json
 
+NOT_COMPARED = ("calibration_slope", "mean_error")
+"""Neither is better when it is larger, or smaller."""
+
+
+def estimates(output: Array, y: Array, unit: float) -> Estimates:
+    return number_estimates(output, y, unit) if y.dtype.kind == "f" else class_estimates(output, y)
+
+
+class Scorer:
+    def __init__(self, rows: Rows, target: Target) -> None:
+        self.rows, self.unit, self.y = rows, target.std, as_array(rows.y)
+
+    @cached_property
+    def group(self) -> Array:
+        return np.unique(self.rows.group.numpy(), return_inverse=True)[1]
+
+    def domains(self) -> dict[str, Array]:
+        """List the rows of each domain that has any."""
+        u = self.rows.u.numpy()
+        return {self.rows.domains[number]: (u == number).nonzero()[0] for number in np.unique(u)}
+
+    def scores(self, output: Tensor) -> Json | None:
+        """Score all the rows, and those of each domain. None if there are no rows."""
+        if not len(self.y):
+            return None
+        values, domains = as_array(output), self.domains()
+        whole = self._scores(values, np.arange(len(self.y)))
+        each = {
+            name: whole if len(domains) == 1 else self._scores(values, rows)
+            for name, rows in domains.items()
+        }
+        return {**whole, "per_domain": each}
+
+    def _scores(self, output: Array, rows: Array) -> Json:
+        found, group = estimates(output[rows], self.y[rows], self.unit), self.group[rows]
+        values: Json = {name: estimate and estimate.value for name, estimate in found.items()}
+        intervals = {
+            name: estimate and estimate.interval(group) for name, estimate in found.items()
+        }
+        return {**values, "rows": len(rows), "intervals": intervals}
+
+    def differences(self, output: Tensor, other: Tensor) -> Json | None:
+        """Subtract the other model's metrics, and give each difference its paired interval."""
+        if not len(self.y):
+            return None
+        own, theirs = (estimates(as_array(part), self.y, self.unit) for part in (output, other))
+        found = {
+            name: first - second
+            for name in own
+            if name not in NOT_COMPARED and (first := own[name]) and (second := theirs[name])
+        }
+        intervals = {name: estimate.interval(self.group) for name, estimate in found.items()}
+        return {name: estimate.value for name, estimate in found.items()} | {"intervals": intervals}
+
 
 def scores(output: Tensor, rows: Rows, target: Target) -> Json | None:
-    """Score all the rows, and those of each domain. None if there are no rows."""
-    if not len(rows):
-        return None
-    score: Callable[[Tensor, Tensor], Json]
-    score = _class_scores if target.classes else partial(_number_scores, unit=target.std)
-    per_domain = {
-        name: score(output[here].double(), rows.y[here])
-        for number, name in enumerate(rows.domains)
-        if (here := rows.u == number).any()
-    }
-    return {**score(output.double(), rows.y), "per_domain": per_domain}
-
-
-def _number_scores(output: Tensor, y: Tensor, unit: float) -> Json:
-    errors, variance = output[:, 0] - y, y.double().var(correction=0).item()
-    squared = errors.square().mean().item()
-    r2 = 1 - squared / variance if variance > 0 else None
-    mae = errors.abs().mean().item() * unit
-    return {"rmse": squared**0.5 * unit, "r2": r2, "mae": mae, "rows": len(y)}
-
-
-def _class_scores(logits: Tensor, y: Tensor) -> Json:
-    """Score logits against class numbers.
-
-    A class that training lacked has a number past the last logit, and the probability 0.
-    """
-    from sklearn.metrics import average_precision_score, roc_auc_score
-
-    right, classes = (logits.argmax(1) == y).double(), logits.shape[1]
-    recalls, known = torch.bincount(y, right) / torch.bincount(y), y < classes
-    p = logits.softmax(1)
-    of_truth = p.gather(1, y.clamp(max=classes - 1)[:, None])[:, 0] * known
-    brier = (p.square().sum(1) - 2 * of_truth + 1).mean().item() / (2 if classes == 2 else 1)
-    # Each class against the rest, averaged. Of two classes, the second is the positive one.
-    present = y.unique().tolist()
-    ranked = [k for k in present if (classes == 2) <= k < classes and len(present) > 1]
-    pairs = [((y == k).numpy(), p[:, k].numpy()) for k in ranked]
-    ranking = {"auroc": roc_auc_score, "average_precision": average_precision_score}
-    return {
-        "accuracy": right.mean().item(),
-        "balanced_accuracy": recalls.nanmean().item(),
-        **{
-            name: float(np.mean([metric(*pair) for pair in pairs])) if pairs else None
-            for name, metric in ranking.items()
-        },
-        "brier": brier,
-        "log_loss": prediction_loss(logits, y).mean().item() if known.all() else None,
-        "rows": len(y),
-    }
+    return Scorer(rows, target).scores(output)
 
 
 def headline_metric(task: str) -> str:

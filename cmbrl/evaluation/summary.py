@@ -1,9 +1,12 @@
-"""The content of metrics.json: a model's scores beside ERM's, its blanket and its check."""
+"""The content of metrics.json: a model's scores beside the references', its blanket and its check."""
 
 from functools import partial
 
-from cmbrl.errors import listing
-from cmbrl.evaluation.scores import scores
+import torch
+from torch import Tensor
+
+from cmbrl.evaluation.references import SPLITS, References
+from cmbrl.evaluation.scores import Scorer
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.model import Model
 from cmbrl.runtime import one_thread
@@ -12,36 +15,83 @@ from cmbrl.shortcuts.predictor import Predictor
 from cmbrl.storage import Json
 
 SHORTCUT_FIELDS = ("name", "kind", "p_value", "removed", "cost", "evidence")
+IMPORTANT = 0.02
+"""Of the prediction's variance."""
 NO_EVIDENCE = "The release that trained this model stored no evidence."
 
 
+Outputs = dict[str, Tensor]
+"""For each of the `SPLITS`."""
+
+
 @one_thread()
-def evaluate(model: Model, prepared: Prepared, baseline: Predictor | None = None) -> Json:
+def evaluate(
+    model: Model,
+    prepared: Prepared,
+    outputs: Outputs,
+    baseline: Predictor | None = None,
+    references: References | None = None,
+) -> Json:
     """Score the held-out rows and the unseen domain. `test` is None if none was left out."""
-    target, parts = (
-        model.preprocessing.target,
-        {"validation": prepared.validation, "test": prepared.test},
-    )
+    target = model.preprocessing.target
+    scorers = {split: Scorer(getattr(prepared, split), target) for split in SPLITS}
+
+    def scored(own: Outputs) -> Json:
+        return {split: scorer.scores(own[split]) for split, scorer in scorers.items()}
+
     metrics = {
-        **{
-            name: scores(model.outputs(rows.x, model.params.device), rows, target)
-            for name, rows in parts.items()
-        },
+        **scored(outputs),
         "blanket": blanket_summary(model),
         "invariance": invariance_summary(model),
         "shortcuts": shortcuts_summary(model),
-        "data": {
-            "rows": prepared.summary.rows,
-            "skipped": prepared.summary.skipped,
-            "task": target.task,
-            "notes": [*prepared.summary.notes, *model.predictor.notes],
-        },
+        "data": data_summary(model, prepared),
     }
+    others: dict[str, Outputs] = {}
+    if references is not None:
+        for name, own in references.outputs.items():
+            others[name] = {split: torch.from_numpy(values) for split, values in own.items()}
+        metrics["references"] = {name: scored(own) for name, own in others.items()}
+        metrics["data"]["reference_rows"] = references.rows
     if baseline is not None:
-        metrics["baseline"] = {
-            name: scores(baseline.outputs(rows.x), rows, target) for name, rows in parts.items()
+        others["erm"] = {split: baseline.outputs(s.rows.x) for split, s in scorers.items()}
+        metrics["baseline"] = scored(others["erm"])
+    if others:
+        metrics["differences"] = {
+            name: {split: s.differences(outputs[split], own[split]) for split, s in scorers.items()}
+            for name, own in others.items()
         }
     return metrics
+
+
+def data_summary(model: Model, prepared: Prepared) -> Json:
+    target = model.preprocessing.target
+    summary: Json = {
+        "rows": prepared.summary.rows,
+        "training_rows": len(prepared.training),
+        "skipped": prepared.summary.skipped,
+        "task": target.task,
+        "target": model.params.data.target,
+        "domains": prepared.training.domains,
+        "notes": [*prepared.summary.notes, *model.predictor.notes],
+        "mostly_missing": _mostly_missing(model, prepared),
+    }
+    if target.labels is not None:
+        counts = (
+            getattr(prepared, split).y.bincount(minlength=len(target.labels)) for split in SPLITS
+        )
+        summary["classes"] = [str(label) for label in target.labels]
+        summary["class_counts"] = {s: own.tolist() for s, own in zip(SPLITS, counts, strict=True)}
+    return summary
+
+
+def _mostly_missing(model: Model, prepared: Prepared) -> dict[str, list[int]]:
+    """List the important columns that most unseen rows lack, with how many do of how many."""
+    reliance, found = model.expectations.reliance if model.expectations else {}, {}
+    for name, counts in prepared.summary.missing.items():
+        for empty, rows in (counts[domain] for domain in prepared.test.domains if domain in counts):
+            if 2 * empty > rows and reliance.get(name, 0) >= IMPORTANT:
+                found[name] = [empty, rows]
+    return found
 
 
 def blanket_summary(model: Model) -> Json:
@@ -84,17 +134,5 @@ def shortcuts_summary(model: Model) -> list[Json]:
         old = partial(Finding, p_value=predictor.p_value, removed=True, evidence=NO_EVIDENCE)
         findings = [old("column", [selected[i]]) for i in predictor.left_out]
         findings = findings or [old("direction", selected)]
-    named = [{**vars(finding), "name": _name(finding, model)} for finding in findings]
+    named = [{**vars(finding), "name": model.name_of(finding)} for finding in findings]
     return [{key: finding[key] for key in SHORTCUT_FIELDS} for finding in named]
-
-
-def _name(finding: Finding, model: Model) -> str:
-    """Name a finding by the user's own columns."""
-    reader, names = model.preprocessing.reader, model.latent_names()
-    if model.representation.vae is not None:
-        return "a direction in the latents"
-    if (sources := reader.sources) and (given := reader.given_names):
-        others = {source for i, source in enumerate(sources) if i not in set(finding.latents)}
-        names = [name if s in others else given[s] for name, s in zip(names, sources, strict=True)]
-    distinct = list(dict.fromkeys(names[latent] for latent in finding.latents))
-    return f"a direction across {listing(distinct)}" if finding.kind == "direction" else distinct[0]

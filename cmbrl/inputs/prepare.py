@@ -1,6 +1,6 @@
 """Split a data set, and fit the preprocessing on its training rows alone."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -14,17 +14,21 @@ from cmbrl.inputs.dataset import Array, Dataset, take
 from cmbrl.inputs.inspection import training_notes, zero_notes
 from cmbrl.inputs.kinds import READERS, reader_for
 from cmbrl.inputs.labels import domain_names, find_domain, fit_labels, seen_rows
+from cmbrl.inputs.missing import empty_cells, missing_by_domain
 from cmbrl.inputs.preprocessing import Preprocessing
-from cmbrl.inputs.reader import Reader, Setup
+from cmbrl.inputs.profile import PROFILE_CLASSES, ColumnProfile, profile_columns
+from cmbrl.inputs.reader import Reader, Reading, Setup, Unknown
 from cmbrl.inputs.scaler import Scaler
 from cmbrl.inputs.splits import group_numbers, validation_mask
 from cmbrl.inputs.target import Target
 from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
+from cmbrl.records import load_parts, save_parts
 from cmbrl.rows import Rows
 from cmbrl.storage import OWN_FILES, read_record, write_record
 
 PARTS = ("training", "validation", "test")
+EXCERPTS = 1_000
 ONE_DOMAIN_WARNING = (
     "There is one training domain, so the invariance check cannot run and no shortcut can be found."
 )
@@ -37,6 +41,10 @@ class DataSummary:
     notes: list[str]
     paths: list[str] | None
     """Of the images, by each row's origin."""
+    missing: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+    """For each column and domain with empty cells, their number and that of the domain's rows."""
+    texts: dict[str, list[str]] = field(default_factory=dict)
+    """For each column of text, the beginnings of those of `excerpt_rows`."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +55,15 @@ class Prepared:
     test: Rows
     """Empty if no domain is left out."""
     summary: DataSummary
+    columns: list[ColumnProfile] | None
+    """For the audit. None if release 0.1.0 prepared the data."""
+    test_reading: Reading | None
+    """The unseen rows before they were scaled, if they have columns to audit."""
 
     def save(self, folder: Path) -> None:
         write_record(folder, "summary", asdict(self.summary))
         self.preprocessing.save(folder)
+        save_parts(folder, "profile", columns=self.columns, test_reading=self.test_reading)
         for part in PARTS:
             getattr(self, part).save(folder, part)
 
@@ -58,7 +71,15 @@ class Prepared:
     def load(cls, folder: Path) -> Self:
         training, validation, test = (Rows.load(folder, part) for part in PARTS)
         summary = DataSummary(**read_record(folder, "summary")[0])
-        return cls(Preprocessing.load(folder, OWN_FILES), training, validation, test, summary)
+        parts = load_parts(folder, "profile", (*PROFILE_CLASSES, Reading, Unknown))
+        profile = parts.get("columns"), parts.get("test_reading")
+        preprocessing = Preprocessing.load(folder, OWN_FILES)
+        return cls(preprocessing, training, validation, test, summary, *profile)
+
+
+def excerpt_rows(training: Rows) -> slice:
+    """Choose the training rows whose texts the report may quote."""
+    return slice(None, None, len(training) // EXCERPTS + 1)
 
 
 def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None) -> Prepared:
@@ -87,25 +108,31 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     preprocessing = Preprocessing(reader, scaler, target)
     training = replace(training, x=scaler(reading.values), hints=hints)
     zeros = zero_notes(reading.values, training, reader)
+    columns = profile_columns(reader, reading, training)
+    empty = [empty_cells(reader, reading, training)]
     del reading
 
-    def scaled(rows: Rows) -> Rows:
+    def scaled(rows: Rows) -> tuple[Rows, Reading]:
         x, reading = preprocessing.inputs(take(dataset.x, rows.origin.numpy()), params.device)
         remarks.update(
             {topic: note for topic, note in reading.notes.items() if topic not in remarks}
         )
-        return replace(rows, x=x, hints=hints)
+        empty.append(empty_cells(reader, reading, rows))
+        return replace(rows, x=x, hints=hints), reading
 
     unseen = np.setdiff1d(np.arange(len(dataset.y)), seen.origin.numpy())
-    validation, test = scaled(validation), scaled(_labelled(dataset, unseen, target))
+    validation, (test, reading) = scaled(validation)[0], scaled(_labelled(dataset, unseen, target))
     notes = [*dataset.notes, *_idle_options(reader, setup), *remarks.values()]
     notes += [*zeros, *training_notes(training, reader, codes)]
     if len(seen.domains) == 1:
         notes.append(ONE_DOMAIN_WARNING)
     if target.classes and (new := int((test.y >= target.classes).sum())):
         notes.append(f"{new:,} unseen rows have a class that training lacks. They count as errors.")
-    summary = DataSummary(len(dataset.y), dataset.skipped, notes, reader.pictures(dataset.x))
-    return Prepared(preprocessing, training, validation, test, summary)
+    texts = reader.excerpts(take(dataset.x, training.origin[excerpt_rows(training)].numpy()))
+    about = reader.pictures(dataset.x), missing_by_domain(empty), texts
+    summary = DataSummary(len(dataset.y), dataset.skipped, notes, *about)
+    raw = reading.take(np.arange(len(test))) if columns else None
+    return Prepared(preprocessing, training, validation, test, summary, columns, raw)
 
 
 def _labelled(dataset: Dataset, origin: Array, target: Target) -> Rows:

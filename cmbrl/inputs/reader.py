@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import pandas as pd
 from torch import nn
 
@@ -36,6 +37,27 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Field:
+    """One of the user's columns."""
+
+    name: str
+    kind: str
+    """number, category, date, duration or text."""
+    columns: list[int]
+    """Its columns among the values."""
+    missing: int | None = None
+    """The one of them that marks an empty cell, if any does."""
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """The filled cells of a column that are read as missing, such as a new category."""
+
+    mask: Array
+    examples: str
+
+
+@dataclass(frozen=True)
 class Reading:
     values: Array
     """(rows, columns), with NaN where a value is unknown."""
@@ -43,6 +65,21 @@ class Reading:
     """Why each unreadable row is so."""
     notes: dict[str, str] = field(default_factory=dict)
     """What the user should know, by topic. Of several readings' notes on a topic, one is enough."""
+    unknown: dict[str, Unknown] = field(default_factory=dict)
+
+    def gaps(self, column: Field, rows: Array | slice) -> tuple[Array, Array]:
+        """Mark which of those rows have an empty cell, and which have one that cannot be read."""
+        empty = np.isnan(self.values[rows, column.columns[0]].astype(float))
+        if column.missing is not None:
+            empty |= self.values[rows, column.missing] == 1
+        cells = self.unknown.get(column.name)
+        unknown = np.zeros_like(empty) if cells is None else cells.mask[rows]
+        return empty & ~unknown, unknown
+
+    def take(self, rows: Array) -> "Reading":
+        """Keep the values of those rows, without the notes."""
+        unknown = {name: Unknown(u.mask[rows], u.examples) for name, u in self.unknown.items()}
+        return Reading(self.values[rows], unknown=unknown)
 
 
 class Reader(ABC):
@@ -90,6 +127,16 @@ class Reader(ABC):
         return None
 
     @property
+    def fields(self) -> list[Field]:
+        """The user's columns. Pixels and a backbone's features, which mean nothing alone, have none."""
+        names = [] if self.sources is None else self.names
+        return [Field(name, "number", [i]) for i, name in enumerate(names)]
+
+    def present(self, x: Any) -> Wanted:
+        """List the columns of the values that these inputs have the cells for."""
+        return None
+
+    @property
     def width(self) -> int | None:
         """scikit-learn's `n_features_in_`."""
         return None
@@ -116,6 +163,10 @@ class Reader(ABC):
     def pictures(self, x: Any) -> list[str] | None:
         """List an image file for each row, if there are such, for the report's examples."""
         return None
+
+    def excerpts(self, x: Any) -> dict[str, list[str]]:
+        """Give the beginning of each row's text, for each column of text that the inputs have."""
+        return {}
 
     def annotate(self, predictions: pd.DataFrame, x: Any, reading: Reading) -> pd.DataFrame:
         """Add columns that say which input a prediction is for, and why one is missing."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from cmbrl import limits
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.names import Names
 
 MAX_INFERRED_CLASSES = 20
 
@@ -68,6 +69,24 @@ class Target:
         known = {label: code for code, label in enumerate(self.labels)}
         numbered = [known.setdefault(_plain(label), len(known)) for label in distinct]
         return torch.tensor(numbered, dtype=torch.long)[codes]
+
+    def encode_some(self, y: Array) -> Array:
+        """Encode new labels as floats, with NaN for a missing one. An unknown class is an error."""
+        found, given = np.full(len(y), np.nan), ~pd.isna(y)
+        if self.labels is None:
+            found[given] = (as_floats(y[given]) - self.mean) / self.std
+            if np.isinf(found).any():
+                raise InputError("A label is infinite. Correct it or leave it empty.")
+            return found
+        codes, distinct = pd.factorize(y[given])
+        known = {label: code for code, label in enumerate(self.labels)}
+        names = Names("class", map(str, self.labels))
+        numbered = [
+            known[label] if label in known else names.known.index(names.find(str(label)))
+            for label in map(_plain, distinct)
+        ]
+        found[given] = np.array(numbered)[codes]
+        return found
 
     def decode(self, output: Tensor) -> Array:
         if self.labels is None:

@@ -4,7 +4,7 @@ An output is a row of logits for classes, and one standardised number for regres
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Self
@@ -40,13 +40,30 @@ class Ensemble(ABC):
 
 
 @dataclass(frozen=True)
+class Trial:
+    """Models that were each trained without some of the training domains."""
+
+    origin: Tensor
+    """Of the rows that took part."""
+    fold: Tensor
+    """For each of those rows, the model that did not see its domain."""
+    predict: Callable[[Tensor, int], Tensor]
+    """Computes one model's outputs, from the inputs of the final ensemble."""
+    error: float
+    """The `squared_error` on the domains that were left out."""
+
+
+@dataclass(frozen=True)
 class Fit:
     ensemble: Ensemble
     out_of_fold: Tensor
     """Each training row's output from the model that did not see it."""
     curve: Curve
-    left_out_error: float | None = None
-    """The `squared_error` on training domains that were left out, if the learner measured it."""
+    trial: Trial | None = None
+
+    @property
+    def left_out_error(self) -> float | None:
+        return None if self.trial is None else self.trial.error
 
 
 class Learner(ABC):

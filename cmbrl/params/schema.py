@@ -159,6 +159,19 @@ class InferenceParams:
 
 
 @dataclass(frozen=True)
+class EvaluationParams:
+    """What is measured beside the model; it changes no weight"""
+
+    references: bool = _param(True, "compare with a constant, a linear model and boosting")
+    adapt: bool = _param(False, "also score after adapting to the unseen domain's inputs")
+    adapt_labels: int = _param(0, "that adaptation also sees this many of its labels", at_least=0)
+
+    @property
+    def adapts(self) -> bool:
+        return self.adapt or self.adapt_labels > 0
+
+
+@dataclass(frozen=True)
 class Params:
     method: Method | ImportPath = _param("cmbrl", "sets each switch below that is left at auto")
     seed: int = _param(0, "seeds the data and every phase", at_least=0)
@@ -172,3 +185,4 @@ class Params:
     blanket: BlanketParams = field(default_factory=BlanketParams)
     predictor: PredictorParams = field(default_factory=PredictorParams)
     inference: InferenceParams = field(default_factory=InferenceParams)
+    evaluation: EvaluationParams = field(default_factory=EvaluationParams)

@@ -3,6 +3,7 @@
 import io
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -16,6 +17,18 @@ def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130)
     return buffer.getvalue()
+
+
+def single_plot(size: tuple[float, float], x: str, y: str) -> tuple[Figure, Axes]:
+    """Make a small plot with those labels on its axes."""
+    figure = Figure(size, layout="constrained")
+    axes = figure.subplots()
+    axes.set_xlabel(x, fontsize=9)
+    axes.set_ylabel(y, fontsize=9)
+    axes.tick_params(labelsize=8)
+    axes.locator_params(nbins=5)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
 
 
 def curves_figure(curves: dict[str, Curve]) -> bytes:

@@ -1,45 +1,89 @@
-"""The HTML report: one file, with no script and nothing to fetch."""
+"""The report of a run. It starts with the answer, and ends with what only researchers need."""
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from pathlib import Path
 
-from cmbrl import __version__
-from cmbrl.evaluation.scores import headline_metric
+from cmbrl.evaluation.summary import Outputs
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.model import Model
 from cmbrl.nn.crossfit import Curve
 from cmbrl.params.parse import flatten
 from cmbrl.report import verdict
+from cmbrl.report.answer import answer, main_split
+from cmbrl.report.effects import Effects
 from cmbrl.report.figures import curves_figure
-from cmbrl.report.meaning import Meanings, data_url
+from cmbrl.report.meaning import Meanings
+from cmbrl.report.performance import performance_plots
+from cmbrl.report.templates import Axis, data_url, render
+from cmbrl.runtime import one_thread
 from cmbrl.storage import Json
 
-SHOWN_TESTS = 60
+SHOWN_TESTS, SHOWN_DOMAINS, SHOWN_COLUMNS = 60, 20, 15
+SHOWN_GAPS, WORTH_SHOWING = 5, 0.02
 
 
-def render_report(model: Model, prepared: Prepared, metrics: Json, curves: dict[str, Curve]) -> str:
-    environment = Environment(
-        loader=PackageLoader("cmbrl.report", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    selected, task = set(model.blanket.selected), metrics["data"]["task"]
+@one_thread()
+def render_report(
+    model: Model, prepared: Prepared, metrics: Json, curves: dict[str, Curve], outputs: Outputs
+) -> str:
+    selected, split = set(model.blanket.selected), main_split(metrics)
     tests = sorted(
         model.blanket.last_tests(), key=lambda t: (t.latent not in selected, -t.estimate)
     )
-    return environment.get_template("report.html").render(
-        version=__version__,
+    classes, effects = model.preprocessing.target.classes, Effects.of(model, prepared.training)
+    plots = []
+    if split is not None:
+        plots = performance_plots(
+            outputs[split], getattr(prepared, split), model.preprocessing.target
+        )
+    return render(
+        "report.html",
+        source=Path(model.params.data.source).name,
         model=model,
         metrics=metrics,
+        answer=answer(metrics),
+        split=split,
+        splits=[name for name in ("test", "validation") if metrics[name]],
+        plots=plots,
+        compared=("brier", "auroc", "accuracy") if classes else ("rmse", "mae"),
+        forests=_forests(metrics, ("auroc", "accuracy", "brier") if classes else ("mae", "r2")),
+        shown_domains=SHOWN_DOMAINS,
+        missing=_missing(prepared, effects),
+        effects=effects,
+        shown_columns=SHOWN_COLUMNS,
+        meanings=Meanings(model, prepared),
         verdict=verdict,
-        task=task,
-        metric=headline_metric(task),
         tests=tests[:SHOWN_TESTS],
         selected=selected,
         asked=prepared.training.hints.keep,
         names=model.latent_names(),
-        meanings=Meanings(model, prepared),
-        curves=data_url(curves_figure(curves)) if any(curves.values()) else None,
+        losses=data_url(curves_figure(curves)) if any(curves.values()) else None,
         params=flatten(model.params),
     )
+
+
+def _forests(metrics: Json, names: tuple[str, ...]) -> dict[str, Axis]:
+    """Give each forest plot an axis that holds every domain's interval. The band may run off it."""
+    if not (expected := metrics["next_domain"]):
+        return {}
+    lines, axes = [*expected["per_domain"].values(), *filter(None, [metrics["test"]])], {}
+    for name in names:
+        values = [end for line in lines for end in line["intervals"][name] or [line[name]]]
+        if any(value is not None for value in values):
+            low, high = Axis.around(values)
+            band = expected["intervals"].get(name, [])
+            reach = [min(max(end, 2 * low - high), 2 * high - low) for end in band]
+            axes[name] = Axis.around([*values, *reach])
+    return axes
+
+
+def _missing(prepared: Prepared, effects: Effects) -> list[Json]:
+    """List the used columns that some domain often lacks, each with its worst domains."""
+    found = []
+    for rank, column in enumerate(effects.importances, start=1):
+        counts = prepared.summary.missing.get(column.name, {}).items()
+        domains = [(name, pair) for name, pair in counts if pair[0] >= WORTH_SHOWING * pair[1]]
+        domains.sort(key=lambda item: -item[1][0] / item[1][1])
+        if domains:
+            shown = {"domains": domains[:SHOWN_GAPS], "more": len(domains[SHOWN_GAPS:])}
+            found.append({"name": column.name, "rank": rank, **shown})
+    return found[:SHOWN_COLUMNS]

@@ -1,7 +1,9 @@
-"""The result in plain words, for the terminal and for the top of the report."""
+"""The summary that a run prints, and the outcome of the invariance check in words."""
 
 from cmbrl.errors import listing
 from cmbrl.evaluation.scores import headline_metric
+from cmbrl.report.answer import answer
+from cmbrl.report.wording import spelt, spelt_p, with_interval
 from cmbrl.storage import Json
 
 HEADLINES = {
@@ -22,20 +24,6 @@ _EXPLANATIONS = {
     "prediction that varies.",
 }
 _ENCODERS = {"x": "latents of a VAE", "xyu": "latents of the paper's VAE"}
-CAVEAT = (
-    "The check is evidence, not a guarantee: it cannot see a shortcut that is equally strong in "
-    "all training domains, and with few rows it can miss a real difference."
-)
-
-
-def spelt_score(value: float | None, task: str) -> str:
-    if value is None:
-        return "n/a"
-    return f"{value:.3f}" if task == "regression" else f"{value:.1%}"
-
-
-def spelt_p(p_value: float) -> str:
-    return "p < 1e-300" if p_value < 1e-300 else f"p = {p_value:.2g}"
 
 
 def score_lines(metrics: Json, method: str) -> list[str]:
@@ -47,11 +35,14 @@ def score_lines(metrics: Json, method: str) -> list[str]:
             line = (
                 f"{'R2' if task == 'regression' else 'Accuracy'} "
                 f"{unseen if split == 'test' else 'in distribution'}: "
-                f"{method} {spelt_score(metrics[split][name], task)}"
+                f"{method} {spelt(metrics[split][name], name)}"
             )
             if "baseline" in metrics:
-                line += f", ERM {spelt_score(metrics['baseline'][split][name], task)}"
+                line += f", ERM {spelt(metrics['baseline'][split][name], name)}"
             lines.append(f"{line}.")
+    if adapted := metrics.get("adapted"):
+        seen = f"its inputs and {adapted['labels']:,} labels" if adapted["labels"] else "its inputs"
+        lines.append(f"Adapted, after seeing {seen}: {with_interval(adapted['test'], name)}.")
     return lines
 
 
@@ -94,11 +85,15 @@ def explanation(metrics: Json) -> str:
 def summary_lines(metrics: Json, method: str) -> list[str]:
     data, invariance = metrics["data"], metrics["invariance"]
     p_value = "" if invariance["p_value"] is None else f" ({spelt_p(invariance['p_value'])})"
-    outcome = headline(metrics) + _outcome_sentences(metrics)
+    outcome, found = headline(metrics) + _outcome_sentences(metrics), answer(metrics)
     return [
         f"Task: {data['task']}, on {data['rows']:,} rows ({data['skipped']:,} skipped).",
         *score_lines(metrics, method),
         blanket_line(metrics),
         f"Invariance: {invariance['status']}{p_value}. {outcome}",
         *untested_lines(metrics),
+        "",
+        f"{found.headline} {found.paragraph}",
+        *(f"- {concern.text}" for concern in found.concerns),
+        "",
     ]

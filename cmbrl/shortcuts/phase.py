@@ -1,7 +1,7 @@
 """Phase III as a whole: fit, check, and take out a shortcut if that cures the difference."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,11 +13,19 @@ from cmbrl.runtime import torch_generator
 from cmbrl.shortcuts.attempts import Attempt, Fitter
 from cmbrl.shortcuts.correction import correct_by_offset, intercept_after_offset
 from cmbrl.shortcuts.findings import Finding, spelt_cost
+from cmbrl.shortcuts.held_out import HeldOut
 from cmbrl.shortcuts.predictor import Predictor
 from cmbrl.shortcuts.removal import remove_shortcuts
 
 SEARCH_ROWS = 30_000
 """A table's columns are searched on this many rows. The final fit then has them all."""
+
+
+class Fitted(NamedTuple):
+    predictor: Predictor
+    within: HeldOut
+    across: HeldOut
+    """By domain if the learner left training domains out, and otherwise the same as `within`."""
 
 
 def fit_predictor(
@@ -26,7 +34,7 @@ def fit_predictor(
     params: PredictorParams,
     seed: int,
     selections: list[list[int]] | None = None,
-) -> Predictor:
+) -> Fitted:
     """Learn on the device of the rows, from one of the `selections` of latents or from all."""
     selections = selections or [list(range(rows.x.shape[1]))]
 
@@ -59,14 +67,18 @@ def fit_predictor(
         {} if result is plain else {"corrected": result.fit.curve}
     )
     if sample is not rows:
-        result = fitter_of(rows).attempt(result.dropped, result.projection)
+        fitter = fitter_of(rows)
+        result = fitter.attempt(result.dropped, result.projection)
     predictor = replace(_predictor(result), curves=curves, **verdict)
     if learner.needs_domains and len(rows.domains) < 2:
         note = "This method compares domains, and there is only one, so it is ordinary training."
-        return replace(predictor, notes=[note])
+        predictor = replace(predictor, notes=[note])
     if params.correction and not by_column and predictor.status == "differs":
-        return _with_offset(predictor, plain, fitter, params)
-    return predictor
+        predictor = _with_offset(predictor, plain, fitter, params)
+    within = HeldOut.within_domains(predictor, rows, fitter.folds)
+    same_fit = predictor.ensemble is result.fit.ensemble
+    across = HeldOut.across_domains(predictor, rows, result.fit) if same_fit else None
+    return Fitted(predictor, within, across or within)
 
 
 def _predictor(attempt: Attempt) -> Predictor:

@@ -45,11 +45,15 @@ class Predictor:
     untested: list[str] = field(default_factory=list)
     """The training domains that had no part in the check."""
 
-    def outputs(self, z: Tensor) -> Tensor:
-        """Compute logits, or a standardised y, from the blanket's latents."""
+    def inputs(self, z: Tensor) -> Tensor:
+        """Take the shortcuts out of the blanket's latents, as the ensemble needs them."""
         if self.moves is not None:
             z = Projection(self.axes, self.moves)(z)
-        return self.ensemble.outputs(z[:, self.reads]) + self.intercept
+        return z[:, self.reads]
+
+    def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
+        """Compute logits, or a standardised y, from the blanket's latents."""
+        return self.ensemble.outputs(self.inputs(z), fold) + self.intercept
 
     def save(self, folder: Path, name: str = "predictor") -> None:
         folder.mkdir(parents=True, exist_ok=True)

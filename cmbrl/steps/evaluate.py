@@ -6,12 +6,17 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from cmbrl.evaluation.summary import evaluate
+from cmbrl.deployment.expectations import Expectations
+from cmbrl.evaluation.adapted import adapted_scores
+from cmbrl.evaluation.next_domain import next_domain
+from cmbrl.evaluation.references import SPLITS, References, fit_references
+from cmbrl.evaluation.summary import Outputs, evaluate
 from cmbrl.files import write_json
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.tables.output import write_csv
 from cmbrl.model import Model
 from cmbrl.nn.crossfit import Curve
+from cmbrl.runtime import one_thread
 from cmbrl.steps.job import Job
 from cmbrl.storage import Json
 
@@ -22,23 +27,41 @@ class Evaluation(NamedTuple):
     prepared: Prepared
     tests_curve: Curve
     """That of the network behind Phase II's tests, which the model does not keep."""
+    outputs: Outputs
+    references: References | None
 
 
+@one_thread()
 def run(job: Job) -> Evaluation:
-    prepared, (predictor, baseline) = job.product("prepare"), job.product("train_predictor")
+    prepared, trained, params = job.product("prepare"), job.product("train_predictor"), job.params
     representation, blanket = job.product("train_vae").representation, job.product("verify")
-    blanket = replace(blanket, selected=predictor.blanket or blanket.selected)
-    model = Model(job.params, prepared.preprocessing, representation, blanket, predictor)
-    metrics = evaluate(model, prepared, baseline)
+    blanket = replace(blanket, selected=trained.predictor.blanket or blanket.selected)
+    model = Model(params, prepared.preprocessing, representation, blanket, trained.predictor)
+    model = replace(model, rehearsal=trained.rehearsal)
+    if prepared.columns is not None:
+        expectations = Expectations.of(model, prepared.training, prepared.columns)
+        model = replace(model, expectations=expectations)
+    outputs = {split: model.outputs(getattr(prepared, split).x, params.device) for split in SPLITS}
+    references = None
+    if params.evaluation.references and (job.with_baseline or job.references):
+        references = (job.references or fit_references)(prepared, params.seed)
+    metrics = evaluate(model, prepared, outputs, trained.baseline, references)
     model = replace(model, validation=metrics["validation"])
-    return Evaluation(model, metrics, prepared, job.product("mi_tests").curve)
+    target = prepared.preprocessing.target
+    metrics["next_domain"] = trained.held_out and next_domain(
+        trained.held_out, trained.by_domain, target
+    )
+    if params.evaluation.adapts:
+        metrics["adapted"] = adapted_scores(model, prepared)
+    curve = job.product("mi_tests").curve
+    return Evaluation(model, metrics, prepared, curve, outputs, references)
 
 
 def save(evaluation: Evaluation, folder: Path) -> None:
     """Write the outputs of a run into an empty folder."""
     from cmbrl.report.page import render_report  # An estimator needs no plotting library.
 
-    model, metrics, prepared, tests_curve = evaluation
+    model, metrics, prepared, tests_curve, outputs, _ = evaluation
     curves = {
         "VAE": model.representation.curve,
         "predictor of the tests": tests_curve,
@@ -46,7 +69,8 @@ def save(evaluation: Evaluation, folder: Path) -> None:
     }
     model.save(folder / "model")
     write_json(folder / "metrics.json", metrics)
-    (folder / "report.html").write_text(render_report(model, prepared, metrics, curves), "utf-8")
+    page = render_report(model, prepared, metrics, curves, outputs)
+    (folder / "report.html").write_text(page, "utf-8")
     write_csv(model.blanket.tests_table(model.latent_names()), folder / "tests.csv")
     plots = {
         "vae": pd.DataFrame(model.representation.curve, columns=["step", "reconstruction"]),

@@ -53,7 +53,7 @@ _TESTS = ("entropy", "evidence", "heldout", "masked", "regression", "screening",
 STAGES = {
     stage.name: stage
     for stage in (
-        Stage("prepare", (*_RUN, "data", "images"), (), ("datasets", "inputs")),
+        Stage("prepare", (*_RUN, "data", "images"), (), ("datasets", "inputs", "records.py")),
         Stage("train_vae", ("method", *_RUN, "latent"), ("prepare",), ("latent",)),
         Stage(
             "mi_tests",
@@ -75,13 +75,13 @@ STAGES = {
             "train_predictor",
             ("method", *_RUN, "blanket.lenient", "predictor"),
             ("prepare", "train_vae", "mi_tests", "verify"),
-            ("learners", "shortcuts"),
+            ("deployment", "learners", "records.py", "shortcuts"),
         ),
         Stage(
             "evaluate",
             ("method", *_RUN, *SECTIONS),
             ("prepare", "train_vae", "mi_tests", "verify", "train_predictor"),
-            ("evaluation", "latent", "model.py", "report"),
+            ("deployment", "evaluation", "explanation.py", "latent", "model.py", "report"),
         ),
     )
 }

@@ -17,6 +17,8 @@ from cmbrl.steps.graph import STAGES
 from cmbrl.storage import Json, read_record
 
 if TYPE_CHECKING:
+    from cmbrl.evaluation.references import References
+    from cmbrl.inputs.prepare import Prepared
     from cmbrl.steps.evaluate import Evaluation
 
 
@@ -34,7 +36,9 @@ class Job:
     backbone: nn.Module | None = None
     """Objects that take the place of those that the parameters name."""
     with_baseline: bool = False
-    """Whether to train ERM too, for comparison."""
+    """Whether to train ERM and the references too, for comparison."""
+    references: "Callable[[Prepared, int], References] | None" = None
+    """Gives the references for a seed, where several jobs share them."""
     map: Map = map
     """Runs the tests of Phase II's fast search, which are independent of each other."""
     folders: Mapping[str, Path] = field(default_factory=dict)

@@ -1,12 +1,15 @@
-"""Phase III: fit, check and correct the predictor. ERM is trained beside it for comparison."""
+"""Phase III: fit, check and correct the predictor, and rehearse adapting it. ERM trains beside it."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from cmbrl.deployment.rehearsal import Rehearsal, rehearse
+from cmbrl.deployment.storage import load_deployment, save_deployment
 from cmbrl.learners.choice import choose_learner
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.progress import meanwhile
+from cmbrl.rows import Rows
 from cmbrl.runtime import one_thread, resolve_device
 from cmbrl.shortcuts.phase import fit_predictor
 from cmbrl.shortcuts.predictor import Predictor
@@ -18,6 +21,11 @@ class Predictors(NamedTuple):
     predictor: Predictor
     baseline: Predictor | None
     """The network on the inputs themselves. It equals the method `erm`."""
+    rehearsal: Rehearsal | None = None
+    held_out: Rows | None = None
+    """Training rows with their held-out outputs as x. Release 0.1.0 stored neither of these."""
+    by_domain: bool = False
+    """Whether those outputs come from models that had not seen the row's domain."""
 
 
 @one_thread()
@@ -31,17 +39,25 @@ def run(job: Job) -> Predictors:
         if not job.with_baseline:
             return None
         plain = replace(params, correction=False)
-        return fit_predictor(job.training().to(device), NetworkLearner(plain), plain, seed)
+        return fit_predictor(job.training().to(device), NetworkLearner(plain), plain, seed)[0]
 
     blanket = job.product("verify")
     selections = blanket.widenings() if job.params.blanket.lenient else [blanket.selected]
     with meanwhile(fit_baseline) as baseline:
-        predictor = fit_predictor(latents, learner, params, seed, selections)
-        return Predictors(predictor, baseline.result())
+        fitted = fit_predictor(latents, learner, params, seed, selections)
+        rehearsal = rehearse(fitted, seed)
+        held_out, by_domain = (
+            fitted.across.rows.with_x(fitted.across.outputs),
+            fitted.across.by_domain,
+        )
+        return Predictors(fitted.predictor, baseline.result(), rehearsal, held_out, by_domain)
 
 
 def save(predictors: Predictors, folder: Path) -> None:
     predictors.predictor.save(folder)
+    save_deployment(folder, rehearsal=predictors.rehearsal, by_domain=predictors.by_domain)
+    if predictors.held_out is not None:
+        predictors.held_out.save(folder, "held_out")
     if predictors.baseline is not None:
         predictors.baseline.save(folder, "baseline")
 
@@ -49,4 +65,6 @@ def save(predictors: Predictors, folder: Path) -> None:
 def load(folder: Path) -> Predictors:
     has_baseline = (folder / "baseline.json").exists()
     baseline = Predictor.load(folder, OWN_FILES, "baseline") if has_baseline else None
-    return Predictors(Predictor.load(folder, OWN_FILES), baseline)
+    if parts := load_deployment(folder):
+        parts["held_out"] = Rows.load(folder, "held_out")
+    return Predictors(Predictor.load(folder, OWN_FILES), baseline, **parts)

@@ -27,7 +27,8 @@ def main(args: argparse.Namespace) -> None:
     for key in PATH_KEYS[args.data is None :]:
         if (given := value_of(params, key)) and (path := Path(given).expanduser()).exists():
             params = override(params, {key: _from_project(path, folder)})
-    pipeline = render_dvc(checkout=False, data=params.data.source not in BENCHMARKS)
+    own_data = params.data.source not in BENCHMARKS
+    pipeline = render_dvc(checkout=False, data=own_data, adapt=params.evaluation.adapts)
     files |= {"params.yaml": render_params(params), "dvc.yaml": pipeline}
     for name in files:
         if (folder / name).exists():

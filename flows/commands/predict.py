@@ -4,24 +4,30 @@ import argparse
 import sys
 from pathlib import Path
 
+import pandas as pd
+
 from cmbrl.errors import InputError
+from cmbrl.flows.loading import load_model
+from cmbrl.inputs.new_rows import other_columns
 from cmbrl.inputs.tables.output import write_csv
-from cmbrl.model import Model
 from cmbrl.ownership import holds_predictions
 from cmbrl.prediction import prediction_table
-from cmbrl.runtime import resolve_device
 
 NAMED_PROBLEMS = 20
 
 
 def main(args: argparse.Namespace) -> None:
-    if not args.input.exists():
-        raise InputError(f"There is no file or folder {args.input}.")
-    _check_output(args.out, args.input)
-    resolve_device(args.device)
-    model = Model.load(args.model, args.trust)
+    _check_output(args.out, args.input, args.id)
+    model = load_model(args)
     x = model.preprocessing.reader.open(args.input, model.wanted)
-    table = prediction_table(model, x, args.device)
+    copied = other_columns(args.input, model.preprocessing.reader, model.wanted, args.id)
+    table = prediction_table(model, x, args.device, explain=args.explain)
+    if clashing := [name for name in copied if name in table and name != "path"]:
+        raise InputError(
+            f"--id cannot copy {clashing[0]!r}, since the predictions have that column."
+        )
+    if args.id:
+        table = pd.concat([copied, table.drop(columns=list(copied), errors="ignore")], axis=1)
     write_csv(table, args.out)
     failed = table[table["prediction"].isna()]
     for row in failed[:NAMED_PROBLEMS].itertuples():
@@ -30,11 +36,11 @@ def main(args: argparse.Namespace) -> None:
     print(f"Wrote {len(table):,} rows to {args.out}.{unread}")
 
 
-def _check_output(path: Path, source: Path) -> None:
+def _check_output(path: Path, source: Path, identifiers: list[str]) -> None:
     """Allow only earlier predictions to be overwritten, and never the input."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a CSV file for the predictions.")
-    if path.exists() and not (path.is_file() and holds_predictions(path)):
+    if path.exists() and not (path.is_file() and holds_predictions(path, identifiers)):
         raise InputError(f"{path} holds something other than predictions. Choose another name.")
-    if path.exists() and path.samefile(source):
+    if path.exists() and source.exists() and path.samefile(source):
         raise InputError(f"{path} is the input. Choose another name for the predictions.")

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 
 from cmbrl.flows import servers
+from cmbrl.flows.links import publish_link
 from cmbrl.flows.options import params_from
 from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address, run_name
@@ -21,17 +22,19 @@ def main(args: argparse.Namespace) -> None:
     from cmbrl.flows.stages.running import check_learner, run_step, save_step
     from cmbrl.steps.job import Job
 
-    job, label = Job(params, with_baseline=True), run_name(params)
-    job.run("prepare")  # Bad data is refused before any server starts.
+    job = Job(params, with_baseline=True)
+    unseen = job.run("prepare").test.domains  # Bad data is refused before any server starts.
+    label = run_name(params, *unseen)
     check_learner(job)
 
-    def steps(watcher: Watcher, *names: str) -> None:
+    def steps(watcher: Watcher, *names: str) -> Watcher:
         for name in names:
             watcher.step(name, partial(run_step, job, name, watcher))
+        return watcher
 
-    rest = list(STAGES)[1:]
+    rest, watcher = list(STAGES)[1:], Watcher()
     if url := servers.running_prefect():
-        as_flow(url, "cmbrl run", label, lambda w: steps(w, *rest), params.workers)
+        watcher = as_flow(url, "cmbrl run", label, lambda w: steps(w, *rest), params.workers)
     else:
         # A temporary server starts while the VAE trains, and serves the tests alone.
         with (
@@ -44,4 +47,5 @@ def main(args: argparse.Namespace) -> None:
     save_step(job, "evaluate", args.out)
     from cmbrl.flows.reproduction import conclude
 
-    conclude(job, args.out)
+    if link := conclude(job, args.out):
+        publish_link(watcher, "run", link)

@@ -19,6 +19,10 @@ from cmbrl.steps.graph import STAGES
 def main(args: argparse.Namespace) -> None:
     params = read_params(Path("params.yaml"))
     servers.check_configured_servers()
+    if args.name == "adapt":
+        from cmbrl.flows.stages.adapting import run_adapt_stage
+
+        return run_adapt_stage(params)
     if args.name == "prepare":
         _warn_if_untracked(params.data.source)
     # Without a server that is up, only the stage with parallel tasks is worth starting one for.

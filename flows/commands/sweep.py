@@ -1,6 +1,7 @@
 """`cmbrl sweep`."""
 
 import argparse
+import signal
 
 from cmbrl.flows.options import params_from
 from cmbrl.flows.sweep.plan import Sweep
@@ -17,4 +18,5 @@ def main(args: argparse.Namespace) -> int:
         return 0
     from cmbrl.flows.sweep.running import run_sweep
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     return 1 if run_sweep(sweep).failed else 0

@@ -11,6 +11,7 @@ from cmbrl.errors import InputError
 from cmbrl.files import staged_folder, write_json
 from cmbrl.flows import servers
 from cmbrl.flows.environment import created_home
+from cmbrl.flows.links import point_links_at
 from cmbrl.flows.stores import stores_created_meanwhile
 
 
@@ -37,6 +38,7 @@ def main(args: argparse.Namespace) -> None:
             prefect = stack.enter_context(servers.prefect_server(ports[0], ui=True))
             mlflow = stack.enter_context(servers.mlflow_server(ports[1]))
             addresses = {"prefect": prefect.wait(), "mlflow": mlflow.wait()}
+        point_links_at(prefect.url, mlflow.url)
         with staged_folder(home) as new:
             write_json(new / servers.UI_FILE, addresses)
         stack.callback((home / servers.UI_FILE).unlink)

@@ -8,9 +8,13 @@ from ruamel.yaml import YAML
 from cmbrl.ownership import RUN_FILES
 from cmbrl.steps.graph import SHARED_CODE, STAGES, Stage
 
-OUTPUTS = "outputs"
+OUTPUTS, ADAPTED = "outputs", "outputs/adapted"
 PLOTS = {
-    "vae": {"x": "step", "y": "reconstruction", "title": "Phase I: reconstruction loss"},
+    "vae": {
+        "x": "step",
+        "y": "reconstruction",
+        "title": "Phase I: reconstruction loss (a table needs no VAE, and has none)",
+    },
     "information": {
         "template": "scatter",
         "x": "latent",
@@ -43,15 +47,35 @@ def _entry(stage: Stage, checkout: bool, data: bool) -> dict[str, Any]:
     }
 
 
-def render_dvc(*, checkout: bool, data: bool) -> str:
+ADAPT_STAGE = {
+    "cmd": "cmbrl stage adapt",
+    "deps": [stage_folder("prepare"), f"{OUTPUTS}/model"],
+    "params": [{"params.yaml": None}],
+    "outs": [f"{ADAPTED}/model"],
+    "metrics": [f"{ADAPTED}/adaptation.json"],
+}
+"""It is optional, and the only stage whose model sees the unseen domain."""
+
+
+def render_adapt_dvc() -> str:
+    """Write the checkout's adapt/dvc.yaml, which a plain `dvc repro` does not run."""
+    return _as_yaml({"stages": {"adapt": {"wdir": "..", **ADAPT_STAGE}}})
+
+
+def render_dvc(*, checkout: bool, data: bool, adapt: bool = False) -> str:
     """Write the text of dvc.yaml.
 
     In the checkout, stages depend on their code. In a user's project, on the data.
     """
+    stages = {name: _entry(stage, checkout, data) for name, stage in STAGES.items()}
     content = {
-        "stages": {name: _entry(stage, checkout, data) for name, stage in STAGES.items()},
+        "stages": stages | ({"adapt": ADAPT_STAGE} if adapt else {}),
         "plots": [{f"{OUTPUTS}/plots/{name}.csv": plot} for name, plot in PLOTS.items()],
     }
+    return _as_yaml(content)
+
+
+def _as_yaml(content: dict[str, Any]) -> str:
     text, yaml = io.StringIO(), YAML()
     yaml.indent(sequence=4, offset=2)
     yaml.dump(content, text)

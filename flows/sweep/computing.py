@@ -4,13 +4,17 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
 from cmbrl.datasets.sources import load_dataset
+from cmbrl.deployment.outputs import as_array
 from cmbrl.errors import InputError
+from cmbrl.evaluation.references import References, fit_references
+from cmbrl.evaluation.scores import Scorer
 from cmbrl.files import sha256_of
 from cmbrl.flows.stages.running import run_step, save_step
 from cmbrl.flows.sweep.cell import SHARED_STAGES, Cell, code_digest, outside_digest
@@ -18,8 +22,11 @@ from cmbrl.flows.watching import Watcher
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.digest import digest_of
 from cmbrl.inputs.labels import domain_names
+from cmbrl.inputs.prepare import Prepared
 from cmbrl.nn.checkpoint import checkpoints_in
 from cmbrl.params.methods import apply_method
+from cmbrl.records import load_parts, save_parts
+from cmbrl.steps.evaluate import Evaluation
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
 from cmbrl.storage import write_record
@@ -83,15 +90,38 @@ def _once(folder: Path, out: Path, work: Callable[[Path], None]) -> None:
 def _finish(cell: Cell, watcher: Watcher, folder: Path) -> None:
     """Run the remaining steps. A cell that only serves a choice keeps its scores alone."""
     job = _job(cell)
+    if cell.excluded is None:
+        job = replace(job, references=partial(_references, cell))
     for step in STAGES:
         if step not in SHARED_STAGES:
             watcher.step(step, partial(run_step, job, step, watcher))
     if cell.excluded is None:
         save_step(job, "evaluate", folder)
         _share_backbone(folder / "model", cell.out)
+        _save_unseen(job.evaluation, folder)
     record, params = job.record(), STAGES["evaluate"].values(cell.params)
     seconds = sum(record["step_seconds"].values())
     write_record(folder, "cell", {"params": params, **record, "seconds": seconds})
+
+
+def _references(cell: Cell, prepared: Prepared, seed: int) -> References:
+    """Fit them once for all the cells that have the same rows."""
+
+    def work(new: Path) -> None:
+        save_parts(new, "references", references=fit_references(prepared, seed))
+
+    rows = cell.stage_folder("prepare")
+    _once(folder := rows.with_name(f"references-{rows.name}"), cell.out, work)
+    return load_parts(folder, "references", [References])["references"]
+
+
+def _save_unseen(evaluation: Evaluation, folder: Path) -> None:
+    """Keep the outputs on the unseen rows, which the sweep's page pairs between methods."""
+    scorer = Scorer(evaluation.prepared.test, evaluation.model.preprocessing.target)
+    references = evaluation.references.outputs if evaluation.references else {}
+    parts = {"y": scorer.y, "group": scorer.group, "unit": scorer.unit}
+    parts["references"] = {name: outputs["test"] for name, outputs in references.items()}
+    save_parts(folder, "unseen", output=as_array(evaluation.outputs["test"]), **parts)
 
 
 def _share_backbone(folder: Path, out: Path) -> None:

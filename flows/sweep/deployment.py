@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow
+from prefect.runtime import flow_run
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
 
@@ -11,11 +12,20 @@ from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.running import run_sweep
+from cmbrl.flows.watching import PrefectWatcher
 from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import Params
 
 
-@flow(name="served sweep", persist_result=False, log_prints=True)
+def _sweep_of(out: str, params: dict[str, Any], **rest: Any) -> Sweep:
+    return Sweep(override(Params(), params), Path(out), **rest)
+
+
+def _run_name() -> str:
+    return _sweep_of(**flow_run.parameters).name
+
+
+@flow(name="served sweep", flow_run_name=_run_name, persist_result=False, log_prints=True)
 def served_sweep(
     out: str,
     methods: list[str],
@@ -42,7 +52,7 @@ def served_sweep(
     """
     rest = methods, seeds, grid, workers, scheduler, select, select_on
     sweep = Sweep(override(Params(), params), Path(out), *rest)
-    if failed := run_sweep(sweep).failed:
+    if failed := run_sweep(sweep, PrefectWatcher()).failed:
         raise TrainingError(f"{failed} cells failed. results.csv says why.")
 
 

@@ -55,6 +55,16 @@ def attempt(cell: Cell, prefect_url: str | None) -> Ending:
     return Ending("", flow_run)
 
 
+class CellFailed(Exception):
+    """Fails the task that carried a cell to a worker, so that Prefect does not show it completed."""
+
+
+def _attempt_as_task(cell: Cell, prefect_url: str | None) -> Ending:
+    if (ending := attempt(cell, prefect_url)).error:
+        raise CellFailed(*ending)
+    return ending
+
+
 def _start_worker(threads: int) -> None:
     """A local worker imports what it needs while the Prefect server starts."""
     import prefect.flow_engine  # noqa: F401
@@ -116,7 +126,7 @@ def endings(
     running = as_completed(loop=client.loop)
 
     def submit(number: int, url: str | None) -> None:
-        work = named_task(attempt, "cell", cells[number].name) if url else attempt
+        work = named_task(_attempt_as_task, "cell", cells[number].name) if url else attempt
         options = {"resources": resources, "priority": -number, "pure": False}
         future = client.submit(work, cells[number], url, **options)
         submitted[future] = number, url is not None
@@ -128,6 +138,8 @@ def endings(
         number, watched = submitted.pop(future)
         try:
             ending = future.result()
+        except CellFailed as failure:
+            ending = Ending(*failure.args)
         except KilledWorker:
             ending = Ending("Each worker that ran this cell died. Did it run out of memory?")
         except Exception as error:

@@ -49,6 +49,16 @@ class Sweep:
     """A key of `METRICS`. None stands for accuracy or R²."""
     select_on: str = "validation"
 
+    @property
+    def name(self) -> str:
+        """Tells it from other sweeps into the same folder, in Prefect and MLflow."""
+        data, seeds = self.params.data, f"{self.seeds} seed{'s' * (self.seeds > 1)}"
+        parts = [", ".join(self.methods), seeds, *self.grid]
+        parts += [] if data.test_domain is None else [f"unseen {data.test_domain}"]
+        return (
+            f"sweep of {Path(data.source).name} into {self.out.resolve().name}: {'; '.join(parts)}"
+        )
+
 
 class _Data(NamedTuple):
     digest: str

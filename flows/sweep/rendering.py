@@ -12,6 +12,7 @@ from pandas.io.formats.style import Styler
 from tabulate import tabulate
 
 from cmbrl.files import staged_folder
+from cmbrl.flows.sweep.page import render_sweep
 from cmbrl.flows.sweep.results import Summary
 from cmbrl.report.figures import png
 
@@ -27,14 +28,16 @@ def _markdown_text(text: str) -> str:
 def as_text(summary: Summary) -> str:
     table = summary.spelt()
     names = [_one_line(name) for name in table.columns]
-    return f"{summary.caption}\n\n{tabulate(table.to_numpy(), names, disable_numparse=True)}"
+    text = f"{summary.caption}\n\n{tabulate(table.to_numpy(), names, disable_numparse=True)}"
+    return f"{text}\n\n{as_text(adapted)}" if (adapted := summary.adapted) else text
 
 
 def as_markdown(summary: Summary) -> str:
     table = summary.spelt()
     names = [_markdown_text(name) for name in table.columns]
     body = tabulate(table.to_numpy(), names, "github", disable_numparse=True)
-    return f"{_markdown_text(summary.caption)}\n\n{body}\n"
+    text = f"{_markdown_text(summary.caption)}\n\n{body}\n"
+    return f"{text}\n{as_markdown(adapted)}" if (adapted := summary.adapted) else text
 
 
 def as_latex(summary: Summary) -> str:
@@ -68,8 +71,9 @@ def as_plot(summary: Summary) -> bytes:
         return png(figure)
 
 
-def write_summary(summary: Summary, out: Path) -> None:
+def write_summary(summary: Summary, out: Path, source: str) -> None:
     with staged_folder(out) as new:
+        (new / "report.html").write_text(render_sweep(summary, out, source), "utf-8")
         (new / "table.md").write_text(as_markdown(summary), "utf-8")
         (new / "table.tex").write_text(as_latex(summary), "utf-8")
         (new / "results.png").write_bytes(as_plot(summary))

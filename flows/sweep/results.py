@@ -8,6 +8,9 @@ from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
 from cmbrl.storage import Json
 
+NEAR_MAJORITY = 2
+"""Points of accuracy."""
+
 
 def named_scores(scores: Json | None, prefix: str = "") -> Json:
     return {prefix + name: scores[name] for name in METRICS if scores and name in scores}
@@ -28,7 +31,22 @@ def result_row(cell: Cell, error: str, run_id: str | None) -> Json:
         "invariance": metrics["invariance"]["status"],
         "blanket_size": metrics["blanket"]["size"],
         "model": f"cells/{cell.folder.name}/model",
+        **_further_scores(metrics),
     }
+
+
+def _further_scores(metrics: Json) -> Json:
+    """List the unseen domain's other metrics, their intervals, and the references' and adapted ones."""
+    test, found = metrics["test"], {}
+    for name, ends in test["intervals"].items():
+        found[name] = test[name]
+        found |= dict(zip((f"{name}_low", f"{name}_high"), ends or (None, None), strict=True))
+    if counts := metrics["data"].get("class_counts"):
+        found["majority_accuracy"] = max(counts["test"]) / test["rows"]
+    others = metrics.get("references", {}) | {"adapted": metrics.get("adapted")}
+    for name, own in others.items():
+        found |= named_scores(own and own["test"], f"{name}_")
+    return found
 
 
 def inner_scores(cell: Cell) -> Json:
@@ -54,7 +72,10 @@ class Summary:
         grid: Sequence[str],
         metric: str | None = None,
         select_on: str = "validation",
+        prefix: str = "",
     ) -> None:
+        """With a `prefix`, the cells are chosen alike and the scores are those of that name."""
+        self.results, self.prefix = results, prefix
         self.metric = metric or ("accuracy" if "accuracy" in results else "r2")
         about, self.select_on = METRICS[self.metric], select_on
         self.unit, self.factor = about.title, 100 if about.percent else 1
@@ -64,12 +85,13 @@ class Summary:
         place = ["method", "seed", "test_domain"]
         criterion = f"{'inner' if select_on == 'domains' else 'validation'}_{self.metric}"
         finished = results[results["status"] == "ok"].reindex(
-            columns=[*place, self.metric, criterion]
+            columns=[*place, prefix + self.metric, criterion]
         )
         chosen = finished.astype({criterion: float}).sort_values(
             criterion, ascending=not about.higher_is_better, kind="stable"
         )
-        scores = chosen.drop_duplicates(place).set_index(place)[self.metric].astype(float)
+        self.chosen = chosen.drop_duplicates(place).index
+        scores = chosen.loc[self.chosen].set_index(place)[prefix + self.metric].astype(float)
         table = scores.unstack().reindex(columns=self.domains)
         # A seed that lacks a domain has no average.
         table.insert(len(self.domains), "Average", table.mean(axis=1, skipna=False), True)
@@ -78,15 +100,42 @@ class Summary:
             part.reindex(self.methods) for part in (by_method.mean(), by_method.std())
         )
 
+    def _of(self, prefix: str) -> "Summary | None":
+        if prefix + self.metric not in self.results or self.prefix:
+            return None
+        return Summary(self.results, self.grid, self.metric, self.select_on, prefix)
+
+    @property
+    def adapted(self) -> "Summary | None":
+        return self._of("adapted_")
+
+    @property
+    def choice(self) -> str:
+        return f"{', '.join(self.grid)}: chosen {SELECTIONS[self.select_on]}." * bool(self.grid)
+
+    @property
+    def remarks(self) -> list[str]:
+        """Say what would make the table mislead."""
+        found = [f"Failed cells, which are left out: {self.failed}."] * bool(self.failed)
+        if majority := self._of("majority_"):
+            usual, best = (own.mean.iloc[:, -1].max() for own in (majority, self))
+            if usual > best - NEAR_MAJORITY:
+                found.append(
+                    f"Always answering a domain's commonest class scores {usual:.1f}%, so accuracy "
+                    "says little here. Use --select auroc or --select brier."
+                )
+        return found
+
     @property
     def caption(self) -> str:
-        text = f"{self.unit} on the unseen domain, "
-        text += (
-            f"mean ± standard deviation of {self.seeds} seeds." if self.seeds > 1 else "one seed."
-        )
-        if self.grid:
-            text += f" {', '.join(self.grid)}: chosen {SELECTIONS[self.select_on]}."
-        return text + (f" Failed cells, which are left out: {self.failed}." if self.failed else "")
+        seeds = f"mean ± standard deviation of {self.seeds} seeds" if self.seeds > 1 else "one seed"
+        if self.prefix:
+            return (
+                f"{self.unit} after adapting, {seeds}. These models saw other rows of the unseen "
+                "domain, so the figures cannot be compared with unadapted ones."
+            )
+        parts = f"{self.unit} on the unseen domain, {seeds}.", self.choice, *self.remarks
+        return " ".join(filter(None, parts))
 
     def spelt(self) -> pd.DataFrame:
         digits = 1 if self.factor == 100 else 3

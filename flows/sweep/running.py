@@ -4,15 +4,18 @@ import gc
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from cmbrl.errors import InputError
 from cmbrl.files import staged_folder
 from cmbrl.flows import servers
+from cmbrl.flows.cancelling import mark_cancelled, stopping_on_cancel
+from cmbrl.flows.links import publish_link
 from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.ledger import FILES, Ledger
@@ -24,6 +27,9 @@ from cmbrl.inputs.tables.output import write_csv
 from cmbrl.ownership import check_output_folder, format_of
 from cmbrl.runtime import resolve_device
 from cmbrl.storage import Json, read_record, write_record
+
+if TYPE_CHECKING:
+    from cmbrl.flows.sweep.executors import Ending
 
 WRITE_SECONDS = 5
 
@@ -65,15 +71,16 @@ class _Progress:
         return Summary(table, self.grid, self.sweep.select, self.sweep.select_on)
 
 
-def run_sweep(sweep: Sweep) -> Summary:
+def run_sweep(sweep: Sweep, served: Watcher | None = None) -> Summary:
+    """`served` watches the flow run that Prefect started for this sweep, if it did."""
     check_output_folder(sweep.out, bool(format_of(sweep.out / "sweep.json")), "cmbrl sweep")
     if sweep.scheduler is None:
         resolve_device(sweep.params.device)
     cells = plan(sweep)
+    planned = [*cells, *(inner for cell in cells for inner in cell.inner)]
+    identity = repr((sorted(cell.folder.name for cell in planned), sweep.select))
     with _claimed(sweep.out):
-        name = f"sweep of {Path(sweep.params.data.source).name} into {sweep.out.resolve().name}"
-        ledger, progress = Ledger(sweep.out, name), _Progress(cells, sweep)
-        planned = [*cells, *(inner for cell in cells for inner in cell.inner)]
+        ledger, progress = Ledger(sweep.out, sweep.name, identity), _Progress(cells, sweep)
         missing = [cell for cell in planned if not cell.folder.exists()]
         print(f"{len(planned)} cells, of which {len(missing)} are still to run.", flush=True)
         if others := len(list(sweep.out.glob("cells/*"))) - len(planned) + len(missing):
@@ -81,16 +88,22 @@ def run_sweep(sweep: Sweep) -> Summary:
         if missing:
             servers.check_configured_servers()
             _refuse_bad_data(missing, sweep)
-        for cell in cells:
-            if cell.folder.exists():
-                progress.add(cell, "", ledger.run_of(cell.folder.name) or ledger.log_cell(cell))
-        if missing:
-            _run(missing, sweep, ledger, progress)
-        summary = progress.write()
-        if missing:
-            ledger.log_choices(progress.inner, cells)
-        write_summary(summary, sweep.out)
-        ledger.close(summary)
+        try:
+            for cell in cells:
+                if cell.folder.exists():
+                    progress.add(cell, "", ledger.adopt(cell))
+            if missing:
+                _run(missing, sweep, ledger, progress, served)
+            summary = progress.write()
+            if missing:
+                ledger.log_choices(progress.inner, cells)
+            write_summary(summary, sweep.out, Path(sweep.params.data.source).name)
+            ledger.close(summary)
+        except BaseException as error:
+            ledger.abandon("FAILED" if isinstance(error, Exception) else "KILLED")
+            if progress.rows and not isinstance(error, Exception):
+                progress.write()
+            raise
     print("", as_text(summary), "", f"Outputs in {sweep.out}: {', '.join(FILES)}", sep="\n")
     if ledger.used and ledger.working:
         print(f"In MLflow, which `cmbrl ui` serves: {ledger.tracker.link(ledger.parent)}")
@@ -128,42 +141,75 @@ def _refuse_bad_data(cells: Sequence[Cell], sweep: Sweep) -> None:
         raise errors[0]
 
 
-def _run(cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progress) -> None:
+class _CellsFailed(Exception):
+    """Fails the sweep's flow run."""
+
+
+def _run(
+    cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progress, served: Watcher | None
+) -> None:
     from cmbrl.flows.sweep.executors import dask_client, endings
 
-    def work(watcher: Watcher) -> None:
-        watched = url if watcher.run_id else None
-        for number, (cell, ending) in enumerate(endings(cells, client, watched), start=1):
-            error = "" if cell.folder.exists() else ending.error
-            run_id = ledger.log_cell(cell, error) if cell.excluded is None else None
-            row = progress.add(cell, error, run_id)
-            if number == 1:
-                gc.freeze()  # All is imported by now, and each full collection would walk it.
-            if run_id and ending.flow_run:
-                link = f"[This cell in MLflow]({ledger.tracker.link(run_id)})"
-                watcher.publish("mlflow-run", link, ending.flow_run)
-            outcome = f"failed: {error}" if error else _score(row)
-            print(f"[{number}/{len(cells)}] {cell.name}: {outcome}", file=sys.stderr, flush=True)
-            if progress.rows and time.monotonic() - progress.written > WRITE_SECONDS:
-                progress.write()
-        watcher.publish("sweep-results", as_markdown(progress.write()))
+    flow_run = None
 
-    try:
-        with (
-            prefect_address() as address,
-            stores_created_meanwhile(prefect=False),
-            dask_client(sweep.workers, sweep.scheduler) as client,
-        ):
-            for module in ("prefect.flow_engine", "cmbrl.flows.tracking"):
-                import_module(module)  # While the server starts.
-            url = address()
-            as_flow(url, "cmbrl sweep", ledger.name, work)
-    except KeyboardInterrupt:
-        if progress.rows:
+    def work(watcher: Watcher) -> None:
+        nonlocal flow_run
+        flow_run = watcher.run_id
+        with stopping_on_cancel(url, flow_run, bool(served)) if flow_run else nullcontext():
+            _follow(endings(cells, client, flow_run and url), len(cells), watcher, ledger, progress)
+
+    with prefect_address() as address, stores_created_meanwhile(prefect=False):
+        try:
+            with dask_client(sweep.workers, sweep.scheduler) as client, suppress(_CellsFailed):
+                for module in ("prefect.flow_engine", "cmbrl.flows.tracking"):
+                    import_module(module)  # While the server starts.
+                url = address()
+                if served:
+                    work(served)
+                else:
+                    as_flow(url, "cmbrl sweep", ledger.name, work)
+        except BaseException as error:
+            if flow_run and not isinstance(error, Exception):
+                mark_cancelled(url, flow_run)
+            raise
+
+
+def _follow(
+    endings: Iterator[tuple[Cell, "Ending"]],
+    count: int,
+    watcher: Watcher,
+    ledger: Ledger,
+    progress: _Progress,
+) -> None:
+    """Record each cell as it ends, in the terminal, Prefect, MLflow and results.csv."""
+    watcher.log(f"{count} cells are to run.")
+    if link := ledger.link():
+        publish_link(watcher, "sweep", link)
+    for number, (cell, ending) in enumerate(endings, start=1):
+        error = "" if cell.folder.exists() else ending.error
+        run_id = ledger.log_cell(cell, error) if cell.excluded is None else None
+        row = progress.add(cell, error, run_id)
+        if number == 1:
+            gc.freeze()  # All is imported by now, and each full collection would walk it.
+        if run_id and ending.flow_run:
+            publish_link(watcher, "cell", ledger.tracker.link(run_id), ending.flow_run)
+        line = f"[{number}/{count}] {cell.name}: {f'failed: {error}' if error else _score(row)}"
+        sys.stderr.write(
+            f"{line}\n"
+        )  # A served sweep logs what is printed, and would have it twice.
+        watcher.log(line)
+        if progress.rows and time.monotonic() - progress.written > WRITE_SECONDS:
             progress.write()
-        raise
+    summary = progress.write()
+    watcher.publish("sweep-results", as_markdown(summary))
+    if summary.failed:
+        raise _CellsFailed(f"{summary.failed} cells failed. results.csv says why.")
 
 
 def _score(row: Json) -> str:
-    found = [f"{name} {row[name]:.3f}" for name in ("accuracy", "r2") if row.get(name) is not None]
+    found = [
+        f"{name} {row[name]:.3f}"
+        for name in ("accuracy", "auroc", "r2")
+        if row.get(name) is not None
+    ]
     return ", ".join([*found, f"{row['seconds']:.0f} s"])

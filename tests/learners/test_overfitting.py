@@ -61,8 +61,13 @@ def test_the_luck_that_chose_a_blanket_is_not_learnt():
 
     assert (
         confidence(
-            fit_predictor(rows.with_x(rows.x[:, members]), NetworkLearner(params), params, 0)
+            fit_predictor(
+                rows.with_x(rows.x[:, members]), NetworkLearner(params), params, 0
+            ).predictor
         )
         > 0.6
     )
-    assert confidence(fit_predictor(rows, NetworkLearner(params), params, 0, [members])) < 0.53
+    assert (
+        confidence(fit_predictor(rows, NetworkLearner(params), params, 0, [members]).predictor)
+        < 0.53
+    )

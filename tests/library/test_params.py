@@ -1,7 +1,7 @@
 import pytest
 
 from cmbrl import InputError
-from cmbrl.flows.stages.dvc_file import render_dvc
+from cmbrl.flows.stages.dvc_file import render_adapt_dvc, render_dvc
 from cmbrl.params.file import read_params, render_params
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override
@@ -19,6 +19,7 @@ def read(tmp_path, content):
 def test_the_committed_files_mirror_the_schema_and_the_stages():
     assert (PROJECT / "params.yaml").read_text() == render_params(Params())
     assert (PROJECT / "dvc.yaml").read_text() == render_dvc(checkout=True, data=False)
+    assert (PROJECT / "adapt/dvc.yaml").read_text() == render_adapt_dvc()
 
 
 @pytest.mark.parametrize("name", ["no", "null", "1.0", "007", "a: b # c", "größe", "${x}", " a"])

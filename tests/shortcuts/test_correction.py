@@ -67,7 +67,7 @@ def test_a_shortcut_spread_over_all_latents_is_corrected(task, learner):
         learner == "boosting"
     )
     params = PredictorParams(learner, options, correction=True, hidden=32, max_steps=600)
-    predictor, scores = fit_predictor(rows, choose_learner(params, task), params, 0), []
+    predictor, scores = fit_predictor(rows, choose_learner(params, task), params, 0).predictor, []
     for part in new:
         output = predictor.outputs(part.x).numpy()
         right = (output.argmax(1) == part.y.numpy()).mean()
@@ -87,7 +87,7 @@ def test_a_shortcut_that_no_straight_axis_shows_is_corrected():
     rows, new = (rows_of(z[part], 1 * y[part], domain[part]) for part in (domain < 3, domain == 3))
     params = PredictorParams(correction=True, hidden=32, max_steps=400)
     rows = replace(rows, hints=Hints(channels=1).after_vae())
-    predictor = fit_predictor(rows, NetworkLearner(params), params, 0)
+    predictor = fit_predictor(rows, NetworkLearner(params), params, 0).predictor
     assert predictor.status == "corrected"
     assert (predictor.outputs(new.x).argmax(1) == new.y).float().mean() > 0.72
 
@@ -95,7 +95,7 @@ def test_a_shortcut_that_no_straight_axis_shows_is_corrected():
 def test_a_learner_without_an_offset_says_that_it_cannot_correct():
     params = PredictorParams("sklearn.linear_model:LogisticRegression", correction=True)
     learner = choose_learner(params, "classification")
-    predictor = fit_predictor(spread_shortcut("classification")[0], learner, params, 0)
+    predictor = fit_predictor(spread_shortcut("classification")[0], learner, params, 0).predictor
     assert predictor.status == "differs"
     assert "offset, which the learner LogisticRegression cannot take" in predictor.notes[0]
 
@@ -108,7 +108,7 @@ def test_the_correction_is_refused_where_domains_are_merely_harder(removable):
     rows = replace(rows_of(z, y, domain), hints=Hints() if removable else Hints().after_vae())
     params = PredictorParams(hidden=32, max_steps=200)
     found, plain = (
-        fit_predictor(rows, NetworkLearner(params), replace(params, correction=on), 0)
+        fit_predictor(rows, NetworkLearner(params), replace(params, correction=on), 0).predictor
         for on in (True, False)
     )
     assert found.status == "differs"

@@ -10,6 +10,7 @@ import pandas as pd
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.names import MAX_DIGITS, PADDED
+from cmbrl.inputs.reader import Unknown
 from cmbrl.inputs.tables.cells import as_text, examples, first_cell, keys_of
 from cmbrl.inputs.tables.dates import as_dates, as_seconds
 from cmbrl.inputs.tables.numbers import NumberCells, TableSpelling
@@ -23,6 +24,7 @@ class Context:
 
     spelling: TableSpelling
     notes: dict[str, str] = field(default_factory=dict)
+    unknown: dict[str, Unknown] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class NumberColumn:
             )
         keys = category_keys(cells) if self.words else None
         indicators = [np.asarray(keys == word, dtype=float) for word in self.words]
+        if len(column.words):
+            mask = cells.index.isin(column.words.index) & ~np.any(indicators, 0)
+            context.unknown[self.name] = Unknown(mask, examples(cells[mask]))
         return [column.values(self.marks, context.spelling).to_numpy(), *indicators]
 
 
@@ -77,7 +82,8 @@ class CategoryColumn:
         filled = (keys != "").to_numpy()
         if (new := (codes < 0) & filled).any():
             codes[new] = self._by_value(keys[new])
-        unknown = (codes < 0) & filled
+        if (unknown := (codes < 0) & filled).any():
+            context.unknown[self.name] = Unknown(unknown, examples(cells[unknown]))
         if unknown.sum() > (1 + self.rare) / 2 * filled.sum():
             context.notes[f"categories of {self.name}"] = (
                 f"In column {self.name!r}, most categories are unknown to the model, such as "

@@ -38,7 +38,7 @@ def table_dataset(path: Path, params: DataParams) -> Dataset:
     x: Inputs = table.drop(columns=unread)
     if params.image_column is not None:
         x = ImageFiles.from_column(as_text(column(params.image_column)), path.parent)
-    y = _labels(column(params.target), params.task, TableSpelling(table), notes)
+    y = read_labels(column(params.target), params.task, TableSpelling(table), notes)
     domain = group = None
     if params.domain is not None:
         # NA may be North America or Namibia.
@@ -55,7 +55,7 @@ def table_dataset(path: Path, params: DataParams) -> Dataset:
     return dataset
 
 
-def _labels(cells: pd.Series, task: str, spelling: TableSpelling, notes: list[str]) -> Array:
+def read_labels(cells: pd.Series, task: str, spelling: TableSpelling, notes: list[str]) -> Array:
     """Read numbers or truth values where the cells spell them so, and otherwise text."""
     column = NumberCells(cells)
     words, count = column.words, column.rough.count()

@@ -17,7 +17,7 @@ from cmbrl.inputs.conversion import as_strings, from_other_libraries
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.names import Names
 from cmbrl.inputs.pixels import looks_like_pixels
-from cmbrl.inputs.reader import GROUP_ADVICE, Reader, Reading, Setup, Wanted
+from cmbrl.inputs.reader import GROUP_ADVICE, Field, Reader, Reading, Setup, Wanted
 from cmbrl.inputs.tables import files
 from cmbrl.inputs.tables.cells import as_text
 from cmbrl.inputs.tables.columns import Column, Context, NumberColumn, stored_column
@@ -27,6 +27,7 @@ from cmbrl.inputs.text.reader import TextColumns
 from cmbrl.rows import Hints, Rows
 from cmbrl.storage import Json, Trust
 
+EXCERPT = 200
 FEWER_COLUMNS = "Leave out the ones that do not matter."
 
 
@@ -78,7 +79,9 @@ class TableReader(Reader):
         reading = reader.read(table, setup.params.device)
         text, values = TextColumns.fit({name: _texts(table[name]) for name in texts}, labels, setup)
         values = np.hstack([reading.values, values]) if texts else reading.values
-        return replace(reader, text=text), Reading(values, notes=notes | reading.notes)
+        return replace(reader, text=text), replace(
+            reading, values=values, notes=notes | reading.notes
+        )
 
     def _parts(self) -> list[tuple[str, list[str]]]:
         """Pair each column that is read with the names of its values."""
@@ -128,7 +131,7 @@ class TableReader(Reader):
                 else:
                     block[:] = self.text.read(name, _texts(cells), device)
             start += len(names)
-        return Reading(values, notes=context.notes)
+        return Reading(values, notes=context.notes, unknown=context.unknown)
 
     @property
     def names(self) -> list[str]:
@@ -138,6 +141,21 @@ class TableReader(Reader):
     def sources(self) -> list[int]:
         position = {name: i for i, name in enumerate(self.given)}
         return [position[name] for name, values in self._parts() for _ in values]
+
+    @property
+    def fields(self) -> list[Field]:
+        columns, found, start = {c.name: c for c in self.columns}, [], 0
+        for name, names in self._parts():
+            keys = getattr(columns.get(name), "categories", [])[: len(names)]
+            missing = start + keys.index("") if "" in keys else None
+            kind = columns[name].kind if name in columns else "text"
+            found.append(Field(name, kind, list(range(start, start + len(names))), missing))
+            start += len(names)
+        return found
+
+    def present(self, x: pd.DataFrame) -> Wanted:
+        names = Names("column", map(str, x.columns))
+        return [i for part in self.fields if names.get(part.name) for i in part.columns]
 
     @property
     def width(self) -> int:
@@ -161,6 +179,15 @@ class TableReader(Reader):
         texts = set(self.find(setup.params.data.text))
         sources = [-1 - i if self.given[s] in texts else s for i, s in enumerate(self.sources)]
         return replace(Hints.for_table(), keep=keep, sources=sources)
+
+    def excerpts(self, x: pd.DataFrame) -> dict[str, list[str]]:
+        table = _with_text_names(x)
+        found = {name: Names("column", table.columns).get(name) for name in self.text.features}
+        return {
+            name: [text[:EXCERPT] + "…" * (len(text) > EXCERPT) for text in _texts(table[column])]
+            for name, column in found.items()
+            if column is not None
+        }
 
     def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
         needed = self.needed(wanted)

@@ -9,9 +9,9 @@ from torch import Tensor
 from cmbrl.learners.blend.ensemble import Blend
 from cmbrl.learners.blend.members import Member, knots_of, members_for, viewed
 from cmbrl.learners.blend.mixture import Mixture
-from cmbrl.learners.blend.pruning import inferred_from, smallest_harmless
+from cmbrl.learners.blend.pruning import filler, smallest_harmless
 from cmbrl.learners.network import NetworkLearner, fit_constant
-from cmbrl.learners.protocol import Fit, Learner, squared_error
+from cmbrl.learners.protocol import Fit, Learner, Trial, squared_error
 from cmbrl.nn.folds import Folds, domain_folds
 from cmbrl.params.schema import PredictorParams
 from cmbrl.progress import meanwhile
@@ -71,14 +71,20 @@ class BlendLearner(Learner):
             return [], fit_constant(rows.with_columns([]))
         if by_domain is None and len(kept) == len(widest):
             return widest, _blended(members, fits, rows)
-        outputs = held_out(inferred_from(sample.x, kept))
+        fill = filler(sample.x, kept)
+        outputs = held_out(fill(sample.x[:, kept]))
         mixture, rows = Mixture.fit(outputs, sample), rows.with_columns(kept)
         chosen = zip(members, fits, mixture.weights, strict=True)
         members = [member.limited_as(fit) for member, fit, weight in chosen if weight]
         final = replace(mixture, weights=[weight for weight in mixture.weights if weight])
         fit = _as_fit(members, _fit_members(members, rows, folds, seed), rows, final)
-        error = None if by_domain is None else squared_error(mixture(outputs), sample)
-        return [widest[i] for i in kept], replace(fit, left_out_error=error)
+        if by_domain is not None:
+            tried, error = replace(trial, mixture=mixture), squared_error(mixture(outputs), sample)
+            left_out = Trial(
+                sample.origin, by_domain.fold, lambda z, k: tried.outputs(fill(z), k), error
+            )
+            fit = replace(fit, trial=left_out)
+        return [widest[i] for i in kept], fit
 
 
 def _fit_members(

@@ -40,9 +40,19 @@ def smallest_harmless(
 
 def inferred_from(x: Tensor, columns: list[int]) -> Tensor:
     """Replace the other columns by their regression on these, which a refit could learn too."""
+    return filler(x, columns)(x[:, columns])
+
+
+def filler(x: Tensor, columns: list[int]) -> Callable[[Tensor], Tensor]:
+    """Fit that regression, and return a function from these columns to all."""
     centre = x.mean(0)
     known = x[:, columns] - centre[columns]
     gram = (known.T @ known).double() + (1 + len(columns)) * torch.eye(len(columns))
-    filled = centre + known @ torch.linalg.solve(gram, (known.T @ x).double()).float()
-    filled[:, columns] = x[:, columns]
-    return filled
+    weights = torch.linalg.solve(gram, (known.T @ x).double()).float()
+
+    def fill(given: Tensor) -> Tensor:
+        filled = centre + (given - centre[columns]) @ weights
+        filled[:, columns] = given
+        return filled
+
+    return fill

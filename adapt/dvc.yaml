@@ -1,0 +1,13 @@
+stages:
+  adapt:
+    wdir: ..
+    cmd: cmbrl stage adapt
+    deps:
+      - outputs/stages/prepare
+      - outputs/model
+    params:
+      - params.yaml:
+    outs:
+      - outputs/adapted/model
+    metrics:
+      - outputs/adapted/adaptation.json

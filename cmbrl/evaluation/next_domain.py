@@ -1,0 +1,65 @@
+"""What to expect in the next domain, from the training domains when each was left out.
+
+The domains' scores are pooled as the studies of a random-effects meta-analysis are. The interval
+is for the score that a new domain of typical size will show, and not for the mean.
+"""
+
+import numpy as np
+from scipy import special
+
+from cmbrl.deployment.outputs import as_array
+from cmbrl.evaluation.intervals import Estimate, Range, bounded, unbounded
+from cmbrl.evaluation.scores import Scorer, estimates
+from cmbrl.inputs.target import Target
+from cmbrl.rows import Rows
+from cmbrl.storage import Json
+
+METRICS = ("accuracy", "auroc", "brier", "rmse", "r2", "mae")
+FEWEST_ROWS = 10
+
+
+def next_domain(held_out: Rows, by_domain: bool, target: Target) -> Json | None:
+    """Summarise training rows whose x holds their held-out outputs. None with one domain.
+
+    If no domain was really left out there is no interval, since it would promise too much.
+    """
+    scorer, output = Scorer(held_out, target), as_array(held_out.x)
+    domains = {name: rows for name, rows in scorer.domains().items() if len(rows) >= FEWEST_ROWS}
+    if len(domains) < 2:
+        return None
+    per_domain: Json = {}
+    studies: dict[str, list[tuple[Estimate, float]]] = {name: [] for name in METRICS}
+    for domain, rows in domains.items():
+        found, group = estimates(output[rows], scorer.y[rows], target.std), scorer.group[rows]
+        own = {name: found[name] for name in METRICS if name in found}
+        per_domain[domain] = {name: estimate and estimate.value for name, estimate in own.items()}
+        intervals = {name: estimate and estimate.interval(group) for name, estimate in own.items()}
+        per_domain[domain] |= {"rows": len(rows), "intervals": intervals}
+        for name, estimate in own.items():
+            if estimate is not None:
+                studies[name].append((estimate, estimate.variance(group)[0]))
+    pooled = {
+        name: predict([e.value for e, _ in own], [v for _, v in own], own[0][0].range)
+        for name, own in studies.items()
+        if len(own) > 1 and by_domain
+    }
+    return {
+        "left_out": by_domain,
+        **{name: value for name, (value, _) in pooled.items()},
+        "intervals": {name: interval for name, (_, interval) in pooled.items()},
+        "per_domain": per_domain,
+    }
+
+
+def predict(values: list[float], variances: list[float], kind: Range) -> tuple[float, list[float]]:
+    """Return the typical score, and the 95% prediction interval for that of a new domain."""
+    centres, within = np.array(
+        [unbounded(*pair, kind) for pair in zip(values, variances, strict=True)]
+    ).T
+    typical = max(float(np.median(within)), 1e-9)
+    within = within.clip(typical / 100)  # A perfect score on a few rows shows no variance.
+    between = max(float(centres.var(ddof=1)) - typical, 0)
+    weights = 1 / (within + between)
+    mean = float(np.average(centres, weights=weights))
+    reach = special.stdtrit(len(values) - 1, 0.975) * (between + typical + 1 / weights.sum()) ** 0.5
+    return bounded(mean, 0, kind)[0], bounded(mean, reach, kind)

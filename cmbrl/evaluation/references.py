@@ -1,0 +1,56 @@
+"""What a model must beat: a constant, a linear model and boosting, on the same training rows.
+
+They equal the methods `linear` and `boosting` until the data is large. Then their rows and rounds
+are bounded, and the result says so.
+"""
+
+from dataclasses import dataclass
+
+from cmbrl.deployment.outputs import as_array
+from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.prepare import Prepared
+from cmbrl.learners.boosting import BoostingLearner
+from cmbrl.learners.linear import LinearLearner
+from cmbrl.learners.network import Networks
+from cmbrl.learners.protocol import Ensemble
+from cmbrl.nn.folds import Folds
+from cmbrl.params.schema import PredictorParams
+from cmbrl.progress import meanwhile
+from cmbrl.runtime import one_thread, torch_generator
+
+MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 30_000, 1_500_000, 1_000
+MOST_WORK, FEWEST_ROUNDS = 10_000_000, 50
+"""Rows times rounds, times the classes if there are more than two."""
+MOST_CLASSES = 100
+SPLITS = ("validation", "test")
+
+
+@dataclass(frozen=True)
+class References:
+    outputs: dict[str, dict[str, Array]]
+    """By reference, and then by split."""
+    rows: int
+    """That the linear model and boosting were trained on."""
+
+
+@one_thread()
+def fit_references(prepared: Prepared, seed: int) -> References:
+    training, usual = prepared.training, BoostingLearner()
+    count = min(MOST_ROWS, max(MOST_VALUES // training.x.shape[1], FEWEST_ROWS))
+    rows = training.sample(count, torch_generator(seed, "reference rows"))
+    folds, classes = Folds(rows, PredictorParams().folds, seed), rows.classes or 1
+    work = len(rows) * (classes if classes > 2 else 1)
+    rounds = min(max(MOST_WORK // work, FEWEST_ROUNDS), usual.n_estimators)
+    trees = BoostingLearner(rounds, usual.learning_rate * (usual.n_estimators / rounds) ** 0.5)
+    fitted: dict[str, Ensemble] = {"constant": Networks.constant(training)}
+    if classes > MOST_CLASSES:
+        fitted["linear"] = LinearLearner().fit(rows, folds, seed).ensemble
+    else:
+        with meanwhile(lambda: trees.fit(rows, folds, seed)) as boosting:
+            fitted["linear"] = LinearLearner().fit(rows, folds, seed).ensemble
+            fitted["boosting"] = boosting.result().ensemble
+    outputs = {
+        name: {split: as_array(ensemble.outputs(getattr(prepared, split).x)) for split in SPLITS}
+        for name, ensemble in fitted.items()
+    }
+    return References(outputs, len(rows))

@@ -1,0 +1,53 @@
+"""Write an adapted model, and log it to MLflow below the run that trained its parent."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from cmbrl.errors import InputError
+from cmbrl.evaluation.adapted import account, adapted_scores, adapted_to_unseen
+from cmbrl.files import staged_folder, write_json
+from cmbrl.flows.stages.dvc_file import ADAPTED, OUTPUTS, stage_folder
+from cmbrl.inputs.prepare import Prepared
+from cmbrl.model import Model
+from cmbrl.ownership import ADAPT_FILES, run_files
+from cmbrl.params.parse import flatten
+from cmbrl.params.schema import Params
+from cmbrl.storage import OWN_FILES, Json
+
+
+def run_adapt_stage(params: Params) -> None:
+    """Adapt the project's model to all the rows of its unseen domain."""
+    parent, prepared = Path(OUTPUTS, "model"), Prepared.load(Path(stage_folder("prepare")))
+    if not len(prepared.test):
+        raise InputError("There is no unseen domain to adapt to. Set data.test_domain.")
+    model = Model.load(parent, OWN_FILES)
+    model = replace(model, params=replace(model.params, evaluation=params.evaluation))
+    scores = {"adapted": adapted_scores(model, prepared)}
+    adapted = adapted_to_unseen(model, prepared)
+    conclude_adaptation(adapted, parent, prepared.test.domains[0], Path(ADAPTED), scores)
+
+
+def conclude_adaptation(
+    model: Model, parent: Path, domain: str, out: Path, scores: Json | None = None
+) -> None:
+    content = account(model) | (scores or {})
+    with staged_folder(out, replaces=run_files(out, ADAPT_FILES)) as new:
+        model.save(new / "model")
+        write_json(new / "adaptation.json", content)
+    print(f"Adapting to {content['rows']:,} rows, of which {content['labels']:,} have a label.")
+    for step in content["steps"]:
+        gain = "" if step["gain"] is None else f" Gain in the rehearsal: {step['gain']:+.1%}."
+        print(f"{'taken' if step['taken'] else 'left':5}  {step['step']}: {step['reason']}{gain}")
+    if not any(step["taken"] for step in content["steps"]):
+        print("Nothing was changed, so the model predicts as before.")
+    print(f"Model: {out / 'model'}", flush=True)
+    from cmbrl.flows.tracking import Tracker, tolerating_outage
+
+    with tolerating_outage():
+        tracker = Tracker()
+        name = f"{model.params.method} adapted to {domain}"
+        with tracker.run(name, tracker.run_of_model(parent), protocol="adapted") as run_id:
+            tracker.log(run_id, flatten(model.params), {})
+            tracker.log_model(run_id, out / "model", name, content)
+            tracker.client.log_artifact(run_id, str(out / "adaptation.json"))
+        print(f"MLflow: runs:/{run_id}/model")
