@@ -53,7 +53,7 @@ class Deployed:
         --------
         >>> import pandas as pd
         >>> from cmbrl import CMBRLClassifier
-        >>> X = pd.DataFrame({"cholesterol": range(150, 350)})
+        >>> X = pd.DataFrame({"cholesterol": [150, 190, 230, 270, 310] * 40})
         >>> model = CMBRLClassifier("linear").fit(X, X["cholesterol"] > 240)
         >>> model.audit(X / 38.67)[["column", "problem", "severity"]].to_numpy().tolist()
         [['cholesterol', 'unit or scale', 'high']]

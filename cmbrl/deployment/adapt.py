@@ -104,7 +104,7 @@ class _Work:
         return as_array(self.result.outputs(*parts, self.shortcut))
 
     def note(self, step: str, taken: bool, gains: Gains, reason: str) -> None:
-        steps = [*self.result.steps, Step(step, taken, gains.mean, reason)]
+        steps = [*self.result.steps, Step(step, bool(taken), gains.mean, reason)]
         self.result = replace(self.result, steps=steps)
 
     def allow_for_rate(self, rehearsed: Rehearsal) -> Array:

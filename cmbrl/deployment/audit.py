@@ -30,6 +30,8 @@ FIELDS = ("column", "problem", "severity", "rows", "evidence")
 CHANGED = "shortcut changed"
 MATTERS, WORTH_LISTING = 0.01, 0.003
 """Shares of the prediction's variance."""
+MISLEADS = 5
+"""A column that the model hardly relies on must mislead it this many times as much to matter."""
 IMPACT_ROWS, RELATION_ROWS, FEWEST_FOR_RELATIONS = 300, 3_000, 100
 LEAST_CHANGE = 0.1
 NAMED_EXAMPLES = 3
@@ -135,7 +137,7 @@ def _impact(
         for part in (x, blanked(x, field.columns))
     )
     misled = np.square(given - without).sum(1).mean() * fault.share / expectations.variance
-    return max(lost, float(misled))
+    return max(lost, float(misled) / MISLEADS)
 
 
 def _of_blocks(expectations: Expectations, new: Arrival) -> Iterator[Problem]:

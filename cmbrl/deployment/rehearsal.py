@@ -199,7 +199,7 @@ def _with_labels(
 
     def gains(labels: int) -> Iterator[tuple[float, float]]:
         large = [number for number, part in enumerate(parts) if len(part) >= labels + 15]
-        for number in np.resize(large, DRAWS) if large else []:
+        for number in np.resize(large, min(DRAWS, len(rows.y) // labels)) if large else []:
             seen, scored = map(rows.take, np.split(rng.permutation(parts[number])[:500], [labels]))
             spread = calibration.spread_of([c for i, c in enumerate(changes) if i != number])
             line, _ = calibration.recalibrate(

@@ -24,6 +24,8 @@ class Estimate:
     """The values that it can take, which its interval stays within."""
     decisive: Array | None = None
     """Marks the rows that its precision mostly rests on, such as the positives."""
+    parts: tuple["Estimate", ...] = ()
+    """The shares that it is the mean of. A share of few rows has a lopsided interval."""
 
     @classmethod
     def mean(cls, values: Array, kind: Range, among: Array | None = None) -> "Estimate":
@@ -43,7 +45,14 @@ class Estimate:
 
     def interval(self, group: Array) -> Interval | None:
         """None with fewer than two groups."""
-        return interval_of(self.value, *self.variance(group), self.range)
+        if not self.parts:
+            return interval_of(self.value, *self.variance(group), self.range)
+        # Newcombe's rule joins the parts' distances to their ends, on each side.
+        ends = [np.subtract(part.interval(group) or [0, 1], part.value) for part in self.parts]
+        below, above = np.linalg.norm(ends, axis=0) / len(ends)
+        return (
+            [max(self.value - below, 0.0), min(self.value + above, 1.0)] if np.ptp(group) else None
+        )
 
 
 def interval_of(

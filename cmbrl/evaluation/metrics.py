@@ -1,7 +1,5 @@
 """Each metric of some outputs, with every row's influence on it. An undefined one is None."""
 
-from dataclasses import replace
-
 import numpy as np
 from scipy import special
 
@@ -46,7 +44,7 @@ def class_estimates(logits: Array, y: Array) -> Estimates:
     ranked = [k for k in present if (classes == 2) <= k < classes and len(present) > 1]
     found: Estimates = {
         "accuracy": Estimate.mean(right, "share"),
-        "balanced_accuracy": _average(list(recalls.values())),
+        "balanced_accuracy": _average(list(recalls.values()), joined=True),
         "auroc": _average([_auroc(y == k, p[:, k]) for k in ranked]),
         "average_precision": _average([_average_precision(y == k, p[:, k]) for k in ranked]),
         "brier": Estimate.mean(brier.clip(0), "positive"),
@@ -59,14 +57,14 @@ def class_estimates(logits: Array, y: Array) -> Estimates:
     return found
 
 
-def _average(parts: list[Estimate]) -> Estimate | None:
+def _average(parts: list[Estimate], joined: bool = False) -> Estimate | None:
     if not parts:
         return None
     value = float(np.mean([part.value for part in parts]))
     influence = np.mean([part.influence for part in parts], 0)
     marks = [part.decisive for part in parts if part.decisive is not None]
     rarest = min(marks, key=np.count_nonzero) if len(parts) <= 2 else None
-    return replace(parts[0], value=value, influence=influence, decisive=rarest)
+    return Estimate(value, influence, "share", rarest, tuple(parts) if joined else ())
 
 
 def _auroc(positive: Array, score: Array) -> Estimate:

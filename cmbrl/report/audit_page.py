@@ -63,7 +63,7 @@ def _column(profile: ColumnProfile, problem: Problem, new: Arrival) -> str | Non
     fault, numbers = problem.fault, profile.numbers
     usual = {faults.EMPTY: profile.empty, faults.UNKNOWN: profile.unknown}.get(fault.problem)
     if usual is not None:
-        figure, axes = single_plot(SIZE, "share of the rows", "")
+        figure, axes = single_plot(SIZE, "share of the rows", "", left=1.4)
         labels = ["new rows", "worst training domain", "training"]
         axes.barh(labels, [fault.share, usual.worst, usual.usual], color=[ORANGE, GREY, BLUE])
         axes.set_xlim(0, 1)

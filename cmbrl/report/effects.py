@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import PercentFormatter
 
 from cmbrl.deployment.outputs import as_array, expected, observed
@@ -160,7 +161,8 @@ class _Plotter:
         if column.kind == "category":
             axes.set_xticks(places)
         if column.kind == "date":
-            figure.autofmt_xdate()
+            axes.xaxis.set_major_locator(dates := AutoDateLocator(minticks=2, maxticks=5))
+            axes.xaxis.set_major_formatter(ConciseDateFormatter(dates, show_offset=False))
         return EffectCurve(column.name, data_url(png(figure)), key)
 
     def _by_model(self, column: Field, bins: Array, shown: int) -> Array:

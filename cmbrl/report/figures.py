@@ -19,10 +19,16 @@ def png(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def single_plot(size: tuple[float, float], x: str, y: str) -> tuple[Figure, Axes]:
-    """Make a small plot with those labels on its axes."""
-    figure = Figure(size, layout="constrained")
-    axes = figure.subplots()
+def single_plot(
+    size: tuple[float, float], x: str, y: str, left: float = 0.7
+) -> tuple[Figure, Axes]:
+    """Make a small plot with those labels on its axes. Sizes are in inches.
+
+    The margins are fixed, since an automatic layout would draw each plot twice.
+    """
+    figure, (width, height), bottom = Figure(size), size, 0.5 if x else 0.3
+    corner = left / width, bottom / height
+    axes = figure.add_axes((*corner, 1 - corner[0] - 0.2 / width, 1 - corner[1] - 0.15 / height))
     axes.set_xlabel(x, fontsize=9)
     axes.set_ylabel(y, fontsize=9)
     axes.tick_params(labelsize=8)

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -30,7 +31,8 @@ class Axis(NamedTuple):
         return f"{100 * min(max((value - self.low) / (self.high - self.low), 0), 1):.1f}%"
 
 
-def render(template: str, **values: Any) -> str:
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("cmbrl.report", "."),
         autoescape=True,
@@ -40,4 +42,8 @@ def render(template: str, **values: Any) -> str:
     )
     environment.globals.update(vars(wording), version=__version__)
     environment.filters["count"] = "{:,}".format
-    return environment.get_template(template).render(**values)
+    return environment
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)

@@ -1,0 +1,63 @@
+"""Tables with a known truth, and quick models of them."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+
+from cmbrl import CMBRLClassifier, CMBRLRegressor
+
+PARAMS = {"blanket.test": "none", "predictor.options.penalty": 1e-4}
+STRENGTHS = np.array([1.6, 1.1, 0.6])
+
+
+def patients(rows, seed, level=0.0, older=0.0):
+    """`noise` has no effect. Returns the columns, and whether each patient is ill."""
+    rng = np.random.default_rng(seed)
+    x = pd.DataFrame(
+        {
+            "age": rng.normal(55 + older, 9, rows).round(),
+            "chol": rng.normal(240, 45, rows).round(),
+            "sex": rng.choice(["male", "female"], rows),
+            "noise": rng.normal(100, 10, rows).round(1),
+        }
+    )
+    risk = (x["age"] - 55) / 9 + (x["chol"] - 240) / 30 + 1.5 * (x["sex"] == "male") - 0.75
+    return x, np.where(risk + level + rng.logistic(size=rows) > 0, "ill", "well")
+
+
+@cache
+def clinic_model():
+    """Trained on three sites, whose patients differ in age."""
+    sites = [patients(1_000, seed, older=older) for seed, older in enumerate((-4, 0, 4))]
+    x, y = pd.concat([x for x, _ in sites]), np.concatenate([y for _, y in sites])
+    model = CMBRLClassifier(learner="linear", params=PARAMS, random_state=0)
+    return model.fit(x, y, np.repeat([0, 1, 2], 1_000))
+
+
+def with_shortcut(strength, classes, seed):
+    """Two causes, and a column that follows the label with each row's strength."""
+    rng, rows = np.random.default_rng(seed), len(strength)
+    x = pd.DataFrame(rng.normal(size=(rows, 2)), columns=["a", "b"])
+    y = (x["a"] + x["b"] + 1.2 * rng.normal(size=rows)).to_numpy() / 1.85
+    if classes:
+        y = pd.qcut(y, classes, labels=False)
+    return x.assign(s=strength * (y - y.mean()) / y.std() + rng.normal(size=rows)), y
+
+
+@cache
+def shortcut_model(classes, keep=()):
+    site, kind = np.arange(9_000) % 3, CMBRLClassifier if classes else CMBRLRegressor
+    model = kind(learner="linear", params=PARAMS | {"data.keep": keep}, random_state=0)
+    return model.fit(*with_shortcut(STRENGTHS[site], classes, 0), site)
+
+
+def error(model, x, y):
+    """The Brier score summed over the classes, or the squared error."""
+    if not hasattr(model, "classes_"):
+        return np.mean((model.predict(x) - y) ** 2)
+    return np.square(model.predict_proba(x) - (y[:, None] == model.classes_)).sum(1).mean()
+
+
+def taken(model):
+    return model.adaptation_.query("taken")["step"].tolist()

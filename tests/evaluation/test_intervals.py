@@ -1,0 +1,99 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from sklearn.linear_model import LogisticRegression
+
+from cmbrl.evaluation.comparison import Unseen, compare
+from cmbrl.evaluation.next_domain import predict
+from cmbrl.evaluation.scores import estimates, scores
+from cmbrl.inputs.target import Target
+from tests.support import rows_of
+
+
+def drawn(rows, classes, seed=0):
+    rng = np.random.default_rng(seed)
+    output = rng.normal(size=(rows, classes or 1))
+    if classes is None:
+        return output, output[:, 0] + rng.normal(size=rows)
+    return output, (0.6 * output + rng.gumbel(size=output.shape)).argmax(1)
+
+
+@pytest.mark.parametrize("classes", [2, 3, None])
+def test_a_rows_influence_is_what_leaving_it_out_changes(classes):
+    output, y = drawn(600, classes)
+    whole = estimates(output, y, 2.0)
+    without = [estimates(np.delete(output, i, 0), np.delete(y, i), 2.0) for i in range(12)]
+    for name, estimate in whole.items():
+        changes = [estimate.value - own[name].value for own in without]
+        assert changes == pytest.approx(
+            estimate.influence[:12], abs=0.06 * np.abs(changes).max()
+        ), name
+
+
+def test_the_calibration_slope_and_wilsons_interval_equal_their_textbook_values():
+    output, y = drawn(2_000, 2)
+    found = scores(torch.tensor(output), rows_of(output, y), Target([0, 1]))
+    slope = LogisticRegression(C=1e9, tol=1e-8).fit(np.diff(output), y).coef_.item()
+    assert found["calibration_slope"] == pytest.approx(slope, abs=1e-3)
+    wilson = stats.binomtest(round(2_000 * found["accuracy"]), 2_000).proportion_ci(method="wilson")
+    assert found["intervals"]["accuracy"] == pytest.approx(list(wilson), abs=1e-4)
+    assert found["sensitivity"] == (output.argmax(1)[y == 1] == 1).mean()
+
+
+def test_copies_of_a_row_in_one_group_narrow_no_interval():
+    output, y = drawn(200, 2)
+    once = scores(torch.tensor(output), rows_of(output, y), Target([0, 1]))["intervals"]
+    copies = replace(
+        rows_of(output.repeat(5, 0), y.repeat(5)), group=torch.arange(200).repeat_interleave(5)
+    )
+    for name, ends in scores(copies.x, copies, Target([0, 1]))["intervals"].items():
+        assert ends == pytest.approx(once[name], abs=1e-4)
+
+
+def test_a_perfect_score_on_few_rows_has_a_wide_interval_and_one_group_has_none():
+    rows = rows_of([[1, 0]] * 5 + [[0, 1]] * 5, [0] * 5 + [1] * 5)
+    found = scores(rows.x, rows, Target([0, 1]))
+    assert found["intervals"]["auroc"][0] < 0.6
+    assert found["calibration_slope"] is None
+    alone = scores(rows.x, replace(rows, group=torch.zeros(10, dtype=torch.long)), Target([0, 1]))
+    assert set(alone["intervals"].values()) == {None}
+
+
+@pytest.mark.parametrize("domains", [3, 10])
+def test_the_interval_for_a_new_domain_covers_95_of_100(domains):
+    rng, covered = np.random.default_rng(0), []
+    for *seen, new in rng.normal(0, (0.2**2 + 0.05**2) ** 0.5, (1_000, domains + 1)):
+        low, high = predict(seen, [0.05**2] * domains, "any")[1]
+        covered.append(low < new < high)
+    assert 0.93 < np.mean(covered) < 0.985
+
+
+def test_methods_are_averaged_over_the_same_domains_and_only_a_real_difference_counts():
+    def runs(noise, seed, domains):
+        rng, found = np.random.default_rng(seed), {}
+        for number, name in enumerate(domains):
+            output, y = drawn(400, None, number)
+            found[name] = {
+                0: Unseen(
+                    output + noise * rng.normal(size=(400, 1)),
+                    y,
+                    np.arange(400),
+                    1 + 9 * (name == "c"),
+                )
+            }
+        return found
+
+    found = compare(
+        {"one": runs(0.2, 10, "abc"), "alike": runs(0.2, 11, "abc"), "poor": runs(1, 12, "ab")},
+        "rmse",
+    )
+    assert found["domains"] == ["a", "b"]
+    assert found["scores"]["one"]["average"]["rmse"] == pytest.approx(1.02, abs=0.05)
+    alike, poor = (
+        found["differences"][name]["here"]["intervals"]["rmse"] for name in ("alike", "poor")
+    )
+    assert alike[0] < 0 < alike[1]
+    assert poor[1] < 0
