@@ -94,6 +94,7 @@ def _unknown(profile: ColumnProfile, unknown: Array, reading: Reading) -> Fault 
 def _code(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
     """Find a value like -999 or 0 that stands apart, or is far commoner than it was."""
     known, found = values[~np.isnan(values)], []
+    distinct, counts = np.unique(known, return_counts=True)
     for code in summaries.possible_codes(known):
         here, usual = values == code, numbers.codes.get(repr(code), Share())
         others = np.append(known[known != code], [numbers.low, numbers.high])
@@ -101,7 +102,8 @@ def _code(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
         apart = gap > (0.1 if numbers.graded else 0.99) * (numbers.high - numbers.low)
         apart = apart and not numbers.low <= code <= numbers.high
         common, extreme = _excess(here, usual, 0.05, training_rows)
-        spike = common and numbers.graded and here.sum() >= FEWEST_EMPTY
+        beside = max(counts[np.abs(distinct - code).argsort()[1:3]], default=0)
+        spike = common and numbers.graded and here.sum() >= max(FEWEST_EMPTY, 2 * beside)
         # Zeros that were common in training, or are all there is, are more likely real.
         doubtful = here.mean() > 0.95 or (usual.usual > 0.02 and code in (0, -1))
         if apart or (spike and (extreme or usual.usual <= 0.02)):

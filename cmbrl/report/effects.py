@@ -24,6 +24,7 @@ from cmbrl.runtime import torch_generator
 EXPLAINED_ROWS, FEWEST_EXPLAINED, EXPLAINED_VALUES = 300, 20, 5_000
 PLOTTED_ROWS, MODEL_ROWS = 20_000, 100
 CURVES, DOMAINS, BINS, FEWEST_IN_BIN = 6, 8, 6, 5
+SHOWN_COLUMNS = 15
 STEADY = 0.6
 """A contribution with this rank correlation to its column is called rising or falling."""
 
@@ -65,9 +66,11 @@ class Effects:
         sizes = parts.abs().mean().sort_values(ascending=False, kind="stable")
         importances = [
             Importance(
-                str(name), size / sizes.sum(), plotter.direction(fields[str(name)], x, parts[name])
+                name,
+                share,
+                plotter.direction(fields[name], x, parts[name]) if rank < SHOWN_COLUMNS else "",
             )
-            for name, size in sizes[sizes > 1e-7].items()
+            for rank, (name, share) in enumerate((sizes[sizes > 1e-7] / sizes.sum()).items())
         ]
         flagged = {i for f in model.predictor.findings if f.kind != "direction" for i in f.latents}
         plottable = {name: column for name, column in fields.items() if column.kind != "text"}
@@ -89,15 +92,17 @@ class _Plotter:
         self.colours = {u: to_hex(colormaps["tab10"](i)) for i, u in enumerate(sorted(largest))}
         self.truth = observed(as_array(rows.y), rows.classes or 1)
         self.names, labels = model.preprocessing.reader.names, self.target.labels or []
-        self.direction_title = "Effect on the prediction" if len(labels) < 2 else ""
+        self.direction_title = "Effect on the prediction"
         self.height = "the share of one class" if labels else "the mean of the label"
         if len(labels) == 2:
             self.height = f"the share of rows that are {str(labels[1])!r}"
             self.direction_title = f"Effect on the chance of {str(labels[1])!r}"
 
     def direction(self, column: Field, x: torch.Tensor, part: pd.Series) -> str:
-        if not self.direction_title or column.kind == "text":
+        if column.kind == "text":
             return ""
+        if (self.rows.classes or 0) > 2:
+            return "" if column.kind == "category" else self._favoured(column)
         if column.kind == "category":
             codes, labels = self._categories(column, x)
             means = part[codes >= 0].groupby(codes[codes >= 0]).mean()
@@ -105,6 +110,14 @@ class _Plotter:
         values = pd.Series(x[:, column.columns[0]].numpy())
         rank = values.rank().corr(part.rank()) if min(values.nunique(), part.nunique()) > 1 else 0
         return "mixed" if abs(rank) < STEADY else f"{'rises' if rank > 0 else 'falls'} with it"
+
+    def _favoured(self, column: Field) -> str:
+        """Name the class that gains most when the column goes from low to high."""
+        ends = self.x[:FEWEST_EXPLAINED].repeat(2, 1, 1)
+        ends[..., column.columns[0]] = torch.tensor([[-1.0], [1.0]])
+        p = expected(as_array(self.model.outputs(ends.flatten(0, 1), "cpu")))
+        low, high = p.reshape(2, ends.shape[1], -1).mean(1)
+        return f"high values favour {str((self.target.labels or [])[(high - low).argmax()])!r}"
 
     def _categories(self, column: Field, x: torch.Tensor) -> tuple[Array, list[str]]:
         """Number each row's category, with -1 for an unknown one. The last may have no indicator."""
@@ -146,7 +159,7 @@ class _Plotter:
                 .fillna(0)
                 .argmax()
             )
-            key = f"{key} The share is that of {str((self.target.labels or [])[shown])!r}."
+            key = f"{key}{'.' * bool(key)} The share is that of {str((self.target.labels or [])[shown])!r}."
         figure, axes = single_plot((3.0, 2.1), "", "share" if classes else "mean label")
         y, u = self.truth[:, shown] * self.target.std + self.target.mean, self.rows.u.numpy()
         for domain, colour in self.colours.items():

@@ -9,7 +9,7 @@ from cmbrl.nn.crossfit import Curve
 from cmbrl.params.parse import flatten
 from cmbrl.report import verdict
 from cmbrl.report.answer import answer, main_split
-from cmbrl.report.effects import Effects
+from cmbrl.report.effects import SHOWN_COLUMNS, Effects
 from cmbrl.report.figures import curves_figure
 from cmbrl.report.meaning import Meanings
 from cmbrl.report.performance import performance_plots
@@ -17,7 +17,7 @@ from cmbrl.report.templates import Axis, data_url, render
 from cmbrl.runtime import one_thread
 from cmbrl.storage import Json
 
-SHOWN_TESTS, SHOWN_DOMAINS, SHOWN_COLUMNS = 60, 20, 15
+SHOWN_TESTS, SHOWN_DOMAINS = 60, 20
 SHOWN_GAPS, WORTH_SHOWING = 5, 0.02
 
 

@@ -50,7 +50,7 @@ def performance_plots(output: Tensor, rows: Rows, target: Target) -> list[Pictur
 
 
 def _binned(axes: Axes, predicted: Array, observed: Array, group: Array, kind: Range) -> None:
-    count = int(np.clip(len(predicted) // ROWS_PER_BIN, 1, MOST_BINS))
+    count = int(np.clip(len(predicted) // ROWS_PER_BIN, 3, MOST_BINS))
     bins = np.ceil(pd.Series(predicted).rank(pct=True).to_numpy() * count)
     for here in (bins == number for number in np.unique(bins)):
         mean, x = Estimate.mean(observed, kind, here), predicted[here].mean()

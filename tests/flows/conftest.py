@@ -12,7 +12,7 @@ from tests.support import CMBRL, program, wait_until
 
 
 @contextmanager
-def _started(*command, **options):
+def started(*command, **options):
     with subprocess.Popen(command, start_new_session=True, **options) as process:
         try:
             yield process
@@ -25,7 +25,7 @@ def _started(*command, **options):
 def start():
     """Starts a command in the background, and kills it with its children after the test."""
     with ExitStack() as stack:
-        yield lambda *command, **options: stack.enter_context(_started(*command, **options))
+        yield lambda *command, **options: stack.enter_context(started(*command, **options))
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def ui():
 
     file = Path(os.environ["CMBRL_HOME"], "ui.json")
     ports = [f"--{name}-port={free_port()}" for name in ("prefect", "mlflow")]
-    with _started(*CMBRL, "ui", *ports) as process:
+    with started(*CMBRL, "ui", *ports) as process:
         wait_until(lambda: file.exists() or process.poll() is not None)
         addresses = json.loads(file.read_bytes())
         yield addresses

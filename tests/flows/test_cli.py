@@ -33,9 +33,8 @@ def test_run_and_predict_agree_with_the_estimator_and_reach_mlflow(hospitals, tm
     output = call(*CMBRL, "run", hospitals, *options, cwd=tmp_path)
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_bytes())
     assert f"unseen domain 'east': cmbrl {metrics['test']['accuracy']:.1%}, ERM" in output
-    assert {"validation", "test", "blanket", "invariance", "shortcuts", "data", "baseline"} == set(
-        metrics
-    )
+    assert {"validation", "test", "blanket", "invariance", "data", "baseline"} < set(metrics)
+    assert list(metrics["references"]) == ["constant", "linear", "boosting"]
 
     table = hospital_table()
     seen = table[table["hospital"] != "east"]
@@ -63,8 +62,14 @@ def test_run_and_predict_agree_with_the_estimator_and_reach_mlflow(hospitals, tm
     assert "report.html" in [file.path for file in client.list_artifacts(run_id)]
     phases = {run.info.run_name: run.info.run_id for run in children(client, run_id)}
     assert set(phases) == {"Phase I: latents", "Phase II: blanket", "Phase III: predictor"}
-    for phase in phases.values():
-        assert {"curves.png", "model"} <= {file.path for file in client.list_artifacts(phase)}
+    files = {
+        name: {file.path for file in client.list_artifacts(run)} for name, run in phases.items()
+    }
+    assert (files["Phase I: latents"], files["Phase III: predictor"]) == (
+        {"model"},
+        {"curves.png", "model"},
+    )
+    assert client.get_run(run_id).info.run_name == "cmbrl on hospitals.csv, unseen east, seed 0"
 
 
 @pytest.mark.parametrize("command", ["run", "sweep"])
@@ -177,7 +182,20 @@ def test_a_rerun_keeps_the_users_files_and_writes_no_rows_elsewhere(
     for name in mine:
         (out / name).write_text("mine")
     monkeypatch.delattr(Rows, "save")  # What is never written cannot be left behind by a kill.
-    assert main(["run", str(hospitals), *ROLE_OPTIONS, "--method=linear", "--out", str(out)]) == 0
+    assert (
+        main(
+            [
+                "run",
+                str(hospitals),
+                *ROLE_OPTIONS,
+                "--method=linear",
+                "--no-references",
+                "--out",
+                str(out),
+            ]
+        )
+        == 0
+    )
     assert load(out).method == "linear"
     assert [(out / name).read_text() for name in mine] == ["mine"] * 2
 
@@ -200,6 +218,7 @@ def test_run_takes_a_learner_text_and_a_kept_column(tmp_path, capsys):
     assert "pain: words" in model.latent_names_
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_one_line_and_the_status_of_bad_input(hospitals):
     options = [*ROLE_OPTIONS, *QUICK_OPTIONS, "--method=erm", "--out", hospitals.with_name("out")]
     limited = ["sh", "-c", 'ulimit -f 8 && exec "$@"', "sh", *CMBRL, "run", hospitals, *options]

@@ -163,6 +163,7 @@ def test_a_sweep_runs_through_the_services_and_survives_a_killed_worker(
             hospitals,
             *options,
             "--methods=cmbrl",
+            "--no-references",
             "--seeds=2",
             f"--scheduler={address}",
             f"--out={out}",

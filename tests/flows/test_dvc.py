@@ -40,7 +40,13 @@ def test_dvc_repro_in_a_clone(tmp_path):
     output = call("dvc", "repro", cwd=clone)
     assert len(stages_run(output)) == 6
     assert "Accuracy on the unseen domain 'flip-0.9'" in output
-    assert "test.accuracy" in call("dvc", "metrics", "show", cwd=clone)
+    shown = call("dvc", "metrics", "show", cwd=clone)
+    assert "test.auroc" in shown
+    assert "references.boosting.test.brier" in shown
+    assert "failed" not in shown
+    assert stages_run(
+        call("dvc", "repro", "--dry", "adapt/dvc.yaml", cwd=clone).replace("adapt/dvc.yaml:", "")
+    ) == ["adapt"]
     call("dvc", "plots", "show", cwd=clone)
     assert "Phase II: mutual information" in (clone / "dvc_plots" / "index.html").read_text()
 
@@ -89,10 +95,19 @@ def test_a_wheel_makes_a_project_that_dvc_runs_and_that_follows_its_data(hospita
     installed, project = {"PYTHONPATH": str(site)}, tmp_path / "project"
     where = "import cmbrl.flows; print(cmbrl.flows.__file__)"
     assert call(sys.executable, "-c", where, cwd=tmp_path, **installed).startswith(str(site))
-    options = [*ROLE_OPTIONS, *QUICK_OPTIONS, "--method", "erm"]
+    options = [
+        *ROLE_OPTIONS,
+        *QUICK_OPTIONS,
+        "--method",
+        "erm",
+        "--adapt-labels=30",
+        "--test-domain=east",
+    ]
     call(*CMBRL, "init", "project", hospitals.name, *options, cwd=tmp_path, **installed)
     call("dvc", "repro", cwd=project, **installed)
     assert (project / "outputs" / "report.html").exists()
+    assert "recalibration" in set(load(project / "outputs/adapted").adaptation_["step"])
+    assert "adapted.test.accuracy" in call("dvc", "metrics", "show", cwd=project)
     assert "up to date" in call("dvc", "status", cwd=project)
     hospitals.write_text(hospitals.read_text().replace("mild", "slight"))
     assert "hospitals.csv" in call("dvc", "status", cwd=project)

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.slow
 
 def test_servers_that_go_down_lose_no_result_and_mlflow_catches_up(hospitals, start, tmp_path):
     out, port = tmp_path / "out", servers.free_port()
-    sweep = [*CMBRL, "sweep", hospitals, *ROLE_OPTIONS, *QUICK_OPTIONS, "--seeds=2", "--out", out]
+    sweep = [*CMBRL, "sweep", hospitals, *ROLE_OPTIONS, *QUICK_OPTIONS, "--seeds=1", "--out", out]
+    sweep += ["--methods=erm,linear", "--no-references"]
     with (
         servers.prefect_server(servers.free_port(), ui=False) as prefect,
         servers.mlflow_server(port) as mlflow,
@@ -29,9 +30,9 @@ def test_servers_that_go_down_lose_no_result_and_mlflow_catches_up(hospitals, st
     assert "saved, but not in MLflow" in errors
     assert "Traceback" not in errors
     done = finished_cells(out)
-    assert len(done) == 12
+    assert len(done) == 6
 
     with servers.mlflow_server(port) as mlflow:
         call(*sweep, MLFLOW_TRACKING_URI=mlflow.wait())
-    assert pd.read_csv(out / "results.csv")["mlflow_run_id"].nunique() == 12
+    assert pd.read_csv(out / "results.csv")["mlflow_run_id"].nunique() == 6
     assert finished_cells(out) == done

@@ -1,54 +1,133 @@
+"""Every kind of page, in a real browser, at the widths of a phone and a desktop."""
+
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from cmbrl.datasets.planted import SHORTCUT, planted_table
-from tests.support import quick, run_stages, write_images
+from cmbrl.flows.cli import main
+from cmbrl.flows.stages.running import save_step
+from cmbrl.steps.job import Job
+from tests.deployment.cases import PARAMS, STRENGTHS, with_shortcut
+from tests.support import hospital_table, quick, write_images
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
+LINEAR = PARAMS | {"predictor.learner": "linear"}
+OFF_SCREEN = """width => [...document.querySelectorAll('td, th, p, img, .figure')]
+    .filter(part => part.getBoundingClientRect().right > width + 1).length"""
 
 
-def opened(page, run):
-    """It must load nothing, and fit a phone."""
+def opened(page, file):
+    """It must load nothing, run nothing of the user's, and keep everything on the screen."""
     requests = []
     page.on("request", lambda request: requests.append(request.url))
-    page.set_viewport_size({"width": 400, "height": 800})
-    page.goto((run / "report.html").as_uri())
+    page.goto(file.as_uri())
+    page.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
+    for width in (360, 1_200):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(OFF_SCREEN, width) == 0
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 400
-    return page
+    assert page.locator("img[src=x], script").count() == 0
+    assert not {"nan", "None", "inf"} & set(page.inner_text("#verdict").split())
 
 
-def test_a_tables_report_opens_with_the_verdict_and_keeps_names_as_text(page, tmp_path):
-    table = planted_table(200, rows=1_500)
-    sites = np.array([f"{MARKUP}{number}" for number in range(4)])[table.domain]
-    table.x.rename(columns={SHORTCUT: f"={MARKUP}"}).assign(y=table.y, site=sites).to_csv(
-        tmp_path / "t.csv", index=False
+def report(page, source, *values, **data):
+    if isinstance(source, tuple):
+        table, folder = source
+        table.to_csv(source := folder / "t.csv", index=False)
+    job = Job(quick({"data": {"source": str(source), **data}}, *values), with_baseline=True)
+    save_step(job.run_all(), "evaluate", run := source.with_name("run"))
+    opened(page, run / "report.html")
+    return run
+
+
+def audited(page, run, source):
+    assert main(["audit", str(run), str(source), f"--out={run}-audit"]) == 0
+    opened(page, Path(f"{run}-audit", "audit.html"))
+
+
+def test_two_classes_with_gaps_and_the_audit_of_broken_rows(page, tmp_path):
+    table = hospital_table(600)
+    table["age"] = table["age"].mask((table["hospital"] == "east") & (table.index > 8))
+    roles = {"target": "disease", "domain": "hospital", "test_domain": "east"}
+    run = report(page, (table, tmp_path), {"evaluation.adapt_labels": 30}, **roles)
+    sections = page.eval_on_selector_all("section", "parts => parts.map(part => part.id)")
+    assert sections == ["verdict", "scores", "references", "next", "adapted", "missing", "meaning"]
+    assert page.locator("#calibration img").count() == 2
+    assert "east: 197 of 200" in page.inner_text("#missing")
+    assert "'age', which is missing for 197" in page.inner_text("#verdict")
+    assert page.inner_text("#meaning tr:nth-child(2)").split()[::2] == ["age", "rises", "it"]
+    assert "highest for 'severe'" in page.inner_text("#meaning")
+    assert "A new domain" in page.inner_text("#next")
+
+    new = hospital_table(200, 1).replace("severe", MARKUP)
+    new.assign(age=new["age"] * 12).to_csv(tmp_path / "new.csv", index=False)
+    audited(page, run, tmp_path / "new.csv")
+    assert page.inner_text("h1") == "2 severe findings in 200 rows."
+    assert page.locator(".finding img").count() == 2
+
+
+def test_a_found_shortcut_is_shown_by_domain_and_is_not_listed_as_used(page, tmp_path):
+    site = np.arange(8_000) % 4
+    x, y = with_shortcut(np.append(STRENGTHS, -1)[site], 2, 0)
+    table = x.rename(columns={"s": f"={MARKUP}"}).assign(y=y, site=[f"{MARKUP}{u}" for u in site])
+    report(page, (table, tmp_path), LINEAR, target="y", domain="site", test_domain=f"{MARKUP}3")
+    assert page.inner_text("h1") == "This model held up in a domain that it had not seen."
+    assert f"Removed as a shortcut: ={MARKUP}." in page.inner_text("#verdict")
+    assert page.locator("#shortcuts img").count() == 1
+    assert page.locator("#meaning td:first-child").all_inner_texts() in (["a", "b"], ["b", "a"])
+    assert "which flatters it" in page.inner_text("#next")
+
+
+@pytest.mark.parametrize("target", ["pain", "age"])
+def test_several_classes_and_numbers(target, page, tmp_path):
+    report(
+        page, (hospital_table(600), tmp_path), target=target, domain="hospital", test_domain="east"
     )
-    data = {
-        "source": str(tmp_path / "t.csv"),
-        "target": "y",
-        "domain": "site",
-        "test_domain": sites[-1],
-    }
-    run = run_stages(quick({"data": data, "predictor.max_steps": 300}), tmp_path / "run")
-    opened(page, run)
-    assert page.inner_text("h1") == "A shortcut was found and removed."
-    assert f"Left out: '={MARKUP}'" in page.inner_text("#verdict")
-    assert page.locator("#scores tr").count() == 5
-    assert "After the correction (kept)" in page.inner_text("#invariance")
-    assert f"={MARKUP} +1.00" in page.inner_text("#meaning")
-    assert page.locator("img").count() == page.locator("#curves img").count() == 1
-    assert f",'={MARKUP}," in (run / "tests.csv").read_text()
+    assert ("one of 3 classes" if target == "pain" else "it is off by") in page.inner_text(
+        "#verdict"
+    )
+    assert page.locator("#calibration img").count() == 1 + (target == "pain")
+    assert page.locator("#references table").first.locator("tr").count() == 5
+
+
+def test_a_single_domain_says_what_could_not_be_checked(page, tmp_path):
+    report(page, (hospital_table(), tmp_path), LINEAR, target="disease")
+    assert page.get_attribute("#verdict", "class") == "box amber"
+    for words in ("No domain was kept unseen", "could not be checked for shortcuts"):
+        assert words in page.inner_text("#verdict")
+
+
+def test_texts_are_quoted_at_both_ends_of_a_shortcut(page, tmp_path):
+    rng, site = np.random.default_rng(0), np.arange(4_000) % 4
+    x, y = with_shortcut(np.append(STRENGTHS, -1)[site], 2, 0)
+    filler = rng.choice(["it", "was", "a", "day", "the", "end"], (len(y), 3))
+    notes = [
+        f"{MARKUP if s > 0 else 'plain'} {' '.join(w)}" for s, w in zip(x["s"], filler, strict=True)
+    ]
+    data = {"text": ["notes"], "text_backbone": "none", "test_domain": "3"}
+    table = x[["a", "b"]].assign(notes=notes, y=y, site=site)
+    run = report(page, (table, tmp_path), LINEAR, target="y", domain="site", **data)
+    ends = [
+        part.inner_text() for part in page.locator("#shortcuts .texts").first.locator("> div").all()
+    ]
+    assert sorted(end.count(MARKUP) for end in ends) == [0, 3]
+    table[:50].assign(notes=f"ein {MARKUP[:12]}").to_csv(tmp_path / "new.csv", index=False)
+    audited(page, run, tmp_path / "new.csv")
+    assert page.locator("blockquote").count() == 8
 
 
 @pytest.mark.parametrize("kind", ["traversals", "examples"])
-def test_a_report_on_images_shows_what_the_latents_mean(kind, page, backbone_file, tmp_path):
+def test_images(kind, page, backbone_file, tmp_path):
     folder = write_images(tmp_path / "photos", classes=("dark", f'">{MARKUP}'))
     images = {"backbone": "none" if kind == "traversals" else str(backbone_file), "side": 16}
-    opened(
-        page, run_stages(quick({"data.source": str(folder), "images": images}), tmp_path / "run")
-    )
-    assert page.locator(f".strip.{kind}").first.locator("img").count() == 8
-    assert page.locator("img[src=x]").count() == 0
+    run = report(page, folder, {"images": images, "latent.encoder": "x"}, test_domain="dusk")
+    assert page.locator(f"#meaning .strip.{kind}").first.locator("img").count() == 8
+    audited(page, run, folder / "night")
+    assert page.locator(".strip img").count() == 8
+    command = ["adapt", str(run), str(folder / "dusk"), "--target=folder", f"--out={run}-adapted"]
+    assert main(command) == 0
+    assert '"labels": 24' in Path(f"{run}-adapted", "adaptation.json").read_text()

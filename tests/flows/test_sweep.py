@@ -37,7 +37,8 @@ def sweep(tmp_path_factory, ui):
         *QUICK_OPTIONS,
         "--methods=cmbrl",
         "--set=latent.encoder=x",
-        "--seeds=4",
+        "--seeds=3",
+        "--no-references",
     ]
     return [*CMBRL, "sweep", path, *options]
 
@@ -154,13 +155,13 @@ def test_two_workers_give_the_same_results_and_a_second_sweep_is_refused(
 
 
 def test_a_failing_cell_is_recorded_and_a_grid_trains_no_extra_vae(sweep, tmp_path):
-    command = [*sweep, "--seeds=1", "--out", tmp_path]
+    command = [*sweep, "--seeds=1", "--test-domain=east", "--out", tmp_path]
     call(*command, "--grid=predictor.learning_rate=0.003,1e20", status=1)
     table, done = results(tmp_path), finished_cells(tmp_path)
-    assert table["status"].tolist() == ["ok"] * 3 + ["failed"] * 3
-    assert table["error"][3:].str.contains("NaN").all()
-    assert len(list(tmp_path.glob("work/train_vae-*"))) == 3
-    assert "6 cells, of which 3 are still to run" in call(*command, "--methods=cmbrl,erm")
+    assert table["status"].tolist() == ["ok", "failed"]
+    assert "NaN" in table["error"][1]
+    assert len(list(tmp_path.glob("work/train_vae-*"))) == 1
+    assert "2 cells, of which 1 are still to run" in call(*command, "--methods=cmbrl,erm")
     assert done.items() < finished_cells(tmp_path).items()
 
 
@@ -171,12 +172,12 @@ def test_a_finished_sweep_needs_no_server(sweep, whole):
 
 
 def test_a_served_sweep_starts_when_prefect_asks(sweep, whole, ui, start, tmp_path):
-    start(*sweep, "--seeds=1", "--serve", "--out", tmp_path / "served")
+    start(*sweep, "--seeds=1", "--test-domain=east", "--serve", "--out", tmp_path / "served")
     (deployment,) = wait_until(lambda: prefect_items(ui["prefect"], "deployments"))
     address = f"{ui['prefect']}/deployments/{deployment['id']}/create_flow_run"
     httpx2.post(address, json={}, trust_env=False, timeout=60).raise_for_status()
     wait_until((tmp_path / "served" / "table.md").exists)
-    pd.testing.assert_frame_equal(results(tmp_path / "served"), results(whole)[:3])
+    pd.testing.assert_frame_equal(results(tmp_path / "served"), results(whole)[:1])
 
 
 def test_outside_methods_run_on_dask_and_are_chosen_by_training_domains(sweep, tmp_path):

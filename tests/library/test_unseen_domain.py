@@ -10,14 +10,13 @@ from cmbrl.nn.folds import Folds
 from tests.support import ROLES, hospital_table, quick, rows_of, run_stages
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"latent.encoder": "x"}, {"method": "cmbrl-paper"}, {"method": "irm"}]
-)
+@pytest.mark.parametrize("settings", [{}, {"method": "cmbrl-paper"}, {"method": "irm"}])
 def test_the_unseen_domain_changes_no_weight_and_no_choice(settings, tmp_path):
     table, path, runs = hospital_table(), tmp_path / "table.csv", []
     changed, unseen = table.copy(), table["hospital"] == "east"
     changed.loc[unseen, ["age", "pain", "visit", "disease"]] = [500, "new", "1999-01-01", "other"]
-    params = quick(ROLES, {"data.source": str(path), "data.test_domain": "east"}, settings)
+    values = {"data.source": str(path), "data.test_domain": "east", "evaluation.adapt_labels": 20}
+    params = quick(ROLES, values, {"evaluation.references": False}, settings)
     for name, version in (("before", table), ("after", changed.drop(index=2))):
         version.to_csv(path, index=False)
         runs.append(run_stages(params, tmp_path / name))

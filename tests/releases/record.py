@@ -92,6 +92,15 @@ def call(*command, cwd=None):
     subprocess.run(command, cwd=cwd, check=True)
 
 
+def write_adapted_model(x, table):
+    """It has relearnt the shortcut, does without a column, is recalibrated, and has a threshold."""
+    x, params = x.assign(marker=table["marker"]), SMALL | {"data.keep": ["marker", "age"]}
+    model = cmbrl.CMBRLClassifier(learner="linear", params=params, random_state=0)
+    model.fit(x, table["ill"], table["site"])
+    new = x.assign(marker=-x["marker"], age=12 * x["age"])
+    model.adapt(new, table["ill"], sensitivity=0.9).save("models/adapted")
+
+
 def write_models():
     table = pd.read_csv("patients.csv", dtype={"ward": str})
     x, arrays = table[["age", "pain", "ward", "rate", "visit"]], np.load("pixels.npz")
@@ -113,6 +122,7 @@ def write_models():
         outside = "sklearn.tree:DecisionTreeRegressor"
         fit("boosting", classifier, "boosting", trees, x, table["ill"], table["site"])
         fit("words", classifier, "linear", words, x, table["ill"], table["site"])
+        write_adapted_model(x, table)
         fit("outside", regressor, outside, {"predictor.options.max_depth": 3}, x, table["cost"])
 
 

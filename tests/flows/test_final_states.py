@@ -1,0 +1,190 @@
+"""What Prefect and MLflow show once a sweep has stopped. Their own commands start the servers."""
+
+import os
+import signal
+import subprocess
+from itertools import count
+
+import httpx2
+import pandas as pd
+import pytest
+
+from cmbrl.flows.links import point_links_at
+from cmbrl.flows.servers import answers, free_port
+from tests.flows.conftest import started
+from tests.flows.stores import children, mlflow_client, prefect_items
+from tests.flows.test_report import opened
+from tests.support import CMBRL, ROLE_OPTIONS, call, hospital_table, wait_until
+
+pytestmark = pytest.mark.slow
+LEARNER = """
+import pathlib, time
+from sklearn.linear_model import LogisticRegression
+
+class Stuck(LogisticRegression):
+    def fit(self, X, y):
+        pathlib.Path(__file__).with_name("stuck").touch()
+        time.sleep(600)
+
+class Failing(LogisticRegression):
+    def fit(self, X, y):
+        raise ValueError("It broke.")
+"""
+NAMES = (f"out{number}" for number in count())
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    home, (first, second) = tmp_path_factory.mktemp("servers"), (free_port(), free_port())
+    own = {"PREFECT_HOME": str(home), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    options = {"cwd": home, "env": os.environ | own, "stdout": subprocess.DEVNULL}
+    prefect = ["prefect", "server", "start", "--no-ui", f"--port={first}"]
+    mlflow = ["mlflow", "server", "--workers=1", f"--port={second}"]
+    with (
+        started(*prefect, **options),
+        started(*mlflow, "--backend-store-uri=sqlite:///m.db", **options),
+    ):
+        urls = f"http://127.0.0.1:{first}/api", f"http://127.0.0.1:{second}"
+        wait_until(lambda: all(map(answers, urls)), pause=0.5)
+        yield dict(zip(("PREFECT_API_URL", "MLFLOW_TRACKING_URI"), urls, strict=True))
+
+
+class Study:
+    def __init__(self, folder, servers):
+        hospital_table().to_csv(folder / "t.csv", index=False)
+        (folder / "own.py").write_text(LEARNER)
+        self.folder, self.out, self.servers = folder, next(NAMES), servers
+        self.prefect, self.mlflow = (
+            servers["PREFECT_API_URL"],
+            mlflow_client(servers["MLFLOW_TRACKING_URI"]),
+        )
+
+    def command(self, methods, *options):
+        fixed = ["--seeds=1", f"--out={self.out}", f"--methods={methods}", *ROLE_OPTIONS]
+        return [*CMBRL, "sweep", "t.csv", *fixed, *options]
+
+    def flow(self):
+        return prefect_items(
+            self.prefect, "flow_runs", flow_runs={"name": {"like_": f" {self.out}:"}}
+        )[0]
+
+    def states(self):
+        """Those of the sweep, of its cells, and of all their tasks."""
+        flow = self.flow()
+        cells = prefect_items(
+            self.prefect, "flow_runs", flow_runs={"parent_flow_run_id": {"any_": [flow["id"]]}}
+        )
+        family = {"id": {"any_": [run["id"] for run in (flow, *cells)]}}
+        tasks = prefect_items(self.prefect, "task_runs", flow_runs=family)
+        return (
+            flow["state_type"],
+            sorted(run["state_type"] for run in cells),
+            {t["state_type"] for t in tasks},
+        )
+
+    def parents(self):
+        experiment = self.mlflow.get_experiment_by_name("cmbrl").experiment_id
+        return self.mlflow.search_runs([experiment], f"attributes.run_name LIKE '% {self.out}:%'")
+
+    def post(self, path, body):
+        httpx2.post(
+            f"{self.prefect}/{path}", json=body, trust_env=False, timeout=60
+        ).raise_for_status()
+
+
+@pytest.fixture
+def study(tmp_path, servers):
+    return Study(tmp_path, servers)
+
+
+@pytest.mark.parametrize(("how", "workers"), [("Ctrl-C", 2), ("cancel", 1), ("served", 1)])
+def test_a_stopped_sweep_is_shown_as_stopped(how, workers, study, start):
+    options = [
+        "--no-references",
+        "--test-domain=east",
+        f"--workers={workers}",
+        *["--serve"] * (how == "served"),
+    ]
+    process = start(
+        *study.command("own:Stuck", *options), cwd=study.folder, env=os.environ | study.servers
+    )
+    if how == "served":
+        (deployment,) = wait_until(lambda: prefect_items(study.prefect, "deployments"), pause=0.5)
+        study.post(f"deployments/{deployment['id']}/create_flow_run", {})
+    wait_until((study.folder / "stuck").exists)
+    assert [run.info.status for run in study.parents()] == ["RUNNING"]
+    if how == "Ctrl-C":
+        os.killpg(process.pid, signal.SIGINT)
+    else:
+        assert bool(study.flow()["deployment_id"]) == (how == "served")
+        study.post(f"flow_runs/{study.flow()['id']}/set_state", {"state": {"type": "CANCELLING"}})
+    if how != "served":
+        assert process.wait(90) == 130
+    wait_until(lambda: study.parents()[0].info.status == "KILLED", 90, 0.5)
+    wait_until(lambda: study.states()[:2] == ("CANCELLED", ["CANCELLED"]), 30, 0.5)
+    wait_until(lambda: study.states()[2] <= {"COMPLETED", "CANCELLED", "CRASHED"}, 30, 0.5)
+
+
+def test_a_failed_cell_fails_the_sweep_whose_log_and_link_say_so(study):
+    command = study.command(
+        "linear,own:Failing", "--test-domain=east", "--workers=2", "--no-references"
+    )
+    call(*command, cwd=study.folder, status=1, **study.servers)
+    assert study.states()[:2] == ("FAILED", ["COMPLETED", "FAILED"])
+    (parent,), of_sweep = study.parents(), {"any_": [study.flow()["id"]]}
+    runs = {run.info.status: run for run in children(study.mlflow, parent.info.run_id)}
+    assert (parent.info.status, set(runs)) == ("FAILED", {"FAILED", "FINISHED"})
+    carriers = {"task_runs": {"flow_run_id": of_sweep, "name": {"like_": "own:Failing"}}}
+    assert {
+        task["state_type"] for task in prefect_items(study.prefect, "task_runs", **carriers)
+    } == {"FAILED"}
+    lines = [
+        log["message"]
+        for log in prefect_items(study.prefect, "logs", logs={"flow_run_id": of_sweep})
+    ]
+    assert any("/2] own:Failing" in line and "It broke." in line for line in lines)
+    artifacts = prefect_items(study.prefect, "artifacts", flow_runs={"id": of_sweep})
+    assert any(f"runs/{parent.info.run_id}" in artifact["data"] for artifact in artifacts)
+
+    done = runs["FINISHED"]
+    assert done.info.end_time - done.info.start_time == pytest.approx(
+        1_000 * done.data.metrics["seconds"], abs=2
+    )
+    model = study.mlflow.get_logged_model(done.outputs.model_outputs[0].model_id)
+    assert model.name == "linear, unseen east, seed 0"
+    assert {"test_auroc", "test_auroc_low"} <= {metric.key for metric in model.metrics}
+
+
+def test_a_second_sweep_into_a_folder_keeps_the_firsts_table_and_each_gets_a_page(study, page):
+    first, second = (
+        study.command("linear", "--adapt"),
+        study.command("linear", "--adapt", "--test-domain=east"),
+    )
+    for command in (first, second, first):
+        call(*command, cwd=study.folder, **study.servers)
+    table = pd.read_csv(study.folder / study.out / "results.csv").set_index("test_domain")
+    whole, part = sorted(study.parents(), key=lambda run: len(run.info.run_name))
+    means = [run.data.metrics["mean_test_accuracy_linear"] for run in (whole, part)]
+    assert means == pytest.approx([table["accuracy"].mean(), table["accuracy"]["east"]])
+    assert ["north" in run.data.tags["mlflow.note.content"] for run in (whole, part)] == [
+        True,
+        False,
+    ]
+    assert len(children(study.mlflow, whole.info.run_id)) == 3
+    assert {"auroc_low", "boosting_brier", "adapted_accuracy", "sensitivity"} <= set(table)
+    opened(page, study.folder / study.out / "report.html")
+    assert "linear is clearly better than guessing" in page.inner_text("#verdict")
+    assert page.locator(".metric").first.locator(".forest").count() == 4
+    assert "cannot be compared" in page.inner_text("#adapted")
+
+
+def test_links_to_the_local_store_follow_its_port_and_others_stay(study):
+    old = "[A cell](http://127.0.0.1:5000/#/experiments/1/runs/"
+    for name, note in (("local", None), ("own", "On a server of your own")):
+        study.post(
+            "artifacts/",
+            {"key": "mlflow-run", "type": "markdown", "data": f"{old}{name})", "description": note},
+        )
+    point_links_at(study.prefect, "http://127.0.0.1:5001")
+    links = {str(artifact["data"]) for artifact in prefect_items(study.prefect, "artifacts")}
+    assert {f"{old}local)".replace("5000", "5001"), f"{old}own)"} <= links
