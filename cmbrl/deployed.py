@@ -1,4 +1,4 @@
-"""The estimators' `audit` and `adapt`. Unlike `fit` and `predict`, these learn from a new domain."""
+"""The estimators' `audit` and `adapt`. Unlike `fit`, these learn from a new domain."""
 
 import copy
 import warnings

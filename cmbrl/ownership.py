@@ -49,7 +49,7 @@ def model_files(folder: Path) -> list[Path]:
 
 
 def run_files(folder: Path, kinds: Mapping[str, bytes] = RUN_FILES) -> list[Path]:
-    """List the outputs of an earlier run, or other such files. A user's file in the place of one is an error."""
+    """List the outputs of an earlier command. A user's file in the place of one is an error."""
     found = [Path(name) for name in kinds if (folder / name).exists()]
     for name in found:
         path = folder / name

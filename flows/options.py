@@ -1,4 +1,4 @@
-"""The options that commands share. Those of `run`, `sweep` and `init` each stand for a parameter."""
+"""The options that commands share. Most of them stand for a parameter."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Package a model for MLflow with all that serving it elsewhere takes: code, requirements, signature."""
+"""Package a model for MLflow with what serving it elsewhere takes: code, packages, signature."""
 
 import shutil
 import sys
@@ -34,7 +34,7 @@ FOR_FILES = {
 
 @contextmanager
 def packaged(folder: Path, run_id: str, model_id: str) -> Iterator[Path]:
-    """Yield the model as a folder in MLflow's format. cmbrl is on no package index, so its code goes along."""
+    """Yield a folder in MLflow's format. cmbrl is on no package index, so its code goes along."""
     trust = sorted({name for file in folder.glob("*.skops") for name in types_to_trust(file)})
     packages = {
         *ALWAYS,

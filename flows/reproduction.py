@@ -46,7 +46,7 @@ def conclude(job: Job, out: Path) -> str | None:
 
 
 def _worth_logging(metrics: Json, detailed: bool = True) -> Json:
-    """Leave out what would bury the rest: each domain's intervals, and its figures for references."""
+    """Leave out what would bury the rest: each domain's intervals, and its references."""
     kept = {}
     for key, value in metrics.items():
         if key == "per_domain":

@@ -1,1 +1,1 @@
-"""The audit and adaptation. They see the new domain, so their figures are kept apart from all others."""
+"""The audit and adaptation. They see the new domain, so their figures are kept apart."""

@@ -1,4 +1,4 @@
-"""Other ways to use a new domain's rows, with boosting: skada's adapters, and a refit with labels."""
+"""Other uses of a new domain's rows, with boosting: skada's adapters, and a refit with labels."""
 
 from collections.abc import Iterator
 from functools import partial

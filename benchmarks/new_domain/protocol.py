@@ -30,7 +30,7 @@ def cross_fitted(
 
 
 def labelled_draws(split: Split, seed: int) -> Iterator[tuple[Array, Array]]:
-    """Draw the rows to adapt to, of which the first `LABELS` are labelled, and the rows to score."""
+    """Draw rows to adapt to, of which the first `LABELS` are labelled, and rows to score."""
     rows, rng = (~split.seen).nonzero()[0], numpy_generator(seed, "labelled")
     count = max(len(rows) // 2, LABELS)
     for _ in range(DRAWS * (len(rows) - count >= FEWEST_SCORED)):

@@ -68,7 +68,7 @@ def _adapted(model: Estimator, split: Split, seed: int) -> Json:
 
 
 def _audited(model: Estimator, evaluation: Evaluation, split: Split, seed: int) -> Json:
-    """Plant each fault in the columns of each kind that matter most, if the new domain fills them."""
+    """Plant each fault in the columns that matter most, if the new domain fills them."""
     rng, x = numpy_generator(seed, "faults"), split.x[~split.seen][:AUDITED_ROWS]
     assert evaluation.model.expectations is not None
     reliance, counts = evaluation.model.expectations.reliance, dict[str, int]()

@@ -1,4 +1,4 @@
-"""`cmbrl run` on 10,000 rows, beside the last commit without references, intervals and rehearsal."""
+"""`cmbrl run` on 10,000 rows, beside the last commit without references and rehearsal."""
 
 import subprocess
 from collections.abc import Iterator

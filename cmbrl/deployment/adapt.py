@@ -125,7 +125,7 @@ class _Work:
             furthest = np.abs(rehearsed.shifts).max()
             shift *= rehearsed.strength * min(furthest / (np.abs(shift).max() + 1e-9), 1)
             line = Line(shift, 0.0)
-            reason = f"Following {rehearsed.strength:.0%} of its apparent change helped in the rehearsal."
+            reason = f"Following {rehearsed.strength:.0%} of its apparent change had helped."
         else:
             reason = "The rows do not show a change of it alone, and guessing one"
             self.note(name, False, gains, f"{reason} {_outcome(gains)}.")
@@ -181,7 +181,8 @@ class _Work:
         line, belief = calibration.recalibrate(output, y, spread, centre)
         gains = _nearest(rehearsed.recalibrating if rehearsed else [], len(y))
         if taken := gains.helped or belief > LITTLE_DOUBT or not gains.each:
-            reason = f"{len(y):,} labels set a new intercept and slope. {self._moved(output, line(output))}"
+            moved = self._moved(output, line(output))
+            reason = f"{len(y):,} labels set a new intercept and slope. {moved}"
             self.result, output = (
                 replace(self.result, lines=[*self.result.lines, line]),
                 line(output),
@@ -212,7 +213,8 @@ class _Work:
             old, new = (mean[0] * target.std + target.mean for mean in (old, new))
             return f"The mean prediction moves from {old:.4g} to {new:.4g}."
         k = 1 if len(old) == 2 else np.abs(new - old).argmax()
-        return f"The mean probability of {str(target.labels[k])!r} moves from {old[k]:.1%} to {new[k]:.1%}."
+        label = str(target.labels[k])
+        return f"The mean probability of {label!r} moves from {old[k]:.1%} to {new[k]:.1%}."
 
 
 def _nearest(gains: list[Gains], labels: int) -> Gains:

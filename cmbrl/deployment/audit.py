@@ -177,7 +177,7 @@ def _of_shortcuts(model: "Model", new: Arrival, severe_only: bool) -> Iterator[P
             gone = abs(usual) > 2 * LEAST_CHANGE and abs(now) < abs(usual) / 4
             span = " to ".join(dict.fromkeys(f"{end:.2f}" for end in (min(before), max(before))))
             evidence = (
-                f"Its correlation with the rest of the prediction was {span}, and is {now:.2f} here. "
+                f"Its correlation with the rest of the prediction was {span}, and is {now:.2f}. "
                 + ("The model uses it." if used else "The model ignores it.")
                 + " Adapting may learn what it means here."
             )

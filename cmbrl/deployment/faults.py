@@ -108,7 +108,7 @@ def _code(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
         doubtful = here.mean() > 0.95 or (usual.usual > 0.02 and code in (0, -1))
         if apart or (spike and (extreme or usual.usual <= 0.02)):
             evidence = (
-                f"It is {code:g} in {here.sum():,} of {len(values):,} rows, which looks like a code "
+                f"It is {code:g} in {here.sum():,} of {len(values):,} rows, which may be a code "
                 f"for 'missing'. {_beside(usual)} The model reads it as a number."
             )
             sure = bool(apart or (extreme and not doubtful))
@@ -141,7 +141,8 @@ def _scale(numbers: Numbers, values: Array, share: float) -> Fault | None:
             return None
     times = np.exp(abs(moved if abs(moved - factor) < LEAST_FACTOR else factor))
     evidence = (
-        f"Its values are about {times:,.{int(times < 10)}f} times {'larger' if moved > 0 else 'smaller'}"
+        f"Its values are about {times:,.{int(times < 10)}f} times "
+        f"{'larger' if moved > 0 else 'smaller'}"
         f" than in training: the median is {np.median(values):.4g}, and was "
         f"{numbers.quantiles[2]:.4g}. It may be in another unit."
     )

@@ -28,7 +28,7 @@ class Novelty:
     variances: Array
     """Along each component, and last the sum of what they leave."""
     quantiles: Array
-    """Of the distances of training rows whose domain was left out: 0.5%, 5, 25, 50, 75, 95, 99.5."""
+    """Of the distances of rows whose domain was left out: 0.5%, 5, 25, 50, 75, 95 and 99.5."""
     worst_share: float = 0.0
     worst_shift: float = 0.0
     """The most that a training domain showed when it was left out."""

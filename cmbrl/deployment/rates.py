@@ -58,7 +58,7 @@ class Classes:
         return cls(columns, means, np.linalg.inv(covariance), counts)
 
     def new_mixture(self, z: Array) -> bool:
-        """Whether the rows differ from training as another class rate would, and in no other way."""
+        """Whether the rows differ from training as another class rate would, and no otherwise."""
         usual = self.counts / self.counts.sum()
         gap = _moments(z[:, self.columns]).mean(0) - usual @ self.means
         ways = (self.means[1:] - self.means[0]).T

@@ -73,7 +73,7 @@ def _by_domain(
     other: Mapping[str, Mapping[int, Unseen]] | None,
     metric: str,
 ) -> dict[str, _Pooled]:
-    """Average over seeds. They share the rows, so more seeds do not lower the rows' part of the doubt."""
+    """Average over seeds. They share the rows, so they do not lower the rows' own variance."""
     pooled = {}
     for domain, runs in own.items():
         found: list[tuple[Estimate, float, int]] = []

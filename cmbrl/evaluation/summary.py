@@ -1,4 +1,4 @@
-"""The content of metrics.json: a model's scores beside the references', its blanket and its check."""
+"""The content of metrics.json: the scores beside the references', the blanket and the check."""
 
 from functools import partial
 

@@ -50,7 +50,7 @@ class Span:
 
     @classmethod
     def of(cls, usual: float, by_domain: list[float | None]) -> Self:
-        """Take a 99% prediction interval, though no wider than six deviations, and all the values."""
+        """Take a 99% prediction interval of at most six deviations, which holds all the values."""
         values = [value for value in by_domain if value is not None]
         if len(values) < 2:
             return cls(usual, usual, usual)

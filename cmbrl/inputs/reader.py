@@ -128,7 +128,7 @@ class Reader(ABC):
 
     @property
     def fields(self) -> list[Field]:
-        """The user's columns. Pixels and a backbone's features, which mean nothing alone, have none."""
+        """The user's columns. Pixels and a backbone's features mean nothing alone, and are none."""
         names = [] if self.sources is None else self.names
         return [Field(name, "number", [i]) for i, name in enumerate(names)]
 

@@ -117,7 +117,8 @@ class _Measured:
         own = self.own
         place = f"On {own['rows']:,} held-out rows of the same domains"
         if self.split == "test":
-            place = f"On the {own['rows']:,} rows of {listing(own['per_domain'])}, which it had not seen"
+            name = listing(own["per_domain"])
+            place = f"On the {own['rows']:,} rows of {name}, which it had not seen"
         if not self.classes:
             r2 = "" if own["r2"] is None else f", and R² is {with_interval(own, 'r2')}"
             return f"{place}, it is off by {with_interval(own, 'mae')} on average{r2}."
@@ -194,7 +195,7 @@ class _Measured:
             rate, (low, high) = self.counts[1] / own["rows"], self._ends("mean_error")
             if low * high > 0 and abs(own["mean_error"]) > min(OFF_LEVEL, min(rate, 1 - rate) / 3):
                 text = (
-                    f"It expects {rate + own['mean_error']:.0%} of the rows to be {self.classes[1]!r}, "
+                    f"It expects {rate + own['mean_error']:.0%} to be {self.classes[1]!r}, "
                     f"and {rate:.0%} are. A few labels from there would let adaptation mend that."
                 )
                 yield Concern("amber", text, True)
@@ -206,7 +207,7 @@ class _Measured:
             )
             yield Concern(
                 "amber",
-                f"Its probabilities are too {way}: the calibration slope is {interval}, and should be 1.",
+                f"Its probabilities are too {way}: the calibration slope is {interval}, not 1.",
             )
 
 
@@ -218,7 +219,7 @@ def _of_the_check(metrics: Json) -> Iterator[Concern]:
         )
         yield Concern("amber", text)
     if check["status"] == "inconclusive":
-        text = "It could not be checked for shortcuts, which takes two training domains with enough rows."
+        text = "It could not be checked for shortcuts, for want of two large enough domains."
         yield Concern("amber", text)
     if kept := [found["name"] for found in metrics["shortcuts"] if not found["removed"]]:
         yield Concern("amber", f"It uses what may be a shortcut: {listing(kept)}.")

@@ -120,7 +120,7 @@ class _Plotter:
         return f"high values favour {str((self.target.labels or [])[(high - low).argmax()])!r}"
 
     def _categories(self, column: Field, x: torch.Tensor) -> tuple[Array, list[str]]:
-        """Number each row's category, with -1 for an unknown one. The last may have no indicator."""
+        """Number each row's category, with -1 if it is unknown. The last may have no indicator."""
         own = x[:, column.columns].numpy()
         codes = np.where(own.max(1) > 0, own.argmax(1), own.shape[1])
         labels = [repr(self.names[i].removeprefix(f"{column.name} = ")) for i in column.columns]
@@ -159,7 +159,8 @@ class _Plotter:
                 .fillna(0)
                 .argmax()
             )
-            key = f"{key}{'.' * bool(key)} The share is that of {str((self.target.labels or [])[shown])!r}."
+            label = str((self.target.labels or [])[shown])
+            key = f"{key}{'.' * bool(key)} The share is that of {label!r}."
         figure, axes = single_plot((3.0, 2.1), "", "share" if classes else "mean label")
         y, u = self.truth[:, shown] * self.target.std + self.target.mean, self.rows.u.numpy()
         for domain, colour in self.colours.items():

@@ -57,7 +57,7 @@ class Meanings:
         self.own_columns = model.representation.vae is None and bool(self.fields)
 
     def of_used(self) -> list[Meaning]:
-        """Describe the prediction itself and the latents that move it most, unless they are columns."""
+        """Describe the prediction and the latents that move it most, unless they are columns."""
         if not self.model.used or (self.own_columns and not self.texts):
             return []
         if self.own_columns:

@@ -1,4 +1,4 @@
-"""Plot calibration and the ROC curve or, for numbers, what was observed against what was predicted."""
+"""Plot calibration and the ROC curve or, for numbers, the observed against the predicted."""
 
 import numpy as np
 import pandas as pd

@@ -1,4 +1,4 @@
-"""Phase III: fit, check and correct the predictor, and rehearse adapting it. ERM trains beside it."""
+"""Phase III: fit, check and correct the predictor, and rehearse adapting it. ERM trains too."""
 
 from dataclasses import replace
 from pathlib import Path

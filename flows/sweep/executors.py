@@ -56,7 +56,7 @@ def attempt(cell: Cell, prefect_url: str | None) -> Ending:
 
 
 class CellFailed(Exception):
-    """Fails the task that carried a cell to a worker, so that Prefect does not show it completed."""
+    """Fails the task that carried a cell to a worker, which Prefect would show as completed."""
 
 
 def _attempt_as_task(cell: Cell, prefect_url: str | None) -> Ending:

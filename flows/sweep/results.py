@@ -36,7 +36,7 @@ def result_row(cell: Cell, error: str, run_id: str | None) -> Json:
 
 
 def _further_scores(metrics: Json) -> Json:
-    """List the unseen domain's other metrics, their intervals, and the references' and adapted ones."""
+    """List the unseen domain's other metrics, their intervals, and the other models' metrics."""
     test, found = metrics["test"], {}
     for name, ends in test["intervals"].items():
         found[name] = test[name]

@@ -81,3 +81,9 @@ inference:
   learning_rate: 0.1              # Eq. 7: Adam's first rate
   blanket_penalty: 0.5            # Eq. 7: lambda 1
   spurious_penalty: 0.5           # Eq. 7: lambda 2
+
+# What is measured beside the model; it changes no weight
+evaluation:
+  references: true                # compare with a constant, a linear model and boosting
+  adapt: false                    # also score after adapting to the unseen domain's inputs
+  adapt_labels: 0                 # that adaptation also sees this many of its labels

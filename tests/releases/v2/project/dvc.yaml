@@ -89,7 +89,7 @@ plots:
   - outputs/plots/vae.csv:
       x: step
       y: reconstruction
-      title: 'Phase I: reconstruction loss'
+      title: 'Phase I: reconstruction loss (a table needs no VAE, and has none)'
   - outputs/plots/information.csv:
       template: scatter
       x: latent
