@@ -9,5 +9,4 @@ stages:
       - params.yaml:
     outs:
       - outputs/adapted/model
-    metrics:
       - outputs/adapted/adaptation.json

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from benchmarks.pages import blanket, own_data, paper, plots, real, speed
+from benchmarks.pages import blanket, new_domain, own_data, paper, plots, real, speed
 from benchmarks.pages.tables import Results
 
 PROJECT = Path(__file__).parents[2]
@@ -27,18 +27,25 @@ OF_ONE_BENCHMARK: dict[str, Callable[[Results], str]] = {
     "small-images": real.small_images,
     "learners": own_data.learners,
     "text": own_data.text,
+    "adapt-digits": new_domain.digits,
+    "adapt-planted": new_domain.planted,
+    "adapt-celeba": new_domain.celeba,
+    "adapt-real": new_domain.real,
+    "intervals": new_domain.intervals,
     "recovery": blanket.recovery,
     "null": blanket.null,
     "scaling": lambda _: "![F1 and time against rows and columns](images/scaling.png)",
     "sweeps": speed.sweeps,
     **{
         name: partial(speed.as_measured, name=name)
-        for name in ("fit", "size", "kernels", "pipeline", "devices")
+        for name in ("fit", "run", "size", "kernels", "pipeline", "devices")
     },
 }
 SUMMARIES: dict[str, Callable[[Results], str]] = {
     "headline": partial(paper.table1, methods=paper.HEADLINE),
     "real-headline": real.real_headline,
+    "audit": new_domain.audit,
+    "forecast": new_domain.forecast,
     "claims": paper.claims,
     "paper-targets": paper.paper_targets,
     "default-targets": own_data.default_targets,

@@ -99,7 +99,7 @@ def _code(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
         here, usual = values == code, numbers.codes.get(repr(code), Share())
         others = np.append(known[known != code], [numbers.low, numbers.high])
         gap = np.abs(others - code).min()
-        apart = gap > (0.1 if numbers.graded else 0.99) * (numbers.high - numbers.low)
+        apart = gap > (0.1 if numbers.graded else 0.99) * np.ptp(others)
         apart = apart and not numbers.low <= code <= numbers.high
         common, extreme = _excess(here, usual, 0.05, training_rows)
         beside = max(counts[np.abs(distinct - code).argsort()[1:3]], default=0)

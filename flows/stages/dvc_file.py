@@ -51,8 +51,8 @@ ADAPT_STAGE = {
     "cmd": "cmbrl stage adapt",
     "deps": [stage_folder("prepare"), f"{OUTPUTS}/model"],
     "params": [{"params.yaml": None}],
-    "outs": [f"{ADAPTED}/model"],
-    "metrics": [f"{ADAPTED}/adaptation.json"],
+    # As `metrics`, the file would make `dvc metrics show` complain until this stage has run.
+    "outs": [f"{ADAPTED}/model", f"{ADAPTED}/adaptation.json"],
 }
 """It is optional, and the only stage whose model sees the unseen domain."""
 

@@ -30,6 +30,7 @@ def test_an_interrupted_benchmark_goes_on_and_a_finished_one_starts_again(tmp_pa
     assert (calls(), calls()) == ([1, 3, 4], [5, 6, 7])
 
 
+@pytest.mark.slow
 def test_shared_phases_give_the_librarys_own_result(hospitals):
     lab = Lab()
     for method in ("icarl", "cmbrl", "erm"):

@@ -35,6 +35,12 @@ def test_a_fault_is_named_with_its_cause(name):
     assert severe(clinic_model(), x.assign(**{column: change(x[column])})) == [[column, problem]]
 
 
+def test_a_scaled_value_that_is_spelt_like_a_code_is_not_taken_for_one():
+    x = patients(3_000, 9, older=10)[0]
+    assert (12 * x["age"] == 888).sum() > 50
+    assert severe(clinic_model(), x.assign(age=12 * x["age"])) == [["age", "unit or scale"]]
+
+
 def test_the_rows_with_a_code_are_counted_and_one_is_enough():
     x = patients(300, 9)[0]
     x.loc[:59, "chol"] = 9999

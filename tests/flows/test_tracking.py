@@ -55,6 +55,7 @@ def test_a_logged_model_has_a_signature_that_its_inputs_pass(kind, tmp_path):
     assert found["probability_yes"].tolist() == pytest.approx(model.predict_proba(x)[:, 1])
 
 
+@pytest.mark.slow
 def test_a_renamed_project_keeps_its_models_and_its_sweeps_runs(tmp_path, monkeypatch):
     old, new = tmp_path / "old näme", tmp_path / "new"
     (old / ".cmbrl").mkdir(parents=True)

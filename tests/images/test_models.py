@@ -59,6 +59,7 @@ def test_a_table_of_paths_trains_and_predicts(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_fine_tuning_moves_the_backbone_and_reads_no_unseen_image(device, backbone_file, tmp_path):
     folder = write_images(tmp_path / "photos")
 

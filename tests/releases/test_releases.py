@@ -114,7 +114,9 @@ def test_an_mlflow_model_answers_as_it_did(study):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("study", VERSIONS[:-1], indirect=True, ids=lambda path: path.name)
 def test_a_sweep_a_run_and_a_project_go_on(study):
+    """The latest version is the present code's own, which the tests of the commands cover."""
     cells = {file: file.read_bytes() for file in study.glob("sweep/cells/*/**/*.*")}
     sweep = ["--methods=erm", "--seeds=1", "--test-domain=east", "--out=sweep"]
     call(*CMBRL, "sweep", "patients.csv", *ROLES, *OPTIONS, *sweep)

@@ -60,6 +60,7 @@ def spread_shortcut(task):
     [(task, name) for task in TASKS for name in ("network", "linear", "boosting")]
     + [("regression", "sklearn.linear_model:Ridge")],
 )
+@pytest.mark.slow
 def test_a_shortcut_spread_over_all_latents_is_corrected(task, learner):
     """It is scored where the shortcut is absent too, which a mere subtraction would fail."""
     rows, new = spread_shortcut(task)
@@ -76,6 +77,7 @@ def test_a_shortcut_spread_over_all_latents_is_corrected(task, learner):
     assert min(scores) > (0.55 if task == "regression" else 0.75)
 
 
+@pytest.mark.slow
 def test_a_shortcut_that_no_straight_axis_shows_is_corrected():
     """It is whether two latents have the same sign. In the new domain it is reversed."""
     rng, domain = np.random.default_rng(0), np.arange(12_000) % 4
