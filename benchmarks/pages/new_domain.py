@@ -78,8 +78,8 @@ def real(results: Results) -> str:
     ]
     shares = own["adapt_seconds"] / own["fit_seconds"]
     note = (
-        f"Adapting to 10,000 rows without labels took {shares.median():.0%} of the fit's time on the "
-        f"median table, and at most {shares.max():.0%}."
+        f"Adapting to 10,000 rows without labels took {shares.median():.0%} of the fit's time on "
+        f"the median table, and at most {shares.max():.0%}."
     )
     return f"{table(['Table', *ratios], rows)}\n\n{note}"
 
@@ -99,9 +99,9 @@ def audit(results: Results) -> str:
         f"{found[f'alarms: {size}'].sum()} at up to {size:,} rows" for size in BATCHES[1:]
     )
     note = (
-        f"Of {batches} batches of held-out rows of a training domain, the number with a severe finding was "
-        f"{found['alarms: 1'].sum()} at one row, {alarms}. Of the {len(found)} unseen domains as they "
-        f"are, {found['alarm_in_new_domain'].sum()} had one."
+        f"Of {batches} batches of held-out rows of a training domain, the number with a severe "
+        f"finding was {found['alarms: 1'].sum()} at one row, {alarms}. Of the {len(found)} unseen "
+        f"domains as they are, {found['alarm_in_new_domain'].sum()} had one."
     )
     header = ["Fault", "Cases", "Column named", "With that cause", "As severe"]
     return f"{table(header, rows)}\n\n{note}"

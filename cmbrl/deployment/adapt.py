@@ -4,6 +4,7 @@ Each step is taken only if it helped in the rehearsal on the training domains. A
 labels is also taken where those labels themselves leave little doubt.
 """
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,8 @@ def adapt(
     An earlier adaptation is set aside, since the rehearsal was of the model as it was trained.
     """
     check_sensitivity(sensitivity, model.preprocessing.target.classes)
+    for note in new.reading.notes.values():
+        warnings.warn(note, stacklevel=2)
     model = replace(model, adaptation=None)
     y = np.full(len(new.x), np.nan) if y is None else y.copy()
     y[list(new.reading.problems)] = np.nan

@@ -109,8 +109,11 @@ class Reader(ABC):
         """Check and convert new inputs that came through Python."""
 
     @abstractmethod
-    def open(self, path: Path, wanted: Wanted = None) -> Inputs:
-        """Load new inputs from a file or folder, with a row for each that it holds."""
+    def open(self, path: Path, wanted: Wanted = None, notes: list[str] | None = None) -> Inputs:
+        """Load new inputs from a file or folder, with a row for each that it holds.
+
+        With `notes`, a table's empty rows, totals and footnotes are passed over, and noted there.
+        """
 
     @abstractmethod
     def read(self, x: Any, device: str, wanted: Wanted = None) -> Reading:

@@ -130,7 +130,9 @@ def test_predict_warns_in_python_at_the_command_line_and_when_served(tmp_path, c
 def test_the_command_prints_and_writes_its_findings_and_keeps_other_files(tmp_path, capsys):
     clinic_model().save(tmp_path / "model")
     x = patients(100, 9)[0].replace("male", "=<b>M")
-    (tmp_path / "new.csv").write_text(x.to_csv(index=False, sep=";") + ";;;\n" * 200)
+    (tmp_path / "new.csv").write_text(
+        x.to_csv(index=False, sep=";") + ";;;\n" * 200 + "Total;24000;;\n"
+    )
     command = ["audit", str(tmp_path / "model"), str(tmp_path / "new.csv")]
     for _ in range(2):
         assert main([*command, f"--out={tmp_path}/audit"]) == 0

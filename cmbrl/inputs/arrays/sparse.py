@@ -62,7 +62,7 @@ class SparseReader(Reader):
     def accept(self, x: Any) -> Inputs:
         return checked_array(x)
 
-    def open(self, path: Path, wanted: Wanted = None) -> Inputs:
+    def open(self, path: Path, wanted: Wanted = None, notes: list[str] | None = None) -> Inputs:
         return read_new_rows(path)
 
     def read(self, x: Any, device: str, wanted: Wanted = None) -> Reading:

@@ -103,10 +103,12 @@ class ImageReader(Reader):
         x = from_other_libraries(x)
         return self._column_of(x, Path()) if isinstance(x, pd.DataFrame) else image_files(x)
 
-    def open(self, path: Path, wanted: Wanted = None) -> Inputs:
+    def open(self, path: Path, wanted: Wanted = None, notes: list[str] | None = None) -> Inputs:
         if not files.is_table(path):
             return image_files(None if path.suffix.lower() == ".npz" else path)
-        table = files.read_table(path, [self.column or PATH_COLUMN], numeric=[])
+        table = files.read_table(
+            path, [self.column or PATH_COLUMN], numeric=[], training_notes=notes
+        )
         return self._column_of(table, path.parent)
 
     def _column_of(self, table: pd.DataFrame, folder: Path) -> ImageFiles:

@@ -104,12 +104,14 @@ class TableReader(Reader):
             raise InputError(f"This model needs a table with the columns {listing(self.given)}.")
         return pd.DataFrame(values, columns=self.given)
 
-    def open(self, path: Path, wanted: Wanted = None) -> Inputs:
+    def open(self, path: Path, wanted: Wanted = None, notes: list[str] | None = None) -> Inputs:
         if not files.is_table(path):
             is_array = path.suffix.lower() == ".npz"
             return self.accept(read_new_rows(path) if is_array else None)
         numeric = [column.name for column in self.columns if isinstance(column, NumberColumn)]
-        return files.read_table(path, self.needed(wanted) or self.given, numeric=numeric)
+        return files.read_table(
+            path, self.needed(wanted) or self.given, numeric=numeric, training_notes=notes
+        )
 
     def read(self, x: pd.DataFrame, device: str, wanted: Wanted = None) -> Reading:
         table, needed = _with_text_names(x), self.needed(wanted)
