@@ -15,6 +15,8 @@ CODE, SCALE, RANGE, SHIFT = "code for missing", "unit or scale", "out of range",
 CHANCE = 1e-3
 LEAST_FACTOR = np.log(1.7)
 """A smaller change of scale cannot be told from another population."""
+SURE_FACTOR, UNHEARD_OF = np.log(4), 0.25
+"""A change of unit is certain from this factor, or with this share of values out of range."""
 LEAST_SHIFT = 0.3
 FEWEST_EMPTY = 5
 FAR = 0.99
@@ -44,7 +46,8 @@ def column_faults(profile: ColumnProfile, reading: Reading, rows: Array, x: Arra
         code = _code(profile.numbers, values, profile.rows)
         kept = values[~np.isnan(values) & (values != (code.code if code else np.nan))]
         share = len(kept) / len(values)
-        found += [code, _scale(profile.numbers, kept, share) or _range(profile, kept, share)]
+        odd = filter(None, (_scale(profile.numbers, kept, share), _range(profile, kept, share)))
+        found += [code, max(odd, key=lambda fault: fault.extreme, default=None)]
     faults = [fault for fault in found if fault]
     return faults or [fault for fault in [_shift(profile, x)] if fault]
 
@@ -121,7 +124,8 @@ def _scale(numbers: Numbers, values: Array, share: float) -> Fault | None:
     size, spread = summaries.size_of(values), summaries.spread_of(values)
     if size is None or numbers.size is None:
         return None
-    if numbers.whole and not (values % 1).any() and not _beyond(values, numbers, 0).any():
+    unheard_of = _beyond(values[values != 0], numbers, 0).mean() >= UNHEARD_OF
+    if numbers.whole and not (values % 1).any() and not unheard_of:
         return None  # Whole numbers that training had too, such as those of one month.
     count, (deviation, furthest) = np.count_nonzero(values), numbers.size_noise
     moved = size - numbers.size.usual
@@ -146,7 +150,10 @@ def _scale(numbers: Numbers, values: Array, share: float) -> Fault | None:
         f" than in training: the median is {np.median(values):.4g}, and was "
         f"{numbers.quantiles[2]:.4g}. It may be in another unit."
     )
-    return Fault(SCALE, share, True, evidence)
+    # Real populations differ by small factors too, but mostly within the same range.
+    least = min(abs(moved), abs(factor))
+    sure = least > SURE_FACTOR or (least > LEAST_FACTOR and unheard_of)
+    return Fault(SCALE, share, bool(sure), evidence)
 
 
 def _beyond(values: Array, numbers: Numbers, margin: float = 0.25) -> Array:

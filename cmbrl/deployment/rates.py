@@ -17,7 +17,7 @@ from cmbrl.shortcuts.check import chi2_tail
 
 ROUNDS, PRIOR_ROWS = 100, 5
 COLUMNS, CLIP = 16, 3.0
-CHANGED, FITS = 1e-3, 0.01
+CHANGED, FITS, CLEARLY = 1e-3, 0.01, 2
 
 
 def rate_shift(p: Array, usual: Array) -> Array:
@@ -66,9 +66,12 @@ class Classes:
         along, rest = ways @ change, gap - ways @ change
         rates = (usual + np.append(-change.sum(), change)).clip(0, 1)
         noise = 1 / len(z) + (rates**2 / self.counts).sum()
-        changed = chi2_tail(along @ self.precision @ along / noise, len(change)) < CHANGED
+        explained, left = (part @ self.precision @ part / noise for part in (along, rest))
         degrees = max(len(gap) - len(change), 1)
-        return bool(changed and chi2_tail(rest @ self.precision @ rest / noise, degrees) > FITS)
+        changed = chi2_tail(explained, len(change)) < CHANGED
+        # Few rows would pass the test of the rest whatever it held, so the change must dwarf it.
+        clear = explained > CLEARLY * max(left, degrees)
+        return bool(changed and clear and chi2_tail(left, degrees) > FITS)
 
 
 def _moments(z: Array) -> Array:

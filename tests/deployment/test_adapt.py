@@ -97,6 +97,25 @@ def test_a_changed_class_rate_is_followed_and_an_older_population_is_not():
     assert taken(model.adapt(patients(2_000, 7, older=8)[0])) == []
 
 
+def test_a_real_difference_within_the_training_range_costs_no_column():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"dust": rng.exponential(size=3_000), "other": rng.normal(size=3_000)})
+    y = x["dust"] + rng.normal(size=3_000) > 1
+    model = CMBRLClassifier("linear", random_state=0).fit(x, y, np.arange(3_000) % 3)
+    cleaner = x.assign(dust=x["dust"] / 2.5)
+    assert model.audit(cleaner)["severity"].tolist() == ["low"]
+    assert "broken column" not in taken(model.adapt(cleaner))
+
+
+def test_a_few_rows_that_merely_look_sicker_do_not_change_the_class_rate():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4_000, 16))
+    model = CMBRLClassifier("linear", random_state=0).fit(
+        x, x.sum(1) / 6 + rng.logistic(size=4_000) > 2
+    )
+    assert all(taken(model.adapt(rows + 0.08)) == [] for rows in np.split(x[:1_500], 10))
+
+
 @pytest.mark.parametrize("fault", ["unit", "code", "absent"])
 def test_it_does_without_what_is_broken(fault):
     model, (x, y) = clinic_model(), patients(2_000, 7)

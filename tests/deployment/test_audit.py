@@ -56,12 +56,15 @@ def test_an_ordinary_new_site_raises_no_alarm(rows):
         assert notes_of(lambda x=x: clinic_model().predict(x)) == ""
 
 
-def test_a_fault_in_a_column_that_does_not_matter_is_mild():
-    x = patients(300, 9)[0]
-    found = clinic_model().audit(x.assign(noise=x["noise"] / 100))
+def test_a_fault_in_a_column_that_hardly_matters_or_is_not_read_is_mild():
+    found = clinic_model().audit(patients(300, 9)[0].assign(noise=np.nan))
     assert found[["column", "problem", "severity"]].to_numpy().tolist() == [
-        ["noise", "unit or scale", "low"]
+        ["noise", "empty", "low"]
     ]
+    x, _ = with_shortcut(np.ones(90), 2, 5)
+    (found,) = shortcut_model(2).audit(x.assign(s=1_000 * x["s"])).itertuples()
+    assert (found.problem, found.severity) == ("unit or scale", "low")
+    assert "does not affect this model" in found.evidence
 
 
 def test_a_gap_that_a_training_domain_had_too_is_mild():
