@@ -54,7 +54,7 @@ class Deployed:
         >>> import pandas as pd
         >>> from cmbrl import CMBRLClassifier
         >>> X = pd.DataFrame({"cholesterol": [150, 190, 230, 270, 310] * 40})
-        >>> model = CMBRLClassifier("linear").fit(X, X["cholesterol"] > 240)
+        >>> model = CMBRLClassifier("linear", random_state=0).fit(X, X["cholesterol"] > 240)
         >>> model.audit(X / 38.67)[["column", "problem", "severity"]].to_numpy().tolist()
         [['cholesterol', 'unit or scale', 'high']]
         """
@@ -92,7 +92,7 @@ class Deployed:
         --------
         >>> from cmbrl import CMBRLRegressor
         >>> X = [[float(x)] for x in range(100)]
-        >>> model = CMBRLRegressor("linear").fit(X, range(100))
+        >>> model = CMBRLRegressor("linear", random_state=0).fit(X, range(100))
         >>> model.adapt(X, range(30, 130)).predict([[50.0]]).round().tolist()
         [80.0]
         """

@@ -267,7 +267,8 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
 
         Examples
         --------
-        >>> model = CMBRLRegressor("linear").fit([[0, 5], [2, 5]] * 20, [10, 30] * 20)
+        >>> model = CMBRLRegressor("linear", params={"data.validation": 0}, random_state=0)
+        >>> model = model.fit([[0, 5], [2, 5]] * 20, [10, 30] * 20)
         >>> model.explain([[2, 5]]).round().to_dict("records")
         [{'x0': 10.0, 'x1': 0.0}]
         """
