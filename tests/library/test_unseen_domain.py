@@ -10,7 +10,9 @@ from cmbrl.nn.folds import Folds
 from tests.support import ROLES, hospital_table, quick, rows_of, run_stages
 
 
-@pytest.mark.parametrize("settings", [{}, {"method": "cmbrl-paper"}, {"method": "irm"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"latent.encoder": "x"}, {"method": "cmbrl-paper"}, {"method": "irm"}]
+)
 def test_the_unseen_domain_changes_no_weight_and_no_choice(settings, tmp_path):
     table, path, runs = hospital_table(), tmp_path / "table.csv", []
     changed, unseen = table.copy(), table["hospital"] == "east"
