@@ -81,9 +81,9 @@ def audit(model: "Model", new: Arrival, severe_only: bool = False) -> list[Probl
 def _of_columns(
     model: "Model", expectations: Expectations, new: Arrival, severe_only: bool
 ) -> Iterator[Problem]:
-    x, needed = new.sample.numpy(), {field.name for field in model.needed_fields()}
+    x, needed = new.sample.numpy(), {field.name: field for field in model.needed_fields()}
     repairs = model.adaptation.repairs if model.adaptation else []
-    for field in model.needed_fields():
+    for field in needed.values():
         if not new.has(field.columns):
             fault = Fault(faults.ABSENT, 1.0, True, "The table lacks it, and the model needs it.")
             yield Problem(field.name, fault, True, len(new.x), 1.0, field)
@@ -114,8 +114,8 @@ def scaled_code(model: "Model", field: Field, fault: Fault) -> float:
 
 
 def _mends(repair: Repair, field: Field, fault: Fault, model: "Model") -> bool:
-    by_cell = fault.problem in (faults.CODE, faults.EMPTY, faults.UNKNOWN)
-    return by_cell and repair.name == field.name and repair.code == scaled_code(model, field, fault)
+    same_column = fault.by_cell and repair.name == field.name
+    return same_column and repair.code == scaled_code(model, field, fault)
 
 
 def _impact(

@@ -35,6 +35,11 @@ class Fault:
     examples: list[int] = field(default_factory=list)
     """The positions of some rows that show it."""
 
+    @property
+    def by_cell(self) -> bool:
+        """Whether the broken cells can be told from the sound ones by their value."""
+        return self.problem in (CODE, EMPTY, UNKNOWN)
+
 
 def column_faults(profile: ColumnProfile, reading: Reading, rows: Array, x: Array) -> list[Fault]:
     """Check the rows at those positions of the reading. `x` holds their scaled values."""

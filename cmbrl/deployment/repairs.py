@@ -23,11 +23,10 @@ def plan_repairs(model: "Model", problems: list[Problem]) -> tuple[list[Repair],
         field, fault = problem.field, problem.fault
         if field is None or not problem.severe:
             continue
-        by_cell = fault.problem in (faults.CODE, faults.EMPTY, faults.UNKNOWN)
         if fault.problem == faults.RANGE and fault.share < 0.5:
             steps.append(Step(STEP, False, None, f"{problem} Most values are sound, so it stays."))
             continue
-        whole = not by_cell or fault.share > MOSTLY
+        whole = not fault.by_cell or fault.share > MOSTLY
         repairs.append(
             Repair(field.name, field.columns, None if whole else scaled_code(model, field, fault))
         )

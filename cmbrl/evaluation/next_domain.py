@@ -9,7 +9,7 @@ from scipy import special
 
 from cmbrl.deployment.outputs import as_array
 from cmbrl.evaluation.intervals import Estimate, Range, bounded, unbounded
-from cmbrl.evaluation.scores import Scorer, estimates
+from cmbrl.evaluation.scores import Scorer, estimates, with_intervals
 from cmbrl.inputs.target import Target
 from cmbrl.rows import Rows
 from cmbrl.storage import Json
@@ -32,9 +32,7 @@ def next_domain(held_out: Rows, by_domain: bool, target: Target) -> Json | None:
     for domain, rows in domains.items():
         found, group = estimates(output[rows], scorer.y[rows], target.std), scorer.group[rows]
         own = {name: found[name] for name in METRICS if name in found}
-        per_domain[domain] = {name: estimate and estimate.value for name, estimate in own.items()}
-        intervals = {name: estimate and estimate.interval(group) for name, estimate in own.items()}
-        per_domain[domain] |= {"rows": len(rows), "intervals": intervals}
+        per_domain[domain] = with_intervals(own, group)
         for name, estimate in own.items():
             if estimate is not None:
                 studies[name].append((estimate, estimate.variance(group)[0]))

@@ -20,6 +20,13 @@ def estimates(output: Array, y: Array, unit: float) -> Estimates:
     return number_estimates(output, y, unit) if y.dtype.kind == "f" else class_estimates(output, y)
 
 
+def with_intervals(found: Estimates, group: Array) -> Json:
+    """List the estimates' values, the number of rows, and the intervals, as metrics.json does."""
+    values: Json = {name: estimate and estimate.value for name, estimate in found.items()}
+    intervals = {name: estimate and estimate.interval(group) for name, estimate in found.items()}
+    return {**values, "rows": len(group), "intervals": intervals}
+
+
 class Scorer:
     def __init__(self, rows: Rows, target: Target) -> None:
         self.rows, self.unit, self.y = rows, target.std, as_array(rows.y)
@@ -46,12 +53,7 @@ class Scorer:
         return {**whole, "per_domain": each}
 
     def _scores(self, output: Array, rows: Array) -> Json:
-        found, group = estimates(output[rows], self.y[rows], self.unit), self.group[rows]
-        values: Json = {name: estimate and estimate.value for name, estimate in found.items()}
-        intervals = {
-            name: estimate and estimate.interval(group) for name, estimate in found.items()
-        }
-        return {**values, "rows": len(rows), "intervals": intervals}
+        return with_intervals(estimates(output[rows], self.y[rows], self.unit), self.group[rows])
 
     def differences(self, output: Tensor, other: Tensor) -> Json | None:
         """Subtract the other model's metrics, and give each difference its paired interval."""
