@@ -103,7 +103,7 @@ def fast_bfloat16(device: torch.device) -> bool:
 def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
     """Run the small networks in bfloat16 on a GPU that has it. On a CPU they stay in float32."""
     on = device.type == "cuda" and fast_bfloat16(device)
-    return torch.autocast("cuda", torch.bfloat16) if on else nullcontext()
+    return torch.autocast("cuda", torch.bfloat16, cache_enabled=False) if on else nullcontext()
 
 
 def seed_from(random_state: Any) -> int:

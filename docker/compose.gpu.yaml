@@ -1,10 +1,10 @@
-# Laid over compose.yaml: one worker, which has a GPU and runs one cell on it at a time.
+# Laid over compose.yaml: the workers share one GPU, and each runs one cell on it at a time.
 services:
   worker:
     environment:
       DASK_DISTRIBUTED__WORKER__RESOURCES__GPU: "1"
     deploy:
-      replicas: 1
+      replicas: ${CMBRL_CELLS_PER_GPU:-1}
       resources:
         reservations:
           devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]

@@ -90,7 +90,9 @@ def build_parser() -> argparse.ArgumentParser:
         help="choose on validation rows, the default, or by leaving training domains out",
     )
     where = sweep.add_mutually_exclusive_group()
-    where.add_argument("--workers", type=int, default=1, metavar="N", help="local processes")
+    where.add_argument(
+        "--workers", type=int, default=1, metavar="N", help="local processes; they share the GPU"
+    )
     where.add_argument("--scheduler", metavar="ADDRESS", help="an existing Dask cluster")
     sweep.add_argument(
         "--serve", action="store_true", help="wait to be started from Prefect's UI, as a deployment"
@@ -106,6 +108,8 @@ def build_parser() -> argparse.ArgumentParser:
     init.add_argument("data", nargs="?", metavar="DATA", help="default: an example table")
     init.add_argument("--method", metavar="NAME", help=f"one of {methods}")
     add_data_options(init)
+
+    command("check-gpu", "Test this machine's GPU, and time each phase beside the CPU.")
 
     stage = command("stage", "Run one stage from params.yaml. dvc.yaml calls this.")
     names = [*STAGES, "adapt"]
@@ -124,11 +128,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     collect_seldom()
     from cmbrl.progress import show_progress
 
+    module = args.command.replace("-", "_")
     try:
         with show_progress(), warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = _show_warning
-            return import_module(f"cmbrl.flows.commands.{args.command}").main(args) or 0
+            return import_module(f"cmbrl.flows.commands.{module}").main(args) or 0
     except (InputError, TrainingError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, TrainingError) else 2

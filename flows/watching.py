@@ -11,7 +11,7 @@ from uuid import UUID
 
 from cmbrl.flows import servers
 from cmbrl.params.schema import Params
-from cmbrl.progress import progress
+from cmbrl.progress import progress, side_by_side
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class Watcher:
         return work()
 
     def map(self, test: Callable[[int], T], latents: Sequence[int]) -> list[T]:
-        return [test(latent) for latent in progress(latents, "Phase II: fast search", "test")]
+        return side_by_side(test, latents, "Phase II: fast search", "test")
 
     def publish(
         self, key: str, markdown: str, flow_run: str | None = None, note: str | None = None

@@ -26,12 +26,11 @@ class EntropyTest:
     """
 
     def __init__(self, network: MLP, rows: Rows, folds: Folds, seed: int) -> None:
-        self.network, self.likelihood = network, likelihood_for(rows.classes)
+        self.layers = [(weight[0], bias[0]) for weight, bias in network.layers()]
+        self.likelihood, self.pool = likelihood_for(rows.classes), rows.x
         self.z = rows.x[folds.training[0][:OUTER_ROWS]]
-        shape = (INNER_DRAWS, len(self.z))
-        self.donors = rows.x[
-            torch.randint(len(rows), shape, generator=torch_generator(seed, "eq5"))
-        ]
+        shape, generator = (INNER_DRAWS, len(self.z)), torch_generator(seed, "eq5")
+        self.donors = torch.randint(len(rows), shape, generator=generator).to(rows.x.device)
         self.entropy = cache(self._entropy)
 
     @staticmethod
@@ -51,5 +50,12 @@ class EntropyTest:
 
     def _entropy(self, given: frozenset[int]) -> float:
         known = torch.tensor([i in given for i in range(self.z.shape[1])], device=self.z.device)
-        outputs = [self.network(torch.where(known, self.z, donor), 0) for donor in self.donors]
-        return self.likelihood.mixture_entropy(torch.stack(outputs)).mean().item()
+        (first, first_bias), (second, second_bias), (last, last_bias) = self.layers
+        # The first layer is a sum of the row's own part and the donor's, each computed once.
+        own = torch.addmm(first_bias, self.z, first * known[:, None])
+        donated, last = self.pool @ (first * ~known[:, None]), last.T.contiguous()
+        outputs = []
+        for donors in self.donors:
+            hidden = donated.index_select(0, donors).add_(own).relu_()
+            outputs.append(last @ torch.addmm(second_bias, hidden, second).relu_().T)
+        return self.likelihood.mixture_entropy(torch.stack(outputs).mT + last_bias).mean().item()

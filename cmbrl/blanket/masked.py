@@ -13,7 +13,7 @@ from cmbrl.rows import Rows
 from cmbrl.runtime import torch_generator
 
 HIDDEN = 64
-CHUNK_ROWS = 1_024
+CHUNK_ROWS = 1_536
 
 
 def masked_input(z: Tensor, mask: Tensor) -> Tensor:
@@ -21,14 +21,21 @@ def masked_input(z: Tensor, mask: Tensor) -> Tensor:
     return torch.cat([z * mask, (1 - mask).expand_as(z)], -1)
 
 
+def _random_bytes(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw a number from 0 to 255 for each value. One draw of the generator yields eight."""
+    words = like.new_empty((*like.shape[:-1], -(-like.shape[-1] // 8)), dtype=torch.int64)
+    words.random_(-(2**63), None, generator=generator)
+    return words.view(torch.uint8)[..., : like.shape[-1]].float()
+
+
 def train_masked(rows: Rows, folds: Folds, max_steps: int, seed: int) -> tuple[MLP, Curve]:
     likelihood = likelihood_for(rows.classes)
 
     def row_loss(network: MLP, batch: Tensor, generator: torch.Generator) -> Tensor:
         z = rows.x[batch]
-        draw = torch.rand((*batch.shape, z.shape[-1] + 1), generator=generator, device=z.device)
         # Each row has its own masking rate, usually low: most tests know most of the blanket.
-        mask = (draw[..., 1:] > draw[..., :1] ** 2).float()
+        rate = torch.rand((*batch.shape, 1), generator=generator, device=z.device) ** 2
+        mask = (_random_bytes(z, generator) - (256 * rate - 1.5).floor()).clamp_(0, 1)
         return -likelihood.log_prob(network(masked_input(z, mask)), rows.y[batch])
 
     sizes = [2 * rows.x.shape[1], HIDDEN, HIDDEN, likelihood.outputs]
@@ -47,6 +54,9 @@ class MaskedOutputs:
     def __init__(self, network: MLP, z: Tensor, fold_sizes: Sequence[int]) -> None:
         self.network, self.sizes = network, list(fold_sizes)
         self.columns = z.T.contiguous()
+        _, (second, second_bias), (last, last_bias) = network.layers()
+        # With few outputs, the transposed product is several times as fast on a CPU.
+        self.rest = list(zip(second, second_bias, last.mT.contiguous(), last_bias.mT, strict=True))
         self.on_value, self.on_unknown = network.weights[0].chunk(2, 1)
         self.everything = self._from(network.biases[0], slice(None), 1)
 
@@ -60,7 +70,7 @@ class MaskedOutputs:
 
     def outputs(self, first_layer: list[Tensor]) -> Tensor:
         parts = enumerate(first_layer)
-        return torch.cat([self.network.after_first(part.clone(), k) for k, part in parts])
+        return torch.cat([self._finish(part.relu(), k) for k, part in parts])
 
     def outputs_with(self, first_layer: list[Tensor], latent: int, values: Tensor) -> Tensor:
         """(variants, rows, outputs) once that latent is known too, for (variants, rows) values."""
@@ -69,9 +79,14 @@ class MaskedOutputs:
             weight, flag = self.on_value[k, latent], self.on_unknown[k, latent]
             chunks = zip(first_layer[k].split(CHUNK_ROWS), fold.split(CHUNK_ROWS, 1), strict=True)
             for start, value in chunks:
-                hidden = torch.addcmul(start - flag, value[..., None], weight).flatten(0, 1)
-                found.append(self.network.after_first(hidden, k).unflatten(0, value.shape))
+                hidden = torch.addcmul(start - flag, value[..., None], weight).relu_()
+                found.append(self._finish(hidden.flatten(0, 1), k).unflatten(0, value.shape))
         return torch.cat(found, 1)
+
+    def _finish(self, hidden: Tensor, fold: int) -> Tensor:
+        """Apply that fold's layers after the first."""
+        second, second_bias, last, last_bias = self.rest[fold]
+        return torch.addmm(last_bias, last, torch.addmm(second_bias, hidden, second).relu_().T).T
 
     def _from(
         self, starts: Tensor | list[Tensor], latents: list[int] | slice, sign: int

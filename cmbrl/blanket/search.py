@@ -1,11 +1,11 @@
 """Algorithm 1. It knows nothing of networks: any test and any rule will do."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from cmbrl.blanket.evidence import Evidence, IndependenceTest, Rule
-from cmbrl.progress import progress
+from cmbrl.progress import progress, side_by_side
 
 Map = Callable[[Callable[[int], Evidence], Sequence[int]], Iterable[Evidence]]
 Step = Literal["fast", "backward", "forward"]
@@ -31,6 +31,11 @@ class Search:
     decisions: list[Decision]
     rounds: int
     converged: bool
+
+
+def in_threads(test: Callable[[int], Evidence], latents: Sequence[int]) -> list[Evidence]:
+    """The `Map` that uses every core."""
+    return side_by_side(test, latents, "Phase II: fast search", "test")
 
 
 def fast_search(test: IndependenceTest, latents: int, map_: Map = map) -> list[Evidence]:
@@ -77,3 +82,18 @@ def verify(test: IndependenceTest, rule: Rule, fast: Sequence[Evidence], max_rou
             if record("forward", i, blanket, found, rule.adds(found, len(blanket) + 1)):
                 blanket |= {i}
     return Search(sorted(blanket), decisions, rounds, converged=blanket == visited[-1])
+
+
+def widen(search: Search, rule: Rule) -> Search:
+    """Judge each latent's last test again by a more lenient rule, which takes no new test.
+
+    Members stay. The others join in the order of their p-values, for as long as the rule agrees.
+    """
+    last = {decision.latent: decision for decision in search.decisions}
+    others = sorted(last.keys() - search.selected, key=lambda i: (last[i].p_value, i))
+    size = len(search.selected)
+    found = (Evidence(last[i].estimate, last[i].p_value) for i in others)
+    passed = (rank for rank, item in enumerate(found, 1) if rule.adds(item, size + rank))
+    selected = {*search.selected, *others[: max(passed, default=0)]}
+    decisions = [replace(last[i], level=rule.level, dependent=i in selected) for i in sorted(last)]
+    return replace(search, selected=sorted(selected), decisions=decisions)

@@ -14,7 +14,7 @@ from cmbrl.blanket.heldout import HeldOutTest
 from cmbrl.blanket.iamb import iamb
 from cmbrl.blanket.parents import label_parents
 from cmbrl.blanket.screening import Screening
-from cmbrl.blanket.search import Decision, Search, verify
+from cmbrl.blanket.search import Decision, Search, verify, widen
 from cmbrl.groups import MIN_GROUPS, Groups
 from cmbrl.params.schema import BlanketParams
 from cmbrl.rows import Rows
@@ -23,6 +23,8 @@ from cmbrl.storage import read_record, write_record
 
 LENIENT_LEVELS = (0.25, 0.75)
 LENIENT_BELOW_ROWS = 10_000
+SEARCH_AGAIN_UP_TO = 128
+"""Among more latents, a search at each lenient level would take most of Phase II's time."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,10 @@ def _search(
     levels = [level]
     if params.lenient and len(latents) < LENIENT_BELOW_ROWS:
         levels += [higher for higher in LENIENT_LEVELS if higher > level]
-    searches = {tried: search(FalseDiscoveryRate(tried, count)) for tried in levels}
+    searches = {level: search(FalseDiscoveryRate(level, count))}
+    for tried in levels[1:]:
+        rule, again = FalseDiscoveryRate(tried, count), count <= SEARCH_AGAIN_UP_TO
+        searches[tried] = search(rule) if again else widen(searches[level], rule)
     best = min(levels, key=lambda tried: test.held_out_loss(frozenset(searches[tried].selected)))
     decisions = [decision for found in searches.values() for decision in found.decisions]
     return Blanket(searches[best].selected, count, best, searches[best].converged, decisions)

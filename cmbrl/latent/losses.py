@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
-from cmbrl.latent.priors import Prior
 from cmbrl.latent.vae import VAE
 
 
@@ -18,22 +18,15 @@ class Losses(NamedTuple):
     """The ELBO's first term, the only one that is comparable from step to step."""
 
 
-def log_density_and_score(prior: Prior, z: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
-    """log p(z | y, u) as a constant, and its gradient in z as a function of the prior alone."""
-    z = z.detach().requires_grad_()
-    log_density = prior(context)(z)
-    (score,) = torch.autograd.grad(log_density.sum(), z, create_graph=True)
-    return log_density.detach(), score
-
-
 def score_matching_loss(score: Tensor, noise: Tensor, std: Tensor) -> Tensor:
     """For z = mean + std * noise, the score of q is -noise / std, so no Hessian is needed."""
-    return (score + noise / std.detach()).square().sum(-1).mean()
+    return mse_loss(score, noise / -std.detach(), reduction="sum") / len(score)
 
 
 def vae_losses(
-    vae: VAE, x: Tensor, context: Tensor, generator: torch.Generator, sigma: float | None = None
+    vae: VAE, x: Tensor, context: Tensor, generator: torch.Generator, sigma: Tensor | None = None
 ) -> Losses:
+    """Compute both losses as means over the rows. `sigma` takes the place of the decoder's."""
     mean, log_variance = vae.encode(x, context)
     std = (0.5 * log_variance).exp()
     noise = torch.randn(mean.shape, generator=generator, device=mean.device)
@@ -44,14 +37,16 @@ def vae_losses(
             values.repeat(2, 1) for values in (x, context, mean, std, log_variance)
         )
         noise = torch.cat([noise, -noise])
-    z = mean + std * noise
-    log_density, score = log_density_and_score(vae.prior, z, context)
-    # This has the prior's value and its gradient in z, but no path to the prior's parameters.
-    log_prior = log_density + (score.detach() * (z - z.detach())).sum(-1)
-    entropy = 0.5 * log_variance.sum(-1)
-    reconstruction = vae.reconstruction_loss(x, z, sigma)
+    z = torch.addcmul(mean, std, noise)
+    log_density, score = vae.prior(z.detach(), context)
+    deviation = vae.architecture.noise if sigma is None else sigma
+    reconstruction = mse_loss(vae.decode(z), x, reduction="sum") / (2 * len(x) * deviation**2)
+    # The prior's gradient in z, and with the constant below its value, but no path to its weights.
+    pull = (score.detach() * z).sum()
+    log_prior = pull + (log_density.sum() - pull).detach()
+    with_entropy = log_prior.add(log_variance.sum(), alpha=0.5)
     return Losses(
-        elbo=(reconstruction - log_prior - entropy).mean(),
+        elbo=reconstruction.sub(with_entropy, alpha=1 / len(x)),
         score_matching=score_matching_loss(score, noise, std),
-        reconstruction=reconstruction.detach().mean(),
+        reconstruction=reconstruction.detach(),
     )

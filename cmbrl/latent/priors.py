@@ -2,11 +2,12 @@
 
     log p(z | y, u) = T(z) . lambda(y, u) - log C(y, u),    T(z) = [z, z^2, network(z)].
 
-A prior takes the context (y, u) and returns its log-density as a function of z, up to log C. Each
-starts as a standard normal, and keeps the coefficient of z^2 negative, as a density needs.
+A prior takes z and the context (y, u). It returns the log-density up to log C, and the score, which
+is its gradient in z. The score is written out, so that training differentiates only once. Each
+prior starts as a standard normal, and keeps the coefficient of z^2 negative, as a density needs.
 """
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,29 @@ from torch import Tensor, nn
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PriorName
 
-LogDensity = Callable[[Tensor], Tensor]
-
 HIDDEN = 64
 NETWORK_STATISTICS = 32
 FAINT = 0.01
+
+
+class Density(NamedTuple):
+    log_density: Tensor
+    """(rows,). It is only reported, so it has no gradient."""
+    score: Tensor
+    """(rows, latents)."""
+
+    def plus(self, network: MLP, z: Tensor, weights: Tensor) -> "Density":
+        """Add weights . network(z), for a network with one hidden layer."""
+        (first, first_bias), (second, second_bias) = network.layers()
+        before, per_unit = torch.addmm(first_bias, z, first), weights @ second.T
+        if network.smooth:
+            gate = before.sigmoid()
+            slope = gate * (1 + before * (1 - gate))
+        else:
+            gate = slope = (before > 0).to(before.dtype)
+        with torch.no_grad():
+            value = (before * gate * per_unit).sum(-1) + weights @ second_bias[0]
+        return Density(self.log_density + value, torch.addmm(self.score, slope * per_unit, first.T))
 
 
 class Prior(nn.Module):
@@ -29,8 +48,8 @@ class Prior(nn.Module):
     ) -> None:
         super().__init__()
 
-    def forward(self, context: Tensor) -> LogDensity:
-        return lambda z: -0.5 * z.square().sum(-1)
+    def forward(self, z: Tensor, context: Tensor) -> Density:
+        return Density(-0.5 * z.square().sum(-1), -z)
 
 
 class FactorizedPrior(Prior):
@@ -42,9 +61,11 @@ class FactorizedPrior(Prior):
         super().__init__(latents, context, generator, smooth)
         self.gaussian_lambda = MLP([context, HIDDEN, 2 * latents], generator, zero_output=True)
 
-    def forward(self, context: Tensor) -> LogDensity:
+    def forward(self, z: Tensor, context: Tensor) -> Density:
         linear, log_precision = self.gaussian_lambda(context).chunk(2, -1)
-        return lambda z: (z * (linear - 0.5 * log_precision.exp() * z)).sum(-1)
+        score = torch.addcmul(linear, log_precision.exp(), z, value=-1)
+        with torch.no_grad():
+            return Density(0.5 * (z * (linear + score)).sum(-1), score)
 
 
 class NonFactorizedPrior(FactorizedPrior):
@@ -59,9 +80,8 @@ class NonFactorizedPrior(FactorizedPrior):
             [context, HIDDEN, NETWORK_STATISTICS], generator, zero_output=True
         )
 
-    def forward(self, context: Tensor) -> LogDensity:
-        gaussian, weights = super().forward(context), self.network_lambda(context)
-        return lambda z: gaussian(z) + (self.statistics(z) * weights).sum(-1)
+    def forward(self, z: Tensor, context: Tensor) -> Density:
+        return super().forward(z, context).plus(self.statistics, z, self.network_lambda(context))
 
 
 class SharedPrior(FactorizedPrior):
@@ -78,9 +98,11 @@ class SharedPrior(FactorizedPrior):
         self.pairs = nn.Parameter(torch.zeros(latents, latents))
         self.coupling = MLP([latents, HIDDEN, 1], generator, zero_output=True, smooth=smooth)
 
-    def forward(self, context: Tensor) -> LogDensity:
-        gaussian, pairs = super().forward(context), self.pairs.triu(1)
-        return lambda z: gaussian(z) + (z @ pairs * z).sum(-1) + FAINT * self.coupling(z)[..., 0]
+    def forward(self, z: Tensor, context: Tensor) -> Density:
+        (log_density, score), pairs = super().forward(z, context), self.pairs.triu(1)
+        pull = z @ (pairs + pairs.T)
+        paired = Density(log_density + 0.5 * (pull.detach() * z).sum(-1), score + pull)
+        return paired.plus(self.coupling, z, z.new_full((len(z), 1), FAINT))
 
 
 PRIORS: dict[PriorName, type[Prior]] = {

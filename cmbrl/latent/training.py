@@ -10,6 +10,7 @@ from cmbrl.latent.losses import Losses, vae_losses
 from cmbrl.latent.vae import VAE
 from cmbrl.nn.checkpoint import resumable_steps
 from cmbrl.nn.crossfit import Curve
+from cmbrl.nn.replay import replayed
 from cmbrl.nn.schedule import adamw, one_cycle, take_step
 from cmbrl.params.schema import LatentParams
 from cmbrl.runtime import no_denormals, torch_generator
@@ -26,25 +27,38 @@ def train_vae(
 ) -> Curve:
     """Train in place, on the device of `x`. The host reads the losses once per curve point."""
     generator = torch_generator(seed, "vae batches", device=x.device)
+    done = torch.arange(1, steps + 1) / steps
+    sigmas = vae.architecture.noise * params.annealing ** (1 - done / ANNEALED).clamp(min=0)
+    peaks = torch.tensor([params.learning_rate, params.prior_learning_rate])
+    # Each step looks up its row of two rates and sigma, so no Python number changes between steps.
+    plan = torch.cat([one_cycle(steps)[:, None] * peaks, sigmas[:, None]], 1).to(x.device)
+    now, taken = plan[:1].clone(), x.new_zeros(1, dtype=torch.long)
+    rates, sigma = now[0, :2], now[0, 2]
     networks = [*vae.encoder.parameters(), *vae.decoder.parameters()]
-    optimizer = adamw([networks, vae.prior.parameters()], WEIGHT_DECAY)
-    rates = [params.learning_rate, params.prior_learning_rate]
+    optimizer = adamw([networks, vae.prior.parameters()], rates, WEIGHT_DECAY)
     span = math.ceil(steps / CURVE_POINTS)
     ends = [*range(span, steps, span), steps]
     totals = x.new_zeros(len(ends), len(Losses._fields))
     saved = nn.ModuleList([vae])
     saved.register_buffer("totals", totals)
+    saved.register_buffer("taken", taken)
 
-    for step in resumable_steps("Phase I: VAE", steps, saved, optimizer, generator):
+    def step() -> None:
+        torch.index_select(plan, 0, taken, out=now)
         rows = torch.randint(len(x), (params.batch_size,), generator=generator, device=x.device)
-        sigma = vae.architecture.noise * params.annealing ** max(1 - step / steps / ANNEALED, 0)
-        losses = vae_losses(vae, x[rows], context[rows], generator, sigma)
+        batch = x.index_select(0, rows), context.index_select(0, rows)
+        losses = vae_losses(vae, *batch, generator, sigma)
         (losses.elbo + losses.score_matching).backward()
-        take_step(optimizer, [rate * one_cycle(step, steps) for rate in rates])
-        point = (step - 1) // span
-        totals[point] += torch.stack(losses).detach()
-        if step == ends[point] and not totals[point].isfinite().all():
-            raise diverged(step)
+        take_step(optimizer)
+        with torch.no_grad():
+            totals.index_add_(0, taken // span, torch.stack(losses)[None])
+        taken.add_(1)
+
+    take = replayed(step, generator)
+    for number in resumable_steps("Phase I: VAE", steps, saved, optimizer, generator):
+        take()
+        if number == ends[point := (number - 1) // span] and not totals[point].isfinite().all():
+            raise diverged(number)
     vae.requires_grad_(False)
     return [
         {"step": end, **dict(zip(Losses._fields, (total / (end - start)).tolist(), strict=True))}

@@ -73,6 +73,6 @@ class VAE(nn.Module):
     def decode(self, z: Tensor) -> Tensor:
         return self.decoder.forward(z)
 
-    def reconstruction_loss(self, x: Tensor, z: Tensor, noise: float | None = None) -> Tensor:
+    def reconstruction_loss(self, x: Tensor, z: Tensor) -> Tensor:
         """-log p(x | z) for each row, up to a constant."""
-        return (self.decode(z) - x).square().sum(-1) / (2 * (noise or self.architecture.noise) ** 2)
+        return (self.decode(z) - x).square().sum(-1) / (2 * self.architecture.noise**2)

@@ -9,6 +9,8 @@ from cmbrl.learners.blend.learner import BlendLearner
 from cmbrl.learners.boosting import BoostingLearner, Trees
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.learners.network import NetworkLearner, Networks
+from cmbrl.learners.objectives.causal import Transported
+from cmbrl.learners.objectives.context import InContext
 from cmbrl.learners.objectives.objective import Objective
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.learners.protocol import Ensemble, Learner
@@ -22,6 +24,8 @@ ENSEMBLES: dict[str, type[Ensemble]] = {
     "trees": Trees,
     "estimators": Estimators,
     "blend": Blend,
+    "in context": InContext,
+    "transported": Transported,
 }
 _BUILT_IN: dict[str, Any] = {"boosting": BoostingLearner, "linear": LinearLearner}
 _NETWORK_OPTIONS = ("hidden", "max_steps", "batch_size", "learning_rate", "weight_decay")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from cmbrl.learners.augmentation import Loss, augmented
 from cmbrl.learners.objectives.objective import Objective
 from cmbrl.learners.objectives.training import train_with_objective
-from cmbrl.learners.protocol import Ensemble, Fit, Learner, base_rate
+from cmbrl.learners.protocol import Ensemble, Fit, Learner, base_rate, domain_by_domain
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve, Schedule, crossfit, out_of_fold
 from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import Gaussian, prediction_loss
@@ -56,8 +57,14 @@ def fit_constant(rows: Rows) -> Fit:
     return Fit(Networks.constant(rows), base_rate(rows).expand(len(rows), -1), [])
 
 
-def as_fit(network: MLP, curve: Curve, rows: Rows, folds: Folds) -> Fit:
-    return Fit(Networks(network), out_of_fold(network, rows.x.__getitem__, folds), curve)
+def as_fit(trained: MLP | Ensemble, curve: Curve, rows: Rows, folds: Folds) -> Fit:
+    if isinstance(trained, MLP):
+        return Fit(Networks(trained), out_of_fold(trained, rows.x.__getitem__, folds), curve)
+    outputs = [
+        domain_by_domain(partial(trained.outputs, fold=k), rows.x[part].cpu(), rows.u[part].cpu())
+        for k, part in enumerate(folds.held_out)
+    ]
+    return Fit(trained, folds.in_row_order(outputs), curve)
 
 
 class NetworkLearner(Learner):

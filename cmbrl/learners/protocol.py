@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Self
 
+import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -23,6 +24,8 @@ class Ensemble(ABC):
 
     kind: ClassVar[str]
     """Names the class in a stored model."""
+    reads_batch: ClassVar[bool] = False
+    """Whether a row's output depends on the other rows, which it takes to be of one domain."""
 
     @abstractmethod
     def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
@@ -91,6 +94,13 @@ class Learner(ABC):
         Each set holds the one before it. The first is the blanket, which is the usual choice.
         """
         return selections[0], self.fit(rows.with_columns(selections[0]), folds, seed)
+
+
+def domain_by_domain(outputs: Callable[[Tensor], Tensor], x: Tensor, u: Tensor) -> Tensor:
+    """Compute the outputs for each domain's rows apart, for an ensemble that reads its batch."""
+    order = u.argsort(stable=True)
+    parts = x[order].split(u.unique(return_counts=True)[1].tolist())
+    return torch.cat([outputs(part) for part in parts])[order.argsort()]
 
 
 def expected(output: Tensor, classes: int | None) -> Tensor:

@@ -50,7 +50,10 @@ def resumable_steps(
         for key, value in under_prefix("optimizer", stored).items():
             number, name = key.split(".")
             state["state"].setdefault(int(number), {})[name] = value
+        rates = [group["lr"] for group in optimizer.param_groups]
         optimizer.load_state_dict(state)
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate  # Loading copies a tensor, and the caller changes the original.
     saved = time.monotonic()
     for step in progress(range(done + 1, steps + 1), label):
         yield step

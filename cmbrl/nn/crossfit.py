@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from cmbrl.errors import TrainingError
 from cmbrl.nn.folds import Folds
 from cmbrl.nn.mlp import MLP
+from cmbrl.nn.replay import Step, replayed
 from cmbrl.nn.schedule import adamw, take_step
 from cmbrl.progress import progress
 from cmbrl.runtime import no_denormals, torch_generator
@@ -36,59 +37,86 @@ class Schedule:
     weight_decay: float = 0.1
     warm_up: int = 0
     """No weights up to this step are scored or averaged."""
+    averages: bool = True
 
 
-@no_denormals()
+class Trainer(NamedTuple, Generic[Net]):
+    step: Step
+    """Updates the network. It must be fit for `replayed`."""
+    held_out_loss: Callable[[Net], Tensor]
+    after_warm_up: Step = lambda: None
+
+
 def crossfit(
     network: Net,
     row_loss: Callable[[Net, Tensor, torch.Generator], Tensor],
     folds: Folds,
     schedule: Schedule,
     seed: int,
-    step_loss: Callable[[Net, int, torch.Generator], Tensor] | None = None,
-    helpers: Sequence[nn.Parameter] = (),
 ) -> tuple[Net, Curve]:
-    """Train an ensemble, and return it as it was at the lowest held-out loss.
+    """Train an ensemble on random batches, and return it as it was at the lowest held-out loss.
 
-    `row_loss` takes row numbers of shape (members, batch) and returns a loss for each. What is
-    scored and returned is a running average of the recent weights. That does the work of a
-    decaying learning rate, which would need the number of steps in advance.
-
-    With `step_loss`, that draws its own batches and trains the network and the `helpers`.
+    `row_loss` takes row numbers of shape (members, batch) and returns a loss for each.
     """
     device = folds.training[0].device
     generator = torch_generator(seed, schedule.label, device=device)
     pool = pad_sequence(folds.training, batch_first=True)
     pool_sizes = torch.tensor([[len(rows)] for rows in folds.training], device=device)
-    held_out = [rows[:SCORED_ROWS_PER_FOLD] for rows in folds.held_out]
-    scored = pad_sequence(held_out, batch_first=True, padding_value=-1)
+    scored = scored_rows(folds)
     batch = (folds.count, min(schedule.batch_size, pool.shape[1]))
+    weights = network.to(device).parameters()
+    optimizer = adamw([weights], [schedule.learning_rate], schedule.weight_decay)
 
-    average = copy.deepcopy(network.to(device)).requires_grad_(False).eval()
-    weights = [weight.detach() for weight in network.parameters()]
-    averaged: list[Tensor] = list(average.parameters())
-    optimizer = adamw([[*network.parameters(), *helpers]], schedule.weight_decay)
-
-    def plain_loss(network: Net, step: int, generator: torch.Generator) -> Tensor:
+    def step() -> None:
         draws = torch.randint(2**62, batch, generator=generator, device=device)
-        return row_loss(network, pool.gather(1, draws % pool_sizes), generator)
+        row_loss(network, pool.gather(1, draws % pool_sizes), generator).mean().backward()
+        take_step(optimizer)
+
+    def held_out_loss(average: Net) -> Tensor:
+        losses = row_loss(average, scored, torch_generator(seed, "scoring", device=device))
+        return losses[scored >= 0].mean()
+
+    return best_checkpoint(network, Trainer(step, held_out_loss), schedule, generator)
+
+
+def scored_rows(folds: Folds) -> Tensor:
+    """List each member's held-out rows that choose the checkpoint, padded with -1."""
+    held_out = [rows[:SCORED_ROWS_PER_FOLD] for rows in folds.held_out]
+    return pad_sequence(held_out, batch_first=True, padding_value=-1)
+
+
+@no_denormals()
+def best_checkpoint(
+    network: Net, trainer: Trainer[Net], schedule: Schedule, generator: torch.Generator
+) -> tuple[Net, Curve]:
+    """Take steps until the held-out loss stops falling, and return the network at its lowest.
+
+    What is scored and returned is a running average of the recent weights. That does the work of
+    a decaying learning rate, which would need the number of steps in advance.
+    """
+    average = copy.deepcopy(network).requires_grad_(False).eval()
+    pairs = list(zip(average.state_dict().values(), network.state_dict().values(), strict=True))
+    # Counts the steps since the warm-up. Until it passes 1, the average is a copy.
+    counter = torch.full((), -float(schedule.warm_up), device=generator.device, dtype=torch.float64)
+
+    def step_and_average() -> None:
+        trainer.step()
+        counter.add_(schedule.averages)
+        share = (AVERAGING_RATE / (counter.clamp(min=1) + AVERAGING_RATE - 1)).float()
+        for mean, weight in pairs:
+            mean.lerp_(weight, share)
 
     curve: Curve = []
-    # Right after a warm-up the predictor is still the warm-up's, so scoring waits as long again.
-    best, best_loss, best_step, next_score = average, math.inf, 0, schedule.warm_up
+    take, best, best_loss = replayed(step_and_average, generator), average, math.inf
+    best_step, next_score = 0, 0
     for step in progress(range(1, schedule.max_steps + 1), schedule.label):
-        (step_loss or plain_loss)(network, step, generator).mean().backward()
-        take_step(optimizer, [schedule.learning_rate])
-        if (counted := step - schedule.warm_up) < 1:
-            continue
-        share = AVERAGING_RATE / (counted + AVERAGING_RATE - 1)
-        for mean, weight in zip(averaged, weights, strict=True):
-            mean.lerp_(weight, share)
-        if counted < next_score and step < schedule.max_steps:
+        take()
+        if (counted := step - schedule.warm_up) == 0:
+            trainer.after_warm_up()
+        if counted < max(next_score, 1) and step < schedule.max_steps:
             continue
         next_score = math.ceil(counted * 1.25) + 2
-        losses = row_loss(average, scored, torch_generator(seed, "scoring", device=device))
-        loss = losses[scored >= 0].mean().item()
+        loss = trainer.held_out_loss(average).item()
         if not math.isfinite(loss):
             raise TrainingError(
                 f"The loss of the {schedule.label} became NaN or infinite by step {step}. "

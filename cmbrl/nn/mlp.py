@@ -47,6 +47,14 @@ class MLP(nn.Module):
             network.biases.append(state[f"biases.{layer}"])
         return network.requires_grad_(False)
 
+    @staticmethod
+    def of_layers(layers: Sequence[tuple[Tensor, Tensor]]) -> "MLP":
+        """Build a fixed ReLU network from each layer's weight and bias."""
+        state = {}
+        for number, (weight, bias) in enumerate(layers):
+            state |= {f"weights.{number}": weight.detach(), f"biases.{number}": bias.detach()}
+        return MLP.from_state({name: value.contiguous() for name, value in state.items()})
+
     @property
     def members(self) -> int:
         return len(self.weights[0])
@@ -58,10 +66,10 @@ class MLP(nn.Module):
         """
         return self.head(self.features(x, member), member)
 
-    def features(self, x: Tensor, member: int | None = None, start: int = 0) -> Tensor:
+    def features(self, x: Tensor, member: int | None = None) -> Tensor:
         """Compute the last hidden layer. On a GPU only the hidden layers run in bfloat16."""
         with mixed_precision(x.device):
-            for weight, bias in self._layers()[start:-1]:
+            for weight, bias in self.layers()[:-1]:
                 x = _affine(x, weight, bias, member)
                 x = silu(x) if self.smooth else relu(x, inplace=True)
         return x.float()
@@ -70,14 +78,8 @@ class MLP(nn.Module):
         """Apply the output layer."""
         return _affine(features, self.weights[-1], self.biases[-1], member)
 
-    def after_first(self, first_layer: Tensor, member: int) -> Tensor:
-        """Finish a pass from the first layer's values before its ReLU, which are overwritten."""
-        features = self.features(relu(first_layer, inplace=True), member, start=1)
-        weight, bias = self.weights[-1][member], self.biases[-1][member]
-        # With few outputs, the transposed product is several times as fast on a CPU.
-        return torch.addmm(bias.T, weight.T.contiguous(), features.T).T
-
-    def _layers(self) -> list[tuple[Tensor, Tensor]]:
+    def layers(self) -> list[tuple[Tensor, Tensor]]:
+        """List each layer's weight and bias."""
         return list(zip(self.weights, self.biases, strict=True))
 
 

@@ -19,6 +19,13 @@ ObjectiveName = Literal[
     "mixup",
     "mldg",
     "rsc",
+    "sagnet",
+    "f-irm",
+    "v-irm",
+    "causalrep",
+    "ctrans",
+    "mtl",
+    "arm",
 ]
 Method = Literal["cmbrl", "cmbrl-paper", ObjectiveName, "icarl", "boosting", "linear"]
 LearnerName = Literal["blend", "network", "boosting", "linear"]
@@ -76,6 +83,7 @@ class ImageParams:
     finetune_steps: int = _param(0, "0 keeps the backbone frozen; DomainBed takes 5000", at_least=0)
     finetune_batch_size: int = _param(32, "images per domain and step", at_least=2, at_most=1024)
     finetune_learning_rate: float = _param(0.00005, "Adam's rate for the backbone", above=0)
+    finetune_swad: bool = _param(False, "average the weights over the valley of held-out loss")
 
 
 @dataclass(frozen=True)
@@ -127,7 +135,7 @@ class PredictorParams:
         "auto", "the network's loss: erm, or a baseline's; see docs/baselines.md"
     )
     weight: float | Auto = _param("auto", "that baseline's main hyperparameter", at_least=0)
-    warm_up: int | Auto = _param("auto", "irm and vrex: steps before the full penalty", at_least=0)
+    warm_up: int | Auto = _param("auto", "that baseline's warm-up, if it has one", at_least=0)
     correction: Auto | bool = _param("auto", "correct a predictor that fails the invariance check")
     check_level: float = _param(0.001, "significance level of that check", above=0, below=1)
     column_level: float = _param(

@@ -19,6 +19,10 @@ from cmbrl.shortcuts.removal import remove_shortcuts
 
 SEARCH_ROWS = 30_000
 """A table's columns are searched on this many rows. The final fit then has them all."""
+READS_BATCH = (
+    "This method reads the unseen domain's inputs: each prediction depends on the other rows that "
+    "are predicted with it. Predict one domain at a time, with many rows."
+)
 
 
 class Fitted(NamedTuple):
@@ -73,6 +77,8 @@ def fit_predictor(
     if learner.needs_domains and len(rows.domains) < 2:
         note = "This method compares domains, and there is only one, so it is ordinary training."
         predictor = replace(predictor, notes=[note])
+    if predictor.ensemble.reads_batch:
+        predictor = replace(predictor, notes=[*predictor.notes, READS_BATCH])
     if params.correction and not by_column and predictor.status == "differs":
         predictor = _with_offset(predictor, plain, fitter, params)
     within = HeldOut.within_domains(predictor, rows, fitter.folds)

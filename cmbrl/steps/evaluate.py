@@ -1,10 +1,12 @@
 """Assemble the model, score it, and write the report. No other step scores the unseen domain."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+from torch import Tensor
 
 from cmbrl.deployment.expectations import Expectations
 from cmbrl.evaluation.adapted import adapted_scores
@@ -14,8 +16,10 @@ from cmbrl.evaluation.summary import Outputs, evaluate
 from cmbrl.files import write_json
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.tables.output import write_csv
+from cmbrl.learners.protocol import domain_by_domain
 from cmbrl.model import Model
 from cmbrl.nn.crossfit import Curve
+from cmbrl.rows import Rows
 from cmbrl.runtime import one_thread
 from cmbrl.steps.job import Job
 from cmbrl.storage import Json
@@ -38,10 +42,10 @@ def run(job: Job) -> Evaluation:
     blanket = replace(blanket, selected=trained.predictor.blanket or blanket.selected)
     model = Model(params, prepared.preprocessing, representation, blanket, trained.predictor)
     model = replace(model, rehearsal=trained.rehearsal)
-    if prepared.columns is not None:
+    if prepared.columns is not None and not job.scores_only:
         expectations = Expectations.of(model, prepared.training, prepared.columns)
         model = replace(model, expectations=expectations)
-    outputs = {split: model.outputs(getattr(prepared, split).x, params.device) for split in SPLITS}
+    outputs = {split: _outputs(model, getattr(prepared, split)) for split in SPLITS}
     references = None
     if params.evaluation.references and (job.with_baseline or job.references):
         references = (job.references or fit_references)(prepared, params.seed)
@@ -55,6 +59,12 @@ def run(job: Job) -> Evaluation:
         metrics["adapted"] = adapted_scores(model, prepared)
     curve = job.product("mi_tests").curve
     return Evaluation(model, metrics, prepared, curve, outputs, references)
+
+
+def _outputs(model: Model, rows: Rows) -> Tensor:
+    outputs = partial(model.outputs, device=model.params.device)
+    apart = model.predictor.ensemble.reads_batch and len(rows)
+    return domain_by_domain(outputs, rows.x, rows.u) if apart else outputs(rows.x)
 
 
 def save(evaluation: Evaluation, folder: Path) -> None:

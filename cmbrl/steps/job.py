@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
-from cmbrl.blanket.search import Map
+from cmbrl.blanket.search import Map, in_threads
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.params.schema import Params
 from cmbrl.rows import Rows
@@ -37,9 +37,11 @@ class Job:
     """Objects that take the place of those that the parameters name."""
     with_baseline: bool = False
     """Whether to train ERM and the references too, for comparison."""
+    scores_only: bool = False
+    """Whether to leave out what only the audit and adaptation need. No score depends on it."""
     references: "Callable[[Prepared, int], References] | None" = None
     """Gives the references for a seed, where several jobs share them."""
-    map: Map = map
+    map: Map = in_threads
     """Runs the tests of Phase II's fast search, which are independent of each other."""
     folders: Mapping[str, Path] = field(default_factory=dict)
     """Where the steps that another process ran have saved their products."""

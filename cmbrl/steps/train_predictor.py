@@ -45,7 +45,7 @@ def run(job: Job) -> Predictors:
     selections = blanket.widenings() if job.params.blanket.lenient else [blanket.selected]
     with meanwhile(fit_baseline) as baseline:
         fitted = fit_predictor(latents, learner, params, seed, selections)
-        rehearsal = rehearse(fitted, seed)
+        rehearsal = None if job.scores_only else rehearse(fitted, seed)
         held_out, by_domain = (
             fitted.across.rows.with_x(fitted.across.outputs),
             fitted.across.by_domain,

@@ -21,6 +21,7 @@ CONNECT_SECONDS = 10
 LOCAL_DASK = {
     # With it, each tensor's memory goes back to the system at once, which halves training's speed.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    "distributed.worker.daemon": False,  # Fine-tuning starts processes that load its images.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
@@ -52,6 +53,7 @@ def attempt(cell: Cell, prefect_url: str | None) -> Ending:
         return Ending(str(error) if plain else f"{type(error).__name__}: {error}", flow_run)
     finally:
         gc.collect(1)  # A cell's tests hold its rows in reference cycles.
+        torch.cuda.empty_cache()  # Other workers may share the GPU.
     return Ending("", flow_run)
 
 

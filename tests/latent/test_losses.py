@@ -1,7 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 
-from cmbrl.latent.losses import log_density_and_score, score_matching_loss, vae_losses
+from cmbrl.latent.losses import score_matching_loss, vae_losses
 from cmbrl.latent.priors import PRIORS
 from cmbrl.latent.vae import VAE, Architecture
 from cmbrl.runtime import torch_generator
@@ -27,7 +29,7 @@ def test_score_matching_recovers_a_gaussian_for_each_context():
         draw, noise = torch.randn(2, 512, 2, generator=generator)
         z = context @ means + context @ spreads * draw + blur * noise
         optimizer.zero_grad()
-        score_matching_loss(log_density_and_score(prior, z, context)[1], noise, blur).backward()
+        score_matching_loss(prior(z, context).score, noise, blur).backward()
         optimizer.step()
         schedule.step()
     linear, log_precision = prior.gaussian_lambda(torch.eye(2)).detach().chunk(2, 1)
@@ -46,6 +48,26 @@ def test_neither_loss_moves_the_others_parameters(prior, smooth):
         assert {name.partition(".")[0] for name in moved} == trained
 
 
+def log_density(prior, z, context):
+    """The NF-iVAE's T(z) . lambda(y, u), for autograd to differentiate."""
+    linear, log_precision = prior.gaussian_lambda(context).chunk(2, -1)
+    network = (prior.statistics(z) * prior.network_lambda(context)).sum(1)
+    return (z * linear - log_precision.exp() * z**2 / 2).sum(1) + network
+
+
+@pytest.mark.parametrize("smooth", [False, True])
+@pytest.mark.parametrize("name", PRIORS)
+def test_a_priors_score_is_the_slope_of_its_log_density(name, smooth, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "float", lambda self: self)
+    vae, x, context = shaken_vae(name, smooth)
+    prior, z, context = vae.prior.double(), x[:, :3].double(), context.double()
+    slopes = [
+        (prior(z + step, context).log_density - prior(z - step, context).log_density) / 2e-7
+        for step in 1e-7 * torch.eye(3, dtype=torch.double)
+    ]
+    torch.testing.assert_close(prior(z, context).score, torch.stack(slopes, 1), atol=1e-5, rtol=0)
+
+
 def test_the_elbo_has_the_gradient_of_its_textbook_form():
     vae, x, context = shaken_vae("nonfactorized")
     weights = list(vae.encoder.parameters())
@@ -54,7 +76,7 @@ def test_the_elbo_has_the_gradient_of_its_textbook_form():
     q = torch.distributions.Normal(mean, (log_variance / 2).exp())
     z = mean + q.scale * torch.randn(mean.shape, generator=torch_generator(1))
     likelihood = torch.distributions.Normal(vae.decode(z), 0.5).log_prob(x).sum(1)
-    elbo = (likelihood + vae.prior(context)(z) + q.entropy().sum(1)).mean()
+    elbo = (likelihood + log_density(vae.prior, z, context) + q.entropy().sum(1)).mean()
     torch.testing.assert_close(found, torch.autograd.grad(-elbo, weights))
 
 
@@ -62,7 +84,7 @@ def test_the_elbo_has_the_gradient_of_its_textbook_form():
 def test_every_prior_starts_as_a_standard_normal(name):
     z = torch.randn(5, 3, generator=torch_generator(0))
     prior = PRIORS[name](3, 5, torch_generator(0), False)
-    torch.testing.assert_close(log_density_and_score(prior, z, torch.eye(5))[1], -z)
+    torch.testing.assert_close(prior(z, torch.eye(5)).score, -z)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +94,7 @@ def test_every_prior_starts_as_a_standard_normal(name):
 def test_how_each_prior_couples_its_latents(name, coupled, alike):
     prior, z = shaken_vae(name, smooth=True)[0].prior, torch.ones(1, 3)
     first, second = (
-        torch.autograd.functional.hessian(prior(context), z)[0, 0, 0, 1]
+        torch.autograd.functional.jacobian(partial(prior, context=context), z)[1][0, 0, 0, 1]
         for context in torch.eye(2).split(1)
     )
     assert (bool(first != 0), bool(first == second)) == (coupled, alike)

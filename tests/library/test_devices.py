@@ -1,13 +1,12 @@
 """On the `meta` device a tensor has no values, so a step that reads one, or that mixes in a tensor
 of the CPU, fails. That checks placement and synchronisation without a GPU."""
 
-from typing import get_args
-
-import numpy as np
 import pytest
 import torch
 
-from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, load
+from cmbrl import CMBRLClassifier, InputError, gpu_check
+from cmbrl.flows.cli import main
+from cmbrl.flows.commands import check_gpu
 from cmbrl.latent.inference import optimize_latents
 from cmbrl.latent.losses import vae_losses
 from cmbrl.latent.priors import PRIORS
@@ -15,9 +14,8 @@ from cmbrl.latent.vae import VAE, Architecture
 from cmbrl.learners.objectives.objective import Batch, Setting
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn.mlp import MLP
-from cmbrl.params.schema import InferenceParams, Method
+from cmbrl.params.schema import InferenceParams
 from cmbrl.runtime import resolve_device, torch_generator
-from tests.support import QUICK
 
 META = torch.device("meta")
 
@@ -36,13 +34,15 @@ def test_a_vae_step_and_eq_7_stay_on_the_device(prior, channels):
     assert optimize_latents(vae, x, members, InferenceParams(steps=1)).device == META
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
-def test_an_objective_stays_on_the_device(name):
-    network = MLP([3, 4, 2], torch_generator(0), members=2).to(META)
-    objective = OBJECTIVES[name](network, Setting(0.5, 0, 2, 0)).to(META)
+@pytest.mark.parametrize("kind", OBJECTIVES.values())
+def test_an_objective_stays_on_the_device(kind):
+    setting = Setting(0.5, 0, 2, 0)
+    network = kind._network(MLP([3, 4, 4, 2], torch_generator(0), members=2), setting).to(META)
     x, y = torch.empty(2, 8, 3, device=META), torch.empty(2, 8, dtype=torch.long, device=META)
-    objective(network, Batch(x, y, torch.arange(2, device=META), 1, None)).sum().backward()
-    assert {weight.grad.device for weight in network.parameters()} == {META}
+    batch = Batch(x, y, torch.arange(2, device=META), y[0, 0], None)
+    for turn in kind(network, setting).to(META)._turns(network):
+        turn.loss(network, batch).sum().backward(inputs=turn.weights)
+        assert {weight.grad.device for weight in turn.weights} == {META}
 
 
 def test_a_missing_cuda_device_is_named(monkeypatch):
@@ -76,13 +76,28 @@ def test_auto_takes_a_gpu_only_if_torch_has_kernels_for_it(gpu, built, usable, m
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [CMBRLClassifier, CMBRLRegressor])
-@pytest.mark.parametrize("method", get_args(Method))
-def test_a_model_trained_on_the_gpu_loads_on_the_cpu(method, kind, tmp_path):
-    x = np.random.default_rng(0).normal(size=(600, 4))
-    y = x[:, 0] if kind is CMBRLRegressor else x[:, 0] > 0
-    params = QUICK | {"latent.encoder": "x", "predictor.weight": 0.2, "predictor.max_steps": 200}
-    model = kind(method, params=params, device="cuda", random_state=0).fit(x, y, np.arange(600) % 3)
-    model.save(tmp_path)
-    assert model.score(x, y) > 0.7
-    assert load(tmp_path, "cpu").score(x, y) == pytest.approx(model.score(x, y), abs=0.03)
+@pytest.mark.parametrize("name", gpu_check.CHECKS)
+def test_the_gpu_passes_each_check_of_check_gpu(name):
+    gpu_check.CHECKS[name]("cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", gpu_check.CHECKS)
+def test_so_does_the_cpu(name):
+    gpu_check.CHECKS[name]("cpu")
+
+
+def test_check_gpu_goes_on_after_a_failure_and_prints_the_times_side_by_side(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["check-gpu"]) == 2
+    assert "no CUDA device" in capsys.readouterr().err
+    monkeypatch.setattr(check_gpu, "resolve_device", str)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A card")
+    monkeypatch.setattr(gpu_check, "LEAST_SCORE", 1.5)
+    wrong = gpu_check.CHECKS["linear, classes"]
+    monkeypatch.setattr(gpu_check, "CHECKS", {"first": lambda _: wrong("cpu"), "second": str})
+    monkeypatch.setattr(gpu_check, "phase_times", lambda p, graphs: {"phase_1": len(p.device) / 2})
+    assert main(["check-gpu"]) == 1
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "FAILED first: CheckFailed: it scores only 1.00 passed second" in printed
+    assert "CPU GPU GPU with graphs Phase I, seconds 1.50 2.00 2.00 4 of 5 passed" in printed

@@ -1,49 +1,32 @@
 """Fine-tune a backbone as DomainBed's ERM does: equal batches from each training domain, its
-augmentation, Adam, and frozen batch statistics. The rate decays, so no checkpoint is chosen."""
+augmentation, Adam, and frozen batch statistics.
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+No checkpoint is chosen. Either the rate decays, or it is constant and SWAD averages the weights.
+"""
 
-import numpy as np
+import math
+from collections.abc import Iterator, Sequence
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, mse_loss
-from torchvision.transforms.v2 import functional as transforms
 
 from cmbrl.errors import TrainingError
+from cmbrl.inputs.images.augmentation import Batches, loaded
 from cmbrl.inputs.images.backbone import Backbone
 from cmbrl.inputs.images.decode import decode, file_bytes
 from cmbrl.nn.checkpoint import resumable_steps
+from cmbrl.nn.folds import Folds
+from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.schedule import adamw, one_cycle, take_step
+from cmbrl.nn.swad import ValleyAverage
 from cmbrl.params.schema import ImageParams
 from cmbrl.rows import Rows
-from cmbrl.runtime import numpy_generator, torch_generator
+from cmbrl.runtime import torch_generator
 
-MAX_DOMAINS_PER_STEP = 4
 HEAD_PACE = 10.0
-JITTER = 0.3
-CHECK_EVERY = 50
-
-
-def augmented(content: bytes, side: int, rng: np.random.Generator) -> Tensor:
-    """Decode with a crop of 70% or more, a flip, colour jitter, and one time in ten no colour."""
-    area, aspect = rng.uniform(0.7, 1), np.exp(rng.uniform(np.log(3 / 4), np.log(4 / 3)))
-    width, height = (
-        max(round(side / (area * ratio) ** 0.5), side) for ratio in (aspect, 1 / aspect)
-    )
-    left, top = rng.integers(width - side + 1), rng.integers(height - side + 1)
-    image = decode(content, (width, height))[:, top : top + side, left : left + side]
-    if rng.random() < 0.5:
-        image = image.flip(-1)
-    for adjust in (
-        transforms.adjust_brightness,
-        transforms.adjust_contrast,
-        transforms.adjust_saturation,
-    ):
-        image = adjust(image, rng.uniform(1 - JITTER, 1 + JITTER))
-    image = transforms.adjust_hue(image, rng.uniform(-JITTER, JITTER))
-    return transforms.rgb_to_grayscale(image, 3) if rng.random() < 0.1 else image
+CHECKS, MIN_INTERVAL = 50, 20
+HELD_OUT_IMAGES, HELD_OUT_FOLDS = 300, 10
 
 
 def finetune(
@@ -55,36 +38,49 @@ def finetune(
     device: torch.device,
 ) -> None:
     """Train in place. `paths` and `labels` hold the training rows and no others."""
-    by_domain = [(labels.u == u).nonzero()[:, 0].numpy() for u in labels.u.unique()]
+    steps, swad, y = params.finetune_steps, params.finetune_swad, labels.y.to(device)
+    held_out = Folds(labels, HELD_OUT_FOLDS, seed).held_out[0][: HELD_OUT_IMAGES * swad]
+    free = ~torch.isin(labels.group, labels.group[held_out])
+    by_domain = [(free & (labels.u == u)).nonzero()[:, 0] for u in labels.u[free].unique()]
+    batches = Batches(paths, by_domain, params.finetune_batch_size, backbone.spec.side, seed)
+    scored = [decode(file_bytes(paths[row]), backbone.size) for row in held_out.tolist()]
+
     head = MLP([backbone.features, labels.classes or 1], torch.Generator(), zero_output=True)
     network = nn.Sequential(backbone, head).to(device).requires_grad_()
-    optimizer = adamw([part.parameters() for part in network], weight_decay=0)
-    rates = [params.finetune_learning_rate, params.finetune_learning_rate * HEAD_PACE]
-    steps = params.finetune_steps
+    peaks = params.finetune_learning_rate * torch.tensor([1, HEAD_PACE], device=device)
+    rates, shares = peaks.clone(), (torch.ones(steps) if swad else one_cycle(steps)).to(device)
+    optimizer = adamw([part.parameters() for part in network], rates, weight_decay=0)
+    interval = max(steps // CHECKS, MIN_INTERVAL)
+    average = ValleyAverage(list(network.parameters()), steps // interval + 1) if swad else None
+    saved = network if average is None else nn.ModuleList([network, average])
 
-    def load(step: int, position: int, row: int) -> Tensor:
-        rng = numpy_generator(seed, "augmentation", step, position)
-        return augmented(file_bytes(paths[row]), backbone.spec.side, rng)
-
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        # Every draw follows from the step's number, so this generator has no state worth saving.
-        for step in resumable_steps(
-            "Fine-tuning", steps, network, optimizer, torch_generator(seed)
-        ):
-            rng = numpy_generator(seed, "fine-tuning batch", step)
-            domains = rng.permutation(len(by_domain))[:MAX_DOMAINS_PER_STEP]
-            rows = np.concatenate(
-                [rng.choice(by_domain[u], params.finetune_batch_size) for u in domains]
+    ahead: Iterator[tuple[Tensor, Tensor]] | None = None
+    # Every draw follows from the step's number, so this generator has no state worth saving.
+    for step in resumable_steps("Fine-tuning", steps, saved, optimizer, torch_generator(seed)):
+        ahead = ahead or loaded(batches, range(step, steps + 1), device)
+        images, rows = next(ahead)
+        loss = prediction_loss(network(images), y[rows]).mean()
+        loss.backward()
+        torch.mul(peaks, shares[step - 1], out=rates)
+        take_step(optimizer)
+        if average is not None:
+            average.add_step()
+        if step % interval and step < steps:
+            continue
+        checked = loss.item() if average is None else _loss(network, scored, y[held_out])
+        if not math.isfinite(checked):
+            raise TrainingError(
+                f"The loss of fine-tuning became NaN or infinite by step {step}. "
+                "Lower images.finetune_learning_rate."
             )
-            images = torch.stack(list(pool.map(load, [step] * len(rows), range(len(rows)), rows)))
-            output = network(images.to(device))
-            y = labels.y[rows].to(device)
-            loss = mse_loss(output[:, 0], y) if labels.classes is None else cross_entropy(output, y)
-            loss.backward()
-            take_step(optimizer, [rate * one_cycle(step, steps) for rate in rates])
-            if (step % CHECK_EVERY == 0 or step == steps) and not loss.isfinite():
-                raise TrainingError(
-                    f"The loss of fine-tuning became NaN or infinite by step {step}. "
-                    "Lower images.finetune_learning_rate."
-                )
+        if average is not None and average.add_loss(checked):
+            break
+    if average is not None:
+        average.set_weights()
     network.requires_grad_(False)
+
+
+@torch.no_grad()
+def _loss(network: nn.Module, images: list[Tensor], y: Tensor) -> float:
+    outputs = [network(part.to(y.device)) for part in torch.stack(images).split(32)]
+    return prediction_loss(torch.cat(outputs), y).mean().item()

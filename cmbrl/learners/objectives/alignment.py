@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
-from cmbrl.learners.objectives.objective import Batch, Objective, Setting
+from cmbrl.learners.objectives.objective import Batch, Objective, Setting, Turn
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.runtime import torch_generator
@@ -12,6 +11,7 @@ from cmbrl.runtime import torch_generator
 KERNEL_RATES = (0.001, 0.01, 0.1, 1, 10, 100, 1_000)
 MIN_EXPONENT = -30.0
 """Below it a kernel is as good as zero, and denormal numbers are slow."""
+ADVERSARIAL_BETAS = (0.5, 0.9)
 
 
 class _Aligned(Objective):
@@ -55,7 +55,7 @@ class MMD(_Aligned):
 
 
 class DANN(_Aligned):
-    """Ganin et al. (2016): an adversary names the domain, and its gradient is reversed."""
+    """Ganin et al. (2016): an adversary learns to name the domain, and the network to foil it."""
 
     conditional = False
 
@@ -68,18 +68,26 @@ class DANN(_Aligned):
         )
 
     def distance(self, features: Tensor, batch: Batch) -> Tensor:
-        reversed_ = 2 * features.detach() - features
-        rows = features.shape[1] // len(batch.domains)
-        domain = batch.domains.repeat_interleave(rows).expand_as(batch.y)
+        return -self.adversary_loss(features, batch)
+
+    def adversary_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        domain = batch.domains[:, None].expand_as(batch.by_domain(batch.y)).flatten(1)
         if not self.conditional:
-            return prediction_loss(self.adversary(reversed_), domain).mean(1)
-        if batch.y.is_floating_point():
-            label, shares = batch.y[..., None], torch.ones_like(batch.y)
-        else:
-            label = one_hot(batch.y, self.outputs).float()
+            return prediction_loss(self.adversary(features), domain).mean(1)
+        label, shares = batch.targets(self.outputs), torch.ones_like(batch.y)
+        if not batch.y.is_floating_point():
             shares = 1 / label.sum(1).gather(1, batch.y)
-        losses = prediction_loss(self.adversary(torch.cat([reversed_, label], 2)), domain)
+        losses = prediction_loss(self.adversary(torch.cat([features, label], 2)), domain)
         return (losses * shares).sum(1) / shares.sum(1)
+
+    def _turns(self, network: MLP) -> list[Turn]:
+        def name_the_domain(network: MLP, batch: Batch) -> Tensor:
+            return self.adversary_loss(network.features(batch.x).detach(), batch)
+
+        return [
+            Turn(list(self.parameters()), name_the_domain, betas=ADVERSARIAL_BETAS),
+            Turn(list(network.parameters()), self, betas=ADVERSARIAL_BETAS),
+        ]
 
 
 class CDANN(DANN):

@@ -1,12 +1,16 @@
 """The base class of the objectives, and the batch that they get."""
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from cmbrl.learners.protocol import Ensemble
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
+from cmbrl.nn.schedule import BETAS
+from cmbrl.rows import Rows
 
 
 class Batch(NamedTuple):
@@ -15,7 +19,8 @@ class Batch(NamedTuple):
     y: Tensor
     domains: Tensor
     """Which domains those are."""
-    step: int
+    step: Tensor
+    """Counts from 1. It is a tensor, so that a recorded step sees it change."""
     generator: torch.Generator
 
     def by_domain(self, values: Tensor) -> Tensor:
@@ -26,12 +31,29 @@ class Batch(NamedTuple):
         """Compute the mean loss in each domain, of shape (members, domains)."""
         return self.by_domain(prediction_loss(output, self.y)).mean(2)
 
+    def targets(self, outputs: int) -> Tensor:
+        """Give y as a column, or as an indicator for each of that many classes."""
+        if self.y.is_floating_point():
+            return self.y[..., None]
+        return (self.y[..., None] == torch.arange(outputs, device=self.y.device)).float()
+
 
 class Setting(NamedTuple):
     weight: float
     warm_up: int
     domains: int
     seed: int
+    learning_rate: float = 3e-3
+
+
+class Turn(NamedTuple):
+    """One update within a step: some weights, with an optimiser of their own, lower one loss."""
+
+    weights: list[Tensor]
+    loss: Callable[[MLP, Batch], Tensor]
+    pace: float = 1.0
+    """Multiplies the learning rate."""
+    betas: tuple[float, float] = BETAS
 
 
 class Objective(nn.Module):
@@ -47,7 +69,7 @@ class Objective(nn.Module):
         The untrained network, for an objective that needs its sizes.
     setting : named tuple
         `weight` and `warm_up` from the parameters of the same names, the number of `domains`,
-        and the `seed`.
+        the `seed`, and the `learning_rate`.
 
     Attributes
     ----------
@@ -75,6 +97,8 @@ class Objective(nn.Module):
     default_weight: ClassVar[float] = 1.0
     warms_up: ClassVar[bool] = False
     needs_domains: ClassVar[bool] = True
+    _resets_optimizer: ClassVar[bool] = False
+    _averages_weights: ClassVar[bool] = True
 
     def __init__(self, network: MLP, setting: Setting) -> None:
         super().__init__()
@@ -93,7 +117,7 @@ class Objective(nn.Module):
             the last hidden layer, and `network.head(features)` the output from that.
         batch : named tuple
             `x` of shape (members, rows, inputs) and `y` of shape (members, rows), with equally
-            many rows of each of the `domains`; the `step`; and a random `generator`.
+            many rows of each of the `domains`; the `step`, as a tensor; and a `generator`.
             `batch.risks(output)` gives each domain's mean loss, of shape (members, domains), and
             `batch.by_domain(values)` splits the rows into (domains, rows).
 
@@ -103,3 +127,22 @@ class Objective(nn.Module):
             The loss to minimise. The class's example shows one.
         """
         raise NotImplementedError
+
+    # The methods below are for the built-in baselines, and may change in any release.
+
+    @classmethod
+    def _network(cls, start: MLP, setting: Setting) -> MLP:
+        """Give the network to train, for a method that needs more than the usual one."""
+        return start
+
+    def _turns(self, network: MLP) -> list[Turn]:
+        weights = [*network.parameters(), *self.parameters()]
+        return [Turn([weight for weight in weights if weight.requires_grad], self)]
+
+    def _held_out_loss(self, network: MLP, batch: Batch) -> Tensor:
+        """Score a checkpoint on a held-out batch, where the plain held-out loss will not do."""
+        raise NotImplementedError
+
+    def _stored(self, network: MLP, rows: Rows) -> MLP | Ensemble:
+        """Turn the trained network into what predicts."""
+        return network

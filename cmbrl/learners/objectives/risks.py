@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting
-from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 
 
@@ -34,21 +33,22 @@ class GroupDRO(Objective):
 
 
 class _Penalised(Objective):
-    """The penalty's weight is 1 during the warm-up. After it the loss is divided by the weight,
-    so that Adam's moments stay in scale."""
+    """The penalty's weight is 1 during the warm-up, after which Adam starts afresh."""
 
     warms_up = True
+    _resets_optimizer = True
 
     def penalty(self, output: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
 
-    def weight_at(self, step: int) -> float:
-        weight = self.setting.weight
-        return weight if step > self.setting.warm_up else min(weight, 1)
-
     def forward(self, network: MLP, batch: Batch) -> Tensor:
-        output, weight = network(batch.x), self.weight_at(batch.step)
-        return (batch.risks(output).mean(1) + weight * self.penalty(output, batch)) / max(weight, 1)
+        output, full = network(batch.x), self.setting.weight
+        weight = min(full, 1) + max(full - 1, 0) * (batch.step > self.setting.warm_up)
+        return batch.risks(output).mean(1) + weight * self.penalty(output, batch)
+
+    def _held_out_loss(self, network: MLP, batch: Batch) -> Tensor:
+        """Include the penalty, since the plain loss rises as a shortcut is unlearnt."""
+        return self(network, batch)
 
 
 class VREx(_Penalised):
@@ -65,11 +65,17 @@ class IRM(_Penalised):
 
     default_weight = 100.0
     full_batch = False
-    """A sample's squared gradient is biased, so the gradients of its two halves are multiplied."""
+    """A sample's squared gradient is biased, so the gradients of its two halves are multiplied.
+    A checkpoint's score takes the square, which luck cannot make negative."""
 
     def penalty(self, output: Tensor, batch: Batch) -> Tensor:
-        scale = torch.ones_like(output[..., :1], requires_grad=True)
-        loss = prediction_loss(output * scale, batch.y).sum()
-        gradients = batch.by_domain(torch.autograd.grad(loss, scale, create_graph=True)[0][..., 0])
-        halves = (gradients, gradients) if self.full_batch else gradients.chunk(2, 2)
+        if batch.y.is_floating_point():
+            slopes = 2 * (output[..., 0] - batch.y) * output[..., 0]
+        else:
+            own = output.gather(2, batch.y[..., None])[..., 0]
+            slopes = (output.softmax(2) * output).sum(2) - own
+        # Those are the gradients of each row's loss in a factor on its output.
+        slopes = batch.by_domain(slopes)
+        whole = self.full_batch or not output.requires_grad
+        halves = (slopes, slopes) if whole else slopes.chunk(2, 2)
         return (halves[0].mean(2) * halves[1].mean(2)).mean(1)

@@ -5,14 +5,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cmbrl.learners.objectives import alignment, perturbation, risks
+from cmbrl.learners.objectives import alignment, causal, context, games, perturbation, risks
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting
-from cmbrl.nn.crossfit import Curve, Schedule, crossfit
+from cmbrl.learners.protocol import Ensemble
+from cmbrl.nn.crossfit import Curve, Schedule, Trainer, best_checkpoint, scored_rows
 from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
+from cmbrl.nn.schedule import adamw, forget_moments, take_step
 from cmbrl.params.schema import PredictorParams
 from cmbrl.rows import Rows
+from cmbrl.runtime import torch_generator
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "irm": risks.IRM,
@@ -26,32 +29,61 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "mixup": perturbation.Mixup,
     "mldg": perturbation.MLDG,
     "rsc": perturbation.RSC,
+    "sagnet": perturbation.SagNet,
+    "f-irm": games.FixedGame,
+    "v-irm": games.VariableGame,
+    "causalrep": causal.CausalRep,
+    "ctrans": causal.CTrans,
+    "mtl": context.MTL,
+    "arm": context.ARM,
 }
 DOMAINS_PER_BATCH = 8
 MIN_ROWS_PER_DOMAIN = 4
 WARM_UP_STEPS = (50, 500)
 """One epoch, within these bounds."""
+SCORED_ROWS = 8_192
 
 
 class _DomainBatches:
-    def __init__(self, rows: Rows, folds: Folds, size: int) -> None:
+    """For each member, equally many rows of some domains, from that member's part of the rows."""
+
+    def __init__(self, rows: Rows, parts: list[Tensor], size: int, shown: int) -> None:
         self.rows, self.count = rows, len(rows.domains)
-        self.shown = min(self.count, DOMAINS_PER_BATCH)
+        self.shown = min(self.count, shown)
         self.size = max(size // self.shown, MIN_ROWS_PER_DOMAIN)
-        self.pool = torch.cat([part[rows.u[part].argsort(stable=True)] for part in folds.training])
-        sizes = torch.stack([rows.u[p].bincount(minlength=self.count) for p in folds.training])
+        self.pool = torch.cat([part[rows.u[part].argsort(stable=True)] for part in parts])
+        sizes = torch.stack([rows.u[part].bincount(minlength=self.count) for part in parts])
         starts = sizes.flatten().cumsum(0).view_as(sizes) - sizes
         # A member that has no row of a domain draws from all its rows instead.
         self.starts = torch.where(sizes > 0, starts, starts[:, :1])[..., None]
         self.sizes = torch.where(sizes > 0, sizes, sizes.sum(1, keepdim=True))[..., None]
 
-    def draw(self, step: int, generator: torch.Generator) -> Batch:
+    def draw(self, step: Tensor, generator: torch.Generator) -> Batch:
         device = self.pool.device
         domains = torch.rand(self.count, generator=generator, device=device).argsort()[: self.shown]
         shape = (len(self.sizes), self.shown, self.size)
         draws = torch.randint(2**62, shape, generator=generator, device=device)
+        return self._batch(domains, draws, step, generator)
+
+    def first(self, step: Tensor, generator: torch.Generator) -> Batch:
+        """Take the first rows of every domain. A small domain's rows are repeated."""
+        domains, draws = (torch.arange(n, device=self.pool.device) for n in (self.count, self.size))
+        return self._batch(domains, draws, step, generator)
+
+    def _batch(
+        self, domains: Tensor, draws: Tensor, step: Tensor, generator: torch.Generator
+    ) -> Batch:
         picked = self.pool[self.starts[:, domains] + draws % self.sizes[:, domains]].flatten(1)
-        return Batch(self.rows.x[picked], self.rows.y[picked], domains, step, generator)
+        x = self.rows.x.index_select(0, picked.flatten()).unflatten(0, picked.shape)
+        return Batch(x, self.rows.y[picked], domains, step, generator)
+
+
+def _setting(kind: type[Objective], rows: Rows, params: PredictorParams, seed: int) -> Setting:
+    weight = kind.default_weight if params.weight == "auto" else params.weight
+    epoch = min(max(len(rows) // params.batch_size, WARM_UP_STEPS[0]), WARM_UP_STEPS[1])
+    wanted = epoch if params.warm_up == "auto" else params.warm_up
+    warm_up = min(wanted, params.max_steps // 2) * kind.warms_up
+    return Setting(weight, warm_up, len(rows.domains), seed, params.learning_rate)
 
 
 def train_with_objective(
@@ -62,23 +94,42 @@ def train_with_objective(
     params: PredictorParams,
     schedule: Schedule,
     seed: int,
-) -> tuple[MLP, Curve]:
-    """Train an ensemble, and choose its checkpoint by plain held-out loss.
+) -> tuple[MLP | Ensemble, Curve]:
+    """Train an ensemble, and choose its checkpoint on held-out rows of the training domains.
 
     No checkpoint comes from the warm-up, since that would be ERM under another name.
     """
-    weight = kind.default_weight if params.weight == "auto" else params.weight
-    epoch = min(max(len(rows) // params.batch_size, WARM_UP_STEPS[0]), WARM_UP_STEPS[1])
-    wanted = epoch if params.warm_up == "auto" else params.warm_up
-    warm_up = min(wanted, params.max_steps // 2) * kind.warms_up
-    objective = kind(start, Setting(weight, warm_up, len(rows.domains), seed)).to(rows.x.device)
-    batches = _DomainBatches(rows, folds, params.batch_size)
+    setting, device = _setting(kind, rows, params, seed), rows.x.device
+    network = kind._network(start, setting).to(device)
+    objective = kind(network, setting).to(device)
+    turns = objective._turns(network)
+    optimizers = [
+        adamw([turn.weights], [turn.pace * params.learning_rate], params.weight_decay, turn.betas)
+        for turn in turns
+    ]
+    batches = _DomainBatches(rows, folds.training, params.batch_size, DOMAINS_PER_BATCH)
+    size = min(len(rows) // folds.count, SCORED_ROWS)
+    held_out = _DomainBatches(rows, folds.held_out, size, len(rows.domains))
+    generator = torch_generator(seed, schedule.label, device=device)
+    number, scored = rows.u.new_zeros(()), scored_rows(folds)
 
-    def row_loss(network: MLP, batch: Tensor, _: torch.Generator) -> Tensor:
-        return prediction_loss(network(rows.x[batch]), rows.y[batch])
+    def step() -> None:
+        batch = batches.draw(number.add_(1), generator)
+        for turn, optimizer in zip(turns, optimizers, strict=True):
+            turn.loss(network, batch).mean().backward(inputs=turn.weights)
+            take_step(optimizer)
 
-    def step_loss(network: MLP, step: int, generator: torch.Generator) -> Tensor:
-        return objective(network, batches.draw(step, generator))
+    def held_out_loss(average: MLP) -> Tensor:
+        if kind._held_out_loss is Objective._held_out_loss:
+            return prediction_loss(average(rows.x[scored]), rows.y[scored])[scored >= 0].mean()
+        batch = held_out.first(number, torch_generator(seed, "scoring", device=device))
+        return objective._held_out_loss(average, batch).mean()
 
-    schedule, helpers = replace(schedule, warm_up=warm_up), list(objective.parameters())
-    return crossfit(start, row_loss, folds, schedule, seed, step_loss, helpers)
+    def after_warm_up() -> None:
+        for optimizer in optimizers * kind._resets_optimizer:
+            forget_moments(optimizer)
+
+    schedule = replace(schedule, warm_up=setting.warm_up, averages=kind._averages_weights)
+    trainer = Trainer(step, held_out_loss, after_warm_up)
+    best, curve = best_checkpoint(network, trainer, schedule, generator)
+    return objective._stored(best, rows), curve
