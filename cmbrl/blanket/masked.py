@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cmbrl.nn.crossfit import Curve, Schedule, crossfit
+from cmbrl.nn.crossfit import Curve, Schedule, crossfit, rows_at
 from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
@@ -32,7 +32,7 @@ def train_masked(rows: Rows, folds: Folds, max_steps: int, seed: int) -> tuple[M
     likelihood = likelihood_for(rows.classes)
 
     def row_loss(network: MLP, batch: Tensor, generator: torch.Generator) -> Tensor:
-        z = rows.x[batch]
+        z = rows_at(rows.x, batch)
         # Each row has its own masking rate, usually low: most tests know most of the blanket.
         rate = torch.rand((*batch.shape, 1), generator=generator, device=z.device) ** 2
         mask = (_random_bytes(z, generator) - (256 * rate - 1.5).floor()).clamp_(0, 1)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cmbrl.nn.crossfit import rows_at
 from cmbrl.params.schema import PredictorParams
 from cmbrl.rows import Rows
 
@@ -26,7 +27,7 @@ def augmented(
     blend = rows.hints.blend if params.blend == "auto" else params.blend
 
     def row_loss(network: nn.Module, batch: Tensor, generator: torch.Generator) -> Tensor:
-        z = rows.x[batch]
+        z = rows_at(rows.x, batch)
         if network.training and jitter:
             z.add_(torch.randn(z.shape, generator=generator, device=z.device), alpha=jitter)
         if not (network.training and blend):

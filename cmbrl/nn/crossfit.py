@@ -79,6 +79,11 @@ def crossfit(
     return best_checkpoint(network, Trainer(step, held_out_loss), schedule, generator)
 
 
+def rows_at(x: Tensor, numbers: Tensor) -> Tensor:
+    """Compute x[numbers], several times as fast. A padding of -1 gives the first row."""
+    return x.index_select(0, numbers.clamp(min=0).flatten()).unflatten(0, numbers.shape)
+
+
 def scored_rows(folds: Folds) -> Tensor:
     """List each member's held-out rows that choose the checkpoint, padded with -1."""
     held_out = [rows[:SCORED_ROWS_PER_FOLD] for rows in folds.held_out]

@@ -23,7 +23,8 @@ def test_every_method_learns_and_predicts_the_same_after_loading(method, regress
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 3))
     y = 5 + x[:, 0] + x[:, 1] if regression else np.where(x[:, 0] + x[:, 1] > 0, "b", "a")
-    params = QUICK | {"predictor.max_steps": 80, "predictor.weight": 0.2, "inference.steps": 30}
+    steps = 300 if method == "causalrep" else 80  # Its head waits for its features.
+    params = QUICK | {"predictor.max_steps": steps, "predictor.weight": 0.2, "inference.steps": 30}
     model = (CMBRLRegressor if regression else CMBRLClassifier)(
         method, params=params, random_state=0
     )

@@ -20,7 +20,8 @@ from cmbrl.storage import Json, Trust, under_prefix, with_prefix
 
 LEAST_VARIANCE = 0.01
 FEATURES, COMMON_CAUSES, RIDGE = 20, 16, 0.1
-CODES, VIEW, VIEWS, CLUSTERED_ROWS = 32, 8, 16, 5_000
+CODES, CODE_VARIANCE = 32, 0.05
+VIEW, VIEWS, CLUSTERED_ROWS = 8, 16, 5_000
 
 
 def _vae(start: MLP, latents: int, seed: int) -> tuple[MLP, MLP]:
@@ -31,14 +32,21 @@ def _vae(start: MLP, latents: int, seed: int) -> tuple[MLP, MLP]:
     )
 
 
-def _encode(encoder: MLP, decoder: MLP, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    """Compute the codes' means, a draw of them, and the negative ELBO at the best noise level."""
+def _encode(
+    encoder: MLP, decoder: MLP, batch: Batch, variance: float | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute the codes' means, a draw of them, and the negative ELBO.
+
+    Without a `variance` for the decoder the best one is taken, so that the codes hold only what
+    several inputs have in common.
+    """
     mean, log_variance = encoder(batch.x).chunk(2, 2)
     noise = torch.randn(mean.shape, generator=batch.generator, device=mean.device)
     z = mean + (log_variance / 2).exp() * noise
-    error = (decoder(z) - batch.x).square().mean((1, 2)) + LEAST_VARIANCE
+    error = (decoder(z) - batch.x).square().mean((1, 2))
+    misfit = (error + LEAST_VARIANCE).log() if variance is None else error / variance
     divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(2).mean(1)
-    return mean.detach(), z.detach(), (batch.x.shape[2] * error.log() + divergence) / 2
+    return mean.detach(), z.detach(), (batch.x.shape[2] * misfit + divergence) / 2
 
 
 def _standard(values: Tensor) -> Tensor:
@@ -141,7 +149,7 @@ class _WithEncoder(MLP):
 class CTrans(Objective):
     """Mao et al. (2022): p(y | do(x)) is the mean of p(y | code of x, x') over training rows x'.
 
-    In training, x' is a coarse view of another row of the same class, or with the next number.
+    In training, x' is a coarse view of another row of the same class, or side of the mean.
     """
 
     warms_up = True
@@ -153,8 +161,9 @@ class CTrans(Objective):
 
     def forward(self, network: MLP, batch: Batch) -> Tensor:
         assert isinstance(network, _WithEncoder)
-        _, codes, elbo = _encode(network.encoder, network.decoder, batch)
-        order = batch.y.argsort(dim=1, stable=True)
+        _, codes, elbo = _encode(network.encoder, network.decoder, batch, CODE_VARIANCE)
+        classes = (batch.y > 0).long() if batch.y.is_floating_point() else batch.y
+        order = classes.argsort(dim=1, stable=True)
         other = torch.empty_like(order).scatter_(1, order, order.roll(1, 1))
         views = coarse_view(batch.x).gather(1, other[..., None].expand(-1, -1, VIEW))
         risk = batch.risks(network(torch.cat([codes, views], 2))).mean(1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from cmbrl.learners.objectives import alignment, causal, context, games, perturbation, risks
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting
 from cmbrl.learners.protocol import Ensemble
-from cmbrl.nn.crossfit import Curve, Schedule, Trainer, best_checkpoint, scored_rows
+from cmbrl.nn.crossfit import Curve, Schedule, Trainer, best_checkpoint, rows_at, scored_rows
 from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
@@ -74,8 +74,7 @@ class _DomainBatches:
         self, domains: Tensor, draws: Tensor, step: Tensor, generator: torch.Generator
     ) -> Batch:
         picked = self.pool[self.starts[:, domains] + draws % self.sizes[:, domains]].flatten(1)
-        x = self.rows.x.index_select(0, picked.flatten()).unflatten(0, picked.shape)
-        return Batch(x, self.rows.y[picked], domains, step, generator)
+        return Batch(rows_at(self.rows.x, picked), self.rows.y[picked], domains, step, generator)
 
 
 def _setting(kind: type[Objective], rows: Rows, params: PredictorParams, seed: int) -> Setting:
