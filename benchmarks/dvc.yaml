@@ -7,6 +7,7 @@ stages:
       - figure3
       - table2
       - table3
+      - table3-small
       - table3-finetuned # needs a GPU
       - ablation
       - digits

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
+from benchmarks.stamps import stamp
 from cmbrl import __version__
 from cmbrl.errors import InputError
 from cmbrl.files import write_json
@@ -36,6 +37,8 @@ class Bench:
     first_seed: int = 0
     seed_count: int | None = None
     values: Mapping[str, Any] = field(default_factory=dict)
+    recorded: list[Json] = field(default_factory=list)
+    """The rows so far, for trials that depend on earlier ones."""
 
     def seeds(self, usual: int) -> range:
         return range(self.first_seed, self.first_seed + (self.seed_count or usual))
@@ -65,19 +68,23 @@ def record(
         "machine": _machine(),
     }
     interrupted = about.exists() and json.loads(about.read_bytes()) == {**run, "finished": False}
-    rows: list[Json] = []
+    rows, stamped = bench.recorded, stamp(path.stem)
+    rows.clear()
     if path.exists() and (keep or interrupted):
-        rows = pd.read_csv(path, dtype=str, keep_default_na=False).to_dict("records")
+        rows += pd.read_csv(path, dtype=str, keep_default_na=False).to_dict("records")
+    before = len(rows)
     for key, measure in trials:
         spelt = {name: str(value) for name, value in key.items()}
         wanted = all(any(spelt.get(k) == v for k, v in only if k == name) for name, _ in only)
         if wanted and not any(spelt.items() <= row.items() for row in rows):
             found = {k: f"{v:.6g}" if isinstance(v, float) else v for k, v in measure().items()}
-            rows.append(spelt | found)
+            rows.append(spelt | found | stamped)
             write_csv(pd.DataFrame(rows, dtype=object), path)
             write_json(about, {**run, "finished": False})
-            print(", ".join(f"{name} {value}" for name, value in rows[-1].items()), flush=True)
-    if rows:
+            print(
+                ", ".join(f"{name} {value}" for name, value in (spelt | found).items()), flush=True
+            )
+    if len(rows) > before or (rows and interrupted):
         write_json(about, {**run, "finished": True})
 
 

@@ -21,7 +21,9 @@ KEPT = 3
 
 
 class Lab:
-    def __init__(self) -> None:
+    def __init__(self, scores_only: bool = False) -> None:
+        self.scores_only = scores_only
+        """Whether the models may lack what the audit and adaptation need."""
         self._recent: dict[str, OrderedDict[str, Any]] = defaultdict(OrderedDict)
 
     def _shared(self, name: str, key: object, work: Callable[[], Any]) -> Any:
@@ -37,7 +39,7 @@ class Lab:
 
     def job(self, params: Params, last: str = "evaluate") -> Job:
         """Run the steps up to that one, or take their products from a recent job."""
-        job = Job(params, partial(self.dataset, params))
+        job = Job(params, partial(self.dataset, params), scores_only=self.scores_only)
         for step in (*STAGES[last].needs, last):
             job.products[step] = self._shared(
                 step, STAGES[step].inputs(params), partial(job.run, step)

@@ -3,8 +3,7 @@
 import numpy as np
 
 from benchmarks.own_data.learners import REFERENCE
-from benchmarks.pages.real import real_targets
-from benchmarks.pages.tables import Results, mean, seeds, table, target, targets, where
+from benchmarks.pages.tables import Results, mean, seeds, table, where
 
 
 def digits(results: Results) -> str:
@@ -62,22 +61,4 @@ def text(results: Results) -> str:
     ]
     return table(
         ["Texts", "Domains", "`cmbrl`", "Words alone", "Peer: TF-IDF", "Peer: vectors"], rows
-    )
-
-
-def default_targets(results: Results) -> str:
-    own, erm = (
-        results("digits", setting="packaged", method=m)["accuracy"].mean() for m in ("cmbrl", "erm")
-    )
-    three = results("digits", setting="three-class", method="cmbrl")
-    return targets(
-        *real_targets(results),
-        target("The default run, unseen domain", 100 * own, 71, "{:.1f}"),
-        target("`erm` on the same digits", 100 * erm, 20, "{:.1f}", most=True),
-        target(
-            "Three classes, over the ceiling",
-            100 * (three["accuracy"] - three["ceiling"]).mean(),
-            -6,
-            "{:+.1f}",
-        ),
     )

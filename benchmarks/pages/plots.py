@@ -1,26 +1,28 @@
 """The pictures under docs/images."""
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks.blanket.graphs import ROWS
 from benchmarks.blanket.scaling import COLUMNS
+from benchmarks.pages.paper import SELECTIONS, digits_by
 from benchmarks.pages.tables import Results
 from cmbrl.report.figures import BLUE, GREY, png
 
 
 def table1_plot(results: Results) -> bytes:
-    means = results("table1").groupby("method")[["validation_accuracy", "accuracy"]].mean()
-    scores = 100 * means.sort_values("accuracy", ascending=False)
-    figure = Figure((8, 2.9), layout="constrained")
+    means = {by: digits_by(results, by).groupby("method")["accuracy"].mean() for by in SELECTIONS}
+    scores = 100 * pd.DataFrame(means).sort_values("oracle", ascending=False)
+    figure = Figure((9, 3.8), layout="constrained")
     axes, places = figure.subplots(), range(len(scores))
     for column, width, colour, label in (
-        ("validation_accuracy", -0.4, GREY, "in distribution"),
-        ("accuracy", 0.4, BLUE, "unseen domain"),
+        ("training", -0.4, BLUE, "selected on the training domains"),
+        ("oracle", 0.4, GREY, "selected by an oracle"),
     ):
         axes.bar(places, scores[column], width, align="edge", color=colour, label=label)
     axes.axhline(75, color="black", linewidth=0.8, linestyle="--", label="the most without colour")
-    axes.set_xticks(places, scores.index, rotation=35, ha="right")
-    axes.set(ylabel="accuracy (%)", ylim=(0, 100))
+    axes.set_xticks(places, scores.index, rotation=40, ha="right")
+    axes.set(ylabel="unseen accuracy (%)", ylim=(0, 85))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return png(figure)

@@ -5,7 +5,7 @@ import pandas as pd
 
 from benchmarks.own_data.forms import FORMS
 from benchmarks.own_data.shortcuts import FOR_EACH_DOMAIN
-from benchmarks.pages.tables import NOT_MEASURED, Results, table, target, where
+from benchmarks.pages.tables import NOT_MEASURED, Results, table, where
 
 SPLIT = ["table", "test_domain", "seed"]
 PEERS = {
@@ -121,22 +121,3 @@ def small_images(results: Results) -> str:
         for name, accuracy, lost in _image_losses(results).itertuples()
     ]
     return table(["Shortcut", "Accuracy", "Points lost"], rows)
-
-
-def real_targets(results: Results) -> list[list[str]]:
-    ratios, way = _ratios(results), _planted(results)["way"].dropna()
-    heart = _by_table(results, "quality")["cmbrl"].get("heart_hospitals", np.nan)
-    at_most = [
-        ("Real tables, error over boosting's", _geometric(ratios["boosting"]), 0.9, "{:.3f}"),
-        ("Over the better of boosting and linear", _geometric(ratios["better"]), 0.99, "{:.3f}"),
-        ("The same on the worst table", ratios["better"].max(), 1.2, "{:.2f}"),
-        ("Over AutoGluon's", _geometric(ratios["autogluon"]), 1, "{:.3f}"),
-        ("Removals without a shortcut", results("no-shortcut")["removed"].count(), 2, "{:d}"),
-        ("Small images, most points lost", _image_losses(results)["lost"].max(), 3, "{:.1f}"),
-    ]
-    at_least = [
-        ("Real tables ahead of boosting", (ratios["boosting"] < 1).sum(), 12, "{:d}"),
-        ("Heart, mean AUROC", heart, 0.81, "{:.3f}"),
-        ("Planted cases at 90% of the way", (way >= 0.9).sum(), len(way), "{:d}"),
-    ]
-    return [*(target(*row, most=True) for row in at_most), *(target(*row) for row in at_least)]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 from tabulate import tabulate
 
+from benchmarks.stamps import STAMP, measured_code
 from cmbrl.flows.sweep.results import spelt_mean
 
 NOT_MEASURED = "not measured"
@@ -20,7 +21,7 @@ class Results:
     def __call__(self, name: str, **wanted: object) -> pd.DataFrame:
         """The rows with those values. `FileNotFoundError` if the benchmark has not been run."""
         rows = pd.read_csv(self.folder / f"{name}.csv", na_values=[""], keep_default_na=False)
-        return where(_with_every_domain(rows) if name.startswith("table3") else rows, **wanted)
+        return where(rows.drop(columns=STAMP, errors="ignore"), **wanted)
 
     def average(self, name: str, column: str, /, **wanted: object) -> float:
         """NaN if it has not been measured."""
@@ -30,18 +31,23 @@ class Results:
             return float("nan")
 
     def source(self, name: str) -> str:
+        """Say what gave the rows, and which of them are older than the code that they measure."""
         about = json.loads((self.folder / f"{name}.json").read_bytes())
-        warning = "" if about["finished"] else " **It was interrupted, so rows are missing.**"
-        version = about.get("version", "0.1.0")
-        return (
-            f"`python -m benchmarks {name}` with cmbrl {version}, on {about['machine']}.{warning}"
-        )
+        rows = pd.read_csv(self.folder / f"{name}.csv", dtype=str).reindex(columns=STAMP)
+        commits, old = rows["commit"].fillna("unknown"), rows["code"] != measured_code(name)
+        parts = [f"`python -m benchmarks {name}` at {_listed(commits)}, on {about['machine']}."]
+        if old.all():
+            parts.append("*The code that it measures has changed since.*")
+        elif old.any():
+            count = f"{old.sum()} of its {len(old)} rows, from {_listed(commits[old])},"
+            parts.append(f"*{count} are older than the code that they measure.*")
+        if not about["finished"]:
+            parts.append("**It was interrupted, so rows are missing.**")
+        return " ".join(parts)
 
 
-def _with_every_domain(rows: pd.DataFrame) -> pd.DataFrame:
-    """An interrupted seed lacks some domains, and its average would mislead."""
-    run, data = (rows.groupby(keys) for keys in (["data", "backbone", "method", "seed"], "data"))
-    return rows[run["test_domain"].transform("nunique") == data["test_domain"].transform("nunique")]
+def _listed(commits: pd.Series) -> str:
+    return ", ".join(commits.unique())
 
 
 def where(rows: pd.DataFrame, /, **wanted: object) -> pd.DataFrame:
@@ -64,16 +70,3 @@ def seeds(rows: pd.DataFrame) -> int:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return str(tabulate(list(rows), header, "github", disable_numparse=True))
-
-
-def target(what: str, found: float, bound: float, spelling: str, most: bool = False) -> list[str]:
-    """A row of a table of targets. The bound is a least value, unless it is a `most`."""
-    wanted = f"{'≤' if most else '≥'} {spelling.format(bound)}"
-    if pd.isna(found):
-        return [what, wanted, NOT_MEASURED, ""]
-    met = found <= bound if most else found >= bound
-    return [what, wanted, spelling.format(found), "yes" if met else "**no**"]
-
-
-def targets(*rows: list[str]) -> str:
-    return table(["Target", "Bound", "Measured", "Met"], rows)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from benchmarks.pages import blanket, new_domain, own_data, paper, plots, real, speed
+from benchmarks.pages import blanket, claims, new_domain, own_data, paper, plots, real, speed
 from benchmarks.pages.tables import Results
 
 PROJECT = Path(__file__).parents[2]
@@ -18,6 +18,7 @@ OF_ONE_BENCHMARK: dict[str, Callable[[Results], str]] = {
     "figure3": paper.figure3,
     "table2": paper.table2,
     "table3": paper.table3,
+    "table3-small": paper.table3_small,
     "table3-finetuned": partial(paper.table3, name="table3-finetuned"),
     "ablation": paper.ablation,
     "digits": own_data.digits,
@@ -38,7 +39,7 @@ OF_ONE_BENCHMARK: dict[str, Callable[[Results], str]] = {
     "sweeps": speed.sweeps,
     **{
         name: partial(speed.as_measured, name=name)
-        for name in ("fit", "run", "size", "kernels", "pipeline", "devices")
+        for name in ("fit", "run", "size", "kernels", "phase2", "finetuning", "pipeline", "devices")
     },
 }
 SUMMARIES: dict[str, Callable[[Results], str]] = {
@@ -46,11 +47,7 @@ SUMMARIES: dict[str, Callable[[Results], str]] = {
     "real-headline": real.real_headline,
     "audit": new_domain.audit,
     "forecast": new_domain.forecast,
-    "claims": paper.claims,
-    "paper-targets": paper.paper_targets,
-    "default-targets": own_data.default_targets,
-    "blanket-targets": blanket.blanket_targets,
-    "speed-targets": speed.speed_targets,
+    "claims": claims.claims,
 }
 PLOTS = {"table1": plots.table1_plot, "figure3": plots.figure3_plot, "scaling": plots.scaling_plot}
 

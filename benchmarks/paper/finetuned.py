@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.paper.table3 import ALL, RESNET, left_out
+from benchmarks.paper.table3 import RESNET, UNTUNED, left_out
+from benchmarks.paper.tuning import SETTINGS
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
+    images = {"backbone": RESNET, "finetune_steps": 5_000}
     for seed in bench.seeds(3):
-        yield from left_out(bench, {"backbone": RESNET, "finetune_steps": 5_000}, seed, ALL)
+        yield from left_out(bench, RESNET, images, seed, SETTINGS)
+        swad = images | {"finetune_swad": True}
+        yield from left_out(bench, f"{RESNET}, with SWAD", swad, seed, UNTUNED)

@@ -2,16 +2,34 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import get_args
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
-from cmbrl.params.schema import Method
+from benchmarks.paper.tuning import SETTINGS, Settings, bounded, paper_settings, tuned
 from cmbrl.storage import Json
 
-METHODS = tuple(name for name in get_args(Method) if name not in ("boosting", "linear"))
-"""Those that train the network, which the paper's tables compare."""
-IN_THE_PAPER = ("cmbrl", "icarl", "cmbrl-paper", "erm", "minmax", "irm")
+
+def _large_batches(weight: float) -> Json:
+    """Near the authors' full batches, without which the penalty drowns in its own noise."""
+    values = {"weight": weight, "batch_size": 4_096, "folds": 2, "learning_rate": 0.001}
+    values |= {"warm_up": 150, "max_steps": 500, "weight_decay": 1}
+    return {f"predictor.{key}": value for key, value in values.items()}
+
+
+STEPS = 1_000
+_PENALISED: Settings = [{}, {"predictor.weight": 1_000}, *map(_large_batches, (1_000, 10_000))]
+ROWS: dict[str, tuple[Json, Settings]] = {
+    **{name: (bounded(name, STEPS), settings) for name, settings in SETTINGS.items()},
+    "cmbrl-paper": (
+        {"method": "cmbrl-paper"},
+        paper_settings((0.003, 0.0003, 0.03), ((0.5, 0.5), (0.05, 5), (5, 0.05))),
+    ),
+    "irm": ({"method": "irm"}, _PENALISED),
+    "vrex": ({"method": "vrex"}, _PENALISED),
+    "irm on cmbrl's latents": ({"method": "irm", "latent.encoder": "x"}, _PENALISED),
+    "vrex on cmbrl's latents": ({"method": "vrex", "latent.encoder": "x"}, _PENALISED),
+    "erm with cmbrl's correction": ({"method": "erm", "predictor.correction": True}, [{}]),
+}
 
 
 def full_cmnist(bench: Bench) -> Json:
@@ -19,9 +37,11 @@ def full_cmnist(bench: Bench) -> Json:
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    lab, others = Lab(), [name for name in METHODS if name not in IN_THE_PAPER]
-    for methods, seeds in ((IN_THE_PAPER, 5), (others, 1)):
-        for seed in bench.seeds(seeds):
-            for method in methods:
-                params = bench.params(seed, {**full_cmnist(bench), "method": method})
-                yield Trial({"method": method, "seed": seed}, partial(lab.scores, params))
+    lab = Lab(scores_only=True)
+
+    def run(method: Json, seed: int, values: Json) -> Json:
+        return lab.scores(bench.params(seed, full_cmnist(bench) | method | values))
+
+    for seed in bench.seeds(3):
+        for name, (method, settings) in ROWS.items():
+            yield from tuned(bench, {"method": name}, settings, seed, partial(run, method))

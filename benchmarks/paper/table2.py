@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
+from benchmarks.paper.tuning import SETTINGS, Settings, bounded, tuned
 from cmbrl.datasets.celeba import CONTROL, DEGENERATE_SETTINGS, SOUND_SETTINGS
 from cmbrl.evaluation.scores import scores
 from cmbrl.flows.sweep.results import named_scores
@@ -21,28 +22,38 @@ from cmbrl.storage import Json
 
 NARROW, WIDE = "0.95/0.85", "0.95/0.65"
 MAIN = ("erm", "oracle", "cmbrl")
-BASELINES = ("groupdro", "mldg", "coral", "mmd", "dann", "mixup", "icarl")
+BASELINES = ("groupdro", "mldg", "coral", "mmd", "dann", "mixup", "causalrep", "ctrans", "icarl")
 """Those of the paper's table."""
+TUNED = ("cmbrl-paper", "erm", *BASELINES)
 IMAGES = {"backbone": "timm/resnet18.a1_in1k", "side": 128}
+STEPS = 500
+BALANCED = "balanced_accuracy"
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    lab = Lab()
+    """The methods are tuned and compared on the first seed of the paper's seven settings."""
+    lab = Lab(scores_only=True)
+
+    def run(fixed: Json, seed: int, values: Json) -> Json:
+        if fixed["method"] == "oracle":
+            return _oracle(lab, bench.params(seed, fixed | {"method": "cmbrl"}))
+        return lab.scores(bench.params(seed, fixed | values))
+
     for seed, setting in product(bench.seeds(2), (CONTROL, *SOUND_SETTINGS, *DEGENERATE_SETTINGS)):
+        first = seed == bench.first_seed
+        if setting in DEGENERATE_SETTINGS and not (first or bench.seed_count):
+            continue
         for agreement in (NARROW, WIDE):
             data = {"source": "celeba", "setting": f"{setting}/{agreement}"}
-            values = {"data": data, "data.folder": bench.copy_of("celeba"), "images": IMAGES}
-            first = seed == bench.first_seed or bench.seed_count is not None
-            if not first and setting in DEGENERATE_SETTINGS:
-                continue
-            every = first and agreement == NARROW and setting != CONTROL
-            for method in MAIN + BASELINES * every:
-                key = {"setting": setting, "agreement": agreement, "method": method, "seed": seed}
-                if method == "oracle":
-                    yield Trial(key, partial(_oracle, lab, bench.params(seed, values)))
-                else:
-                    params = bench.params(seed, {**values, "method": method})
-                    yield Trial(key, partial(lab.scores, params))
+            fixed = {"data": data, "data.folder": bench.copy_of("celeba"), "images": IMAGES}
+            methods: dict[str, Settings] = {name: [{}] for name in MAIN}
+            if first and agreement == NARROW and setting != CONTROL:
+                methods |= {name: SETTINGS[name] for name in TUNED}
+            for method, settings in methods.items():
+                key = {"setting": setting, "agreement": agreement, "method": method}
+                yield from tuned(
+                    bench, key, settings, seed, partial(run, fixed | bounded(method, STEPS))
+                )
 
 
 def _oracle(lab: Lab, params: Params) -> Json:

@@ -1,36 +1,41 @@
 """Table 3: PACS, and VLCS if there is a copy, with each domain left out, on frozen features."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import product
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
-from benchmarks.paper.table1 import METHODS
+from benchmarks.paper.tuning import SETTINGS, Settings, bounded, tuned
 from cmbrl.datasets.photographs import PACS_DOMAINS, VLCS_DOMAINS
 from cmbrl.storage import Json
 
 DINOV2, RESNET = "facebook/dinov2-small", "timm/resnet50.a1_in1k"
-MAIN = ("cmbrl", "erm")
-ALL = tuple(name for name in METHODS if name != "cmbrl-paper")
+STEPS = 500
+UNTUNED: dict[str, Settings] = {"cmbrl": [{}], "erm": [{}]}
 
 
-def left_out(bench: Bench, images: Json, seed: int, methods: Sequence[str]) -> Iterator[Trial]:
-    lab, sets = Lab(), {"pacs": PACS_DOMAINS, "vlcs": tuple(VLCS_DOMAINS.values())}
+def left_out(
+    bench: Bench, backbone: str, images: Json, seed: int, methods: Mapping[str, Settings]
+) -> Iterator[Trial]:
+    """Each unseen domain has a choice of settings of its own, as in DomainBed."""
+    lab, sets = Lab(scores_only=True), {"pacs": PACS_DOMAINS, "vlcs": tuple(VLCS_DOMAINS.values())}
+
+    def run(fixed: Json, seed: int, values: Json) -> Json:
+        return lab.scores(bench.params(seed, fixed | values))
+
     for name, domains in sets.items():
         folder = bench.copy_of(name.upper())
         if name == "vlcs" and folder is None:
             continue
-        for domain, method in product(domains, methods):
+        for domain, (method, settings) in product(domains, methods.items()):
             data = {"source": name, "folder": folder, "test_domain": domain}
-            params = bench.params(seed, {"data": data, "images": images, "method": method})
-            key = {"data": name, "backbone": images["backbone"], "method": method}
-            yield Trial({**key, "test_domain": domain, "seed": seed}, partial(lab.scores, params))
+            key = {"data": name, "backbone": backbone, "method": method, "test_domain": domain}
+            fixed = {"data": data, "images": images} | bounded(method, STEPS)
+            yield from tuned(bench, key, settings, seed, partial(run, fixed))
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    """Unless seeds are asked for, the other baselines get one."""
-    for backbone, seeds in ((DINOV2, 3), (RESNET, 1)):
+    for backbone, seeds, methods in ((DINOV2, 3, SETTINGS), (RESNET, 1, UNTUNED)):
         for seed in bench.seeds(seeds):
-            every = seed == bench.first_seed or bench.seed_count is not None
-            yield from left_out(bench, {"backbone": backbone}, seed, ALL if every else MAIN)
+            yield from left_out(bench, backbone, {"backbone": backbone}, seed, methods)

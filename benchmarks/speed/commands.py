@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 import psutil
 
+from benchmarks.stamps import PROJECT
 from cmbrl.storage import Json
 
 CMBRL = (sys.executable, "-m", "cmbrl")
-SAMPLE_SECONDS = 0.25
+RELEASE = "9a9c3d5"
+FIRST_SAMPLE_SECONDS, SAMPLE_SECONDS = 0.01, 0.25
 
 
 class Usage(NamedTuple):
@@ -33,6 +35,16 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
+@contextmanager
+def checkout(commit: str) -> Iterator[Path]:
+    """Give a folder with that commit's files, in which Python imports that commit's cmbrl."""
+    with scratch() as folder:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=PROJECT)
+        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
+        (folder / "cmbrl" / "flows").symlink_to(folder / "flows")
+        yield folder
+
+
 def timed(folder: Path, *command: str | Path, **environment: str) -> Usage:
     memory, started = [], time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
@@ -43,7 +55,9 @@ def timed(folder: Path, *command: str | Path, **environment: str) -> Usage:
                 family = [process, *process.children(recursive=True)]
                 memory.append(sum(member.memory_info().rss for member in family) / 1e9)
             with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                process.communicate(timeout=SAMPLE_SECONDS)
+                # A short command is sampled often, or its peak would be missed.
+                so_far = time.perf_counter() - started
+                process.communicate(timeout=min(FIRST_SAMPLE_SECONDS + so_far / 20, SAMPLE_SECONDS))
         if process.returncode:
             log.seek(0)
             raise RuntimeError(f"{command} failed:\n{log.read()[-3_000:]}")

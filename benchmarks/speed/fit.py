@@ -12,12 +12,12 @@ from scipy import stats
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.own_data.forms import STRENGTHS, synthetic
-from benchmarks.speed.commands import scratch
-from benchmarks.speed.pipeline import PROJECT
+from benchmarks.speed.commands import RELEASE, checkout
+from benchmarks.stamps import PROJECT
 from cmbrl.runtime import numpy_generator
 from cmbrl.storage import Json
 
-RELEASE, ROWS, COLUMNS = "9a9c3d5", 10_000, 30
+ROWS, COLUMNS = 10_000, 30
 FIT = """
 import sys, time, numpy, cmbrl
 x, y, domain = numpy.load(sys.argv[1]).values()
@@ -40,10 +40,8 @@ def _case(task: str, shortcut: bool, seed: int) -> Json:
     causes, y = synthetic(rng, ROWS, 2 if task == "classes" else None)
     x = np.hstack([causes, rng.normal(size=(ROWS, COLUMNS - causes.shape[1]))])
     x[:, -1] += shortcut * STRENGTHS[domain] * stats.zscore(y)
-    with scratch() as folder:
+    with checkout(RELEASE) as folder:
         np.savez(table := folder / "table.npz", x=x, y=y, domain=domain)
-        archive = subprocess.check_output(["git", "archive", RELEASE, "cmbrl"], cwd=PROJECT)
-        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
         return {"seconds": _seconds(PROJECT, table), "release_seconds": _seconds(folder, table)}
 
 

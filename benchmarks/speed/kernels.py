@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,7 +30,7 @@ from cmbrl.storage import Json
 STEPS, IMAGES = 300, 96
 TESTED_ROWS, TESTED_LATENTS = 5_000, 64
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
-STEP_VARIANTS = ("default", "batch of 512", "bfloat16", "torch.compile")
+STEP_VARIANTS = ("default", "batch of 512")
 BACKBONES = ("facebook/dinov2-small", "timm/resnet50.a1_in1k")
 
 
@@ -61,19 +60,14 @@ def _step(rows: Rows, variant: str) -> Json:
     context = context_of(rows)
 
     def train(steps: int) -> None:
-        with torch.autocast("cpu") if variant == "bfloat16" else nullcontext():
-            train_vae(vae.requires_grad_(), rows.x, context, steps, params, 0)
+        train_vae(vae.requires_grad_(), rows.x, context, steps, params, 0)
 
     train(3)
     with _Products() as products:
         train(1)
-    if variant == "torch.compile":  # The prior is differentiated twice, which it cannot do.
-        for network in (vae.encoder, vae.decoder):
-            vars(network)["forward"] = torch.compile(network.forward)
-    start = _seconds(partial(train, 3))
     floor = _seconds(lambda: [call().ndim for call in products.calls * STEPS])
     step = _seconds(partial(train, STEPS))
-    return {"time": 1_000 * step / STEPS, "floor": 1_000 * floor / STEPS, "start_seconds": start}
+    return {"time": 1_000 * step / STEPS, "floor": 1_000 * floor / STEPS}
 
 
 @one_thread()
@@ -122,7 +116,7 @@ def _extraction(bench: Bench, name: str) -> Json:
 
 def trials(bench: Bench) -> Iterator[Trial]:
     """`time` and `floor` are in milliseconds."""
-    lab, params = Lab(), bench.params(bench.first_seed, {"device": "cpu"})
+    lab, params = Lab(scores_only=True), bench.params(bench.first_seed, {"device": "cpu"})
     for variant in STEP_VARIANTS:
         step = partial(_step, lab.data(params)[1].training, variant)
         yield Trial({"loop": "step", "variant": variant}, step)

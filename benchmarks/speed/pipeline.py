@@ -1,19 +1,16 @@
-"""`dvc repro` from nothing in a copy of the project, and where its time goes."""
+"""`dvc repro` from nothing, in copies of the last commit and of the release."""
 
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.speed.commands import CMBRL, scratch, timed
+from benchmarks.speed.commands import CMBRL, RELEASE, checkout, scratch, timed
 from cmbrl.flows.stages.dvc_file import stage_folder
 from cmbrl.steps.graph import STAGES
 from cmbrl.storage import Json, read_record
 
-PROJECT = Path(__file__).parents[2]
 SERVER = """
 from cmbrl.flows import environment, servers
 environment.set_defaults()
@@ -38,20 +35,22 @@ def _start(name: str) -> Json:
         return timed(folder, *STARTS[name]).figures()
 
 
+def _repro(commit: str, references: bool = True) -> Json:
+    with checkout(commit) as folder:
+        if not references:
+            text = (folder / "params.yaml").read_text("utf-8")
+            text = text.replace("references: true", "references: false")
+            (folder / "params.yaml").write_text(text, "utf-8")
+        subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True)
+        found = timed(folder, "dvc", "repro", PYTHONPATH=str(folder)).figures()
+        for name in STAGES["evaluate"].needs:
+            found[name] = read_record(folder / stage_folder(name), "stage")[0]["seconds"]
+        return found
+
+
 def trials(bench: Bench) -> Iterator[Trial]:
+    yield Trial({"part": "dvc repro"}, partial(_repro, "HEAD"))
+    yield Trial({"part": "the same in release 0.1.0"}, partial(_repro, RELEASE))
+    yield Trial({"part": "dvc repro, references off"}, partial(_repro, "HEAD", references=False))
     for name in STARTS:
         yield Trial({"part": name}, partial(_start, name))
-    with scratch() as folder:
-        for name in ("cmbrl", "flows"):
-            shutil.copytree(PROJECT / name, folder / name)
-        (folder / ".dvc").mkdir()
-        for name in ("dvc.yaml", "params.yaml", ".dvcignore", ".gitignore", ".dvc/config"):
-            shutil.copy(PROJECT / name, folder / name)
-        subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True)
-
-        def stage(name: str) -> Json:
-            return {"seconds": read_record(folder / stage_folder(name), "stage")[0]["seconds"]}
-
-        yield Trial({"part": "dvc repro"}, lambda: timed(folder, "dvc", "repro").figures())
-        for name in STAGES["evaluate"].needs:
-            yield Trial({"part": f"stage {name}"}, partial(stage, name))

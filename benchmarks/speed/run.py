@@ -1,6 +1,5 @@
 """`cmbrl run` on 10,000 rows, beside the last commit without references and rehearsal."""
 
-import subprocess
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
@@ -10,9 +9,8 @@ import pandas as pd
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.own_data.forms import synthetic
-from benchmarks.speed.commands import CMBRL, scratch, timed
+from benchmarks.speed.commands import CMBRL, checkout, timed
 from benchmarks.speed.fit import COLUMNS, ROWS
-from benchmarks.speed.pipeline import PROJECT
 from cmbrl.runtime import numpy_generator
 from cmbrl.storage import Json
 
@@ -20,10 +18,7 @@ BEFORE = "0c04888"
 
 
 def _seconds(table: pd.DataFrame, commit: str) -> float:
-    with scratch() as folder:
-        archive = subprocess.check_output(["git", "archive", commit, "cmbrl", "flows"], cwd=PROJECT)
-        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-        (folder / "flows").rename(folder / "cmbrl" / "flows")
+    with checkout(commit) as folder:
         table.to_csv(folder / "table.csv", index=False)
         roles = "--target=y", "--domain=site", "--test-domain=3"
         return timed(folder, *CMBRL, "run", "table.csv", *roles, "--out=run").seconds

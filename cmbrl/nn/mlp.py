@@ -50,7 +50,7 @@ class MLP(nn.Module):
     @staticmethod
     def of_layers(layers: Sequence[tuple[Tensor, Tensor]]) -> "MLP":
         """Build a fixed ReLU network from each layer's weight and bias."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for number, (weight, bias) in enumerate(layers):
             state |= {f"weights.{number}": weight.detach(), f"biases.{number}": bias.detach()}
         return MLP.from_state({name: value.contiguous() for name, value in state.items()})

@@ -45,10 +45,12 @@ def replayed(step: Step, generator: torch.Generator) -> Step:
 
     def steps() -> Iterator[None]:
         for _ in range(EAGER_STEPS):
-            yield _on_side_stream(step)
+            _on_side_stream(step)
+            yield
         replay = capture(step, generator)
         while True:
-            yield replay()
+            replay()
+            yield
 
     return steps().__next__
 

@@ -1,13 +1,20 @@
 import re
+from typing import get_args
 
 import pandas as pd
 import pytest
 
+from benchmarks import harness
 from benchmarks.harness import RESULTS, Bench, Trial, record
 from benchmarks.lab import Lab
+from benchmarks.pages.paper import digits_by, photographs_by
 from benchmarks.pages.real import real_headline
-from benchmarks.pages.tables import Results, mean, target
+from benchmarks.pages.tables import Results, mean
 from benchmarks.pages.writing import filled_pages
+from benchmarks.paper.tuning import SETTINGS, tuned
+from benchmarks.stamps import bare_code
+from cmbrl.params.parse import override
+from cmbrl.params.schema import Method, Params
 from cmbrl.steps.job import Job
 from tests.support import ROLES, quick
 
@@ -41,17 +48,58 @@ def test_shared_phases_give_the_librarys_own_result(hospitals):
         assert lab.model(params).predictor.curves == alone.predictor.curves
 
 
-def test_a_spread_is_over_seeds_and_a_missed_target_says_so():
+def test_a_spread_is_over_seeds():
     assert (
         mean(pd.DataFrame({"seed": [0, 0, 1, 1], "a": [0.1, 0.3, 0.3, 0.5]}), "a") == "30.0 ± 14.1"
     )
-    assert target("time", 3.2, 3, "{:.1f}", most=True) == ["time", "≤ 3.0", "3.2", "**no**"]
 
 
 def test_a_seed_that_lacks_a_domain_is_not_averaged(tmp_path):
     rows = {"test_domain": ["a", "b", "a"], "seed": [0, 0, 1], "accuracy": [0.25, 0.75, 1]}
-    pd.DataFrame(rows).assign(data="d", backbone="b", method="m").to_csv(tmp_path / "table3.csv")
-    assert Results(tmp_path).average("table3", "accuracy") == 0.5
+    rest = {"data": "d", "backbone": "b", "method": "m", "tuning": "t", "validation_accuracy": 1}
+    pd.DataFrame(rows | rest).to_csv(tmp_path / "table3.csv")
+    assert photographs_by(Results(tmp_path), "training")["accuracy"].mean() == 0.5
+
+
+def test_the_first_seed_tries_every_setting_and_later_ones_the_two_that_were_chosen(tmp_path):
+    """The setting 1 is best in training, and 3 in the unseen domain. Later seeds choose nothing."""
+    bench, settings = Bench(tmp_path), [{"predictor.weight": weight} for weight in (1, 2, 3)]
+
+    def run(seed, values):
+        weight = values["predictor.weight"]
+        return {"validation_accuracy": 1 / weight, "accuracy": weight - 2.0 * seed * weight}
+
+    trials = (t for seed in range(3) for t in tuned(bench, {"method": "m"}, settings, seed, run))
+    record(trials, tmp_path / "table1.csv", bench, False, [])
+    assert Results(tmp_path)("table1")["seed"].tolist() == [0, 0, 0, 1, 1, 2, 2]
+    for by, wanted in (("training", [1, -1, -3]), ("oracle", [3, -3, -9])):
+        assert digits_by(Results(tmp_path), by)["accuracy"].tolist() == wanted
+
+
+def test_every_method_of_the_papers_tables_has_the_same_budget():
+    assert {*SETTINGS, "boosting", "linear"} == set(get_args(Method))
+    for name, settings in SETTINGS.items():
+        distinct = {override(Params(), values) for values in settings}
+        assert len(distinct) == (1 if name == "cmbrl" else 4), name
+
+
+def test_a_kept_row_keeps_its_stamp_and_the_table_says_that_it_is_old(tmp_path, monkeypatch):
+    path, results = tmp_path / "irm.csv", Results(tmp_path)
+    trials = [Trial({"seed": seed}, dict) for seed in range(3)]
+    with monkeypatch.context() as patch:
+        patch.setattr(harness, "stamp", lambda _: {"commit": "0123456", "code": "other"})
+        record(trials[:1], path, Bench(tmp_path), False, [])
+    assert "has changed since" in results.source("irm")
+    record(trials, path, Bench(tmp_path), True, [])
+    assert "1 of its 3 rows, from 0123456, are older than the code" in results.source("irm")
+    record(trials, path, Bench(tmp_path), False, [])
+    assert "*" not in results.source("irm")
+
+
+def test_a_comment_or_a_docstring_makes_no_row_old():
+    plain = bare_code("def f(x):\n    return x + 0")
+    assert bare_code('def f(x):\n    "Add."\n    return (x +\n 0)  # Nothing.') == plain
+    assert bare_code("def f(x):\n    return x + 1") != plain
 
 
 def test_pages_of_interrupted_benchmarks_say_what_is_missing(tmp_path):
@@ -59,9 +107,9 @@ def test_pages_of_interrupted_benchmarks_say_what_is_missing(tmp_path):
         pd.read_csv(path, keep_default_na=False).head(1).to_csv(tmp_path / path.name, index=False)
         (tmp_path / f"{path.stem}.json").write_text('{"machine": "m", "finished": false}')
     pages = {page.name: text for page, text in filled_pages(tmp_path).items()}
-    assert re.search(r"Times as fast as hidimstat[^\n]*not measured", pages["selector.md"])
-    assert re.search(r"Over AutoGluon[^\n]*not measured", pages["defaults.md"])
-    assert "table2` with cmbrl 0.1.0, on m. **It was interrupted" in pages["results.md"]
+    assert re.search(r"Seconds per table[^\n]*not measured", pages["selector.md"])
+    assert re.search(r"baselines on PACS[^\n]*not measured", pages["results.md"])
+    assert re.search(r"table2` at [^\n]*on m\.[^\n]*\*\*It was interrupted", pages["results.md"])
     assert not re.search(r"\bnan\b", "".join(pages.values()))
 
 
