@@ -5,7 +5,7 @@ from scipy import stats
 
 from cmbrl.blanket.evidence import Evidence, FalseDiscoveryRate, Threshold
 from cmbrl.blanket.iamb import iamb
-from cmbrl.blanket.search import fast_search, verify
+from cmbrl.blanket.search import fast_search, verify, widen
 
 LATENTS, RULE = 11, Threshold(0.5)
 
@@ -72,3 +72,15 @@ def test_the_screen_is_benjamini_and_hochbergs(seed):
     p = np.random.default_rng(seed).random(30) ** 4
     found = FalseDiscoveryRate(0.05, len(p)).screen([Evidence(0, value) for value in p])
     assert found == (stats.false_discovery_control(p) <= 0.05).tolist()
+
+
+def test_a_lenient_rule_widens_the_blanket_from_the_last_tests_alone():
+    p_values = [0.0, 0.9, 0.02, 0.0, 0.05, 0.6]
+
+    def test(latent, given):
+        return Evidence(1 - p_values[latent], p_values[latent])
+
+    strict = verify(test, FalseDiscoveryRate(0.05, 6), fast_search(test, 6), 5)
+    wider = widen(strict, FalseDiscoveryRate(0.75, 6))
+    assert (strict.selected, wider.selected) == ([0, 2, 3], [0, 2, 3, 4])
+    assert [d.latent for d in wider.decisions if d.dependent and d.level == 0.75] == wider.selected

@@ -1,5 +1,6 @@
 """The services of docker/compose.yaml, with its commands, as plain processes on loopback."""
 
+import multiprocessing
 import os
 import re
 import signal
@@ -196,5 +197,6 @@ def test_a_sweep_runs_through_the_services_and_survives_a_killed_worker(
 def test_local_workers_share_the_cores_and_keep_the_usual_allocator(monkeypatch):
     monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)
     with dask_client(2, None) as client:
+        assert not any(client.run(lambda: multiprocessing.current_process().daemon).values())
         found = client.run(lambda: (torch.get_num_threads(), os.getenv("MALLOC_TRIM_THRESHOLD_")))
     assert list(found.values()) == [(max(os.cpu_count() // 2, 1), None)] * 2

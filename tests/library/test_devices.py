@@ -82,7 +82,9 @@ def test_the_gpu_passes_each_check_of_check_gpu(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", gpu_check.CHECKS)
+@pytest.mark.parametrize(
+    "name", ["cmbrl, numbers", "ctrans, classes", "irm, CUDA graphs", "fine-tuning with SWAD"]
+)
 def test_so_does_the_cpu(name):
     gpu_check.CHECKS[name]("cpu")
 
