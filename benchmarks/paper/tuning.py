@@ -7,11 +7,12 @@ domain.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
+from typing import get_args
 
 import pandas as pd
 
 from benchmarks.harness import Bench, Trial
-from cmbrl.learners.objectives.training import OBJECTIVES
+from cmbrl.params.schema import ObjectiveName
 from cmbrl.storage import Json
 
 Settings = Sequence[Json]
@@ -62,9 +63,9 @@ SETTINGS: dict[str, Settings] = {
 
 
 def bounded(method: str, steps: int) -> Json:
-    """Name a method. An objective gets at most that many steps, which mostly saves the waiting
-    after its best checkpoint."""
-    return {"method": method} | ({"predictor.max_steps": steps} if method in OBJECTIVES else {})
+    """Name a method. One that is only an objective of the network gets at most that many steps."""
+    is_objective = method in get_args(ObjectiveName)
+    return {"method": method} | ({"predictor.max_steps": steps} if is_objective else {})
 
 
 def spelt(values: Json) -> str:
