@@ -17,6 +17,8 @@ FINE_TUNING_CODE = [
     PROJECT / "cmbrl" / f"{name}.py"
     for name in ("inputs/images/finetune", "inputs/images/augmentation", "nn/swad")
 ]
+RESUMING_CODE = PROJECT / "cmbrl" / "nn" / "checkpoint.py"
+"""No benchmark resumes a training."""
 
 
 def stamp(benchmark: str) -> dict[str, str]:
@@ -38,9 +40,10 @@ def measured_code(benchmark: str) -> str:
     if benchmark in COMMANDS:
         parts += ["cmbrl/report", "flows"]
     files = [file for part in parts for file in (PROJECT / part, *(PROJECT / part).rglob("*"))]
-    if benchmark not in FINE_TUNE:
-        files = [file for file in files if file not in FINE_TUNING_CODE]
-    texts = [_code_of(file) for file in sorted(files) if file.suffix == ".py"]
+    unused = [RESUMING_CODE, *([] if benchmark in FINE_TUNE else FINE_TUNING_CODE)]
+    texts = [
+        _code_of(file) for file in sorted(files) if file.suffix == ".py" and file not in unused
+    ]
     return hashlib.sha256("".join(texts).encode()).hexdigest()[:12]
 
 

@@ -47,8 +47,11 @@ def resumable_steps(
         network.load_state_dict(under_prefix("network", stored))
         generator.set_state(stored["generator"])
         state = optimizer.state_dict()
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         for key, value in under_prefix("optimizer", stored).items():
             number, name = key.split(".")
+            if value.ndim:  # The fused optimiser needs a moment laid out as its weight is.
+                value = torch.empty_like(weights[int(number)]).copy_(value)
             state["state"].setdefault(int(number), {})[name] = value
         rates = [group["lr"] for group in optimizer.param_groups]
         optimizer.load_state_dict(state)
