@@ -17,6 +17,7 @@ from cmbrl.steps.job import Job
 from cmbrl.storage import Json
 
 TINY = {"blanket.max_steps": 10, "predictor.max_steps": 10}
+SHORT = {"blanket.max_steps": 100, "predictor.max_steps": 200}
 TINY_SEEDS, LONG_SEEDS = 50, 25
 """There are four domains, so four cells to a seed."""
 
@@ -63,7 +64,7 @@ def _tiny() -> Json:
 def _long(workers: int) -> Json:
     with scratch() as folder:
         _write_table(folder, 1_000)
-        usage = _sweep(folder, LONG_SEEDS, {}, "--workers", str(workers))
+        usage = _sweep(folder, LONG_SEEDS, SHORT, "--workers", str(workers))
         cells = pd.read_csv(folder / "sweep" / "results.csv")["seconds"]
         return {**usage.figures(), "cells": len(cells), "seconds_in_a_cell": cells.mean()}
 

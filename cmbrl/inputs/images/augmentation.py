@@ -1,7 +1,6 @@
 """The batches of fine-tuning, decoded and augmented ahead of the step that needs them."""
 
 import multiprocessing
-import os
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -70,13 +69,7 @@ def loaded(batches: Batches, steps: range, device: torch.device) -> Iterator[tup
         multiprocessing_context="fork" if workers else None,
         pin_memory=device.type == "cuda",
         generator=torch_generator(0),
-        worker_init_fn=_give_way if device.type == "cpu" else None,
     )
     for images, rows in loader:
         on_device = images.to(device, non_blocking=True)
         yield v2.functional.to_dtype(on_device, scale=True), rows.to(device, non_blocking=True)
-
-
-def _give_way(worker: int) -> None:
-    """Load when a core is idle. The step's threads wait for each other, so none may be late."""
-    os.nice(19)

@@ -39,7 +39,7 @@ def finetune(
 ) -> None:
     """Train in place. `paths` and `labels` hold the training rows and no others."""
     steps, swad, y = params.finetune_steps, params.finetune_swad, labels.y.to(device)
-    held_out = Folds(labels, HELD_OUT_FOLDS, seed).held_out[0][: HELD_OUT_IMAGES * swad]
+    held_out = _held_out(labels, seed) if swad else labels.group[:0]
     free = ~torch.isin(labels.group, labels.group[held_out])
     by_domain = [(free & (labels.u == u)).nonzero()[:, 0] for u in labels.u[free].unique()]
     batches = Batches(paths, by_domain, params.finetune_batch_size, backbone.spec.side, seed)
@@ -78,6 +78,10 @@ def finetune(
     if average is not None:
         average.set_weights()
     network.requires_grad_(False)
+
+
+def _held_out(labels: Rows, seed: int) -> Tensor:
+    return Folds(labels, HELD_OUT_FOLDS, seed).held_out[0][:HELD_OUT_IMAGES]
 
 
 @torch.no_grad()
