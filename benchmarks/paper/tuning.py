@@ -55,7 +55,7 @@ SETTINGS: dict[str, Settings] = {
     "f-irm": _games(0.65),
     "v-irm": _games(0.65),
     "causalrep": _each("weight", 0.1, 10, 100),
-    "ctrans": _each("learning_rate", 0.001, 0.01, 0.03),
+    "ctrans": _RATES,
     "mtl": _each("weight", 0, 0.5, 0.9),
     "arm": _RATES,
 }
