@@ -57,11 +57,15 @@ class Lab:
         return self.job(params).evaluation.model
 
     def scores(self, params: Params) -> Json:
-        metrics = self.job(params).evaluation.metrics
-        return {
-            **named_scores(metrics["test"]),
-            **named_scores(metrics["validation"], "validation_"),
-            "invariance": metrics["invariance"]["status"],
-            "blanket": metrics["blanket"]["size"],
-            "latents": metrics["blanket"]["candidates"],
-        }
+        return scores_of(self.job(params))
+
+
+def scores_of(job: Job) -> Json:
+    metrics = job.evaluation.metrics
+    return {
+        **named_scores(metrics["test"]),
+        **named_scores(metrics["validation"], "validation_"),
+        "invariance": metrics["invariance"]["status"],
+        "blanket": metrics["blanket"]["size"],
+        "latents": metrics["blanket"]["candidates"],
+    }

@@ -1,11 +1,14 @@
 """Table 1: Colored MNIST on all of MNIST."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.lab import Lab
+from benchmarks.lab import Lab, scores_of
 from benchmarks.paper.tuning import SETTINGS, Settings, bounded, paper_settings, tuned
+from cmbrl.params.schema import Params
+from cmbrl.steps.job import Job
 from cmbrl.storage import Json
 
 
@@ -18,6 +21,7 @@ def _large_batches(weight: float) -> Json:
 
 STEPS = 1_000
 _PENALISED: Settings = [{}, {"predictor.weight": 1_000}, *map(_large_batches, (1_000, 10_000))]
+CORRECTED = {"method": "erm", "predictor.correction": True}
 ROWS: dict[str, tuple[Json, Settings]] = {
     **{name: (bounded(name, STEPS), settings) for name, settings in SETTINGS.items()},
     "cmbrl-paper": (
@@ -28,7 +32,7 @@ ROWS: dict[str, tuple[Json, Settings]] = {
     "vrex": ({"method": "vrex"}, _PENALISED),
     "irm on cmbrl's latents": ({"method": "irm", "latent.encoder": "x"}, _PENALISED),
     "vrex on cmbrl's latents": ({"method": "vrex", "latent.encoder": "x"}, _PENALISED),
-    "erm with cmbrl's correction": ({"method": "erm", "predictor.correction": True}, [{}]),
+    "erm with the correction, on raw pixels": (CORRECTED, [{}]),
 }
 
 
@@ -36,11 +40,20 @@ def full_cmnist(bench: Bench) -> Json:
     return {"data.source": "cmnist", "data.setting": "full", "data.folder": bench.copy_of("mnist")}
 
 
+def _by_offset(lab: Lab, params: Params) -> Json:
+    """Correct raw pixels as latents are corrected. Left alone, they would count as a table's."""
+    prepared = lab.data(params)[1]
+    rows = replace(prepared.training, hints=replace(prepared.training.hints, removable=False))
+    products = {"prepare": replace(prepared, training=rows)}
+    return scores_of(Job(params, scores_only=True, products=products).run_all())
+
+
 def trials(bench: Bench) -> Iterator[Trial]:
     lab = Lab(scores_only=True)
 
     def run(method: Json, seed: int, values: Json) -> Json:
-        return lab.scores(bench.params(seed, full_cmnist(bench) | method | values))
+        params = bench.params(seed, full_cmnist(bench) | method | values)
+        return _by_offset(lab, params) if method is CORRECTED else lab.scores(params)
 
     for seed in bench.seeds(3):
         for name, (method, settings) in ROWS.items():
