@@ -29,6 +29,7 @@ images:
   finetune_steps: 0               # 0 keeps the backbone frozen; DomainBed takes 5000
   finetune_batch_size: 32         # images per domain and step
   finetune_learning_rate: 5e-05   # Adam's rate for the backbone
+  finetune_swad: false            # average the weights over the valley of held-out loss
 
 # Phase I: the identifiable VAE
 latent:
@@ -61,7 +62,7 @@ predictor:
   options: {}                     # the learner's own settings, such as {max_depth: 4}
   objective: auto                 # the network's loss: erm, or a baseline's; see docs/baselines.md
   weight: auto                    # that baseline's main hyperparameter
-  warm_up: auto                   # irm and vrex: steps before the full penalty
+  warm_up: auto                   # that baseline's warm-up, if it has one
   correction: auto                # correct a predictor that fails the invariance check
   check_level: 0.001              # significance level of that check
   column_level: 0.01              # the level for a column that is already suspect
