@@ -12,12 +12,14 @@ BASELINES = [name for name in SETTINGS if not name.startswith("cmbrl")]
 LEAST_CLAIMED = 74.1 - 1.5
 
 
-def _claim(text: str, pairs: list[tuple[float, float]], digits: int = 1) -> list[str]:
-    """Each pair has the figure of the paper's method, and the one that it must exceed."""
+def _claim(
+    text: str, pairs: list[tuple[float, float]], digits: int = 1, margin: float = 1
+) -> list[str]:
+    """Each pair has the figure of the paper's method, and one that it must exceed by the margin."""
     if any(pd.isna(own - other) for own, other in pairs):
         return [text, NOT_MEASURED, "", ""]
     cells = [f"{own:.{digits}f} against {other:.{digits}f}" for own, other in pairs]
-    holds = [own > other for own, other in pairs]
+    holds = [own > other + margin for own, other in pairs]
     verdict = "yes" if holds[0] else "only with an oracle" if holds[-1] else "**no**"
     return [text, *[*cells, ""][:2], verdict]
 
@@ -48,12 +50,13 @@ def claims(results: Results) -> str:
         _claim(
             "CMBRL reaches 74.1 ± 1.5 on Colored MNIST",
             [(means["cmbrl-paper"], LEAST_CLAIMED) for means in digits],
+            margin=0,
         ),
         _claim("It beats the baselines there", _lead(digits, BASELINES)),
         _claim("Its blanket beats iCaRL's parents there", _lead(digits, ["icarl"])),
         _claim("It beats the baselines on CelebA", _lead(celeba, BASELINES)),
         _claim("It beats the baselines on PACS", _lead(pacs, BASELINES)),
-        _claim(f"{identifies}, between seeds", _priors(results, "cmnist"), 2),
-        _claim(f"{identifies}, against true latents", _priors(results, "strong"), 2),
+        _claim(f"{identifies}, between seeds", _priors(results, "cmnist"), 2, 0.01),
+        _claim(f"{identifies}, against true latents", _priors(results, "strong"), 2, 0.01),
     ]
     return table(["Claim", "Measured", "With an oracle", "Reproduced"], rows)

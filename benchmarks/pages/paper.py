@@ -28,7 +28,7 @@ QUOTED_3 = {
 QUOTED_AUTHORS = {"irm": 66.9, "vrex": 68.7}
 READ_THE_BATCH = ("arm", "mtl")
 SELECTIONS = ("training", "oracle")
-HEADLINE = ("cmbrl", "cmbrl-paper", "irm", "vrex", "erm")
+HEADLINE = ("cmbrl", "cmbrl-paper", "irm", "vrex", "f-irm", "causalrep", "erm")
 IN_TABLE_1 = tuple(dict.fromkeys([*HEADLINE, *ROWS]))
 
 

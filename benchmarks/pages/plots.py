@@ -5,24 +5,25 @@ from matplotlib.figure import Figure
 
 from benchmarks.blanket.graphs import ROWS
 from benchmarks.blanket.scaling import COLUMNS
-from benchmarks.pages.paper import SELECTIONS, digits_by
+from benchmarks.pages.paper import READ_THE_BATCH, SELECTIONS, digits_by
 from benchmarks.pages.tables import Results
 from cmbrl.report.figures import BLUE, GREY, png
 
 
 def table1_plot(results: Results) -> bytes:
     means = {by: digits_by(results, by).groupby("method")["accuracy"].mean() for by in SELECTIONS}
-    scores = 100 * pd.DataFrame(means).sort_values("oracle", ascending=False)
-    figure = Figure((9, 3.8), layout="constrained")
+    scores = 100 * pd.DataFrame(means).sort_values("oracle")
+    scores = scores.rename({name: f"{name} (reads the batch)" for name in READ_THE_BATCH})
+    figure = Figure((8, 6.5), layout="constrained")
     axes, places = figure.subplots(), range(len(scores))
     for column, width, colour, label in (
-        ("training", -0.4, BLUE, "selected on the training domains"),
-        ("oracle", 0.4, GREY, "selected by an oracle"),
+        ("training", 0.4, BLUE, "selected on the training domains"),
+        ("oracle", -0.4, GREY, "selected by an oracle"),
     ):
-        axes.bar(places, scores[column], width, align="edge", color=colour, label=label)
-    axes.axhline(75, color="black", linewidth=0.8, linestyle="--", label="the most without colour")
-    axes.set_xticks(places, scores.index, rotation=40, ha="right")
-    axes.set(ylabel="unseen accuracy (%)", ylim=(0, 85))
+        axes.barh(places, scores[column], width, align="edge", color=colour, label=label)
+    axes.axvline(75, color="black", linewidth=0.8, linestyle="--", label="the most without colour")
+    axes.set_yticks(places, scores.index)
+    axes.set(xlabel="unseen accuracy (%)", xlim=(0, 80), ylim=(-0.7, len(scores) - 0.3))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return png(figure)

@@ -1,4 +1,5 @@
 import re
+import shutil
 from typing import get_args
 
 import pandas as pd
@@ -7,6 +8,7 @@ import pytest
 from benchmarks import harness
 from benchmarks.harness import RESULTS, Bench, Trial, record
 from benchmarks.lab import Lab
+from benchmarks.pages.claims import claims
 from benchmarks.pages.paper import digits_by, photographs_by
 from benchmarks.pages.real import real_headline
 from benchmarks.pages.tables import Results, mean
@@ -74,6 +76,21 @@ def test_the_first_seed_tries_every_setting_and_later_ones_the_two_that_were_cho
     assert Results(tmp_path)("table1")["seed"].tolist() == [0, 0, 0, 1, 1, 2, 2]
     for by, wanted in (("training", [1, -1, -3]), ("oracle", [3, -3, -9])):
         assert digits_by(Results(tmp_path), by)["accuracy"].tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    ("training", "oracle", "verdict"),
+    [(0.101, 0.105, "**no**"), (0.101, 0.3, "only with an oracle"), (0.2, 0.3, "yes")],
+)
+def test_only_a_clear_lead_of_the_papers_method_reproduces_a_claim(
+    training, oracle, verdict, tmp_path
+):
+    shutil.copytree(RESULTS, tmp_path, dirs_exist_ok=True)
+    rows = {"method": ["cmbrl", "icarl", "cmbrl-paper", "cmbrl-paper"], "tuning": list("aaab")}
+    rows |= {"accuracy": [0.75, 0.1, training, oracle], "validation_accuracy": [1, 1, 1, 0]}
+    pd.DataFrame(rows | {"seed": 0}).to_csv(tmp_path / "table1.csv")
+    (line,) = (line for line in claims(Results(tmp_path)).splitlines() if "iCaRL" in line)
+    assert line.split("|")[-2].strip() == verdict
 
 
 def test_every_method_of_the_papers_tables_has_the_same_budget():
