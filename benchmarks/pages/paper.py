@@ -8,7 +8,7 @@ import pandas as pd
 from benchmarks.pages.tables import Results, mean, seeds, table, where
 from benchmarks.paper.table1 import ROWS
 from benchmarks.paper.table2 import BALANCED, MAIN, NARROW, TUNED, WIDE
-from benchmarks.paper.tuning import selected
+from benchmarks.paper.tuning import SETTINGS, selected
 from cmbrl.datasets.celeba import CONTROL, DEGENERATE_SETTINGS, SOUND_SETTINGS
 from cmbrl.params.schema import PriorName
 
@@ -46,10 +46,13 @@ def digits_by(results: Results, by: str) -> pd.DataFrame:
 
 
 def celeba_by(results: Results, by: str) -> pd.DataFrame:
-    """Take the first seed of the paper's seven settings."""
-    rows = results("table2", agreement=NARROW, setting=SOUND_SETTINGS + DEGENERATE_SETTINGS)
+    """Take the first seed of the paper's seven settings, for the methods that are tuned on all."""
+    seven = SOUND_SETTINGS + DEGENERATE_SETTINGS
+    rows = results("table2", agreement=NARROW, setting=seven)
     rows = where(rows, seed=rows["seed"].min(), method=("cmbrl", *TUNED))
-    return selected(rows, by, ["setting", "method"], BALANCED)
+    counts = rows["method"].value_counts().items()
+    whole = tuple(name for name, count in counts if count == len(seven) * len(SETTINGS[str(name)]))
+    return selected(where(rows, method=whole), by, ["setting", "method"], BALANCED)
 
 
 def photographs_by(results: Results, by: str, name: str = "table3") -> pd.DataFrame:

@@ -1,5 +1,6 @@
 import re
 import shutil
+from itertools import product
 from typing import get_args
 
 import pandas as pd
@@ -9,12 +10,13 @@ from benchmarks import harness
 from benchmarks.harness import RESULTS, Bench, Trial, record
 from benchmarks.lab import Lab
 from benchmarks.pages.claims import claims
-from benchmarks.pages.paper import digits_by, photographs_by
+from benchmarks.pages.paper import celeba_by, digits_by, photographs_by
 from benchmarks.pages.real import real_headline
 from benchmarks.pages.tables import Results, mean
 from benchmarks.pages.writing import filled_pages
 from benchmarks.paper.tuning import SETTINGS, tuned
 from benchmarks.stamps import bare_code
+from cmbrl.datasets.celeba import DEGENERATE_SETTINGS, SOUND_SETTINGS
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Method, Params
 from cmbrl.steps.job import Job
@@ -61,6 +63,14 @@ def test_a_seed_that_lacks_a_domain_is_not_averaged(tmp_path):
     rest = {"data": "d", "backbone": "b", "method": "m", "tuning": "t", "validation_accuracy": 1}
     pd.DataFrame(rows | rest).to_csv(tmp_path / "table3.csv")
     assert photographs_by(Results(tmp_path), "training")["accuracy"].mean() == 0.5
+
+
+def test_a_method_that_is_only_partly_tuned_is_not_compared(tmp_path):
+    runs = product(["erm", "coral"], SOUND_SETTINGS + DEGENERATE_SETTINGS, "abcd")
+    rows = pd.DataFrame(list(runs)[:-1], columns=["method", "setting", "tuning"])
+    scores = {"balanced_accuracy": 1, "validation_balanced_accuracy": 1}
+    rows.assign(agreement="0.95/0.85", seed=0, **scores).to_csv(tmp_path / "table2.csv")
+    assert celeba_by(Results(tmp_path), "training")["method"].tolist() == ["erm"] * 7
 
 
 def test_the_first_seed_tries_every_setting_and_later_ones_the_two_that_were_chosen(tmp_path):
