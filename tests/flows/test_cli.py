@@ -218,6 +218,13 @@ def test_run_takes_a_learner_text_and_a_kept_column(tmp_path, capsys):
     assert "pain: words" in model.latent_names_
 
 
+def test_a_column_named_like_a_formula_stays_text_in_the_table_of_tests(tmp_path):
+    hospital_table().rename(columns={"age": "=1+1"}).to_csv(tmp_path / "t.csv", index=False)
+    options = [*ROLE_OPTIONS, *QUICK_OPTIONS, "--learner=linear", "--set=blanket.search=iamb"]
+    assert main(["run", str(tmp_path / "t.csv"), *options, "--out", str(tmp_path / "out")]) == 0
+    assert "'=1+1" in set(pd.read_csv(tmp_path / "out/tests.csv")["name"])
+
+
 @pytest.mark.slow
 def test_a_full_disk_gives_one_line_and_the_status_of_bad_input(hospitals):
     options = [*ROLE_OPTIONS, *QUICK_OPTIONS, "--method=erm", "--out", hospitals.with_name("out")]
