@@ -12,6 +12,7 @@ from typing import get_args
 import pandas as pd
 
 from benchmarks.harness import Bench, Trial
+from cmbrl.errors import TrainingError
 from cmbrl.params.schema import ObjectiveName
 from cmbrl.storage import Json
 
@@ -83,20 +84,33 @@ def tuned(
     score: str = "accuracy",
 ) -> Iterator[Trial]:
     """Yield all the settings on the first seed, and on a later one those that were chosen."""
+    is_search = seed == bench.first_seed and len(settings) > 1
     if seed != bench.first_seed and len(settings) > 1:
         first = {name: str(value) for name, value in (key | {"seed": bench.first_seed}).items()}
         tried = pd.DataFrame(row for row in bench.recorded if first.items() <= row.items())
         chosen = choices(tried, score).values() if len(tried) == len(settings) else []
         settings = [values for values in settings if spelt(values) in chosen]
     for values in settings:
-        yield Trial(key | {"tuning": spelt(values), "seed": seed}, partial(run, seed, values))
+        measure = partial(run, seed, values)
+        yield Trial(
+            key | {"tuning": spelt(values), "seed": seed},
+            partial(_or_diverged, measure) if is_search else measure,
+        )
+
+
+def _or_diverged(measure: Callable[[], Json]) -> Json:
+    """A setting whose training diverges has been tried. It has no scores, so it is not chosen."""
+    try:
+        return measure()
+    except TrainingError:
+        return {"diverged": True}
 
 
 def choices(tried: pd.DataFrame, score: str) -> Mapping[str, str]:
     """Name the setting that each way of selecting takes. A tie goes to the earlier one."""
     columns = {"training": f"validation_{score}", "oracle": score}
     return {
-        by: str(tried["tuning"].iloc[tried[column].astype(float).argmax()])
+        by: str(tried["tuning"].iloc[pd.to_numeric(tried[column]).argmax()])
         for by, column in columns.items()
     }
 

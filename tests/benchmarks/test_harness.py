@@ -17,6 +17,7 @@ from benchmarks.pages.writing import filled_pages
 from benchmarks.paper.tuning import SETTINGS, tuned
 from benchmarks.stamps import bare_code
 from cmbrl.datasets.celeba import DEGENERATE_SETTINGS, SOUND_SETTINGS
+from cmbrl.errors import TrainingError
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Method, Params
 from cmbrl.steps.job import Job
@@ -86,6 +87,22 @@ def test_the_first_seed_tries_every_setting_and_later_ones_the_two_that_were_cho
     assert Results(tmp_path)("table1")["seed"].tolist() == [0, 0, 0, 1, 1, 2, 2]
     for by, wanted in (("training", [1, -1, -3]), ("oracle", [3, -3, -9])):
         assert digits_by(Results(tmp_path), by)["accuracy"].tolist() == wanted
+
+
+def test_a_setting_that_diverges_is_passed_over_but_a_chosen_one_may_not(tmp_path):
+    bench, settings = Bench(tmp_path), [{"predictor.weight": weight} for weight in (1, 2)]
+
+    def run(seed, values):
+        if seed == 2 or values["predictor.weight"] == 1:
+            raise TrainingError("The loss became NaN.")
+        return {"validation_accuracy": 0.5, "accuracy": 0.25}
+
+    trials = (t for seed in range(3) for t in tuned(bench, {"method": "m"}, settings, seed, run))
+    with pytest.raises(TrainingError):
+        record(trials, tmp_path / "table1.csv", bench, False, [])
+    assert Results(tmp_path)("table1")["diverged"].notna().tolist() == [True, False, False]
+    for by in ("training", "oracle"):
+        assert digits_by(Results(tmp_path), by)["tuning"].tolist() == ["weight=2"] * 2
 
 
 @pytest.mark.parametrize(
