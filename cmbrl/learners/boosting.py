@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from threading import Lock
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from cmbrl.learners.protocol import Ensemble, Fit
 from cmbrl.learners.weighted import WeightedLearner
 from cmbrl.nn.folds import Folds
 from cmbrl.plugins import one_line
-from cmbrl.progress import side_by_side
+from cmbrl.progress import progress
 from cmbrl.rows import Rows
 from cmbrl.runtime import derive_seed
 from cmbrl.storage import Json, Trust
@@ -26,6 +27,10 @@ COLUMNS_PER_SPLIT = 32
 CURVE_POINTS = 50
 VARYING = ("model_guid", "train_finish_time", "training")
 """CatBoost's notes that would make two files of the same trees differ."""
+_ONE_FIT = Lock()
+"""CatBoost has one interrupt handler for the whole process, and each fit clears it as it ends.
+Another fit that is about to call it then crashes Python. Its own threads are no way out, since
+their number changes the trees on large data."""
 
 
 def _outputs(model: Any, z: Tensor, classes: int | None) -> Tensor:
@@ -113,13 +118,14 @@ class BoostingLearner(WeightedLearner):
             )
             own_seed = {"random_seed": derive_seed(seed, "trees", member) % 2**31}
             try:
-                return CatBoost(settings | own_seed).fit(training, eval_set=held_out)
+                with _ONE_FIT:
+                    return CatBoost(settings | own_seed).fit(training, eval_set=held_out)
             except (CatBoostError, TypeError, ValueError) as error:
                 raise InputError(
                     f"Boosting with {asdict(self)} failed: {one_line(error)}."
                 ) from None
 
-        models = side_by_side(fit_one, range(folds.count), "Boosting", "fold")
+        models = [fit_one(member) for member in progress(range(folds.count), "Boosting", "fold")]
         losses = _mean_curve([model.evals_result_["validation"][loss] for model in models], folds)
         best = int(losses.argmin())
         for model in models if self.stop_together else []:

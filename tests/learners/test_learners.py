@@ -1,6 +1,7 @@
 """Each learner through the estimator: known answers, the check, storage, and clear errors."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -200,6 +201,28 @@ def test_a_bad_learner_gets_one_line_that_names_it(arguments, message):
     with pytest.raises(InputError, match=message) as error:
         CMBRLClassifier(**arguments).fit(X, X[:, 0] > 0, SITE)
     assert "\n" not in str(error.value)
+
+
+def test_two_threads_never_train_catboost_at_once(monkeypatch):
+    """That can crash the process, but too rarely for a test to wait for it."""
+    from catboost import CatBoost
+
+    train, running, counts = CatBoost.fit, [], []
+
+    def watched(model, *arguments, **options):
+        running.append(None)
+        counts.append(len(running))
+        try:
+            return train(model, *arguments, **options)
+        finally:
+            running.pop()
+
+    monkeypatch.setattr(CatBoost, "fit", watched)
+    rows = rows_of(X, X[:, 0])
+    with ThreadPoolExecutor(2) as pool:
+        one, other = pool.map(lambda _: fit("boosting", rows, n_estimators=50), range(2))
+    assert counts == [1] * 8
+    assert torch.equal(one.ensemble.outputs(rows.x), other.ensemble.outputs(rows.x))
 
 
 @pytest.mark.parametrize("learner", ["boosting", DecisionTreeClassifier(), DecisionTreeClassifier])
