@@ -163,7 +163,6 @@ class Tracker:
         """
         now, name = int(time.time() * 1_000), re.sub(r"""[/:.%"']""", "_", name)[:200]
         params = {k: str(v) for k, v in read_record(folder, "model")[0]["params"].items()}
-        mlflow.set_tracking_uri(self.uri)
         logged = self.client.create_logged_model(self.experiment, name, run_id, params=params)
         with packaging.packaged(folder, run_id, logged.model_id) as package:
             self.client.log_model_artifacts(logged.model_id, str(package))

@@ -216,6 +216,7 @@ def test_a_model_of_the_first_release_takes_labels_and_otherwise_says_to_train_a
 def test_the_command_adapts_as_python_does_and_logs_below_the_parents_run(tmp_path, capsys):
     mlflow = pytest.importorskip("mlflow")
     from cmbrl.flows.tracking import Tracker
+    from tests.flows.stores import local_store_named
 
     model, (x, y) = clinic_model(), patients(300, 7, level=3)
     model.save(tmp_path / "parent")
@@ -231,9 +232,9 @@ def test_the_command_adapts_as_python_does_and_logs_below_the_parents_run(tmp_pa
     assert json.loads((tmp_path / "out/adaptation.json").read_bytes())["labels"] == 60
     np.testing.assert_allclose(predicted(tmp_path / "out/model", new)["probability_ill"], wanted)
     address = output.partition("MLflow: ")[2].strip()
-    np.testing.assert_allclose(
-        mlflow.pyfunc.load_model(address).predict(x)["probability_ill"], wanted
-    )
+    with local_store_named():
+        served = mlflow.pyfunc.load_model(address)
+    np.testing.assert_allclose(served.predict(x)["probability_ill"], wanted)
     assert tracker.client.get_run(address.split("/")[1]).data.tags["mlflow.parentRunId"] == parent
 
 

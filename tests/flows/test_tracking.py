@@ -18,6 +18,7 @@ from cmbrl import CMBRLClassifier, InputError
 from cmbrl.flows import servers
 from cmbrl.flows.sweep.ledger import Ledger
 from cmbrl.flows.tracking import Tracker
+from tests.flows.stores import local_store_named
 from tests.support import call, mixed_table, program, wait_until, write_extensions, write_images
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -29,6 +30,18 @@ def logged(model, folder):
     tracker = Tracker()
     tracker.log_model(run_id := tracker.start("test"), folder / "model")
     return f"runs:/{run_id}/model"
+
+
+def loaded(address):
+    with local_store_named():
+        return mlflow.pyfunc.load_model(address)
+
+
+def test_logging_a_model_does_not_choose_the_store_of_later_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    logged(CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10), tmp_path)
+    assert "MLFLOW_TRACKING_URI" not in os.environ
+    assert os.listdir() == ["model"]
 
 
 def test_domains_with_any_names_get_a_metric_each():
@@ -49,7 +62,7 @@ def test_a_logged_model_has_a_signature_that_its_inputs_pass(kind, tmp_path):
         x = [str(path) for path in write_images(tmp_path, each=10).rglob("*.png")]
         params = {"images.backbone": "none"}
     model = CMBRLClassifier("linear", params=params).fit(x, y)
-    served = mlflow.pyfunc.load_model(logged(model, tmp_path))
+    served = loaded(logged(model, tmp_path))
     found = served.predict(pd.DataFrame({"path": x}) if kind == "images" else x)
     assert served.metadata.signature.outputs.input_names() == list(found)
     assert found["probability_yes"].tolist() == pytest.approx(model.predict_proba(x)[:, 1])
@@ -62,12 +75,13 @@ def test_a_renamed_project_keeps_its_models_and_its_sweeps_runs(tmp_path, monkey
     monkeypatch.setenv("CMBRL_HOME", str(old / ".cmbrl"))
     model = CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10)
     address, parent = logged(model, tmp_path), Ledger(old / "sweep", "sweep").parent
-    mlflow.register_model(address, "kept")
+    with local_store_named():
+        mlflow.register_model(address, "kept")
     old.rename(new)
     monkeypatch.setenv("CMBRL_HOME", str(new / ".cmbrl"))
     assert Ledger(new / "sweep", "sweep").parent == parent
     for uri in (logged(model, tmp_path), address, "models:/kept/1"):
-        assert mlflow.pyfunc.load_model(uri).predict(np.ones((1, 1)))["prediction"].tolist() == [1]
+        assert loaded(uri).predict(np.ones((1, 1)))["prediction"].tolist() == [1]
     assert not old.exists()
 
 
@@ -81,7 +95,9 @@ def test_a_logged_model_is_served_in_a_fresh_environment(start, tmp_path, monkey
     model = CMBRLClassifier("my_learner:DomainBalanced", params=params).fit(
         x, y, np.arange(200) % 2
     )
-    copy = mlflow.artifacts.download_artifacts(logged(model, tmp_path), dst_path=tmp_path / "copy")
+    address = logged(model, tmp_path)
+    with local_store_named():
+        copy = mlflow.artifacts.download_artifacts(address, dst_path=tmp_path / "copy")
     shutil.rmtree(own)
     uv, fresh = os.environ.get("UV") or program("uv"), tmp_path / "fresh"
     call(uv, "venv", "--python", sys.executable, fresh, cwd=tmp_path)
