@@ -33,5 +33,5 @@ def _case(task: str, seed: int) -> Json:
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    for seed, task in product(bench.seeds(1), ("classes", "numbers")):
+    for seed, task in product(bench.seeds(3), ("classes", "numbers")):
         yield Trial({"task": task, "seed": seed}, partial(_case, task, seed))
