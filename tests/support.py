@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from PIL import Image
 
 from cmbrl.flows.cli import main
+from cmbrl.flows.servers import local_mlflow_uri
 from cmbrl.flows.stages.running import save_step
 from cmbrl.inputs.reader import Setup
 from cmbrl.inputs.tables.reader import TableReader
@@ -45,6 +47,14 @@ def quick(*changes):
     for change in changes:
         params = override(params, change)
     return params
+
+
+@contextmanager
+def local_store_named():
+    """MLflow's functions find `runs:/` and `models:/` through this variable."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", local_mlflow_uri())
+        yield
 
 
 def rows_of(x, y, domain=None):

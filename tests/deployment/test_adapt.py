@@ -22,7 +22,7 @@ from tests.deployment.cases import (
     taken,
     with_shortcut,
 )
-from tests.support import notes_of, predicted, quick
+from tests.support import local_store_named, notes_of, predicted, quick
 
 RELEASE = Path(__file__).parents[1] / "releases/v1"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -216,7 +216,6 @@ def test_a_model_of_the_first_release_takes_labels_and_otherwise_says_to_train_a
 def test_the_command_adapts_as_python_does_and_logs_below_the_parents_run(tmp_path, capsys):
     mlflow = pytest.importorskip("mlflow")
     from cmbrl.flows.tracking import Tracker
-    from tests.flows.stores import local_store_named
 
     model, (x, y) = clinic_model(), patients(300, 7, level=3)
     model.save(tmp_path / "parent")

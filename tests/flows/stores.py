@@ -1,11 +1,8 @@
 """Read what a command left in Prefect, in MLflow and in a sweep's folder."""
 
-from contextlib import contextmanager
-
 import httpx2
 import mlflow
 import pandas as pd
-import pytest
 
 from cmbrl.flows.servers import local_mlflow_uri
 
@@ -17,14 +14,6 @@ def prefect_items(url, kind, **filters):
 
 def mlflow_client(uri=None):
     return mlflow.MlflowClient(uri or local_mlflow_uri())
-
-
-@contextmanager
-def local_store_named():
-    """MLflow's functions find `runs:/` and `models:/` through this variable."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MLFLOW_TRACKING_URI", local_mlflow_uri())
-        yield
 
 
 def children(client, parent):

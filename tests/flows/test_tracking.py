@@ -18,8 +18,15 @@ from cmbrl import CMBRLClassifier, InputError
 from cmbrl.flows import servers
 from cmbrl.flows.sweep.ledger import Ledger
 from cmbrl.flows.tracking import Tracker
-from tests.flows.stores import local_store_named
-from tests.support import call, mixed_table, program, wait_until, write_extensions, write_images
+from tests.support import (
+    call,
+    local_store_named,
+    mixed_table,
+    program,
+    wait_until,
+    write_extensions,
+    write_images,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
