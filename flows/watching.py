@@ -14,6 +14,9 @@ from cmbrl.params.schema import Params
 from cmbrl.progress import progress, side_by_side
 
 T = TypeVar("T")
+STARTS = 4
+"""Tries to start a flow. On SQLite, a server refuses a new run if another write overtakes it, and
+the client's own retries are kept few so that a server that is down holds nothing up."""
 
 
 class Watcher:
@@ -115,8 +118,18 @@ def as_flow(
     threads: int = 1,
 ) -> T:
     """Run `work` exactly once, as a flow if that server answers."""
-    if url is None or not servers.answers(url, **servers.prefect_tls()):
-        return work(Watcher())
+    for _ in range(STARTS):
+        if url is None or not servers.answers(url, **servers.prefect_tls()):
+            break
+        if results := _try_flow(url, name, label, work, threads):
+            return results[0]
+    return work(Watcher())
+
+
+def _try_flow(
+    url: str, name: str, label: str, work: Callable[[Watcher], T], threads: int
+) -> list[T]:
+    """The work's result, or nothing if Prefect did not begin it."""
     from prefect import Flow
     from prefect.settings import PREFECT_API_URL, temporary_settings
     from prefect.task_runners import ThreadPoolTaskRunner
@@ -147,12 +160,13 @@ def as_flow(
             flow()
     except Exception as error:
         if not errors:
-            print(f"warning: Prefect lost track of {label}: {error!r}", file=sys.stderr)
+            fault = "lost track of" if results else "refused a try to start"
+            print(f"warning: Prefect {fault} {label}: {error!r}", file=sys.stderr)
     finally:
         _body.reset(token)
     if errors:
         raise errors[0]
-    return results[0] if results else work(Watcher())
+    return results
 
 
 @contextmanager

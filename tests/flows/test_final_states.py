@@ -11,6 +11,7 @@ import pytest
 
 from cmbrl.flows.links import point_links_at
 from cmbrl.flows.servers import answers, free_port
+from cmbrl.flows.watching import as_flow, deliver_events
 from tests.flows.conftest import started
 from tests.flows.stores import children, mlflow_client, prefect_items
 from tests.flows.test_report import opened
@@ -188,3 +189,20 @@ def test_links_to_the_local_store_follow_its_port_and_others_stay(study):
     point_links_at(study.prefect, "http://127.0.0.1:5001")
     links = {str(artifact["data"]) for artifact in prefect_items(study.prefect, "artifacts")}
     assert {f"{old}local)".replace("5000", "5001"), f"{old}own)"} <= links
+
+
+@pytest.mark.parametrize("busy", ["at first", "always"])
+def test_work_runs_once_and_is_shown_unless_the_server_stays_busy(busy, study, monkeypatch):
+    from prefect.client.orchestration import SyncPrefectClient
+
+    create, requests, runs = SyncPrefectClient.create_flow_run, count(), []
+
+    def refusing(*arguments, **options):
+        if next(requests) < 2 or busy == "always":
+            raise httpx2.HTTPError("503 Service Unavailable")
+        return create(*arguments, **options)
+
+    monkeypatch.setattr(SyncPrefectClient, "create_flow_run", refusing)
+    as_flow(study.prefect, "cell", f"in {study.out}:", lambda watcher: runs.append(watcher.run_id))
+    deliver_events(study.prefect)
+    assert runs == [None if busy == "always" else study.flow()["id"]]
