@@ -8,6 +8,7 @@ SHORT = {"blanket.max_steps": 700}
 
 
 @pytest.mark.parametrize("kind", [*MADE_UP, "null"])
+@pytest.mark.slow
 def test_it_finds_the_true_blanket(kind):
     case = made_up_case(kind, seed=200, rows=3_000, columns=10)
     selector = MarkovBlanketSelector(params=SHORT, random_state=0).fit(case.x, case.y)

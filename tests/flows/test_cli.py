@@ -113,6 +113,7 @@ def test_a_server_that_is_down_at_the_start_is_named(
     assert "secret" not in error
 
 
+@pytest.mark.slow
 def test_a_nan_loss_leaves_no_output(hospitals, capsys):
     options = [
         "--method",
@@ -172,6 +173,7 @@ def test_run_refuses_to_overwrite_a_users_file(name, hospitals, tmp_path, capsys
     assert (out / name).read_text() == '{"format_version": 1}'
 
 
+@pytest.mark.slow
 def test_a_rerun_keeps_the_users_files_and_writes_no_rows_elsewhere(
     hospitals, tmp_path, monkeypatch
 ):
@@ -200,6 +202,7 @@ def test_a_rerun_keeps_the_users_files_and_writes_no_rows_elsewhere(
     assert [(out / name).read_text() for name in mine] == ["mine"] * 2
 
 
+@pytest.mark.slow
 def test_run_takes_a_learner_text_and_a_kept_column(tmp_path, capsys):
     table = hospital_table().assign(pain=lambda t: t["pain"] + " pain today")
     table.to_csv(tmp_path / "t.csv.gz", index=False)

@@ -17,6 +17,7 @@ def trained(source, out, backbone, *changes):
 
 
 @pytest.mark.parametrize("pixels", [False, True])
+@pytest.mark.slow
 def test_an_unreadable_image_is_skipped_in_training_and_keeps_its_row(
     pixels, backbone_file, tmp_path
 ):

@@ -38,6 +38,7 @@ def two_bits():
 
 
 @pytest.mark.parametrize(("name", "trusted"), [("erm", 0), ("irm", 1), ("vrex", 1)])
+@pytest.mark.slow
 def test_irm_and_vrex_trust_the_stable_column_and_choose_after_the_warm_up(name, trusted):
     fit = trained(name, two_bits(), weight=1e4, warm_up=100, batch_size=4_096, max_steps=500)
     assert fit.ensemble.outputs(torch.tensor([[1.0, -1.0]])).argmax() == trusted
@@ -84,6 +85,7 @@ def shifted_features(name):
 
 
 @pytest.mark.parametrize("name", ["coral", "mmd", "dann", "cdann"])
+@pytest.mark.slow
 def test_the_aligning_methods_hide_the_domain_and_keep_the_label(name):
     assert shifted_features(name) < shifted_features(None) / 2
 
@@ -162,6 +164,7 @@ def test_each_player_of_a_game_answers_for_its_own_domain(name):
         assert turn.weights == list(game.team.players[domain].parameters())
 
 
+@pytest.mark.slow
 def test_a_game_is_kept_as_it_was_when_it_gave_up_the_shortcut():
     rows = two_bits()
     for name, low, high in (("erm", 0.8, 0.9), ("f-irm", 0.2, 0.7), ("v-irm", 0.2, 0.7)):
@@ -179,6 +182,7 @@ def test_a_team_is_stored_as_one_perceptron_with_its_outputs(shared):
     torch.testing.assert_close(team.joined()(x), team(x))
 
 
+@pytest.mark.slow
 def test_causalrep_ignores_columns_that_a_common_cause_explains():
     """Six columns repeat a confounder, and the seventh causes y as strongly."""
     rng = np.random.default_rng(0)
@@ -210,6 +214,7 @@ def test_ctrans_gives_the_transported_probability():
 
 
 @pytest.mark.parametrize("name", ["arm", "mtl"])
+@pytest.mark.slow
 def test_arm_and_mtl_read_a_domains_offset_from_the_batch_and_say_so(name, tmp_path):
     """y says whether x is above its domain's mean, which no row shows alone."""
     rng, domain = np.random.default_rng(0), np.arange(1_800) % 6

@@ -46,6 +46,7 @@ def fit(learner, rows, offset=None, **options):
     ],
     ids=lambda value: getattr(value, "__name__", str(value)[:10]),
 )
+@pytest.mark.slow
 def test_a_planted_shortcut_is_removed_and_the_saved_model_predicts_the_same(
     kind, learner, tmp_path
 ):

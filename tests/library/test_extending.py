@@ -9,6 +9,7 @@ import cmbrl
 from tests.support import QUICK, write_extensions, write_images
 
 
+@pytest.mark.slow
 def test_the_pages_learner_objective_and_backbone_learn_and_are_stored(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import sklearn
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -19,11 +20,16 @@ SHORT = {
 @parametrize_with_checks(
     [
         CMBRLClassifier(params=SHORT, random_state=0),
-        CMBRLRegressor(params=SHORT, random_state=0),
         MarkovBlanketSelector(params=SHORT, random_state=0),
     ]
 )
 def test_the_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
+@parametrize_with_checks([CMBRLRegressor(params=SHORT, random_state=0)])
+def test_the_estimator_checks_for_numbers(estimator, check):
     check(estimator)
 
 

@@ -28,6 +28,7 @@ def unseen_score(model, table, columns=slice(None)):
 
 @pytest.mark.parametrize("column", ["reversed", "noise"])
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow
 def test_a_planted_column_costs_nothing_against_a_model_without_it(task, column):
     table, (kind, linear) = planted_table(200, task=task, unseen=column), TASKS[task]
     x, y, honest = table.x[table.seen], table.y[table.seen], table.x.columns.drop(SHORTCUT)

@@ -21,6 +21,7 @@ def visits(seed, discrete, slopes=(1, 1, 1), counts=(10, 10, 10), patients=60):
 
 @pytest.mark.parametrize("counts", [(10, 10, 10), (1, 3, 20)])
 @pytest.mark.parametrize("discrete", [False, True])
+@pytest.mark.slow
 def test_the_check_keeps_its_level_with_groups_and_loses_it_without(discrete, counts):
     runs = [visits(seed, discrete, counts=counts) for seed in range(100)]
     grouped = np.array([check_invariance(*run).p_value for run in runs])
