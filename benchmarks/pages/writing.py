@@ -12,7 +12,7 @@ from benchmarks.pages.tables import Results
 PROJECT = Path(__file__).parents[2]
 BLOCK = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 
-OF_ONE_BENCHMARK: dict[str, Callable[[Results], str]] = {
+TEXTS: dict[str, Callable[[Results], str]] = {
     "table1": paper.table1,
     "irm": paper.irm,
     "figure3": paper.figure3,
@@ -41,14 +41,20 @@ OF_ONE_BENCHMARK: dict[str, Callable[[Results], str]] = {
         name: partial(speed.as_measured, name=name)
         for name in ("fit", "run", "size", "kernels", "phase2", "finetuning", "pipeline", "devices")
     },
-}
-SUMMARIES: dict[str, Callable[[Results], str]] = {
     "headline": partial(paper.table1, methods=paper.HEADLINE),
     "real-headline": real.real_headline,
     "audit": new_domain.audit,
     "forecast": new_domain.forecast,
     "claims": claims.claims,
 }
+SOURCES = {
+    "headline": ["table1"],
+    "real-headline": ["real", "real-peers"],
+    "audit": ["adapt-real"],
+    "forecast": ["adapt-real"],
+    "claims": ["table1", "table2", "table3", "figure3"],
+}
+"""The benchmarks behind each block that is not named after its own."""
 PLOTS = {"table1": plots.table1_plot, "figure3": plots.figure3_plot, "scaling": plots.scaling_plot}
 
 
@@ -58,10 +64,8 @@ def filled_pages(folder: Path) -> dict[Path, str]:
     def block(match: re.Match[str]) -> str:
         name = match[1]
         try:
-            if name in SUMMARIES:
-                text = SUMMARIES[name](results)
-            else:
-                text = f"{OF_ONE_BENCHMARK[name](results)}\n\n{results.source(name)}"
+            sources = map(results.source, SOURCES.get(name, [name]))
+            text = "\n\n".join([TEXTS[name](results), *sources])
         except FileNotFoundError as error:
             text = f"Not measured. `python -m benchmarks {Path(error.filename).stem}` measures it."
         return f"<!-- {name} -->\n{text}\n<!-- end -->"

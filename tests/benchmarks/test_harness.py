@@ -13,7 +13,7 @@ from benchmarks.pages.claims import claims
 from benchmarks.pages.paper import celeba_by, digits_by, photographs_by
 from benchmarks.pages.real import real_headline
 from benchmarks.pages.tables import Results, mean
-from benchmarks.pages.writing import filled_pages
+from benchmarks.pages.writing import BLOCK, filled_pages
 from benchmarks.paper.tuning import SETTINGS, tuned
 from benchmarks.stamps import bare_code
 from cmbrl.datasets.celeba import DEGENERATE_SETTINGS, SOUND_SETTINGS
@@ -172,6 +172,7 @@ def test_a_tables_errors_are_averaged_before_their_ratio_and_ratios_geometricall
 def test_the_docs_show_the_recorded_results_and_their_links_lead_somewhere():
     for page, text in filled_pages(RESULTS).items():
         assert page.read_text("utf-8") == text, "run `python -m benchmarks pages`"
+        assert all("`python -m benchmarks " in block[0] for block in BLOCK.finditer(text))
         for path, anchor in re.findall(r"]\(([\w./-]+)#?([\w-]*)\)", text):
             headings = re.findall(rb"(?m)^#+ (.*)", (page.parent / path).read_bytes())
             names = [
