@@ -15,8 +15,8 @@ from cmbrl.progress import progress, side_by_side
 
 T = TypeVar("T")
 STARTS = 4
-"""Tries to start a flow. On SQLite, a server refuses a new run if another write overtakes it, and
-the client's own retries are kept few so that a server that is down holds nothing up."""
+"""Tries to start a flow or a deployment. On SQLite, a server refuses either during another write,
+and the client's own retries are kept few so that a server that is down holds nothing up."""
 
 
 class Watcher:

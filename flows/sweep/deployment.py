@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow
+from prefect.deployments.runner import DeploymentApplyError
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
@@ -12,7 +13,7 @@ from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.running import run_sweep
-from cmbrl.flows.watching import PrefectWatcher
+from cmbrl.flows.watching import STARTS, PrefectWatcher
 from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import Params
 
@@ -66,10 +67,14 @@ def serve(sweep: Sweep) -> None:
     defaults = flatten(Params())
     params = {key: value for key, value in flatten(sweep.params).items() if value != defaults[key]}
     parameters = {**vars(sweep), "out": str(sweep.out), "params": params}
-    with temporary_settings({PREFECT_API_URL: url}):
-        served_sweep.serve(
-            sweep.out.resolve().name.translate(str.maketrans("/%&><", "-----")),
-            parameters=parameters,
-            limit=1,
-            entrypoint_type=EntrypointType.MODULE_PATH,
-        )
+    name = sweep.out.resolve().name.translate(str.maketrans("/%&><", "-----"))
+    for _ in range(STARTS):
+        try:
+            with temporary_settings({PREFECT_API_URL: url}):
+                served_sweep.serve(
+                    name, parameters=parameters, limit=1, entrypoint_type=EntrypointType.MODULE_PATH
+                )
+            return
+        except DeploymentApplyError as error:
+            reason = str(error).partition("\n")[0]
+    raise InputError(f"Prefect refused the deployment {STARTS} times: {reason}")

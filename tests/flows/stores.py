@@ -1,15 +1,26 @@
 """Read what a command left in Prefect, in MLflow and in a sweep's folder."""
 
-import httpx2
 import mlflow
 import pandas as pd
+import requests
+from requests.adapters import HTTPAdapter, Retry
 
 from cmbrl.flows.servers import local_mlflow_uri
 
 
+def prefect_post(url, path, body):
+    """Prefect answers 503 while its database is busy, and its own clients then ask again."""
+    retry = Retry(status=8, status_forcelist=[503], allowed_methods=None, backoff_factor=0.25)
+    with requests.Session() as session:
+        session.trust_env = False
+        session.mount("http://", HTTPAdapter(max_retries=retry))
+        reply = session.post(f"{url}/{path}", json=body, timeout=60)
+    reply.raise_for_status()
+    return reply.json()
+
+
 def prefect_items(url, kind, **filters):
-    reply = httpx2.post(f"{url}/{kind}/filter", json=filters, trust_env=False, timeout=60)
-    return reply.raise_for_status().json()
+    return prefect_post(url, f"{kind}/filter", filters)
 
 
 def mlflow_client(uri=None):

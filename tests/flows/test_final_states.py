@@ -9,11 +9,12 @@ import httpx2
 import pandas as pd
 import pytest
 
+from cmbrl.flows.cli import main
 from cmbrl.flows.links import point_links_at
 from cmbrl.flows.servers import answers, free_port
-from cmbrl.flows.watching import as_flow, deliver_events
+from cmbrl.flows.watching import STARTS, as_flow, deliver_events
 from tests.flows.conftest import started
-from tests.flows.stores import children, mlflow_client, prefect_items
+from tests.flows.stores import children, mlflow_client, prefect_items, prefect_post
 from tests.flows.test_report import opened
 from tests.support import CMBRL, ROLE_OPTIONS, call, hospital_table, wait_until
 
@@ -69,6 +70,11 @@ class Study:
             self.prefect, "flow_runs", flow_runs={"name": {"like_": f" {self.out}:"}}
         )[0]
 
+    def deployments(self):
+        return prefect_items(
+            self.prefect, "deployments", deployments={"name": {"any_": [self.out]}}
+        )
+
     def states(self):
         """Those of the sweep, of its cells, and of all their tasks."""
         flow = self.flow()
@@ -88,9 +94,7 @@ class Study:
         return self.mlflow.search_runs([experiment], f"attributes.run_name LIKE '% {self.out}:%'")
 
     def post(self, path, body):
-        httpx2.post(
-            f"{self.prefect}/{path}", json=body, trust_env=False, timeout=60
-        ).raise_for_status()
+        prefect_post(self.prefect, path, body)
 
 
 @pytest.fixture
@@ -110,7 +114,7 @@ def test_a_stopped_sweep_is_shown_as_stopped(how, workers, study, start):
         *study.command("own:Stuck", *options), cwd=study.folder, env=os.environ | study.servers
     )
     if how == "served":
-        (deployment,) = wait_until(lambda: prefect_items(study.prefect, "deployments"), pause=0.5)
+        (deployment,) = wait_until(study.deployments, pause=0.5)
         study.post(f"deployments/{deployment['id']}/create_flow_run", {})
     wait_until((study.folder / "stuck").exists)
     assert [run.info.status for run in study.parents()] == ["RUNNING"]
@@ -206,3 +210,30 @@ def test_work_runs_once_and_is_shown_unless_the_server_stays_busy(busy, study, m
     as_flow(study.prefect, "cell", f"in {study.out}:", lambda watcher: runs.append(watcher.run_id))
     deliver_events(study.prefect)
     assert runs == [None if busy == "always" else study.flow()["id"]]
+
+
+@pytest.mark.parametrize(("refusals", "status"), [(2, 0), (100, 2)])
+def test_a_busy_server_is_asked_again_for_the_deployment(
+    refusals, status, study, monkeypatch, capsys
+):
+    from prefect.client.orchestration import PrefectClient
+    from prefect.runner import Runner
+
+    create, requests, served = PrefectClient.create_deployment, count(), []
+
+    def refusing(*arguments, **options):
+        if next(requests) < refusals:
+            raise httpx2.HTTPError("503 Service Unavailable")
+        return create(*arguments, **options)
+
+    async def serve_and_stop(runner, **_):
+        served.extend(study.deployments())
+
+    monkeypatch.setattr(PrefectClient, "create_deployment", refusing)
+    monkeypatch.setattr(Runner, "start", serve_and_stop)
+    monkeypatch.setenv("PREFECT_API_URL", study.prefect)
+    monkeypatch.chdir(study.folder)
+    assert main(study.command("linear", "--serve")[len(CMBRL) :]) == status
+    assert len(served) == (status == 0)
+    assert ("refused the deployment" in capsys.readouterr().err) == (status == 2)
+    assert next(requests) == min(refusals + 1, STARTS)

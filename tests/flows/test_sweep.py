@@ -3,10 +3,13 @@
 import os
 import random
 import signal
+import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import httpx2
 import pandas as pd
@@ -14,7 +17,14 @@ import pytest
 
 from cmbrl import load
 from cmbrl.flows.servers import answers, free_port
-from tests.flows.stores import children, finished_cells, mlflow_client, prefect_items, results
+from tests.flows.stores import (
+    children,
+    finished_cells,
+    mlflow_client,
+    prefect_items,
+    prefect_post,
+    results,
+)
 from tests.support import (
     CMBRL,
     QUICK_OPTIONS,
@@ -174,8 +184,12 @@ def test_a_finished_sweep_needs_no_server(sweep, whole):
 def test_a_served_sweep_starts_when_prefect_asks(sweep, whole, ui, start, tmp_path):
     start(*sweep, "--seeds=1", "--test-domain=east", "--serve", "--out", tmp_path / "served")
     (deployment,) = wait_until(lambda: prefect_items(ui["prefect"], "deployments"))
-    address = f"{ui['prefect']}/deployments/{deployment['id']}/create_flow_run"
-    httpx2.post(address, json={}, trust_env=False, timeout=60).raise_for_status()
+    # The request meets another write, as it may at any time, and is refused at first.
+    database = Path(os.environ["PREFECT_HOME"], "prefect.db")
+    writer = sqlite3.connect(database, timeout=60, check_same_thread=False)
+    writer.execute("BEGIN IMMEDIATE")
+    threading.Timer(1, writer.close).start()
+    prefect_post(ui["prefect"], f"deployments/{deployment['id']}/create_flow_run", {})
     wait_until((tmp_path / "served" / "table.md").exists)
     pd.testing.assert_frame_equal(results(tmp_path / "served"), results(whole)[:1])
 
