@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -19,21 +20,31 @@ def png(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
+def _add_axes(
+    figure: Figure, box: tuple[float, float, float, float], x: str, y: str, left: float
+) -> Axes:
+    """`box` is left, bottom, width and height, in inches. There are `left` inches for the y axis.
+
+    Every position is fixed, since an automatic layout takes longer than the drawing.
+    """
+    axes = figure.add_axes(tuple(np.divide(box, np.tile(figure.get_size_inches(), 2))))
+    axes.set_xlabel(x, fontsize=9)
+    axes.set_ylabel(y, fontsize=9, va="top")
+    axes.xaxis.set_label_coords(0.5, -0.26 / box[3])
+    axes.yaxis.set_label_coords((0.04 - left) / box[2], 0.5)
+    axes.set_title("", y=1)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
 def single_plot(
     size: tuple[float, float], x: str, y: str, left: float = 0.7
 ) -> tuple[Figure, Axes]:
-    """Make a small plot with those labels on its axes. Sizes are in inches.
-
-    The margins are fixed, since an automatic layout would draw each plot twice.
-    """
+    """Make a small plot with those labels on its axes. Sizes are in inches."""
     figure, (width, height), bottom = Figure(size), size, 0.5 if x else 0.3
-    corner = left / width, bottom / height
-    axes = figure.add_axes((*corner, 1 - corner[0] - 0.2 / width, 1 - corner[1] - 0.15 / height))
-    axes.set_xlabel(x, fontsize=9)
-    axes.set_ylabel(y, fontsize=9)
-    axes.tick_params(labelsize=8)
+    axes = _add_axes(figure, (left, bottom, width - left - 0.2, height - bottom - 0.15), x, y, left)
     axes.locator_params(nbins=5)
-    axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
@@ -47,27 +58,24 @@ def curves_figure(curves: dict[str, Curve]) -> bytes:
     ]
     columns = min(max(len(panels), 1), 3)
     rows = max(-(-len(panels) // columns), 1)
-    figure = Figure((2.6 * columns, 2.1 * rows), layout="constrained")
-    for number, (title, losses) in enumerate(panels, start=1):
-        axes = figure.add_subplot(rows, columns, number)
+    figure = Figure((2.6 * columns, 2.2 * rows))
+    for number, (title, losses) in enumerate(panels):
+        row, column = divmod(number, columns)
+        box = (2.6 * column + 0.65, 2.2 * (rows - 1 - row) + 0.5, 1.75, 1.2)
+        axes = _add_axes(figure, box, "step", "", 0.65)
         axes.plot(losses, color=BLUE, marker="." if len(losses) < 5 else None)
-        axes.set_title(title, fontsize=9)
-        axes.set_xlabel("step", fontsize=8)
-        axes.tick_params(labelsize=8)
-        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_title(title, fontsize=9, y=1, pad=10)
+        axes.locator_params(nbins=4, steps=[1, 2, 5, 10])
     return png(figure)
 
 
 def information_figure(blanket: Blanket) -> bytes:
     tests = blanket.last_tests()
-    figure = Figure((7, 2.8), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = single_plot((7, 2.8), "latent", "I(y; z | rest of blanket), nats", 0.8)
     for member, label, colour in ((True, "in the blanket", BLUE), (False, "not in it", GREY)):
         if shown := [test for test in tests if (test.latent in blanket.selected) == member]:
             heights = [test.estimate for test in shown]
             axes.bar([test.latent for test in shown], heights, color=colour, label=label)
             axes.legend(frameon=False)
-    axes.set(xlabel="latent", ylabel="I(y; z | rest of blanket), nats")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
     return png(figure)
