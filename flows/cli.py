@@ -12,6 +12,7 @@ from cmbrl import __version__
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows.environment import set_defaults
 from cmbrl.flows.garbage import collect_seldom
+from cmbrl.flows.interrupts import lost_interrupts_repeated
 from cmbrl.flows.options import add_data_options, add_model_options
 from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
 from cmbrl.params.schema import Method
@@ -130,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     module = args.command.replace("-", "_")
     try:
-        with show_progress(), warnings.catch_warnings():
+        with lost_interrupts_repeated(), show_progress(), warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = _show_warning
             return import_module(f"cmbrl.flows.commands.{module}").main(args) or 0

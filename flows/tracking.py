@@ -19,6 +19,7 @@ from mlflow.entities import LoggedModelOutput, Metric, Param
 from cmbrl.files import sha256_of
 from cmbrl.flows import packaging, servers
 from cmbrl.flows.environment import created_home
+from cmbrl.flows.interrupts import interrupt_put_off
 from cmbrl.flows.stores import create_mlflow_store, follow_move
 from cmbrl.nn.crossfit import Curve
 from cmbrl.storage import read_record
@@ -176,9 +177,13 @@ class Tracker:
 
 @contextmanager
 def tolerating_outage() -> Iterator[None]:
-    """Results are on disk before they are logged, so a failure to log costs only a warning."""
+    """Results are on disk before they are logged, so a failure to log costs only a warning.
+
+    Ctrl-C waits for the logging: within a write, it can leave the local store locked.
+    """
     try:
-        yield
+        with interrupt_put_off():
+            yield
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         print(f"warning: The results are saved, but not in MLflow: {reason}", file=sys.stderr)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
@@ -75,14 +75,21 @@ class PrefectWatcher(Watcher):
             client.create_artifact(artifact)
 
 
-def prefect_client(url: str) -> Any:
-    from prefect import get_client
+def _pointed_at(url: str) -> AbstractContextManager[object]:
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     # Copying Prefect's settings is slow, and within a flow they are right already.
     pointed = PREFECT_API_URL.value() == url
-    with nullcontext() if pointed else temporary_settings({PREFECT_API_URL: url}):
-        return get_client(sync_client=True)
+    return nullcontext() if pointed else temporary_settings({PREFECT_API_URL: url})
+
+
+@contextmanager
+def prefect_client(url: str) -> Iterator[Any]:
+    """The address stays set meanwhile, or Prefect would start a server for the client's events."""
+    from prefect import get_client
+
+    with _pointed_at(url), get_client(sync_client=True) as client:
+        yield client
 
 
 def named_task(function: Callable[..., T], name: str, label: str = "", name_by: str = "") -> Any:
@@ -131,7 +138,6 @@ def _try_flow(
 ) -> list[T]:
     """The work's result, or nothing if Prefect did not begin it."""
     from prefect import Flow
-    from prefect.settings import PREFECT_API_URL, temporary_settings
     from prefect.task_runners import ThreadPoolTaskRunner
 
     results: list[T] = []
@@ -154,9 +160,7 @@ def _try_flow(
         validate_parameters=False,
     )
     try:
-        # Copying Prefect's settings is slow, and a sweep's cells have them already.
-        pointed = PREFECT_API_URL.value() == url
-        with nullcontext() if pointed else temporary_settings({PREFECT_API_URL: url}):
+        with _pointed_at(url):
             flow()
     except Exception as error:
         if not errors:

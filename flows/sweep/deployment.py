@@ -11,6 +11,7 @@ from prefect.types.entrypoint import EntrypointType
 
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
+from cmbrl.flows.interrupts import lost_interrupts_repeated
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.running import run_sweep
 from cmbrl.flows.watching import STARTS, PrefectWatcher
@@ -53,7 +54,9 @@ def served_sweep(
     """
     rest = methods, seeds, grid, workers, scheduler, select, select_on
     sweep = Sweep(override(Params(), params), Path(out), *rest)
-    if failed := run_sweep(sweep, PrefectWatcher()).failed:
+    with lost_interrupts_repeated():  # Prefect starts this process, and not the command line.
+        failed = run_sweep(sweep, PrefectWatcher()).failed
+    if failed:
         raise TrainingError(f"{failed} cells failed. results.csv says why.")
 
 

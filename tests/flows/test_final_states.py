@@ -7,6 +7,7 @@ from itertools import count
 
 import httpx2
 import pandas as pd
+import psutil
 import pytest
 
 from cmbrl.flows.cli import main
@@ -190,7 +191,10 @@ def test_links_to_the_local_store_follow_its_port_and_others_stay(study):
             "artifacts/",
             {"key": "mlflow-run", "type": "markdown", "data": f"{old}{name})", "description": note},
         )
+    before = psutil.Process().children()
     point_links_at(study.prefect, "http://127.0.0.1:5001")
+    deliver_events(study.prefect)
+    assert set(psutil.Process().children()) <= set(before), "Prefect started a second server."
     links = {str(artifact["data"]) for artifact in prefect_items(study.prefect, "artifacts")}
     assert {f"{old}local)".replace("5000", "5001"), f"{old}own)"} <= links
 

@@ -139,7 +139,8 @@ def test_after_ten_kills_no_cell_is_lost_or_repeated(sweep, whole, start, tmp_pa
             wait_until(partial(advanced, process, len(done)))
         time.sleep(rng.uniform(0, 0.7 if kill % 2 else 5))
         process.send_signal(signal.SIGINT if kill == 3 else signal.SIGKILL)
-        process.wait(120)
+        status = process.wait(120)
+        assert status == 130 or kill != 3
         before, done = done, finished_cells(tmp_path)
         assert before.items() <= done.items()
         assert all(load(tmp_path / "cells" / key) for key in done)

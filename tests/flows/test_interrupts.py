@@ -1,0 +1,76 @@
+import signal
+import sys
+
+import pytest
+
+from cmbrl.flows.tracking import tolerating_outage
+from tests.support import call
+
+SCRIPT = """
+import signal, sys, time, types
+from cmbrl.flows.cli import main
+
+class Finalised:
+    def __del__(self):
+        {fault}
+
+def command(args):
+    {handlers}
+    Finalised()
+    time.sleep({seconds})
+
+sys.modules["cmbrl.flows.commands.ui"] = types.SimpleNamespace(main=command)
+sys.exit(main(["ui"]))
+"""
+TERMINATE = """
+    from prefect.exceptions import TerminationSignal
+    def terminate(number, frame):
+        raise TerminationSignal(number)
+    signal.signal(signal.SIGTERM, terminate)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "handlers", "status"),
+    [
+        ("SIGINT", "signal.signal(signal.SIGINT, signal.default_int_handler)", 130),
+        (
+            "SIGUSR1",
+            "signal.signal(signal.SIGINT, signal.SIG_IGN); "
+            "signal.signal(signal.SIGUSR1, signal.default_int_handler)",
+            130,
+        ),
+        ("SIGTERM", TERMINATE, 1),
+    ],
+    ids=["Ctrl-C", "cancel in the background", "cancel of a served sweep"],
+)
+def test_a_signal_that_lands_in_a_finaliser_still_stops_the_command(name, handlers, status):
+    fault = f"signal.raise_signal(signal.{name})"
+    script = SCRIPT.format(fault=fault, handlers=handlers, seconds=60)
+    output = call(sys.executable, "-c", script, status=status)
+    assert ("TerminationSignal" if name == "SIGTERM" else "Interrupted.") in output
+    assert "Exception ignored" not in output
+
+
+def test_another_error_in_a_finaliser_is_shown_and_stops_nothing():
+    script = SCRIPT.format(fault="raise ValueError('It broke.')", handlers="", seconds=0.5)
+    assert "It broke." in call(sys.executable, "-c", script)
+
+
+@pytest.mark.parametrize(("presses", "written"), [(1, ["a", "b"]), (2, ["a"])])
+def test_only_the_first_ctrl_c_waits_for_the_logging(presses, written):
+    def log():
+        with tolerating_outage():
+            done.append("a")
+            for _ in range(presses):
+                signal.raise_signal(signal.SIGINT)
+            done.append("b")
+
+    done, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            log()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert done == written
