@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -6,6 +7,7 @@ import safetensors.torch
 import torch
 
 from cmbrl.flows.environment import DEFAULTS
+from cmbrl.flows.garbage import collect_seldom
 from cmbrl.inputs.images.backbone import empty_network
 from tests.support import hospital_table
 
@@ -25,6 +27,12 @@ def _own_stores(tmp_path_factory):
         for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
             patch.delenv(name, raising=False)
         yield
+
+
+def pytest_configure():
+    collect_seldom()
+    # A shell's background job ignores Ctrl-C, and so would the commands that the tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
