@@ -23,8 +23,9 @@ def png(figure: Figure) -> bytes:
 def _add_axes(
     figure: Figure, box: tuple[float, float, float, float], x: str, y: str, left: float
 ) -> Axes:
-    """`box` is left, bottom, width and height, in inches. There are `left` inches for the y axis.
+    """Add axes with the labels `x` and `y`. Sizes are in inches.
 
+    `box` is their lower left corner, width and height, and `left` the room for the y axis's text.
     Every position is fixed, since an automatic layout takes longer than the drawing.
     """
     axes = figure.add_axes(tuple(np.divide(box, np.tile(figure.get_size_inches(), 2))))
@@ -32,7 +33,7 @@ def _add_axes(
     axes.set_ylabel(y, fontsize=9, va="top")
     axes.xaxis.set_label_coords(0.5, -0.26 / box[3])
     axes.yaxis.set_label_coords((0.04 - left) / box[2], 0.5)
-    axes.set_title("", y=1)
+    axes.set_title("", y=1)  # Or Matplotlib looks for a place for the title, even an empty one.
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
