@@ -4,15 +4,12 @@ stages:
     deps:
       - cmbrl/steps/prepare.py
       - cmbrl/datasets
-      - cmbrl/groups.py
       - cmbrl/inputs
       - cmbrl/nn
       - cmbrl/params
-      - cmbrl/records.py
-      - cmbrl/rows.py
-      - cmbrl/runtime.py
       - cmbrl/steps/job.py
-      - cmbrl/storage.py
+      - cmbrl/storage
+      - cmbrl/utils
     params:
       - seed
       - device
@@ -25,14 +22,12 @@ stages:
     deps:
       - outputs/stages/prepare
       - cmbrl/steps/train_vae.py
-      - cmbrl/groups.py
       - cmbrl/latent
       - cmbrl/nn
       - cmbrl/params
-      - cmbrl/rows.py
-      - cmbrl/runtime.py
       - cmbrl/steps/job.py
-      - cmbrl/storage.py
+      - cmbrl/storage
+      - cmbrl/utils
     params:
       - method
       - seed
@@ -53,13 +48,11 @@ stages:
       - cmbrl/blanket/regression.py
       - cmbrl/blanket/screening.py
       - cmbrl/blanket/search.py
-      - cmbrl/groups.py
       - cmbrl/nn
       - cmbrl/params
-      - cmbrl/rows.py
-      - cmbrl/runtime.py
       - cmbrl/steps/job.py
-      - cmbrl/storage.py
+      - cmbrl/storage
+      - cmbrl/utils
     params:
       - method
       - seed
@@ -78,13 +71,11 @@ stages:
       - outputs/stages/mi_tests
       - cmbrl/steps/verify.py
       - cmbrl/blanket
-      - cmbrl/groups.py
       - cmbrl/nn
       - cmbrl/params
-      - cmbrl/rows.py
-      - cmbrl/runtime.py
       - cmbrl/steps/job.py
-      - cmbrl/storage.py
+      - cmbrl/storage
+      - cmbrl/utils
     params:
       - seed
       - device
@@ -102,17 +93,15 @@ stages:
       - outputs/stages/mi_tests
       - outputs/stages/verify
       - cmbrl/steps/train_predictor.py
-      - cmbrl/deployment
-      - cmbrl/groups.py
+      - cmbrl/adaptation
       - cmbrl/learners
       - cmbrl/nn
       - cmbrl/params
-      - cmbrl/records.py
-      - cmbrl/rows.py
-      - cmbrl/runtime.py
+      - cmbrl/predictor
       - cmbrl/shortcuts
       - cmbrl/steps/job.py
-      - cmbrl/storage.py
+      - cmbrl/storage
+      - cmbrl/utils
     params:
       - method
       - seed
@@ -130,19 +119,17 @@ stages:
       - outputs/stages/verify
       - outputs/stages/train_predictor
       - cmbrl/steps/evaluate.py
-      - cmbrl/deployment
+      - cmbrl/adaptation
+      - cmbrl/audit
       - cmbrl/evaluation
-      - cmbrl/explanation.py
-      - cmbrl/groups.py
       - cmbrl/latent
-      - cmbrl/model.py
+      - cmbrl/model
       - cmbrl/nn
       - cmbrl/params
       - cmbrl/report
-      - cmbrl/rows.py
-      - cmbrl/runtime.py
       - cmbrl/steps/job.py
-      - cmbrl/storage.py
+      - cmbrl/storage
+      - cmbrl/utils
     params:
       - params.yaml:
     outs:

@@ -70,6 +70,7 @@ predictor:
   blend: auto                     # another row's mean share in a row; auto: 0.1 for features
   hidden: 128                     # width of the two hidden layers
   folds: 4                        # cross-fitted predictors that are averaged
+  refit: true                     # fit the final model on all labelled rows, the validation rows too
   max_steps: 5000                 # held-out loss stops training sooner
   batch_size: 128                 # rows per step
   learning_rate: 0.003            # AdamW's rate
@@ -88,3 +89,4 @@ evaluation:
   references: true                # compare with a constant, a linear model and boosting
   adapt: false                    # also score after adapting to the unseen domain's inputs
   adapt_labels: 0                 # that adaptation also sees this many of its labels
+  share_examples: false           # the report in MLflow shows training texts and images too

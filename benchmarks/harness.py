@@ -14,13 +14,13 @@ import torch
 from benchmarks.stamps import stamp
 from cmbrl import __version__
 from cmbrl.errors import InputError
-from cmbrl.files import write_json
 from cmbrl.flows.sweep.cell import code_digest
 from cmbrl.inputs.tables.output import write_csv
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
-from cmbrl.runtime import CPU, fast_bfloat16
-from cmbrl.storage import Json
+from cmbrl.storage.files import write_json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import CPU, fast_bfloat16
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -10,12 +10,12 @@ from cmbrl.flows.sweep.results import named_scores
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.latent.representation import Representation
-from cmbrl.model import Model
+from cmbrl.model.trained import Model
 from cmbrl.params.schema import Params
-from cmbrl.rows import Rows
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.rows import Rows
 
 KEPT = 3
 

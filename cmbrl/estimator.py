@@ -14,25 +14,25 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from cmbrl.configurable import Configurable
-from cmbrl.deployed import Deployed
-from cmbrl.deployment.adaptation import STEP_FIELDS
+from cmbrl.adaptation.adaptation import STEP_FIELDS
 from cmbrl.errors import InputError
 from cmbrl.evaluation.summary import SHORTCUT_FIELDS, invariance_summary, shortcuts_summary
-from cmbrl.explanation import contributions
 from cmbrl.inputs.arguments import as_dataset, record_features
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
 from cmbrl.learners.choice import choose_learner
-from cmbrl.model import Model
+from cmbrl.model.explanation import contributions
+from cmbrl.model.new_domain import Deployed
+from cmbrl.model.prediction import probabilities, scaled_inputs
+from cmbrl.model.trained import Model
+from cmbrl.params.configurable import Configurable
 from cmbrl.params.methods import apply_method, chosen_values, with_backbone
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
-from cmbrl.plugins import import_path_of
-from cmbrl.prediction import probabilities, scaled_inputs
-from cmbrl.progress import show_progress
-from cmbrl.runtime import seed_from
 from cmbrl.steps.job import Job
+from cmbrl.utils.plugins import import_path_of
+from cmbrl.utils.progress import show_progress
+from cmbrl.utils.runtime import seed_from
 
 _DOCUMENTATION = """
 

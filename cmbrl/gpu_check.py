@@ -18,8 +18,8 @@ from cmbrl.nn.replay import cuda_graphs
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override
 from cmbrl.params.schema import ImageParams, Method, Params
-from cmbrl.rows import Rows
 from cmbrl.steps.job import Job
+from cmbrl.utils.rows import Rows
 
 SMALL = {
     "latent.encoder": "x",

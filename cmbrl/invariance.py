@@ -16,10 +16,10 @@ from cmbrl.inputs.labels import domain_names
 from cmbrl.inputs.splits import group_numbers
 from cmbrl.inputs.target import as_floats
 from cmbrl.nn.likelihoods import log_probabilities
-from cmbrl.rows import Rows
-from cmbrl.runtime import one_thread
 from cmbrl.shortcuts.check import compare_slopes
 from cmbrl.shortcuts.pools import MIN_ROWS
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import one_thread
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,17 +10,17 @@ from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from cmbrl import limits
-from cmbrl.configurable import Configurable
 from cmbrl.errors import InputError
 from cmbrl.inputs.arguments import as_dataset, record_features
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
+from cmbrl.params.configurable import Configurable
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
-from cmbrl.progress import show_progress
-from cmbrl.runtime import seed_from
 from cmbrl.steps.job import Job
+from cmbrl.utils import limits
+from cmbrl.utils.progress import show_progress
+from cmbrl.utils.runtime import seed_from
 
 
 class MarkovBlanketSelector(SelectorMixin, Configurable):

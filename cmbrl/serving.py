@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from cmbrl.model import Model
-from cmbrl.prediction import prediction_table
+from cmbrl.model.prediction import prediction_table
+from cmbrl.model.trained import Model
 
 
 def predictor_of(folder: str, trust: Collection[str]) -> Callable[[Any], pd.DataFrame]:

@@ -127,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     set_defaults()
     collect_seldom()
-    from cmbrl.progress import show_progress
+    from cmbrl.utils.progress import show_progress
 
     module = args.command.replace("-", "_")
     try:

@@ -3,8 +3,8 @@
 import argparse
 
 from cmbrl.errors import InputError
-from cmbrl.model import Model
-from cmbrl.runtime import resolve_device
+from cmbrl.model.trained import Model
+from cmbrl.utils.runtime import resolve_device
 
 
 def load_model(args: argparse.Namespace) -> Model:

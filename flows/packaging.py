@@ -17,7 +17,7 @@ from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
 import cmbrl
-from cmbrl.storage import Json, read_record, types_to_trust
+from cmbrl.storage.records import Json, read_record, types_to_trust
 
 ALWAYS = (
     *("fsspec", "mlflow", "numpy", "pandas", "pillow", "platformdirs", "pyarrow", "safetensors"),

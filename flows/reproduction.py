@@ -16,7 +16,7 @@ from cmbrl.report.figures import curves_figure, information_figure
 from cmbrl.report.verdict import summary_lines
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
-from cmbrl.storage import Json, read_record
+from cmbrl.storage.records import Json, read_record
 
 NOTHING_TRAINED = (
     "This phase trained no network, so it has no curve. A table's columns need no VAE."

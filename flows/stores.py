@@ -18,9 +18,9 @@ from urllib.request import url2pathname
 from filelock import FileLock
 
 from cmbrl.errors import InputError
-from cmbrl.files import staged_folder, write_json
 from cmbrl.flows.environment import created_home, home
 from cmbrl.flows.garbage import module_command
+from cmbrl.storage.files import staged_folder, write_json
 
 _MLFLOW = """
 import sys

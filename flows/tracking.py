@@ -16,13 +16,13 @@ import mlflow
 from filelock import FileLock
 from mlflow.entities import LoggedModelOutput, Metric, Param
 
-from cmbrl.files import sha256_of
 from cmbrl.flows import packaging, servers
 from cmbrl.flows.environment import created_home
 from cmbrl.flows.interrupts import interrupt_put_off
 from cmbrl.flows.stores import create_mlflow_store, follow_move
 from cmbrl.nn.crossfit import Curve
-from cmbrl.storage import read_record
+from cmbrl.storage.files import sha256_of
+from cmbrl.storage.records import read_record
 
 EXPERIMENT = "cmbrl"
 PARENT, MODEL_TAG = "mlflow.parentRunId", "cmbrl.model"

@@ -11,7 +11,7 @@ from uuid import UUID
 
 from cmbrl.flows import servers
 from cmbrl.params.schema import Params
-from cmbrl.progress import progress, side_by_side
+from cmbrl.utils.progress import map_in_threads, progress
 
 T = TypeVar("T")
 STARTS = 4
@@ -28,7 +28,7 @@ class Watcher:
         return work()
 
     def map(self, test: Callable[[int], T], latents: Sequence[int]) -> list[T]:
-        return side_by_side(test, latents, "Phase II: fast search", "test")
+        return map_in_threads(test, latents, "Phase II: fast search", "test")
 
     def publish(
         self, key: str, markdown: str, flow_run: str | None = None, note: str | None = None

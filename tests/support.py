@@ -23,9 +23,9 @@ from cmbrl.inputs.reader import Setup
 from cmbrl.inputs.tables.reader import TableReader
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
-from cmbrl.rows import Rows
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
+from cmbrl.utils.rows import Rows
 
 PROJECT = Path(__file__).parents[1]
 CMBRL = [sys.executable, "-m", "cmbrl"]

@@ -7,7 +7,7 @@ from itertools import product
 from benchmarks.blanket.graphs import ROWS, made_up_case
 from benchmarks.blanket.selectors import PEERS, measure
 from benchmarks.harness import Bench, Trial
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 COLUMNS = 20
 SHAPES = (

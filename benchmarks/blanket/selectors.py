@@ -12,8 +12,8 @@ import pandas as pd
 from benchmarks.blanket.graphs import Case, f1
 from cmbrl import MarkovBlanketSelector
 from cmbrl.inputs.dataset import Array
-from cmbrl.runtime import one_thread
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import one_thread
 
 Found = tuple[set[str], int | None]
 """The selected columns, and the number of tests if the selector counts them."""

@@ -9,7 +9,7 @@ from benchmarks.lab import Lab
 from benchmarks.paper.table2 import IMAGES, NARROW
 from cmbrl.datasets.celeba import CONTROL, SOUND_SETTINGS
 from cmbrl.params.schema import Params
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 
 def _case(params: Params) -> Json:

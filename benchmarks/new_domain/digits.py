@@ -10,13 +10,13 @@ from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
 from benchmarks.new_domain.protocol import halves
 from benchmarks.paper.table1 import full_cmnist
-from cmbrl.deployment.adapt import adapt
-from cmbrl.deployment.arrival import Arrival
+from cmbrl.adaptation.adapt import adapt
+from cmbrl.audit.batch import TargetBatch
 from cmbrl.inputs.dataset import Array
-from cmbrl.model import Model
+from cmbrl.model.trained import Model
 from cmbrl.params.schema import Params
-from cmbrl.runtime import numpy_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 AGREEMENTS = {"reversed": None, "useless": 0.5, "as in training": 0.85}
 """How often the colour agrees with the label. None keeps the benchmark's own unseen domain."""
@@ -38,11 +38,11 @@ def _case(lab: Lab, params: Params, colour: str, count: int) -> Json:
 
     pairs = halves(len(y), params.seed)
     scores = [
-        accuracy(adapt(model, Arrival.of(model, x[seen[:count]], "cpu")), rest)
+        accuracy(adapt(model, TargetBatch.of(model, x[seen[:count]], "cpu")), rest)
         for seen, rest in pairs
     ]
     started = time.perf_counter()
-    adapt(model, Arrival.of(model, x, "cpu"))
+    adapt(model, TargetBatch.of(model, x, "cpu"))
     return {
         "adapt_seconds": time.perf_counter() - started,
         "unadapted": accuracy(model, np.arange(len(y))),

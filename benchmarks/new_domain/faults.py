@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from cmbrl.deployment import faults
+from cmbrl.audit import faults
 
 OF_NUMBERS = {
     "times 2.2": faults.SCALE,

@@ -15,7 +15,7 @@ from benchmarks.new_domain.protocol import LABELS, cross_fitted, error, labelled
 from benchmarks.own_data.peers import BOOSTING, dense_columns
 from benchmarks.own_data.splits import Split, real_splits
 from cmbrl.inputs.dataset import Array
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 LABELLED_SHARE = 0.1
 """The labelled rows together weigh at least this share of the training rows."""

@@ -10,7 +10,7 @@ from benchmarks.new_domain.protocol import cross_fitted, predicted
 from benchmarks.own_data import peers
 from benchmarks.own_data.real import fitted
 from benchmarks.own_data.shortcuts import FOR_EACH_DOMAIN, TABLES, planted
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 FORMS = ("column", "category", "missingness", "many weak", "batch effect", "interaction", "marker")
 

@@ -8,7 +8,7 @@ import pandas as pd
 from benchmarks.own_data.splits import Split
 from cmbrl import CMBRLClassifier, CMBRLRegressor
 from cmbrl.inputs.dataset import Array
-from cmbrl.runtime import numpy_generator
+from cmbrl.utils.runtime import numpy_generator
 
 Estimator = CMBRLClassifier | CMBRLRegressor
 LABELS, DRAWS, FEWEST_SCORED = 50, 5, 15

@@ -22,10 +22,10 @@ from benchmarks.new_domain.protocol import (
 from benchmarks.own_data.splits import Split, real_splits
 from cmbrl import load
 from cmbrl.inputs.dataset import Dataset
-from cmbrl.runtime import numpy_generator
 from cmbrl.steps.evaluate import Evaluation
 from cmbrl.steps.job import Job
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 MATTERS, PLANTED_COLUMNS, AUDITED_ROWS = 0.01, 2, 1_000
 BATCHES, AUDITED_DOMAINS = (1, 20, 1_000), 5

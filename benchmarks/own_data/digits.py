@@ -9,7 +9,7 @@ from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
 from cmbrl import CMBRLClassifier
 from cmbrl.datasets.sources import load_dataset
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 SEEDS = {
     "packaged": {"cmbrl": 5, "erm": 2, "cmbrl-paper": 1},

@@ -10,8 +10,8 @@ from benchmarks.harness import Bench, Trial
 from cmbrl.evaluation.intervals import Estimate
 from cmbrl.evaluation.scores import estimates
 from cmbrl.inputs.dataset import Array
-from cmbrl.runtime import numpy_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 RUNS, GROUPS, VISITS, POPULATION = 300, 300, 5, 400_000
 TASKS = {

@@ -18,13 +18,13 @@ from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.labels import domain_names
 from cmbrl.inputs.prepare import Prepared, prepare
 from cmbrl.learners.choice import choose_learner
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import log_probabilities
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
-from cmbrl.rows import Rows
-from cmbrl.runtime import numpy_generator, one_thread
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import numpy_generator, one_thread
 
 MAX_ROWS, LEFT_OUT = 10_000, 2
 OWN = ("network", "linear", "boosting")

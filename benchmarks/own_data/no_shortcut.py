@@ -7,8 +7,8 @@ from functools import partial
 from benchmarks.harness import Bench, Trial
 from benchmarks.own_data.forms import without_shortcut
 from benchmarks.own_data.real import fitted, verdict
-from cmbrl.runtime import numpy_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 
 def _case(bench: Bench, seed: int) -> Json:

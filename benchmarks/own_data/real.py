@@ -9,7 +9,7 @@ from benchmarks.own_data.peers import predictions
 from benchmarks.own_data.splits import Split, real_splits
 from cmbrl import CMBRLClassifier, CMBRLRegressor
 from cmbrl.inputs.dataset import Array
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 
 def fitted(

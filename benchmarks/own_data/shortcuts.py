@@ -12,8 +12,8 @@ from benchmarks.own_data import forms, peers
 from benchmarks.own_data.real import measure
 from benchmarks.own_data.splits import MAX_ROWS, Split, read_real
 from cmbrl.inputs.dataset import Array
-from cmbrl.runtime import numpy_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 TABLES = {
     "classes": ("synthetic", "adult_race", "rain_australia"),

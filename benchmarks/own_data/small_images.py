@@ -11,8 +11,8 @@ from benchmarks.harness import Bench, Trial
 from cmbrl import CMBRLClassifier
 from cmbrl.datasets.mnist import all_digits
 from cmbrl.inputs.dataset import Array
-from cmbrl.runtime import numpy_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 ROWS, FLIPPED = 24_000, 0.2
 AGREEMENTS = np.array([0.95, 0.85, 0.75, 0.1])

@@ -11,8 +11,8 @@ from sklearn.metrics import r2_score, roc_auc_score
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.target import Target
-from cmbrl.runtime import numpy_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 MAX_ROWS, LEFT_OUT = 10_000, 4
 

@@ -16,8 +16,8 @@ from benchmarks.lab import Lab
 from cmbrl.inputs.text.encoder import SentenceEncoder
 from cmbrl.inputs.text.features import TOKENS
 from cmbrl.params.schema import Params
-from cmbrl.runtime import one_thread, resolve_device
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import one_thread, resolve_device
 
 SETS = ("youtube_spam", "amazon_reviews")
 PEERS = ("tf-idf", "vectors")

@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
 from benchmarks.paper.table1 import full_cmnist
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 SWITCHES: dict[str, Json] = {
     "cmbrl-paper": {"method": "cmbrl-paper"},

@@ -12,7 +12,7 @@ from cmbrl.datasets.scm import VARIANTS
 from cmbrl.inputs.dataset import Array
 from cmbrl.latent.mcc import mean_correlation
 from cmbrl.params.schema import Params, PriorName
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 from cmbrl.training import learn_latents
 
 IDENTIFYING = {

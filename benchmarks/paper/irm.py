@@ -17,8 +17,8 @@ from cmbrl.learners.objectives.objective import Batch, Objective, Setting
 from cmbrl.learners.objectives.risks import IRM, VREx
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import Params
-from cmbrl.runtime import no_denormals, resolve_device, torch_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import no_denormals, resolve_device, torch_generator
 
 STEPS = 501
 

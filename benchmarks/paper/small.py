@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.paper.table3 import left_out
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 FROZEN: Json = {"backbone": "timm/resnet18.a1_in1k", "side": 96}
 TUNED = FROZEN | {"finetune_steps": 300, "finetune_batch_size": 8}

@@ -9,7 +9,7 @@ from benchmarks.lab import Lab, scores_of
 from benchmarks.paper.tuning import SETTINGS, Settings, bounded, paper_settings, tuned
 from cmbrl.params.schema import Params
 from cmbrl.steps.job import Job
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 
 def _large_batches(weight: float) -> Json:

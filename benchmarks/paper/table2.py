@@ -15,10 +15,10 @@ from cmbrl.evaluation.scores import scores
 from cmbrl.flows.sweep.results import named_scores
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.learners.protocol import base_rate
-from cmbrl.nn.folds import Folds
 from cmbrl.params.schema import Params
-from cmbrl.runtime import one_thread
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.runtime import one_thread
 
 NARROW, WIDE = "0.95/0.85", "0.95/0.65"
 MAIN = ("erm", "oracle", "cmbrl")

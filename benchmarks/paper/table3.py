@@ -8,7 +8,7 @@ from benchmarks.harness import Bench, Trial
 from benchmarks.lab import Lab
 from benchmarks.paper.tuning import SETTINGS, Settings, bounded, tuned
 from cmbrl.datasets.photographs import PACS_DOMAINS, VLCS_DOMAINS
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 DINOV2, RESNET = "facebook/dinov2-small", "timm/resnet50.a1_in1k"
 STEPS = 500

@@ -14,7 +14,7 @@ import pandas as pd
 from benchmarks.harness import Bench, Trial
 from cmbrl.errors import TrainingError
 from cmbrl.params.schema import ObjectiveName
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 Settings = Sequence[Json]
 

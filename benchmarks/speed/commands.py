@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.stamps import PROJECT
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 CMBRL = (sys.executable, "-m", "cmbrl")
 RELEASE = "9a9c3d5"

@@ -12,9 +12,9 @@ from cmbrl.inputs.images.folders import find_images
 from cmbrl.inputs.images.pretrained import load_backbone
 from cmbrl.nn.schedule import adamw, take_step
 from cmbrl.params.schema import ImageParams
-from cmbrl.rows import Rows
-from cmbrl.runtime import resolve_device
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import resolve_device
 
 DOMAINS = 3
 CASES = (("timm/resnet18.a1_in1k", 96, 8, 60), ("timm/resnet50.a1_in1k", 224, 4, 10))

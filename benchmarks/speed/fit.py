@@ -14,8 +14,8 @@ from benchmarks.harness import Bench, Trial
 from benchmarks.own_data.forms import STRENGTHS, synthetic
 from benchmarks.speed.commands import RELEASE, checkout
 from benchmarks.stamps import PROJECT
-from cmbrl.runtime import numpy_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 ROWS, COLUMNS = 10_000, 30
 FIT = """

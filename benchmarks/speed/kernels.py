@@ -23,9 +23,9 @@ from cmbrl.latent.vae import VAE, context_of
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.parse import override
 from cmbrl.params.schema import LatentParams, Params
-from cmbrl.rows import Rows
-from cmbrl.runtime import CPU, one_thread, torch_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import CPU, one_thread, torch_generator
 
 STEPS, IMAGES = 300, 96
 TESTED_ROWS, TESTED_LATENTS = 5_000, 64

@@ -14,8 +14,8 @@ from benchmarks.lab import Lab
 from benchmarks.speed.commands import RELEASE, checkout
 from benchmarks.stamps import PROJECT
 from cmbrl.inputs.dataset import Array
-from cmbrl.runtime import numpy_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 LATENTS, CAUSES = 256, 40
 SELECT = """

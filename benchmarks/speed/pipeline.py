@@ -9,7 +9,7 @@ from benchmarks.harness import Bench, Trial
 from benchmarks.speed.commands import CMBRL, RELEASE, checkout, scratch, timed
 from cmbrl.flows.stages.dvc_file import stage_folder
 from cmbrl.steps.graph import STAGES
-from cmbrl.storage import Json, read_record
+from cmbrl.storage.records import Json, read_record
 
 SERVER = """
 from cmbrl.flows import environment, servers

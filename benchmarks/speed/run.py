@@ -11,8 +11,8 @@ from benchmarks.harness import Bench, Trial
 from benchmarks.own_data.forms import synthetic
 from benchmarks.speed.commands import CMBRL, checkout, timed
 from benchmarks.speed.fit import COLUMNS, ROWS
-from cmbrl.runtime import numpy_generator
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 BEFORE = "0c04888"
 

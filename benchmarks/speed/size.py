@@ -11,7 +11,7 @@ from pyarrow import csv
 from benchmarks.harness import Bench, Trial
 from benchmarks.speed.commands import CMBRL, scratch, timed
 from cmbrl.datasets.planted import planted_table
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 BACKBONE, SIDE = "timm/resnet18.a1_in1k", 32
 

@@ -14,7 +14,7 @@ from cmbrl.datasets.planted import planted_table
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.steps.job import Job
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 TINY = {"blanket.max_steps": 10, "predictor.max_steps": 10}
 SHORT = {"blanket.max_steps": 100, "predictor.max_steps": 200}

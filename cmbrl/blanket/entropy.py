@@ -7,11 +7,11 @@ from torch import Tensor
 
 from cmbrl.blanket.evidence import Evidence
 from cmbrl.nn.crossfit import Curve, Schedule, crossfit
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 HIDDEN = 128
 OUTER_ROWS = 1_000

@@ -21,12 +21,12 @@ from torch import Tensor
 from cmbrl.blanket.evidence import Evidence
 from cmbrl.blanket.masked import MaskedOutputs, train_masked
 from cmbrl.blanket.regression import SubsetRegression
-from cmbrl.groups import MIN_GROUPS, Groups
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.groups import MIN_GROUPS, Groups
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 REDUNDANT = 1e-6
 """A latent with less than this share of its variance left, given C, is a function of C."""

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from cmbrl.nn.crossfit import Curve, Schedule, crossfit, rows_at
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 HIDDEN = 64
 CHUNK_ROWS = 1_536

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.rows import Rows
-from cmbrl.runtime import numpy_generator
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import numpy_generator
 
 MAX_LATENTS = 64
 MAX_CLASSES = 16

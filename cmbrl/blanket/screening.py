@@ -7,18 +7,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cmbrl import limits
 from cmbrl.blanket.entropy import EntropyTest
 from cmbrl.blanket.evidence import Evidence
 from cmbrl.blanket.heldout import HeldOutTest
 from cmbrl.blanket.search import Map, fast_search
 from cmbrl.nn.crossfit import Curve
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import BlanketParams
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
-from cmbrl.storage import read_record, write_record
+from cmbrl.storage.records import read_record, write_record
+from cmbrl.utils import limits
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 FOLDS = 4
 TESTS: dict[str, type[HeldOutTest] | type[EntropyTest]] = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from cmbrl.blanket.evidence import Evidence, IndependenceTest, Rule
-from cmbrl.progress import progress, side_by_side
+from cmbrl.utils.progress import map_in_threads, progress
 
 Map = Callable[[Callable[[int], Evidence], Sequence[int]], Iterable[Evidence]]
 Step = Literal["fast", "backward", "forward"]
@@ -35,7 +35,7 @@ class Search:
 
 def in_threads(test: Callable[[int], Evidence], latents: Sequence[int]) -> list[Evidence]:
     """The `Map` that uses every core."""
-    return side_by_side(test, latents, "Phase II: fast search", "test")
+    return map_in_threads(test, latents, "Phase II: fast search", "test")
 
 
 def fast_search(test: IndependenceTest, latents: int, map_: Map = map) -> list[Evidence]:

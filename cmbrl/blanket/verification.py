@@ -15,11 +15,11 @@ from cmbrl.blanket.iamb import iamb
 from cmbrl.blanket.parents import label_parents
 from cmbrl.blanket.screening import Screening
 from cmbrl.blanket.search import Decision, Search, verify, widen
-from cmbrl.groups import MIN_GROUPS, Groups
 from cmbrl.params.schema import BlanketParams
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
-from cmbrl.storage import read_record, write_record
+from cmbrl.storage.records import read_record, write_record
+from cmbrl.utils.groups import MIN_GROUPS, Groups
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 LENIENT_LEVELS = (0.25, 0.75)
 LENIENT_BELOW_ROWS = 10_000

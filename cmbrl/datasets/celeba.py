@@ -9,7 +9,7 @@ import pandas as pd
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Dataset, ImageFiles
 from cmbrl.inputs.names import Names
-from cmbrl.runtime import numpy_generator
+from cmbrl.utils.runtime import numpy_generator
 
 SOUND_SETTINGS = (
     "Arched_Eyebrows/Bags_Under_Eyes",

@@ -13,7 +13,7 @@ import numpy as np
 from cmbrl.datasets.mnist import all_digits, packaged_digits
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Dataset
-from cmbrl.runtime import numpy_generator
+from cmbrl.utils.runtime import numpy_generator
 
 LABEL_NOISE = 0.25
 MAX_SHIFT = 1

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch.hub import download_url_to_file
 
 from cmbrl.errors import InputError
-from cmbrl.files import staged_folder
+from cmbrl.storage.files import staged_folder
 
 
 def download(urls: Sequence[str], target: Path, is_whole: Callable[[Path], bool]) -> Path:

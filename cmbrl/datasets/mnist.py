@@ -11,8 +11,8 @@ import numpy as np
 
 from cmbrl.datasets.download import download
 from cmbrl.errors import InputError
-from cmbrl.files import cache_folder
 from cmbrl.inputs.dataset import Array
+from cmbrl.storage.files import cache_folder
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 MD5 = {IMAGES: "6bbc9ace898e44ae57da46a324031adb", LABELS: "a25bea736e30d166cdddb491f175f624"}

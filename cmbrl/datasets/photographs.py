@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 
 from cmbrl.datasets.download import download
 from cmbrl.errors import InputError, listing
-from cmbrl.files import cache_folder, sha256_of, staged_folder
 from cmbrl.inputs.dataset import Dataset, ImageFiles
 from cmbrl.inputs.images.folders import find_images, folder_dataset
+from cmbrl.storage.files import cache_folder, sha256_of, staged_folder
 
 PACS_URL = (
     "https://huggingface.co/datasets/flwrlabs/pacs/resolve/"

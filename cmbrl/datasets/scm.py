@@ -6,7 +6,7 @@ p1 and p2 are the label's parents, c its child, s the child's other parent, and 
 import numpy as np
 
 from cmbrl.inputs.dataset import Array, Dataset
-from cmbrl.runtime import numpy_generator
+from cmbrl.utils.runtime import numpy_generator
 
 LATENTS = ("p1", "p2", "s", "c", "o1", "o2")
 BLANKET = ("p1", "p2", "s", "c")

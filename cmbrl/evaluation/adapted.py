@@ -7,15 +7,15 @@ adapted to the other, so the figure is on the same rows as the unadapted one.
 import numpy as np
 import torch
 
-from cmbrl.deployment.adapt import adapt
-from cmbrl.deployment.arrival import Arrival
+from cmbrl.adaptation.adapt import adapt
+from cmbrl.audit.batch import TargetBatch
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.reader import Reading
-from cmbrl.model import Model
-from cmbrl.runtime import numpy_generator
-from cmbrl.storage import Json
+from cmbrl.model.trained import Model
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import numpy_generator
 
 
 def account(model: Model) -> Json:
@@ -42,7 +42,7 @@ def adapted_to_unseen(model: Model, prepared: Prepared, rows: Array | None = Non
     y[revealed] = truth[revealed]
     x, raw = test.x[torch.from_numpy(rows)], prepared.test_reading
     reading = Reading(x.numpy()) if raw is None else raw.take(rows)
-    return adapt(model, Arrival(x, reading, None, params.device), y)
+    return adapt(model, TargetBatch(x, reading, None, params.device), y)
 
 
 def adapted_scores(model: Model, prepared: Prepared) -> Json | None:

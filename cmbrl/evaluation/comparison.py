@@ -11,7 +11,7 @@ from cmbrl.evaluation.intervals import Estimate, Range, interval_of
 from cmbrl.evaluation.metrics import Estimates
 from cmbrl.evaluation.scores import estimates
 from cmbrl.inputs.dataset import Array
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 
 @dataclass(frozen=True)

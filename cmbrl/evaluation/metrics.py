@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from cmbrl.deployment.calibration import fit_line
+from cmbrl.adaptation.calibration import fit_line
 from cmbrl.evaluation.intervals import Estimate
 from cmbrl.inputs.dataset import Array
 

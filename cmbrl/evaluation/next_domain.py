@@ -7,12 +7,12 @@ is for the score that a new domain of typical size will show, and not for the me
 import numpy as np
 from scipy import special
 
-from cmbrl.deployment.outputs import as_array
 from cmbrl.evaluation.intervals import Estimate, Range, bounded, unbounded
 from cmbrl.evaluation.scores import Scorer, estimates, with_intervals
 from cmbrl.inputs.target import Target
-from cmbrl.rows import Rows
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.outputs import as_array
+from cmbrl.utils.rows import Rows
 
 METRICS = ("accuracy", "auroc", "brier", "rmse", "r2", "mae")
 FEWEST_ROWS = 10

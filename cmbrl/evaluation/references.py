@@ -6,17 +6,17 @@ are bounded, and the result says so.
 
 from dataclasses import dataclass
 
-from cmbrl.deployment.outputs import as_array
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.learners.boosting import BoostingLearner
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.learners.network import Networks
 from cmbrl.learners.protocol import Ensemble
-from cmbrl.nn.folds import Folds
 from cmbrl.params.schema import PredictorParams
-from cmbrl.progress import meanwhile
-from cmbrl.runtime import one_thread, torch_generator
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.outputs import as_array
+from cmbrl.utils.progress import run_in_background
+from cmbrl.utils.runtime import one_thread, torch_generator
 
 MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 30_000, 1_500_000, 1_000
 MOST_WORK, FEWEST_ROUNDS = 10_000_000, 50
@@ -46,7 +46,7 @@ def fit_references(prepared: Prepared, seed: int) -> References:
     if classes > MOST_CLASSES:
         fitted["linear"] = LinearLearner().fit(rows, folds, seed).ensemble
     else:
-        with meanwhile(lambda: trees.fit(rows, folds, seed)) as boosting:
+        with run_in_background(lambda: trees.fit(rows, folds, seed)) as boosting:
             fitted["linear"] = LinearLearner().fit(rows, folds, seed).ensemble
             fitted["boosting"] = boosting.result().ensemble
     outputs = {

@@ -5,12 +5,12 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from cmbrl.deployment.outputs import as_array
 from cmbrl.evaluation.metrics import Estimates, class_estimates, number_estimates
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.target import Target
-from cmbrl.rows import Rows
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.outputs import as_array
+from cmbrl.utils.rows import Rows
 
 NOT_COMPARED = ("calibration_slope", "mean_error")
 """Neither is better when it is larger, or smaller."""

@@ -8,11 +8,11 @@ from torch import Tensor
 from cmbrl.evaluation.references import SPLITS, References
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.inputs.prepare import Prepared
-from cmbrl.model import Model
-from cmbrl.runtime import one_thread
+from cmbrl.model.trained import Model
+from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.findings import Finding
-from cmbrl.shortcuts.predictor import Predictor
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import one_thread
 
 SHORTCUT_FIELDS = ("name", "kind", "p_value", "removed", "cost", "evidence")
 IMPORTANT = 0.02

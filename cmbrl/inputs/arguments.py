@@ -1,6 +1,7 @@
 """Check what a caller hands to an estimator's `fit`, as scikit-learn's conventions ask."""
 
 import warnings
+from itertools import combinations
 from typing import Any
 
 import pandas as pd
@@ -31,6 +32,21 @@ def as_column(values: Any, warn: bool = False) -> Array:
     return column
 
 
+def refuse_other_order(**arguments: Any) -> None:
+    """Refuse pandas objects whose indexes hold the same rows in different orders.
+
+    Rows are paired by position, as in scikit-learn. Such indexes say that they should be paired by
+    label, and only the caller knows which is meant.
+    """
+    indexed = {n: v.index for n, v in arguments.items() if isinstance(v, pd.Series | pd.DataFrame)}
+    for (first, own), (second, other) in combinations(indexed.items(), 2):
+        if len(own) == len(other) and not own.equals(other) and own.isin(other).all():
+            raise InputError(
+                f"{second} has the index of {first} in another order. Pass {second}.loc[{first}"
+                f".index] to pair the rows by their index, or {second}.to_numpy() by position."
+            )
+
+
 def as_dataset(x: Any, y: Any, domains: Any, groups: Any, params: DataParams) -> Dataset:
     if y is None:
         raise InputError("fit requires y to be passed, but the target y is None.")
@@ -38,6 +54,7 @@ def as_dataset(x: Any, y: Any, domains: Any, groups: Any, params: DataParams) ->
         if getattr(params, key) != getattr(DataParams(), key):
             message = f"data.{key} is for files, and fit ignores it. Use its argument {argument}."
             warnings.warn(message, stacklevel=3)
+    refuse_other_order(X=x, y=y, domains=domains, groups=groups)
     inputs, y = training_inputs(x, params), as_column(y, warn=True)
     domains, groups = (None if part is None else as_column(part) for part in (domains, groups))
     check_consistent_length(range(inputs.shape[0]), y, domains, groups)

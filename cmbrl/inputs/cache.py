@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cmbrl.errors import InputError
-from cmbrl.files import cache_folder
+from cmbrl.storage.files import cache_folder
 
 LOCK_WAIT_SECONDS = 600
 

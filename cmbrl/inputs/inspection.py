@@ -5,11 +5,11 @@ import pandas as pd
 import torch
 
 from cmbrl.errors import listing
-from cmbrl.groups import MIN_GROUPS
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.outliers import spelt, zeros_look_missing
 from cmbrl.inputs.reader import GROUP_ADVICE, Reader
-from cmbrl.rows import Rows
+from cmbrl.utils.groups import MIN_GROUPS
+from cmbrl.utils.rows import Rows
 
 SAMPLE_ROWS, SAMPLE_COLUMNS = 2_000, 64
 MANY_VALUES = 10

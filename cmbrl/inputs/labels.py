@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from cmbrl import limits
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Dataset
 from cmbrl.inputs.names import Names
 from cmbrl.inputs.outliers import FENCE, find_outliers, spelt
 from cmbrl.inputs.target import Target, as_floats
+from cmbrl.utils import limits
 
 ONLY_DOMAIN = "all"
 

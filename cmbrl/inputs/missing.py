@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from cmbrl.inputs.reader import Reader, Reading
-from cmbrl.rows import Rows
+from cmbrl.utils.rows import Rows
 
 MOST_COLUMNS = 2_048
 

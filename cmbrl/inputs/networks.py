@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from cmbrl.errors import InputError
-from cmbrl.files import files_below
-from cmbrl.plugins import import_object, one_line
-from cmbrl.storage import Trust, dump_object, load_object, writing
+from cmbrl.storage.files import files_below
+from cmbrl.storage.records import Trust, dump_object, load_object, writing
+from cmbrl.utils.plugins import import_object, one_line
 
 HUB_FILES = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
 

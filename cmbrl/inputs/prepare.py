@@ -23,9 +23,9 @@ from cmbrl.inputs.splits import group_numbers, validation_mask
 from cmbrl.inputs.target import Target
 from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
-from cmbrl.records import load_parts, save_parts
-from cmbrl.rows import Rows
-from cmbrl.storage import OWN_FILES, read_record, write_record
+from cmbrl.storage.parts import load_parts, save_parts
+from cmbrl.storage.records import OWN_FILES, read_record, write_record
+from cmbrl.utils.rows import Rows
 
 PARTS = ("training", "validation", "test")
 EXCERPTS = 1_000

@@ -11,7 +11,7 @@ from cmbrl.inputs.kinds import READERS
 from cmbrl.inputs.reader import Reader, Reading, Wanted
 from cmbrl.inputs.scaler import Scaler
 from cmbrl.inputs.target import Target
-from cmbrl.storage import Trust, read_record, write_record
+from cmbrl.storage.records import Trust, read_record, write_record
 
 RECORD = "coding"
 

@@ -13,7 +13,7 @@ from scipy import special
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.outliers import looks_like_code
 from cmbrl.inputs.reader import Field, Reader, Reading
-from cmbrl.rows import Rows
+from cmbrl.utils.rows import Rows
 
 MAX_COLUMNS = 2_048
 SAMPLE_ROWS = 10_000

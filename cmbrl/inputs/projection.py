@@ -10,9 +10,9 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.nn.folds import Folds
-from cmbrl.rows import Rows
-from cmbrl.runtime import derive_seed, one_thread
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import derive_seed, one_thread
 
 FOLDS = 5
 PENALTIES = (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.01)

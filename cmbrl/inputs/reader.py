@@ -15,8 +15,8 @@ from torch import nn
 
 from cmbrl.inputs.dataset import Array, Dataset, Inputs
 from cmbrl.params.schema import Params
-from cmbrl.rows import Hints, Rows
-from cmbrl.storage import Json, Trust
+from cmbrl.storage.records import Json, Trust
+from cmbrl.utils.rows import Hints, Rows
 
 GROUP_ADVICE = (
     "Unless such rows stay together, the scores and p-values are too good. "

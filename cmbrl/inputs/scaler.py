@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.outliers import find_outliers, looks_like_code
-from cmbrl.runtime import one_thread
+from cmbrl.utils.runtime import one_thread
 
 CHUNK_VALUES = 2**22
 CLIP = 20.0

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.runtime import numpy_generator
+from cmbrl.utils.runtime import numpy_generator
 
 MAX_VALIDATION_ROWS = 5_000
 

@@ -8,10 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cmbrl import limits
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.names import Names
+from cmbrl.utils import limits
 
 MAX_INFERRED_CLASSES = 20
 

@@ -11,8 +11,8 @@ from cmbrl.latent.spectrum import Spectrum
 from cmbrl.latent.training import diverged, train_vae
 from cmbrl.latent.vae import VAE, context_of
 from cmbrl.params.schema import LatentParams
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 ACTIVE_RATIO = 0.5
 """A latent is active if its mean varies over the rows by this share of its posterior variance."""

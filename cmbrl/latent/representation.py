@@ -11,9 +11,9 @@ from cmbrl.latent.inference import optimize_latents
 from cmbrl.latent.vae import VAE, Architecture, context_of
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve
 from cmbrl.params.schema import InferenceParams
-from cmbrl.progress import progress
-from cmbrl.rows import Rows
-from cmbrl.storage import Json, read_record, under_prefix, with_prefix, write_record
+from cmbrl.storage.records import Json, read_record, under_prefix, with_prefix, write_record
+from cmbrl.utils.progress import progress
+from cmbrl.utils.rows import Rows
 
 
 @dataclass(frozen=True)

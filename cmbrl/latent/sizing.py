@@ -7,7 +7,7 @@ from cmbrl.errors import InputError
 from cmbrl.latent.spectrum import Spectrum
 from cmbrl.latent.vae import Architecture, context_of
 from cmbrl.params.schema import Auto, LatentParams
-from cmbrl.rows import Rows
+from cmbrl.utils.rows import Rows
 
 T = TypeVar("T", int, float)
 

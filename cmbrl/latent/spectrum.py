@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 MAX_ROWS = 20_000
 MAX_ROWS_IF_WIDE = 4_096

@@ -13,7 +13,7 @@ from cmbrl.nn.crossfit import Curve
 from cmbrl.nn.replay import replayed
 from cmbrl.nn.schedule import adamw, one_cycle, take_step
 from cmbrl.params.schema import LatentParams
-from cmbrl.runtime import no_denormals, torch_generator
+from cmbrl.utils.runtime import no_denormals, torch_generator
 
 CURVE_POINTS = 100
 WEIGHT_DECAY = 0.01

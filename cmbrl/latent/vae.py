@@ -16,7 +16,7 @@ from cmbrl.latent.networks import (
 )
 from cmbrl.latent.priors import PRIORS
 from cmbrl.params.schema import PriorName
-from cmbrl.rows import Rows
+from cmbrl.utils.rows import Rows
 
 
 @dataclass(frozen=True)

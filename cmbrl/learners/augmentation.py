@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from cmbrl.nn.crossfit import rows_at
 from cmbrl.params.schema import PredictorParams
-from cmbrl.rows import Rows
+from cmbrl.utils.rows import Rows
 
 Loss = Callable[[Any, Tensor], Tensor]
 """Maps a network's output for some rows, and their numbers, to a loss for each."""

@@ -15,12 +15,12 @@ from cmbrl.errors import InputError
 from cmbrl.learners.network import fit_constant
 from cmbrl.learners.protocol import Ensemble, Fit
 from cmbrl.learners.weighted import WeightedLearner
-from cmbrl.nn.folds import Folds
-from cmbrl.plugins import one_line
-from cmbrl.progress import progress
-from cmbrl.rows import Rows
-from cmbrl.runtime import derive_seed
-from cmbrl.storage import Json, Trust
+from cmbrl.storage.records import Json, Trust
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.plugins import one_line
+from cmbrl.utils.progress import progress
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import derive_seed
 
 PATIENCE_ROUNDS = 30
 COLUMNS_PER_SPLIT = 32

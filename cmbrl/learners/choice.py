@@ -17,7 +17,7 @@ from cmbrl.learners.protocol import Ensemble, Learner
 from cmbrl.learners.wrapped import Estimators, WrappedLearner
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params, PredictorParams
-from cmbrl.plugins import import_object, is_import_path, one_line
+from cmbrl.utils.plugins import import_object, is_import_path, one_line
 
 ENSEMBLES: dict[str, type[Ensemble]] = {
     "network": Networks,

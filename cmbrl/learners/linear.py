@@ -10,11 +10,11 @@ from cmbrl.errors import InputError
 from cmbrl.learners.network import as_fit
 from cmbrl.learners.protocol import Fit, base_rate
 from cmbrl.learners.weighted import WeightedLearner
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
-from cmbrl.progress import progress
-from cmbrl.rows import Rows
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.progress import progress
+from cmbrl.utils.rows import Rows
 
 PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6)
 PATIENCE = 2

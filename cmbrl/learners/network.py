@@ -14,13 +14,13 @@ from cmbrl.learners.objectives.objective import Objective
 from cmbrl.learners.objectives.training import train_with_objective
 from cmbrl.learners.protocol import Ensemble, Fit, Learner, base_rate, domain_by_domain
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve, Schedule, crossfit, out_of_fold
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import Gaussian, prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
-from cmbrl.storage import Json, Trust, under_prefix, with_prefix
+from cmbrl.storage.records import Json, Trust, under_prefix, with_prefix
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 
 @dataclass(frozen=True)

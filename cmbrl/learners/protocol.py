@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from cmbrl.nn.crossfit import Curve
-from cmbrl.nn.folds import Folds
-from cmbrl.rows import Rows
-from cmbrl.storage import Json, Trust
+from cmbrl.storage.records import Json, Trust
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
 
 
 class Ensemble(ABC):

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from cmbrl.learners.network import fit_constant
 from cmbrl.learners.protocol import Fit, Learner
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import Gaussian
-from cmbrl.rows import Rows
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
 
 PRECISIONS = torch.logspace(-2, 3, 60).tolist()
 

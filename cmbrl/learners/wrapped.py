@@ -12,13 +12,13 @@ from torch import Tensor
 from cmbrl.errors import InputError
 from cmbrl.learners.protocol import Ensemble, Fit
 from cmbrl.learners.weighted import WeightedLearner
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import log_probabilities, prediction_loss
-from cmbrl.plugins import one_line
-from cmbrl.progress import progress
-from cmbrl.rows import Rows
-from cmbrl.runtime import derive_seed
-from cmbrl.storage import Json, Trust, dump_object, load_object
+from cmbrl.storage.records import Json, Trust, dump_object, load_object
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.plugins import one_line
+from cmbrl.utils.progress import progress
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import derive_seed
 
 SCALES = torch.logspace(-1, 2, 73).tolist()
 

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from cmbrl.progress import progress
-from cmbrl.storage import under_prefix, with_prefix, write_tensors
+from cmbrl.storage.records import under_prefix, with_prefix, write_tensors
+from cmbrl.utils.progress import progress
 
 INTERVAL_SECONDS = 20.0
 

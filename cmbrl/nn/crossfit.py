@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from cmbrl.errors import TrainingError
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.replay import Step, replayed
 from cmbrl.nn.schedule import adamw, take_step
-from cmbrl.progress import progress
-from cmbrl.runtime import no_denormals, torch_generator
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.progress import progress
+from cmbrl.utils.runtime import no_denormals, torch_generator
 
 Net = TypeVar("Net", bound=nn.Module)
 Curve = list[dict[str, float]]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu, silu
 
-from cmbrl.runtime import mixed_precision
+from cmbrl.utils.runtime import mixed_precision
 
 
 class MLP(nn.Module):

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from cmbrl.errors import InputError, unknown_name
 from cmbrl.params.schema import Options, Params
-from cmbrl.plugins import ImportPath, is_import_path
+from cmbrl.utils.plugins import ImportPath, is_import_path
 
 _BOUNDS = {
     "above": operator.gt,

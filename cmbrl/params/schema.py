@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from cmbrl.plugins import ImportPath
+from cmbrl.utils.plugins import ImportPath
 
 Auto = Literal["auto"]
 ObjectiveName = Literal[
@@ -149,6 +149,7 @@ class PredictorParams:
     )
     hidden: int = _param(128, "width of the two hidden layers", at_least=1, at_most=8192)
     folds: int = _param(4, "cross-fitted predictors that are averaged", at_least=2, at_most=20)
+    refit: bool = _param(True, "fit the final model on all labelled rows, the validation rows too")
     max_steps: int = _param(5_000, "held-out loss stops training sooner", at_least=1)
     batch_size: int = _param(128, "rows per step", at_least=1, at_most=65_536)
     learning_rate: float = _param(0.003, "AdamW's rate", above=0)
@@ -173,6 +174,7 @@ class EvaluationParams:
     references: bool = _param(True, "compare with a constant, a linear model and boosting")
     adapt: bool = _param(False, "also score after adapting to the unseen domain's inputs")
     adapt_labels: int = _param(0, "that adaptation also sees this many of its labels", at_least=0)
+    share_examples: bool = _param(False, "the report in MLflow shows training texts and images too")
 
     @property
     def adapts(self) -> bool:

@@ -21,7 +21,7 @@ from cmbrl.report.wording import (
     spelt_interval,
     with_interval,
 )
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 Colour = Literal["red", "amber", "green"]
 HEADLINES = {

@@ -6,13 +6,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from cmbrl.deployment import faults
-from cmbrl.deployment.arrival import Arrival
-from cmbrl.deployment.audit import Problem
-from cmbrl.deployment.novelty import UNLIKE, Novelty
+from cmbrl.audit import faults
+from cmbrl.audit.batch import TargetBatch
+from cmbrl.audit.findings import Problem
+from cmbrl.audit.novelty import UNLIKE, Novelty
 from cmbrl.inputs.dataset import Array, Inputs, take
 from cmbrl.inputs.profile import QUANTILES, ColumnProfile
-from cmbrl.model import Model
+from cmbrl.model.trained import Model
 from cmbrl.report.figures import BLUE, GREY, ORANGE, png, single_plot
 from cmbrl.report.meaning import Picture, pixel_pictures, thumbnails
 from cmbrl.report.templates import data_url, render
@@ -28,7 +28,7 @@ class Card(NamedTuple):
     texts: list[str]
 
 
-def headline(problems: list[Problem], new: Arrival) -> str:
+def headline(problems: list[Problem], new: TargetBatch) -> str:
     severe, unread = sum(problem.severe for problem in problems), len(new.reading.problems)
     count = f"{severe or 'No'} severe finding{'s' * (severe > 1)}"
     skipped = f" {unread:,} images could not be read." * bool(unread)
@@ -36,7 +36,7 @@ def headline(problems: list[Problem], new: Arrival) -> str:
 
 
 def render_audit(
-    model: Model, x: Inputs, new: Arrival, problems: list[Problem], source: str
+    model: Model, x: Inputs, new: TargetBatch, problems: list[Problem], source: str
 ) -> str:
     assert model.expectations is not None
     profiles = {profile.field.name: profile for profile in model.expectations.columns}
@@ -59,7 +59,7 @@ def render_audit(
     )
 
 
-def _column(profile: ColumnProfile, problem: Problem, new: Arrival) -> str | None:
+def _column(profile: ColumnProfile, problem: Problem, new: TargetBatch) -> str | None:
     fault, numbers = problem.fault, profile.numbers
     usual = {faults.EMPTY: profile.empty, faults.UNKNOWN: profile.unknown}.get(fault.problem)
     if usual is not None:
@@ -77,7 +77,7 @@ def _column(profile: ColumnProfile, problem: Problem, new: Arrival) -> str | Non
     return data_url(png(figure))
 
 
-def _distances(block: Novelty, new: Arrival) -> str:
+def _distances(block: Novelty, new: TargetBatch) -> str:
     figure, axes = single_plot(SIZE, "distance from training", "")
     _boxes(axes, block.quantiles.tolist(), block.distances(new.sample.numpy()))
     return data_url(png(figure))

@@ -11,15 +11,15 @@ from matplotlib.colors import to_hex
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import PercentFormatter
 
-from cmbrl.deployment.outputs import as_array, expected, observed
-from cmbrl.explanation import contributions
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.reader import Field
-from cmbrl.model import Model
+from cmbrl.model.explanation import contributions
+from cmbrl.model.trained import Model
 from cmbrl.report.figures import png, single_plot
 from cmbrl.report.templates import data_url
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.outputs import as_array, expected, observed
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 EXPLAINED_ROWS, FEWEST_EXPLAINED, EXPLAINED_VALUES = 300, 20, 5_000
 PLOTTED_ROWS, MODEL_ROWS = 20_000, 100

@@ -11,11 +11,11 @@ from torch.nn.functional import pad
 
 from cmbrl.inputs.images.decode import UnreadableImage, decode, file_bytes
 from cmbrl.inputs.prepare import Prepared, excerpt_rows
-from cmbrl.model import Model
+from cmbrl.model.trained import Model
 from cmbrl.report.templates import data_url
-from cmbrl.rows import Rows
-from cmbrl.runtime import CPU, torch_generator
-from cmbrl.shortcuts.contributions import blanked
+from cmbrl.utils.outputs import blanked
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import CPU, torch_generator
 
 SHOWN_LATENTS, SHOWN_AXES, SHOWN_COLUMNS, SHOWN_EXAMPLES = 6, 4, 4, 4
 SHOWN_TEXTS = 3

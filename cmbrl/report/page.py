@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cmbrl.evaluation.summary import Outputs
 from cmbrl.inputs.prepare import Prepared
-from cmbrl.model import Model
+from cmbrl.model.trained import Model
 from cmbrl.nn.crossfit import Curve
 from cmbrl.params.parse import flatten
 from cmbrl.report import verdict
@@ -14,8 +14,8 @@ from cmbrl.report.figures import curves_figure
 from cmbrl.report.meaning import Meanings
 from cmbrl.report.performance import performance_plots
 from cmbrl.report.templates import Axis, data_url, render
-from cmbrl.runtime import one_thread
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
+from cmbrl.utils.runtime import one_thread
 
 SHOWN_TESTS, SHOWN_DOMAINS = 60, 20
 SHOWN_GAPS, WORTH_SHOWING = 5, 0.02

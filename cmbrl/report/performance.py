@@ -7,14 +7,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from cmbrl.deployment.outputs import as_array, expected
 from cmbrl.evaluation.intervals import Estimate, Range
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.target import Target
 from cmbrl.report.figures import BLUE, GREY, png, single_plot
 from cmbrl.report.meaning import Picture
 from cmbrl.report.templates import data_url
-from cmbrl.rows import Rows
+from cmbrl.utils.outputs import as_array, expected
+from cmbrl.utils.rows import Rows
 
 MOST_BINS, ROWS_PER_BIN, MOST_POINTS, MOST_CURVES = 10, 25, 2_000, 20
 SIZE = (3.6, 3.2)

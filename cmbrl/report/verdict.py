@@ -4,7 +4,7 @@ from cmbrl.errors import listing
 from cmbrl.evaluation.scores import headline_metric
 from cmbrl.report.answer import answer
 from cmbrl.report.wording import spelt, spelt_p, with_interval
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 HEADLINES = {
     "invariant": "No shortcut was found.",

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 
 class About(NamedTuple):

@@ -6,12 +6,12 @@ from functools import cached_property
 from torch import Tensor
 
 from cmbrl.learners.protocol import Fit, Learner, squared_error
-from cmbrl.nn.folds import Folds
-from cmbrl.rows import Rows
-from cmbrl.runtime import CPU
 from cmbrl.shortcuts.axes import Projection
 from cmbrl.shortcuts.check import Check, chi2_tail, compare_slopes
 from cmbrl.shortcuts.slopes import Domains, Slopes
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import CPU
 
 REQUIRED_CUT = 5
 FULL_CUT, CHANCE = 10, 0.005

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.rows import Rows
-from cmbrl.runtime import numpy_generator, torch_generator
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import numpy_generator, torch_generator
 
 SHRINKAGES = (0.0, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9)
 SPLITS = 5

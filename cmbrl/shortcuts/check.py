@@ -11,11 +11,11 @@ import torch
 from scipy import optimize, special
 from torch import Tensor
 
-from cmbrl.groups import Groups
 from cmbrl.inputs.dataset import Array
-from cmbrl.rows import Rows
-from cmbrl.runtime import CPU
 from cmbrl.shortcuts.pools import pools_of, subjects
+from cmbrl.utils.groups import Groups
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import CPU
 
 RIDGE = 1e-3
 """Keeps a slope finite where the classes are perfectly separated."""

@@ -6,8 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cmbrl.rows import Rows
 from cmbrl.shortcuts.attempts import Attempt, Fitter
+from cmbrl.utils.outputs import blanked
+from cmbrl.utils.rows import Rows
 
 MAX_SOURCES = 24
 RANKING_ROWS = 200
@@ -19,11 +20,6 @@ def columns_by_source(rows: Rows) -> list[list[int]]:
     for column, source in enumerate(rows.hints.sources or range(rows.x.shape[1])):
         found.setdefault(source, []).append(column)
     return list(found.values())
-
-
-def blanked(x: Tensor, columns: list[int]) -> Tensor:
-    """Set those columns to zero, which is their training mean and stands for an empty cell."""
-    return x.index_fill(1, torch.tensor(columns, dtype=torch.long), 0)
 
 
 @dataclass(frozen=True)

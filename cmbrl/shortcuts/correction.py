@@ -13,15 +13,15 @@ from torch.nn.functional import one_hot
 
 from cmbrl.learners.protocol import base_rate
 from cmbrl.nn.crossfit import Schedule, crossfit, out_of_fold
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
-from cmbrl.rows import Rows
-from cmbrl.runtime import derive_seed, torch_generator
 from cmbrl.shortcuts.attempts import Attempt, Fitter, Outcome
 from cmbrl.shortcuts.axes import shift_axes
 from cmbrl.shortcuts.suspects import harm
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import derive_seed, torch_generator
 
 HIDDEN = 32
 STEPS = 1_500

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cmbrl.rows import Rows
+from cmbrl.utils.rows import Rows
 
 MIN_ROWS = 10
 """A domain stands alone if it has this many rows, or groups, outside its largest class."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from cmbrl.params.schema import PredictorParams
 from cmbrl.shortcuts.attempts import FULL_CUT, LIKELY_HARM, Attempt, Fitter
 from cmbrl.shortcuts.axes import Projection, shift_axes
-from cmbrl.shortcuts.contributions import Contributions, blanked
+from cmbrl.shortcuts.contributions import Contributions
 from cmbrl.shortcuts.findings import Finding, Kind, spelt_cost
 from cmbrl.shortcuts.markers import remove_markers
 from cmbrl.shortcuts.suspects import (
@@ -17,6 +17,7 @@ from cmbrl.shortcuts.suspects import (
     joint_instability,
     rank_suspects,
 )
+from cmbrl.utils.outputs import blanked
 
 CIRCLES = (4, 16)
 """Suspects are tried together if their differences are within these factors of the largest."""

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.learners.protocol import expected, truth
-from cmbrl.rows import Rows
 from cmbrl.shortcuts.check import chi2_tail
 from cmbrl.shortcuts.pools import MIN_POOLED_ROWS, pools_of, subjects
+from cmbrl.utils.rows import Rows
 
 MAX_CLASSES = 20
 

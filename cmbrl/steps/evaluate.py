@@ -8,21 +8,21 @@ from typing import NamedTuple
 import pandas as pd
 from torch import Tensor
 
-from cmbrl.deployment.expectations import Expectations
+from cmbrl.audit.expectations import Expectations
 from cmbrl.evaluation.adapted import adapted_scores
 from cmbrl.evaluation.next_domain import next_domain
 from cmbrl.evaluation.references import SPLITS, References, fit_references
 from cmbrl.evaluation.summary import Outputs, evaluate
-from cmbrl.files import write_json
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.tables.output import write_csv
 from cmbrl.learners.protocol import domain_by_domain
-from cmbrl.model import Model
+from cmbrl.model.trained import Model
 from cmbrl.nn.crossfit import Curve
-from cmbrl.rows import Rows
-from cmbrl.runtime import one_thread
 from cmbrl.steps.job import Job
-from cmbrl.storage import Json
+from cmbrl.storage.files import write_json
+from cmbrl.storage.records import Json
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import one_thread
 
 
 class Evaluation(NamedTuple):

@@ -46,14 +46,14 @@ class Stage:
         return override(Params(), self.values(params))
 
 
-SHARED_CODE = ("groups.py", "nn", "params", "rows.py", "runtime.py", "steps/job.py", "storage.py")
+SHARED_CODE = ("nn", "params", "steps/job.py", "storage", "utils")
 _RUN = ("seed", "device")
 _TESTS = ("entropy", "evidence", "heldout", "masked", "regression", "screening", "search")
 
 STAGES = {
     stage.name: stage
     for stage in (
-        Stage("prepare", (*_RUN, "data", "images"), (), ("datasets", "inputs", "records.py")),
+        Stage("prepare", (*_RUN, "data", "images"), (), ("datasets", "inputs")),
         Stage("train_vae", ("method", *_RUN, "latent"), ("prepare",), ("latent",)),
         Stage(
             "mi_tests",
@@ -75,13 +75,13 @@ STAGES = {
             "train_predictor",
             ("method", *_RUN, "blanket.lenient", "predictor"),
             ("prepare", "train_vae", "mi_tests", "verify"),
-            ("deployment", "learners", "records.py", "shortcuts"),
+            ("adaptation", "learners", "predictor", "shortcuts"),
         ),
         Stage(
             "evaluate",
             ("method", *_RUN, *SECTIONS),
             ("prepare", "train_vae", "mi_tests", "verify", "train_predictor"),
-            ("deployment", "evaluation", "explanation.py", "latent", "model.py", "report"),
+            ("adaptation", "audit", "evaluation", "latent", "model", "report"),
         ),
     )
 }

@@ -12,9 +12,9 @@ from torch import nn
 from cmbrl.blanket.search import Map, in_threads
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.params.schema import Params
-from cmbrl.rows import Rows
 from cmbrl.steps.graph import STAGES
-from cmbrl.storage import Json, read_record
+from cmbrl.storage.records import Json, read_record
+from cmbrl.utils.rows import Rows
 
 if TYPE_CHECKING:
     from cmbrl.evaluation.references import References

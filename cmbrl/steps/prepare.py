@@ -2,8 +2,8 @@
 
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.inputs.prepare import Prepared, prepare
-from cmbrl.runtime import resolve_device
 from cmbrl.steps.job import Job
+from cmbrl.utils.runtime import resolve_device
 
 save, load = Prepared.save, Prepared.load
 

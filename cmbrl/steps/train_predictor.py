@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from cmbrl.deployment.rehearsal import Rehearsal, rehearse
-from cmbrl.deployment.storage import load_deployment, save_deployment
+from cmbrl.adaptation.rehearsal import Rehearsal, rehearse
+from cmbrl.adaptation.storage import load_deployment, save_deployment
 from cmbrl.learners.choice import choose_learner
 from cmbrl.learners.network import NetworkLearner
-from cmbrl.progress import meanwhile
-from cmbrl.rows import Rows
-from cmbrl.runtime import one_thread, resolve_device
-from cmbrl.shortcuts.phase import fit_predictor
-from cmbrl.shortcuts.predictor import Predictor
+from cmbrl.predictor.phase import fit_predictor
+from cmbrl.predictor.predictor import Predictor
 from cmbrl.steps.job import Job
-from cmbrl.storage import OWN_FILES
+from cmbrl.storage.records import OWN_FILES
+from cmbrl.utils.progress import run_in_background
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import one_thread, resolve_device
 
 
 class Predictors(NamedTuple):
@@ -43,7 +43,7 @@ def run(job: Job) -> Predictors:
 
     blanket = job.product("verify")
     selections = blanket.widenings() if job.params.blanket.lenient else [blanket.selected]
-    with meanwhile(fit_baseline) as baseline:
+    with run_in_background(fit_baseline) as baseline:
         fitted = fit_predictor(latents, learner, params, seed, selections)
         rehearsal = None if job.scores_only else rehearse(fitted, seed)
         held_out, by_domain = (

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from cmbrl.latent.phase import fit_representation
 from cmbrl.latent.representation import Representation
-from cmbrl.rows import Rows
-from cmbrl.runtime import one_thread, resolve_device
 from cmbrl.steps.job import Job
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import one_thread, resolve_device
 
 
 class Latents(NamedTuple):

@@ -1,8 +1,8 @@
 """Phase II, step 2: the backward and forward passes."""
 
 from cmbrl.blanket.verification import Blanket, verify_blanket
-from cmbrl.runtime import one_thread, resolve_device
 from cmbrl.steps.job import Job
+from cmbrl.utils.runtime import one_thread, resolve_device
 
 save, load = Blanket.save, Blanket.load
 

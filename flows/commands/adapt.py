@@ -2,14 +2,14 @@
 
 import argparse
 
-from cmbrl.deployment.adapt import adapt
-from cmbrl.deployment.arrival import Arrival
+from cmbrl.adaptation.adapt import adapt
+from cmbrl.audit.batch import TargetBatch
 from cmbrl.errors import InputError
 from cmbrl.flows import servers
 from cmbrl.flows.loading import load_model
 from cmbrl.flows.stages.adapting import conclude_adaptation
 from cmbrl.inputs.new_rows import open_new_rows
-from cmbrl.ownership import ADAPT_FILES, check_output_folder, run_files
+from cmbrl.storage.ownership import ADAPT_FILES, check_output_folder, run_files
 
 
 def main(args: argparse.Namespace) -> None:
@@ -21,5 +21,5 @@ def main(args: argparse.Namespace) -> None:
     servers.check_configured_servers()
     model = load_model(args)
     x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)
-    adapted = adapt(model, Arrival.of(model, x, args.device), y, args.sensitivity)
+    adapted = adapt(model, TargetBatch.of(model, x, args.device), y, args.sensitivity)
     conclude_adaptation(adapted, parent, args.input.name, args.out)

@@ -3,14 +3,14 @@
 import argparse
 from pathlib import Path
 
-from cmbrl.deployment.arrival import Arrival
-from cmbrl.deployment.audit import as_frame, audit
-from cmbrl.files import staged_folder
+from cmbrl.audit.batch import TargetBatch
+from cmbrl.audit.findings import as_frame, audit
 from cmbrl.flows.loading import load_model
 from cmbrl.inputs.new_rows import open_new_rows
 from cmbrl.inputs.tables.output import write_csv
-from cmbrl.ownership import AUDIT_FILES, check_output_folder, run_files
 from cmbrl.report.audit_page import headline, render_audit
+from cmbrl.storage.files import staged_folder
+from cmbrl.storage.ownership import AUDIT_FILES, check_output_folder, run_files
 
 
 def main(args: argparse.Namespace) -> None:
@@ -20,7 +20,7 @@ def main(args: argparse.Namespace) -> None:
         check_output_folder(args.out, bool(earlier), "cmbrl audit")
     model = load_model(args)
     x, _ = open_new_rows(args.input, model.preprocessing, model.wanted)
-    new = Arrival.of(model, x, args.device)
+    new = TargetBatch.of(model, x, args.device)
     problems = audit(model, new)
     print(headline(problems, new))
     for problem in problems:

@@ -10,8 +10,8 @@ import torch
 
 from cmbrl import gpu_check
 from cmbrl.params.schema import Params
-from cmbrl.plugins import one_line
-from cmbrl.runtime import resolve_device
+from cmbrl.utils.plugins import one_line
+from cmbrl.utils.runtime import resolve_device
 
 RUNS = {"CPU": ("cpu", False), "GPU": ("cuda", False), "GPU with graphs": ("cuda", True)}
 ROWS = {

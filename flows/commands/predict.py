@@ -10,8 +10,8 @@ from cmbrl.errors import InputError
 from cmbrl.flows.loading import load_model
 from cmbrl.inputs.new_rows import other_columns
 from cmbrl.inputs.tables.output import write_csv
-from cmbrl.ownership import holds_predictions
-from cmbrl.prediction import prediction_table
+from cmbrl.model.prediction import prediction_table
+from cmbrl.storage.ownership import holds_predictions
 
 NAMED_PROBLEMS = 20
 

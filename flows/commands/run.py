@@ -9,9 +9,9 @@ from cmbrl.flows.links import publish_link
 from cmbrl.flows.options import params_from
 from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address, run_name
-from cmbrl.ownership import check_output_folder, model_files, run_files
 from cmbrl.params.methods import runs_tests
 from cmbrl.steps.graph import STAGES
+from cmbrl.storage.ownership import check_output_folder, model_files, run_files
 
 
 def main(args: argparse.Namespace) -> None:

@@ -6,7 +6,6 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from cmbrl.files import SCRATCH_PREFIX
 from cmbrl.flows import servers
 from cmbrl.flows.stages.dvc_file import stage_folder
 from cmbrl.flows.stores import stores_created_meanwhile
@@ -14,6 +13,7 @@ from cmbrl.flows.watching import Watcher, as_flow, prefect_address, run_name
 from cmbrl.params.file import read_params
 from cmbrl.params.methods import runs_tests
 from cmbrl.steps.graph import STAGES
+from cmbrl.storage.files import SCRATCH_PREFIX
 
 
 def main(args: argparse.Namespace) -> None:

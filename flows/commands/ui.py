@@ -8,11 +8,11 @@ from contextlib import ExitStack, suppress
 from filelock import FileLock, Timeout
 
 from cmbrl.errors import InputError
-from cmbrl.files import staged_folder, write_json
 from cmbrl.flows import servers
 from cmbrl.flows.environment import created_home
 from cmbrl.flows.links import point_links_at
 from cmbrl.flows.stores import stores_created_meanwhile
+from cmbrl.storage.files import staged_folder, write_json
 
 
 def _port(chosen: int | None, usual: int) -> int:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from cmbrl.errors import InputError
 from cmbrl.evaluation.adapted import account, adapted_scores, adapted_to_unseen
-from cmbrl.files import staged_folder, write_json
 from cmbrl.flows.stages.dvc_file import ADAPTED, OUTPUTS, stage_folder
 from cmbrl.inputs.prepare import Prepared
-from cmbrl.model import Model
-from cmbrl.ownership import ADAPT_FILES, run_files
+from cmbrl.model.trained import Model
 from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
-from cmbrl.storage import OWN_FILES, Json
+from cmbrl.storage.files import staged_folder, write_json
+from cmbrl.storage.ownership import ADAPT_FILES, run_files
+from cmbrl.storage.records import OWN_FILES, Json
 
 
 def run_adapt_stage(params: Params) -> None:

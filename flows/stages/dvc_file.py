@@ -5,8 +5,8 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from cmbrl.ownership import RUN_FILES
 from cmbrl.steps.graph import SHARED_CODE, STAGES, Stage
+from cmbrl.storage.ownership import RUN_FILES
 
 OUTPUTS, ADAPTED = "outputs", "outputs/adapted"
 PLOTS = {

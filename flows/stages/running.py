@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from cmbrl.files import staged_folder
 from cmbrl.flows.watching import Watcher
 from cmbrl.learners.choice import choose_learner
-from cmbrl.ownership import run_files
 from cmbrl.params.methods import apply_method
 from cmbrl.steps.job import Job, module_of
-from cmbrl.storage import write_record
+from cmbrl.storage.files import staged_folder
+from cmbrl.storage.ownership import run_files
+from cmbrl.storage.records import write_record
 
 
 def run_step(job: Job, step: str, watcher: Watcher) -> None:

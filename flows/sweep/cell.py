@@ -14,9 +14,9 @@ from pathlib import Path
 import cmbrl
 import cmbrl.flows
 from cmbrl.params.schema import Params, PredictorParams
-from cmbrl.plugins import import_object, is_import_path
 from cmbrl.steps.graph import STAGES
-from cmbrl.storage import Json, read_record
+from cmbrl.storage.records import Json, read_record
+from cmbrl.utils.plugins import import_object, is_import_path
 
 SHARED_STAGES = ("prepare", "train_vae", "mi_tests", "verify")
 PLACES = ("data.source", "data.folder")

@@ -11,11 +11,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from cmbrl.datasets.sources import load_dataset
-from cmbrl.deployment.outputs import as_array
 from cmbrl.errors import InputError
 from cmbrl.evaluation.references import References, fit_references
 from cmbrl.evaluation.scores import Scorer
-from cmbrl.files import sha256_of
 from cmbrl.flows.stages.running import run_step, save_step
 from cmbrl.flows.sweep.cell import SHARED_STAGES, Cell, code_digest, outside_digest
 from cmbrl.flows.watching import Watcher
@@ -25,11 +23,13 @@ from cmbrl.inputs.labels import domain_names
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.nn.checkpoint import checkpoints_in
 from cmbrl.params.methods import apply_method
-from cmbrl.records import load_parts, save_parts
 from cmbrl.steps.evaluate import Evaluation
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
-from cmbrl.storage import write_record
+from cmbrl.storage.files import sha256_of
+from cmbrl.storage.parts import load_parts, save_parts
+from cmbrl.storage.records import write_record
+from cmbrl.utils.outputs import as_array
 
 
 def compute(cell: Cell, watcher: Watcher) -> None:

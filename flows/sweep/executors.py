@@ -15,7 +15,7 @@ from cmbrl.flows.garbage import collect_seldom
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.computing import compute
 from cmbrl.flows.watching import Watcher, as_flow, named_task
-from cmbrl.progress import show_progress
+from cmbrl.utils.progress import show_progress
 
 CONNECT_SECONDS = 10
 LOCAL_DASK = {

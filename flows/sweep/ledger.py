@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from uuid import UUID
 
-from cmbrl.files import staged_folder
 from cmbrl.flows import servers
 from cmbrl.flows.stores import follow_move
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.results import Summary
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import flatten
-from cmbrl.storage import Json, read_record, write_record
+from cmbrl.storage.files import staged_folder
+from cmbrl.storage.records import Json, read_record, write_record
 
 if TYPE_CHECKING:
     from cmbrl.flows.tracking import Tracker

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from cmbrl.evaluation.comparison import Unseen, compare
 from cmbrl.flows.sweep.results import Summary
-from cmbrl.records import load_parts
 from cmbrl.report.templates import Axis, render
 from cmbrl.report.wording import ABOUT, REFERENCES, against, comparison
-from cmbrl.storage import Json
+from cmbrl.storage.parts import load_parts
+from cmbrl.storage.records import Json
 
 REFERENCE = "+"
 """Starts a reference's key, since `linear` and `boosting` may be methods too."""

@@ -8,10 +8,8 @@ from itertools import product, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cmbrl import limits
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.errors import InputError, unknown_name
-from cmbrl.files import sha256_of
 from cmbrl.flows.options import assignment
 from cmbrl.flows.sweep.cell import Cell, outside_digest, source_digest
 from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
@@ -25,6 +23,8 @@ from cmbrl.learners.choice import choose_learner
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override, value_of
 from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, DataParams, Params
+from cmbrl.storage.files import sha256_of
+from cmbrl.utils import limits
 
 Grid = dict[str, list[Any]]
 

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from pandas.io.formats.style import Styler
 from tabulate import tabulate
 
-from cmbrl.files import staged_folder
 from cmbrl.flows.sweep.page import render_sweep
 from cmbrl.flows.sweep.results import Summary
 from cmbrl.report.figures import png
+from cmbrl.storage.files import staged_folder
 
 
 def _one_line(name: str) -> str:

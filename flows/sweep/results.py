@@ -6,7 +6,7 @@ import pandas as pd
 
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
-from cmbrl.storage import Json
+from cmbrl.storage.records import Json
 
 NEAR_MAJORITY = 2
 """Points of accuracy."""

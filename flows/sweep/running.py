@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from cmbrl.errors import InputError
-from cmbrl.files import staged_folder
 from cmbrl.flows import servers
 from cmbrl.flows.cancelling import mark_cancelled, stopping_on_cancel
 from cmbrl.flows.links import publish_link
@@ -24,9 +23,10 @@ from cmbrl.flows.sweep.rendering import as_markdown, as_text, write_summary
 from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results_table
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address
 from cmbrl.inputs.tables.output import write_csv
-from cmbrl.ownership import check_output_folder, format_of
-from cmbrl.runtime import resolve_device
-from cmbrl.storage import Json, read_record, write_record
+from cmbrl.storage.files import staged_folder
+from cmbrl.storage.ownership import check_output_folder, format_of
+from cmbrl.storage.records import Json, read_record, write_record
+from cmbrl.utils.runtime import resolve_device
 
 if TYPE_CHECKING:
     from cmbrl.flows.sweep.executors import Ending

@@ -6,9 +6,9 @@ from cmbrl.blanket.masked import MaskedOutputs, masked_input
 from cmbrl.blanket.parents import label_parents
 from cmbrl.blanket.regression import SubsetRegression
 from cmbrl.blanket.screening import TESTS
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.mlp import MLP
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.runtime import torch_generator
 from tests.support import rows_of
 
 

@@ -13,7 +13,7 @@ from torchvision.datasets import MNIST
 
 from cmbrl import InputError
 from cmbrl.datasets import mnist, photographs
-from cmbrl.files import sha256_of
+from cmbrl.storage.files import sha256_of
 from tests.support import write_images
 
 

@@ -7,7 +7,7 @@ from cmbrl import CMBRLClassifier
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.report.answer import answer
 from cmbrl.steps.job import Job
-from tests.deployment.cases import PARAMS, patients
+from tests.new_domain.cases import PARAMS, patients
 from tests.support import quick
 
 

@@ -5,7 +5,7 @@ from scipy import special
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor
 from cmbrl.flows.cli import main
-from tests.deployment.cases import clinic_model, patients, shortcut_model, with_shortcut
+from tests.new_domain.cases import clinic_model, patients, shortcut_model, with_shortcut
 from tests.support import QUICK, predicted
 
 

@@ -9,7 +9,7 @@ import pytest
 from cmbrl import CMBRLClassifier, load
 from cmbrl.flows import servers
 from cmbrl.flows.cli import main
-from cmbrl.rows import Rows
+from cmbrl.utils.rows import Rows
 from tests.flows.stores import children, mlflow_client
 from tests.support import CMBRL, PROJECT, QUICK, QUICK_OPTIONS, ROLE_OPTIONS, call, hospital_table
 

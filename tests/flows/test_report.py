@@ -8,7 +8,7 @@ import pytest
 from cmbrl.flows.cli import main
 from cmbrl.flows.stages.running import save_step
 from cmbrl.steps.job import Job
-from tests.deployment.cases import PARAMS, STRENGTHS, with_shortcut
+from tests.new_domain.cases import PARAMS, STRENGTHS, with_shortcut
 from tests.support import hospital_table, quick, write_images
 
 pytestmark = pytest.mark.slow

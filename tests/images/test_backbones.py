@@ -13,7 +13,7 @@ from torch import nn
 from cmbrl import CMBRLClassifier, InputError, load
 from cmbrl.inputs.images.pretrained import load_backbone
 from cmbrl.inputs.networks import model_folder
-from cmbrl.runtime import CPU, fast_bfloat16
+from cmbrl.utils.runtime import CPU, fast_bfloat16
 from tests.support import QUICK, write_images
 
 SMALL = QUICK | {"images.side": 16}

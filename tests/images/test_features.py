@@ -9,7 +9,7 @@ from cmbrl.inputs.images.decode import decode, file_bytes
 from cmbrl.inputs.images.features import extract
 from cmbrl.inputs.images.folders import find_images
 from cmbrl.inputs.images.pretrained import load_backbone
-from cmbrl.runtime import CPU, fast_bfloat16
+from cmbrl.utils.runtime import CPU, fast_bfloat16
 from tests.support import write_images
 
 TOLERANCE = {"atol": 0.1 if fast_bfloat16(CPU) else 1e-3, "rtol": 0}

@@ -9,8 +9,8 @@ from cmbrl.inputs.images.folders import find_images
 from cmbrl.inputs.images.pretrained import load_backbone
 from cmbrl.nn import checkpoint
 from cmbrl.params.schema import ImageParams
-from cmbrl.rows import Rows
-from cmbrl.runtime import CPU
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import CPU
 from tests.support import write_images
 
 

@@ -6,7 +6,7 @@ import torch
 from cmbrl.latent.losses import score_matching_loss, vae_losses
 from cmbrl.latent.priors import PRIORS
 from cmbrl.latent.vae import VAE, Architecture
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.runtime import torch_generator
 
 
 def shaken_vae(prior, smooth=False):

@@ -11,8 +11,8 @@ from cmbrl.latent.mcc import mean_correlation
 from cmbrl.latent.phase import fit_representation
 from cmbrl.nn import checkpoint
 from cmbrl.params.schema import InferenceParams, LatentParams
-from cmbrl.rows import Hints
-from cmbrl.runtime import CPU
+from cmbrl.utils.rows import Hints
+from cmbrl.utils.runtime import CPU
 from tests.support import rows_of
 
 SHORT = LatentParams(steps=30, hidden=16)

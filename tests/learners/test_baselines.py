@@ -13,10 +13,10 @@ from cmbrl.learners.choice import choose_learner
 from cmbrl.learners.objectives.games import Team
 from cmbrl.learners.objectives.objective import Batch, Setting
 from cmbrl.learners.objectives.training import OBJECTIVES
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.runtime import torch_generator
 from tests.support import rows_of
 
 DOMAIN = np.arange(4_000) % 2

@@ -10,10 +10,10 @@ from scipy import special
 from cmbrl import CMBRLClassifier, CMBRLRegressor, load
 from cmbrl.learners.blend.learner import BlendLearner
 from cmbrl.learners.blend.mixture import Mixture
-from cmbrl.nn.folds import Folds, domain_folds
 from cmbrl.params.methods import apply_method
 from cmbrl.params.schema import PredictorParams
-from cmbrl.runtime import one_thread
+from cmbrl.utils.folds import Folds, domain_folds
+from cmbrl.utils.runtime import one_thread
 from tests.support import QUICK, quick, rows_of
 
 DOMAIN = np.arange(3_000) % 3
@@ -86,7 +86,7 @@ def test_the_result_is_the_same_on_any_number_of_cores_and_after_loading(monkeyp
     x = rng.normal(size=(600, 4))
     y, found = np.digitize(x[:, 0] + (x[:, 1] > 0) + rng.normal(0, 0.3, 600), [0, 1]), []
     for cores in (1, 4):
-        monkeypatch.setattr("cmbrl.progress.cpu_count", lambda cores=cores: cores)
+        monkeypatch.setattr("cmbrl.utils.progress.cpu_count", lambda cores=cores: cores)
         model = CMBRLClassifier(params=QUICK, random_state=0).fit(x, y, DOMAIN[:600])
         found.append(model.predict_proba(x).tolist())
     model.save(tmp_path)

@@ -18,8 +18,8 @@ from sklearn.tree import DecisionTreeClassifier
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, Objective, load
 from cmbrl.datasets.planted import SHORTCUT, planted_table
 from cmbrl.learners.choice import choose_learner
-from cmbrl.nn.folds import Folds
 from cmbrl.params.schema import PredictorParams
+from cmbrl.utils.folds import Folds
 from tests.support import QUICK, predicted, rows_of
 
 TREE = "sklearn.tree._tree.Tree"

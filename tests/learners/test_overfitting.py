@@ -10,9 +10,9 @@ from torch import nn
 from cmbrl.learners.augmentation import augmented
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.rows import Hints
-from cmbrl.runtime import torch_generator
-from cmbrl.shortcuts.phase import fit_predictor
+from cmbrl.predictor.phase import fit_predictor
+from cmbrl.utils.rows import Hints
+from cmbrl.utils.runtime import torch_generator
 from tests.support import rows_of
 
 KINDS = {"columns": Hints(), "features": Hints().after_vae(), "pixels": Hints(2).after_vae()}

@@ -15,7 +15,7 @@ from cmbrl.learners.objectives.objective import Batch, Setting
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import InferenceParams
-from cmbrl.runtime import resolve_device, torch_generator
+from cmbrl.utils.runtime import resolve_device, torch_generator
 
 META = torch.device("meta")
 

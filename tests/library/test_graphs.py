@@ -18,9 +18,9 @@ from cmbrl.latent.vae import VAE, Architecture, context_of
 from cmbrl.learners.choice import choose_learner
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn import replay
-from cmbrl.nn.folds import Folds
 from cmbrl.params.schema import LatentParams, PredictorParams
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.runtime import torch_generator
 from tests.support import rows_of
 
 STEPS = 12

@@ -9,8 +9,8 @@ import torch
 
 from cmbrl.nn.schedule import adamw, forget_moments, take_step
 from cmbrl.nn.swad import ValleyAverage, valley
-from cmbrl.progress import meanwhile, progress
-from cmbrl.runtime import no_denormals
+from cmbrl.utils.progress import progress, run_in_background
+from cmbrl.utils.runtime import no_denormals
 
 
 def test_each_group_of_weights_moves_at_its_own_rate():
@@ -67,9 +67,9 @@ def test_the_caller_gets_its_denormal_numbers_back():
 
 
 def test_work_in_the_background_ends_with_an_interrupted_caller():
-    with meanwhile(lambda: sum(progress(range(5), "short"))) as short:
+    with run_in_background(lambda: sum(progress(range(5), "short"))) as short:
         assert short.result() == 10
     endless = progress(itertools.count(), "endless")
-    with pytest.raises(KeyboardInterrupt), meanwhile(lambda: sum(endless)) as long:
+    with pytest.raises(KeyboardInterrupt), run_in_background(lambda: sum(endless)) as long:
         raise KeyboardInterrupt
     assert isinstance(long.exception(), CancelledError)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cmbrl import CMBRLClassifier, InputError, load
-from cmbrl.files import staged_folder
+from cmbrl.storage.files import staged_folder
 from tests.support import QUICK, call
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModel, BertConfig, BertModel, BertTokenizerFast
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, MarkovBlanketSelector, load
 from cmbrl.inputs.text.encoder import SentenceEncoder
-from cmbrl.runtime import CPU
+from cmbrl.utils.runtime import CPU
 from tests.support import QUICK, predicted
 
 WORDS = ["calm", "cough", "fever", *(f"word{letter}" for letter in "abcdefghijklmnopqrstuvwxyz")]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cmbrl.inputs.splits import group_numbers, validation_mask
-from cmbrl.nn.folds import Folds
+from cmbrl.utils.folds import Folds
 from tests.support import ROLES, hospital_table, quick, rows_of, run_stages
 
 

@@ -11,12 +11,12 @@ import pytest
 
 from cmbrl import InputError, load
 from cmbrl.flows.cli import main
-from cmbrl.ownership import run_files
 from cmbrl.params.file import read_params
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
+from cmbrl.storage.ownership import run_files
 from tests.releases.record import OPTIONS, ROLES, TREE
 from tests.support import CMBRL, call, predicted
 
@@ -106,6 +106,13 @@ def test_a_sweeps_models_load(study):
         )
 
 
+def test_the_model_inside_an_mlflow_model_opens(study):
+    found = load("mlflow-model/artifacts/model").predict_proba(pd.read_csv("new.csv"))
+    wanted = pd.read_csv("predictions/run.csv")
+    np.testing.assert_allclose(found[:, 1], wanted["probability_yes"], atol=1e-4)
+
+
+@pytest.mark.parametrize("study", VERSIONS[1:], indirect=True, ids=lambda path: path.name)
 def test_an_mlflow_model_answers_as_it_did(study):
     mlflow = pytest.importorskip("mlflow")
     found = mlflow.pyfunc.load_model("mlflow-model").predict(pd.read_csv("new.csv"))

@@ -11,8 +11,8 @@ from cmbrl.datasets.planted import SHORTCUT, planted_table
 from cmbrl.learners.choice import choose_learner
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.rows import Hints
-from cmbrl.shortcuts.phase import fit_predictor
+from cmbrl.predictor.phase import fit_predictor
+from cmbrl.utils.rows import Hints
 from tests.support import rows_of
 
 SHORT = {"blanket.max_steps": 150, "predictor.max_steps": 400, "predictor.hidden": 32}

@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy import sparse
 
-from cmbrl import limits
 from cmbrl.errors import InputError
 from cmbrl.inputs.arrays.npz import read_new_rows
 from cmbrl.inputs.conversion import as_strings, from_other_libraries
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.pixels import looks_like_pixels
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
-from cmbrl.rows import Hints, Rows
-from cmbrl.storage import Json, Trust
+from cmbrl.storage.records import Json, Trust
+from cmbrl.utils import limits
+from cmbrl.utils.rows import Hints, Rows
 
 MAX_CHANNELS = 16
 

@@ -9,15 +9,15 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from cmbrl import limits
 from cmbrl.errors import InputError
 from cmbrl.inputs.arrays.npz import read_new_rows
 from cmbrl.inputs.arrays.reader import checked_array, wrong_width
 from cmbrl.inputs.dataset import Inputs
 from cmbrl.inputs.projection import Projection, common_columns, fit_components, fit_scores
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
-from cmbrl.rows import Rows
-from cmbrl.storage import Json, Trust, read_record, under_prefix, with_prefix, write_record
+from cmbrl.storage.records import Json, Trust, read_record, under_prefix, with_prefix, write_record
+from cmbrl.utils import limits
+from cmbrl.utils.rows import Rows
 
 MAX_DENSE_VALUES = 2**28
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
 
 from cmbrl.inputs.images.decode import file_bytes, open_image
-from cmbrl.runtime import derive_seed, numpy_generator, torch_generator
+from cmbrl.utils.runtime import derive_seed, numpy_generator, torch_generator
 
 MAX_DOMAINS_PER_STEP = 4
 MAX_WORKERS = 8

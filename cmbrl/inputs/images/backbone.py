@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from cmbrl.errors import InputError
 from cmbrl.inputs import networks
 from cmbrl.inputs.images.decode import DECODING, Size
-from cmbrl.plugins import one_line
-from cmbrl.runtime import fast_bfloat16
-from cmbrl.storage import Trust, read_record, write_record
+from cmbrl.storage.records import Trust, read_record, write_record
+from cmbrl.utils.plugins import one_line
+from cmbrl.utils.runtime import fast_bfloat16
 
 
 @dataclass(frozen=True)

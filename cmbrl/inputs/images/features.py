@@ -19,7 +19,7 @@ from cmbrl.inputs.images.decode import (
     has_more_pages,
     open_image,
 )
-from cmbrl.progress import progress
+from cmbrl.utils.progress import progress
 
 T = TypeVar("T")
 R = TypeVar("R")

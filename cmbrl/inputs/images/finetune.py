@@ -15,14 +15,14 @@ from cmbrl.inputs.images.augmentation import Batches, loaded
 from cmbrl.inputs.images.backbone import Backbone
 from cmbrl.inputs.images.decode import decode, file_bytes
 from cmbrl.nn.checkpoint import resumable_steps
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.schedule import adamw, one_cycle, take_step
 from cmbrl.nn.swad import ValleyAverage
 from cmbrl.params.schema import ImageParams
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 HEAD_PACE = 10.0
 CHECKS, MIN_INTERVAL = 50, 20

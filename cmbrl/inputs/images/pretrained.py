@@ -18,7 +18,7 @@ from cmbrl.errors import InputError, nearest_name
 from cmbrl.inputs.images.backbone import Backbone, BackboneSpec, empty_network
 from cmbrl.inputs.images.dinov2 import dinov2_as_timm
 from cmbrl.inputs.networks import build_module, load_transformer, model_folder, save_transformer
-from cmbrl.plugins import import_path_of, is_import_path
+from cmbrl.utils.plugins import import_path_of, is_import_path
 
 PICKLE_SUFFIXES = {".pt", ".pth", ".bin", ".ckpt", ".pkl"}
 USUAL_SIDE = 224

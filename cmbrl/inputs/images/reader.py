@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from cmbrl import limits
 from cmbrl.errors import InputError
 from cmbrl.inputs.cache import open_cache
 from cmbrl.inputs.conversion import as_strings, from_other_libraries
@@ -23,9 +22,10 @@ from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
 from cmbrl.inputs.tables import files
 from cmbrl.inputs.tables.cells import as_text
 from cmbrl.params.parse import SPECS
-from cmbrl.rows import Rows
-from cmbrl.runtime import resolve_device
-from cmbrl.storage import Json, Trust
+from cmbrl.storage.records import Json, Trust
+from cmbrl.utils import limits
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import resolve_device
 
 PIXEL_SIDE, MAX_PIXEL_SIDE = 32, 64
 PATH_COLUMN = "path"

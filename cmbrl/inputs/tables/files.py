@@ -16,10 +16,10 @@ import pandas as pd
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from cmbrl import limits
 from cmbrl.errors import InputError
 from cmbrl.inputs.tables.layout import HEAD_ROWS, Line, columns_below_header, names_found
 from cmbrl.inputs.tables.numbers import SEMICOLONS, UNCLEAR, cast
+from cmbrl.utils import limits
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".parquet", ".pq")

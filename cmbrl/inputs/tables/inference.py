@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pandas as pd
 
-from cmbrl import limits
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.names import PADDED
 from cmbrl.inputs.tables.cells import filled_text, keys_of
@@ -22,6 +21,7 @@ from cmbrl.inputs.tables.columns import (
 )
 from cmbrl.inputs.tables.dates import as_dates, as_seconds, looks_like_dates, looks_like_durations
 from cmbrl.inputs.tables.numbers import NumberCells
+from cmbrl.utils import limits
 
 CODED_CATEGORIES = 100
 FEW_VALUES = 10

@@ -8,9 +8,9 @@ from itertools import chain, dropwhile, islice
 import pandas as pd
 import pyarrow as pa
 
-from cmbrl import limits
 from cmbrl.errors import InputError
 from cmbrl.inputs.names import key_of
+from cmbrl.utils import limits
 
 Line = tuple[int, list[str]]
 """A row's line number and cells."""

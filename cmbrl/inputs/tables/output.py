@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from cmbrl.files import staged_folder
 from cmbrl.inputs.names import NUMBER
+from cmbrl.storage.files import staged_folder
 
 _FORMULA = re.compile(rf"(?!{NUMBER}$)(?:[\t\r]|\s*[=+\-@].)", re.DOTALL)
 

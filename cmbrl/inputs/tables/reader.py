@@ -10,7 +10,6 @@ import pandas as pd
 from scipy import sparse
 from torch import nn
 
-from cmbrl import limits
 from cmbrl.errors import InputError, listing, nearest_name
 from cmbrl.inputs.arrays.npz import read_new_rows
 from cmbrl.inputs.conversion import as_strings, from_other_libraries
@@ -24,8 +23,9 @@ from cmbrl.inputs.tables.columns import Column, Context, NumberColumn, stored_co
 from cmbrl.inputs.tables.inference import LeftOut, fit_column, names_a_subject
 from cmbrl.inputs.tables.numbers import TableSpelling
 from cmbrl.inputs.text.reader import TextColumns
-from cmbrl.rows import Hints, Rows
-from cmbrl.storage import Json, Trust
+from cmbrl.storage.records import Json, Trust
+from cmbrl.utils import limits
+from cmbrl.utils.rows import Hints, Rows
 
 EXCERPT = 200
 FEWER_COLUMNS = "Leave out the ones that do not matter."

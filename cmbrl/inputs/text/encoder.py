@@ -17,9 +17,9 @@ from torch.nn.functional import normalize
 from cmbrl.errors import InputError
 from cmbrl.inputs import networks
 from cmbrl.inputs.cache import open_cache
-from cmbrl.plugins import import_path_of, is_import_path, one_line
-from cmbrl.progress import progress
-from cmbrl.storage import Json, Trust, read_record, write_record
+from cmbrl.storage.records import Json, Trust, read_record, write_record
+from cmbrl.utils.plugins import import_path_of, is_import_path, one_line
+from cmbrl.utils.progress import progress
 
 BATCH_TEXTS = {"cpu": 16, "cuda": 128}
 MAX_TOKENS = 512

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.projection import Projection, common_columns, fit_components, fit_scores
-from cmbrl.rows import Rows
-from cmbrl.storage import under_prefix, with_prefix
+from cmbrl.storage.records import under_prefix, with_prefix
+from cmbrl.utils.rows import Rows
 
 BUCKETS = 2**22
 TOKENS = r"[^\W\u3040-\u30ff\u3400-\u9fff]+|\S"

@@ -13,9 +13,9 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.reader import Setup
 from cmbrl.inputs.text.encoder import SentenceEncoder
 from cmbrl.inputs.text.features import TextFeatures
-from cmbrl.rows import Rows
-from cmbrl.runtime import resolve_device
-from cmbrl.storage import Trust, read_record, under_prefix, with_prefix, write_record
+from cmbrl.storage.records import Trust, read_record, under_prefix, with_prefix, write_record
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import resolve_device
 
 
 @dataclass(frozen=True)

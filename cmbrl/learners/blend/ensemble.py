@@ -13,7 +13,7 @@ from cmbrl.learners.blend.mixture import Mixture
 from cmbrl.learners.boosting import Trees
 from cmbrl.learners.network import Networks
 from cmbrl.learners.protocol import Ensemble
-from cmbrl.storage import Json, Trust, under_prefix, with_prefix
+from cmbrl.storage.records import Json, Trust, under_prefix, with_prefix
 
 _KINDS: dict[str, type[Ensemble]] = {Networks.kind: Networks, Trees.kind: Trees}
 

@@ -12,11 +12,11 @@ from cmbrl.learners.blend.mixture import Mixture
 from cmbrl.learners.blend.pruning import filler, smallest_harmless
 from cmbrl.learners.network import NetworkLearner, fit_constant
 from cmbrl.learners.protocol import Fit, Learner, Trial, squared_error
-from cmbrl.nn.folds import Folds, domain_folds
 from cmbrl.params.schema import PredictorParams
-from cmbrl.progress import meanwhile
-from cmbrl.rows import Rows
-from cmbrl.runtime import CPU, torch_generator
+from cmbrl.utils.folds import Folds, domain_folds
+from cmbrl.utils.progress import run_in_background
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import CPU, torch_generator
 
 TRIAL_ROWS = 30_000
 
@@ -97,7 +97,7 @@ def _fit_members(
         seen = rows.with_x(viewed(rows.x, member.view, knots))
         return member.learner.fit(seen, folds, seed, offset)
 
-    with meanwhile(partial(fit, members[0])) as first:
+    with run_in_background(partial(fit, members[0])) as first:
         others = [fit(member) for member in members[1:]]
         return [first.result(), *others]
 

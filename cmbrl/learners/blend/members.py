@@ -11,7 +11,7 @@ from cmbrl.learners.linear import PENALTIES, LinearLearner
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.learners.protocol import Fit, Learner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.rows import Rows
+from cmbrl.utils.rows import Rows
 
 View = Literal["plain", "squashed", "ranks"]
 KNOTS, KNOT_ROWS = 64, 20_000

@@ -9,7 +9,7 @@ from scipy import optimize
 from torch import Tensor
 
 from cmbrl.learners.protocol import base_rate, expected, truth
-from cmbrl.rows import Rows
+from cmbrl.utils.rows import Rows
 
 SHARPNESS = 4
 """Half of the weight is dealt in proportion to a member's own error to the power of minus this."""

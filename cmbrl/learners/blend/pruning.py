@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cmbrl.groups import MIN_GROUPS, Groups
 from cmbrl.learners.protocol import expected, truth
-from cmbrl.rows import Rows
+from cmbrl.utils.groups import MIN_GROUPS, Groups
+from cmbrl.utils.rows import Rows
 
 MARGIN = 0.002
 """Pruning may cost this share of the error."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting, Turn
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.runtime import torch_generator
 
 KERNEL_RATES = (0.001, 0.01, 0.1, 1, 10, 100, 1_000)
 MIN_EXPONENT = -30.0

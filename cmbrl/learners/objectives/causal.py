@@ -14,9 +14,9 @@ from cmbrl.learners.objectives.objective import Batch, Objective, Setting
 from cmbrl.learners.protocol import Ensemble
 from cmbrl.nn.crossfit import CHUNK_ROWS
 from cmbrl.nn.mlp import MLP
-from cmbrl.rows import Rows
-from cmbrl.runtime import derive_seed, torch_generator
-from cmbrl.storage import Json, Trust, under_prefix, with_prefix
+from cmbrl.storage.records import Json, Trust, under_prefix, with_prefix
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import derive_seed, torch_generator
 
 LEAST_VARIANCE = 0.01
 FEATURES, COMMON_CAUSES, RIDGE = 20, 16, 0.1

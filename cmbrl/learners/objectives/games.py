@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting, Turn
 from cmbrl.nn.mlp import MLP
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 MAX_PLAYERS = 8
 REPRESENTATION_PACE = 0.1

@@ -10,7 +10,7 @@ from cmbrl.learners.protocol import Ensemble
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.schedule import BETAS
-from cmbrl.rows import Rows
+from cmbrl.utils.rows import Rows
 
 
 class Batch(NamedTuple):

@@ -6,7 +6,7 @@ from torch import Tensor
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
-from cmbrl.runtime import numpy_generator, torch_generator
+from cmbrl.utils.runtime import numpy_generator, torch_generator
 
 MIXUP_SHARES = 8_192
 ADAM_EPSILON = 1e-8

@@ -9,13 +9,13 @@ from cmbrl.learners.objectives import alignment, causal, context, games, perturb
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting
 from cmbrl.learners.protocol import Ensemble
 from cmbrl.nn.crossfit import Curve, Schedule, Trainer, best_checkpoint, rows_at, scored_rows
-from cmbrl.nn.folds import Folds
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.schedule import adamw, forget_moments, take_step
 from cmbrl.params.schema import PredictorParams
-from cmbrl.rows import Rows
-from cmbrl.runtime import torch_generator
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "irm": risks.IRM,

@@ -1,0 +1,1 @@
+"""Adapt a model to a new domain. `fit` only rehearses that, on the training domains."""

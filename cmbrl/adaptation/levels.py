@@ -1,0 +1,111 @@
+"""Describe a prediction as a probability for each level of the label.
+
+The levels of a classifier are its classes. Those of a number are bins of equal frequency. So one
+piece of code can weigh new evidence by Bayes' rule, whatever the task.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import special, stats
+
+from cmbrl.adaptation.calibration import fit_line
+from cmbrl.inputs.dataset import Array
+
+BINS, KNOTS = 24, 33
+MOST_CORRELATION = 0.995
+
+
+def normal_scores(y: Array) -> Array:
+    return special.ndtri(stats.rankdata(y) / (len(y) + 1))
+
+
+@dataclass(frozen=True)
+class ClassLevels:
+    """The probabilities are softmax(slope * logits + intercept)."""
+
+    slope: float
+    intercept: Array
+
+    @classmethod
+    def fit(cls, output: Array, y: Array) -> Self:
+        line = fit_line(output, y, np.full(2, 3.0)).line
+        return cls(1 + line.slope, line.intercept)
+
+    @property
+    def codes(self) -> Array:
+        """(scores, levels): how a score for each outcome moves the levels' log-probabilities."""
+        return np.eye(len(self.intercept))
+
+    def probabilities(self, output: Array) -> Array:
+        return special.softmax(self.slope * output + self.intercept, axis=1)
+
+    def known(self, y: Array) -> Array:
+        return self.codes[y]
+
+    def updated(self, output: Array, evidence: Array) -> Array:
+        """Compute the outputs, given each level's log-likelihood ratio."""
+        return self.slope * output + self.intercept + evidence
+
+
+@dataclass(frozen=True)
+class NumberLevels:
+    """The normal scores of the label and the prediction are taken to be jointly Gaussian."""
+
+    knots: Array
+    """Evenly spaced quantiles of the prediction."""
+    correlation: float
+    values: Array
+    """The mean of the label in each bin."""
+    slope: float
+    intercept: float
+    """They give the label's regression on the prediction."""
+
+    @classmethod
+    def fit(cls, output: Array, y: Array) -> Self:
+        knots = np.quantile(output, _centres(KNOTS))
+        scores = _scores_of(output, knots)
+        correlation = np.mean(scores * normal_scores(y)) / max(scores.std(), 1e-6)
+        ordered = np.quantile(y, _centres(20 * BINS)).reshape(BINS, -1)
+        line = fit_line(output, y, np.full(2, 3.0)).line
+        bounded = float(np.clip(correlation, 0, MOST_CORRELATION))
+        return cls(knots, bounded, ordered.mean(1), 1 + line.slope, float(line.intercept[0]))
+
+    @property
+    def codes(self) -> Array:
+        return special.ndtri(_centres(BINS))[None]
+
+    def probabilities(self, output: Array) -> Array:
+        edges = special.ndtri(np.linspace(0, 1, BINS + 1))
+        mean = self.correlation * _scores_of(output, self.knots)[:, None]
+        return np.diff(special.ndtr((edges - mean) / (1 - self.correlation**2) ** 0.5)) + 1e-9
+
+    def known(self, y: Array) -> Array:
+        distance = np.abs(y[:, None] - self.values)
+        nearest = np.isclose(distance, distance.min(1, keepdims=True))
+        return nearest / nearest.sum(1, keepdims=True)
+
+    def updated(self, output: Array, evidence: Array) -> Array:
+        before = self.probabilities(output)
+        after = special.softmax(np.log(before) + evidence, axis=1)
+        return self.slope * output + self.intercept + ((after - before) @ self.values)[:, None]
+
+
+Levels = ClassLevels | NumberLevels
+
+
+def fit_levels(output: Array, y: Array) -> Levels:
+    """Calibrate on outputs for rows that the model did not train on."""
+    return (NumberLevels if y.dtype.kind == "f" else ClassLevels).fit(output, y)
+
+
+def _centres(count: int) -> Array:
+    return (np.arange(count) + 0.5) / count
+
+
+def _scores_of(output: Array, knots: Array) -> Array:
+    """Give each prediction its normal score. Equal knots share the mean of theirs."""
+    distinct, index = np.unique(knots, return_inverse=True)
+    scores = np.bincount(index, special.ndtri(_centres(KNOTS))) / np.bincount(index)
+    return np.interp(output[:, 0], distinct, scores)

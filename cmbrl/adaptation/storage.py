@@ -1,0 +1,45 @@
+"""The record `deployment` of a model: what the audit and adaptation need, and what they changed."""
+
+from pathlib import Path
+from typing import Any
+
+from cmbrl.adaptation.adaptation import Adaptation, Repair, Step
+from cmbrl.adaptation.calibration import Line
+from cmbrl.adaptation.levels import ClassLevels, NumberLevels
+from cmbrl.adaptation.rates import Classes
+from cmbrl.adaptation.refinement import Refinement
+from cmbrl.adaptation.rehearsal import Gains, Rehearsal
+from cmbrl.adaptation.shortcut import ShortcutModel, Suspect
+from cmbrl.adaptation.tilt import Tilt
+from cmbrl.audit.expectations import Expectations
+from cmbrl.audit.novelty import Novelty
+from cmbrl.inputs.profile import PROFILE_CLASSES
+from cmbrl.learners.boosting import Trees
+from cmbrl.learners.network import Networks
+from cmbrl.storage.parts import load_parts, save_parts
+
+RECORD = "deployment"
+_CLASSES = (
+    *(Expectations, Novelty, *PROFILE_CLASSES),
+    *(
+        Rehearsal,
+        Gains,
+        Classes,
+        ClassLevels,
+        NumberLevels,
+        ShortcutModel,
+        Suspect,
+        Trees,
+        Networks,
+    ),
+    *(Adaptation, Step, Repair, Tilt, Line, Refinement),
+)
+
+
+def save_deployment(folder: Path, **parts: Any) -> None:
+    save_parts(folder, RECORD, **parts)
+
+
+def load_deployment(folder: Path) -> dict[str, Any]:
+    """Read the parts by their names. Format version 1 has none."""
+    return load_parts(folder, RECORD, _CLASSES)

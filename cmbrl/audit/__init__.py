@@ -1,0 +1,1 @@
+"""Compare the rows of a new domain with training. `fit` never sees them."""

@@ -1,0 +1,97 @@
+"""How unlike training some images or texts are, by their distance in a Gaussian model of it."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from cmbrl.audit.faults import Fault
+from cmbrl.inputs.dataset import Array
+
+UNLIKE = "unlike training"
+COMPONENTS = 24
+TAIL = 0.005
+"""A row is unusual if it lies nearer or further than all but this share at each end."""
+LEAST_SHARE, LEAST_SHIFT = 0.3, 0.5
+FOLDS, FEWEST_ROWS, EXAMPLES = 4, 10, 8
+
+
+@dataclass(frozen=True)
+class Novelty:
+    name: str
+    columns: list[int] | None
+    """Of the scaled values. None stands for all."""
+    centre: Array
+    components: Array
+    """(columns, components), of length 1."""
+    variances: Array
+    """Along each component, and last the sum of what they leave."""
+    quantiles: Array
+    """Of the distances of rows whose domain was left out: 0.5%, 5, 25, 50, 75, 95 and 99.5."""
+    worst_share: float = 0.0
+    worst_shift: float = 0.0
+    """The most that a training domain showed when it was left out."""
+
+    @classmethod
+    def fit(cls, name: str, columns: list[int] | None, x: Array, u: Array) -> Self:
+        """Measure each training domain against the others. One domain is split at random."""
+        x, several = x if columns is None else x[:, columns], len(np.unique(u)) > 1
+        fold = np.unique(u, return_inverse=True)[1] % FOLDS if several else np.arange(len(x)) % 2
+        distances, shifts = np.empty(len(x)), [0.0]
+        for number in np.unique(fold):
+            others, here = cls._of(name, x[fold != number]), fold == number
+            distances[here] = others.distances(x[here])
+            shifts += [others.shift(x[here & (u == domain)]) for domain in np.unique(u[here])]
+        quantiles = np.quantile(distances, [TAIL, 0.05, 0.25, 0.5, 0.75, 0.95, 1 - TAIL])
+        whole = cls._of(name, x)
+        # The whole model has seen every domain, so an ordinary row lies nearer than those did.
+        quantiles[0] = min(quantiles[0], np.quantile(whole.distances(x), TAIL))
+        unusual = (distances < quantiles[0]) | (distances > quantiles[-1])
+        shares = [unusual[u == d].mean() for d in np.unique(u) if (u == d).sum() >= FEWEST_ROWS]
+        whole = replace(whole, columns=columns, quantiles=quantiles)
+        return replace(whole, worst_share=float(max(shares, default=0)), worst_shift=max(shifts))
+
+    @classmethod
+    def _of(cls, name: str, x: Array) -> Self:
+        from sklearn.utils.extmath import randomized_svd
+
+        centred = x - x.mean(0)
+        count = max(min(COMPONENTS, x.shape[1] - 1, len(x) // 4), 1)
+        _, singular, components = randomized_svd(centred, count, n_iter=2, random_state=0)
+        total = np.square(centred).sum() + 1e-6
+        variances = np.append(singular**2, max(total - singular @ singular, 0)) + 1e-3 * total
+        return cls(name, None, x.mean(0), components.T, variances / len(x), np.empty(0))
+
+    def _parts(self, x: Array) -> tuple[Array, Array]:
+        centred = (x if self.columns is None else x[:, self.columns]) - self.centre
+        along = centred @ self.components
+        left = (np.square(centred).sum(1) - np.square(along).sum(1)).clip(0)
+        return along / self.variances[:-1] ** 0.5, left / self.variances[-1]
+
+    def distances(self, x: Array) -> Array:
+        """Compute each row's distance from training, which is about 1 for a training row."""
+        along, left = self._parts(x)
+        return np.sqrt((np.square(along).mean(1) + left) / 2)
+
+    def shift(self, x: Array) -> float:
+        """Compute the squared distance of the rows' mean, less what chance could add."""
+        chance = 4 * np.square(self.distances(x)).mean() / len(x)
+        return float(self.distances(x.mean(0, keepdims=True))[0] ** 2 - chance)
+
+    def compare(self, x: Array) -> Fault:
+        distances = self.distances(x)
+        low, usual, high = self.quantiles[[0, 3, -1]]
+        unusual = (distances < low) | (distances > high)
+        expected = min(2 * self.worst_share + 2 * TAIL, 0.9)
+        many = unusual.mean() >= LEAST_SHARE + self.worst_share
+        many = many and special.bdtrc(unusual.sum() - 1, len(x), expected) < 1e-3
+        extreme = bool(many or self.shift(x) > 3 * self.worst_shift + LEAST_SHIFT)
+        evidence = (
+            f"The typical row lies {np.median(distances) / max(usual, 1e-6):.1f} times as far from "
+            f"training as one of a left-out training domain did. {unusual.mean():.0%} of the rows "
+            f"are unusual, against at most {self.worst_share:.0%} in such a domain."
+        )
+        oddness = np.maximum(distances / max(high, 1e-6), low / distances.clip(1e-6))
+        examples = np.argsort(-oddness, kind="stable")[:EXAMPLES].tolist()
+        return Fault(UNLIKE, float(unusual.mean()), extreme, evidence, examples=examples)

@@ -1,0 +1,1 @@
+"""Phase III: fit the predictor on the blanket, less the shortcuts."""

@@ -1,0 +1,1 @@
+"""Results on disk: how they are written, whose they are, and how old ones are upgraded."""

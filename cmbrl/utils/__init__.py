@@ -1,0 +1,1 @@
+"""Plumbing that every phase shares: rows, folds, outputs, random generators and progress."""

@@ -1,0 +1,85 @@
+"""The folds of cross-fitting."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import derive_seed, numpy_generator, torch_generator
+
+MAX_BUNDLES = 200
+"""StratifiedGroupKFold places one group at a time, so many groups are first bundled at random."""
+LARGEST_FOLD = 0.9
+
+
+class Folds:
+    """A partition of the rows that keeps each group whole, and balances classes and domains."""
+
+    def __init__(self, rows: Rows, count: int, seed: int, fold: Tensor | None = None) -> None:
+        """Partition the rows into at most `count` folds.
+
+        `fold` gives each row's fold, to restore an earlier partition.
+        """
+        groups = np.unique(rows.group.cpu().numpy(), return_inverse=True)[1]
+        self.count = min(count, int(groups.max()) + 1)
+        if fold is None:
+            strata = rows.u if rows.classes is None else rows.u * rows.classes + rows.y
+            fold = torch.from_numpy(_assign(groups, strata.cpu().numpy(), self.count, seed))
+        self.fold = fold
+        # Shuffled, so that the first rows of a fold are a fair sample of it.
+        order, device = (
+            torch.randperm(len(fold), generator=torch_generator(seed, "order")),
+            rows.x.device,
+        )
+        self.held_out = [order[fold[order] == k].to(device) for k in range(self.count)]
+        self.training = [order[fold[order] != k].to(device) for k in range(self.count)]
+
+    def in_row_order(self, parts: list[Tensor]) -> Tensor:
+        """Join a result for each held-out fold into one for all the rows."""
+        joined = torch.cat(parts).to(self.held_out[0].device)
+        return torch.empty_like(joined).index_copy_(0, torch.cat(self.held_out), joined)
+
+
+def domain_folds(rows: Rows, count: int, seed: int) -> Folds | None:
+    """Deal whole domains into at most `count` folds of like size.
+
+    None if leaving out the largest fold would leave too few rows to learn from, as with one
+    domain. A group that spans domains stays whole, in the fold of its first row.
+    """
+    sizes = rows.u.bincount().cpu().numpy()
+    totals = np.zeros(min(count, len(rows.u.unique())))
+    of_domain = np.zeros(len(sizes), dtype=int)
+    for domain in np.argsort(-sizes, kind="stable"):
+        of_domain[domain] = totals.argmin()
+        totals[of_domain[domain]] += sizes[domain]
+    _, first, group = np.unique(rows.group.cpu().numpy(), return_index=True, return_inverse=True)
+    fold = of_domain[rows.u.cpu().numpy()[first[group]]]
+    shares = np.bincount(fold, minlength=len(totals)) / len(rows)
+    if shares.max() > LARGEST_FOLD or not shares.all():
+        return None
+    return Folds(rows, len(totals), seed, torch.from_numpy(fold))
+
+
+def _assign(
+    groups: NDArray[np.int64], strata: NDArray[np.int64], count: int, seed: int
+) -> NDArray[np.int64]:
+    """Give each row the number of its fold."""
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+
+    shuffled = numpy_generator(seed, "folds").permutation(groups.max() + 1)[groups]
+    if count < 2:
+        return shuffled
+    # A stratum needs a row for each fold, so the small ones join the largest.
+    sizes = np.bincount(strata)
+    strata = np.where(sizes[strata] < count, sizes.argmax(), strata)
+    if groups.max() + 1 == len(groups):
+        state = derive_seed(seed, "folds") % 2**32
+        splits = StratifiedKFold(count, shuffle=True, random_state=state).split(strata, strata)
+    else:
+        splits = StratifiedGroupKFold(count).split(strata, strata, shuffled % MAX_BUNDLES)
+    fold = np.empty_like(groups)
+    for number, (_, held_out) in enumerate(splits):
+        fold[held_out] = number
+    # With very few groups, the best balance can leave a fold empty.
+    return fold if len(np.unique(fold)) == count else shuffled % count
