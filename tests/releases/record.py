@@ -138,6 +138,17 @@ def write_python_predictions():
         table.to_csv(f"predictions/{folder.name}.csv", index=False)
 
 
+def write_new_domain():
+    """The output folders of `cmbrl audit` and `cmbrl adapt`. The audit has a wrong unit to find."""
+    table = pd.read_csv("patients.csv", dtype={"ward": str})[:120]
+    table.to_csv("labelled.csv", index=False)
+    table.assign(age=12 * table["age"]).to_csv("months.csv", index=False)
+    call("cmbrl", "audit", "models/boosting", "months.csv", "--out=audit")
+    labels = ["--target=ill", "--sensitivity=0.9"]
+    call("cmbrl", "adapt", "models/boosting", "labelled.csv", *labels, "--out=adapt")
+    call("cmbrl", "predict", "adapt/model", "new.csv", "--out=predictions/adapt.csv")
+
+
 def copy_mlflow_model():
     """Without its copy of cmbrl, so that it runs under the installed one, and without our path."""
     shutil.copytree(next(Path(".cmbrl").rglob("MLmodel")).parent, "mlflow-model")
@@ -159,6 +170,8 @@ def main(out):
     for model, new in inputs.items():
         call("cmbrl", "predict", model, new, f"--out=predictions/{Path(model).name}.csv")
     write_python_predictions()
+    if cmbrl.__version__ != "0.1.0":
+        write_new_domain()
     cells = ["--methods=erm", "--seeds=1", "--test-domain=east", "--grid=predictor.hidden=4,8"]
     call("cmbrl", "sweep", "patients.csv", *ROLES, *OPTIONS, *cells, "--out=sweep")
     call("cmbrl", "init", "project", "patients.csv", *ROLES, *OPTIONS, "--test-domain=east")

@@ -25,6 +25,9 @@ VERSIONS = sorted(HERE.glob("v[0-9]*"))
 INPUTS = {"pixels": "new.npz", "backbone": "new-photos"}
 TRUST = f"--trust={TREE}"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+since_version_2 = pytest.mark.parametrize(
+    "study", VERSIONS[1:], indirect=True, ids=lambda path: path.name
+)
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
@@ -41,7 +44,7 @@ def test_a_program_for_a_release_runs(program):
 def test_every_model_predicts_what_it_did(study):
     for stored in study.glob("predictions/*.csv"):
         name, wanted = stored.stem, pd.read_csv(stored)
-        model = study / "run" if name == "run" else study / "models" / name
+        model = study / name if name in ("run", "adapt") else study / "models" / name
         found = predicted(model, study / INPUTS.get(name, "new.csv"), TRUST, out=stored)
         # A backbone runs in bfloat16 on some processors only.
         pd.testing.assert_frame_equal(found, wanted, atol=0.1 if name == "backbone" else 1e-4)
@@ -112,7 +115,7 @@ def test_the_model_inside_an_mlflow_model_opens(study):
     np.testing.assert_allclose(found[:, 1], wanted["probability_yes"], atol=1e-4)
 
 
-@pytest.mark.parametrize("study", VERSIONS[1:], indirect=True, ids=lambda path: path.name)
+@since_version_2
 def test_an_mlflow_model_answers_as_it_did(study):
     mlflow = pytest.importorskip("mlflow")
     found = mlflow.pyfunc.load_model("mlflow-model").predict(pd.read_csv("new.csv"))
@@ -120,17 +123,38 @@ def test_an_mlflow_model_answers_as_it_did(study):
     np.testing.assert_allclose(found["probability_yes"], wanted["probability_yes"], atol=1e-4)
 
 
+@since_version_2
+def test_an_audit_replaces_the_stored_one_and_still_finds_the_wrong_unit(study):
+    assert main(["audit", "models/boosting", "months.csv", "--out=audit"]) == 0
+    severe = pd.read_csv("audit/audit.csv").query("severity == 'high'")
+    assert severe["column"].tolist() == ["age"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("study", VERSIONS[:-1], indirect=True, ids=lambda path: path.name)
-def test_a_sweep_a_run_and_a_project_go_on(study):
-    """The latest version is the present code's own, which the tests of the commands cover."""
-    cells = {file: file.read_bytes() for file in study.glob("sweep/cells/*/**/*.*")}
-    sweep = ["--methods=erm", "--seeds=1", "--test-domain=east", "--out=sweep"]
-    call(*CMBRL, "sweep", "patients.csv", *ROLES, *OPTIONS, *sweep)
-    assert all(file.read_bytes() == content for file, content in cells.items())
+@since_version_2
+def test_an_adaptation_replaces_the_stored_one(study):
+    assert load("adapt").threshold_ is not None
+    assert main(["adapt", "models/boosting", "labelled.csv", "--target=ill", "--out=adapt"]) == 0
+    assert load("adapt").threshold_ is None
+
+
+@pytest.mark.slow
+def test_a_run_replaces_the_stored_one(study):
     assert main(["run", "patients.csv", *ROLES, *OPTIONS, "--method=linear", "--out=run"]) == 0
     assert load("run").method == "linear"
 
+
+@pytest.mark.slow
+def test_a_sweep_goes_on_and_keeps_its_old_cells(study):
+    cells = {file: file.read_bytes() for file in study.glob("sweep/cells/*/**/*.*")}
+    sweep = ["--methods=linear", "--seeds=1", "--test-domain=east", "--out=sweep"]
+    call(*CMBRL, "sweep", "patients.csv", *ROLES, *OPTIONS, *sweep)
+    assert all(file.read_bytes() == content for file, content in cells.items())
+    assert pd.read_csv("sweep/results.csv")["method"].tolist() == ["linear"]
+
+
+@pytest.mark.slow
+def test_a_project_runs_only_the_stages_that_a_change_reaches(study):
     params = study / "project/params.yaml"
     params.write_text(params.read_text().replace("/tmp/study/", "../"))
     call(
