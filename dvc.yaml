@@ -139,6 +139,7 @@ stages:
       - outputs/plots/vae.csv
       - outputs/plots/information.csv
       - outputs/plots/predictor.csv
+      - outputs/.cmbrl-output.json
     metrics:
       - outputs/metrics.json
 plots:

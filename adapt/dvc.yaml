@@ -10,3 +10,4 @@ stages:
     outs:
       - outputs/adapted/model
       - outputs/adapted/adaptation.json
+      - outputs/adapted/.cmbrl-output.json

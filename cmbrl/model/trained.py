@@ -22,8 +22,7 @@ from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import Params
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.findings import Finding
-from cmbrl.storage.files import staged_folder
-from cmbrl.storage.ownership import MODEL_RECORDS, check_output_folder, format_of, model_files
+from cmbrl.storage.ownership import MODEL, Output
 from cmbrl.storage.records import (
     Json,
     Trust,
@@ -32,6 +31,7 @@ from cmbrl.storage.records import (
     verify_checksums,
     write_record,
 )
+from cmbrl.storage.upgrades.outputs import mixes_versions
 from cmbrl.utils.runtime import one_thread, resolve_device
 
 _DEPLOYMENT = ("expectations", "rehearsal", "adaptation")
@@ -146,9 +146,7 @@ class Model:
 
     def save(self, folder: Path) -> None:
         """Write into an empty folder, or replace the model in one and leave its other files."""
-        old = model_files(folder)
-        check_output_folder(folder, bool(old), "model")
-        with staged_folder(folder, replaces=old) as new:
+        with Output(folder, MODEL).writing() as new:
             for part in (self.preprocessing, self.representation, self.blanket, self.predictor):
                 part.save(new)
             save_deployment(new, **{name: getattr(self, name) for name in _DEPLOYMENT})
@@ -163,7 +161,7 @@ class Model:
             folder = folder / "model"
         fields, _ = read_record(folder, "model")
         verify_checksums(folder, fields.get("checksums", {}))
-        if len({format_of(folder / f"{name}.json") for name in MODEL_RECORDS} - {None}) > 1:
+        if mixes_versions(folder):
             raise InputError(f"{folder} holds files of two models. Copy the whole folder again.")
         try:
             model = cls(

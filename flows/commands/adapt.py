@@ -9,15 +9,14 @@ from cmbrl.flows import servers
 from cmbrl.flows.loading import load_model
 from cmbrl.flows.stages.adapting import conclude_adaptation
 from cmbrl.inputs.new_rows import open_new_rows
-from cmbrl.storage.ownership import ADAPT_FILES, check_output_folder, run_files
+from cmbrl.storage.ownership import Output
 
 
 def main(args: argparse.Namespace) -> None:
     parent = args.model / "model" if (args.model / "model/model.json").is_file() else args.model
     if parent.resolve() in (args.out.resolve(), (args.out / "model").resolve()):
         raise InputError(f"{args.out} holds the model that is adapted. Choose another folder.")
-    is_ours = any(name.name in ADAPT_FILES for name in run_files(args.out, ADAPT_FILES))
-    check_output_folder(args.out, is_ours, "cmbrl adapt")
+    Output(args.out, "cmbrl adapt").check()
     servers.check_configured_servers()
     model = load_model(args)
     x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)

@@ -11,13 +11,14 @@ from cmbrl.flows.loading import load_model
 from cmbrl.inputs.new_rows import other_columns
 from cmbrl.inputs.tables.output import write_csv
 from cmbrl.model.prediction import prediction_table
-from cmbrl.storage.ownership import holds_predictions
+from cmbrl.storage.ownership import Output
 
 NAMED_PROBLEMS = 20
 
 
 def main(args: argparse.Namespace) -> None:
-    _check_output(args.out, args.input, args.id)
+    path = args.out.resolve() if args.out.is_symlink() else args.out
+    output = _checked_output(path, args.input)
     model = load_model(args)
     x = model.preprocessing.reader.open(args.input, model.wanted)
     copied = other_columns(args.input, model.preprocessing.reader, model.wanted, args.id)
@@ -28,7 +29,8 @@ def main(args: argparse.Namespace) -> None:
         )
     if args.id:
         table = pd.concat([copied, table.drop(columns=list(copied), errors="ignore")], axis=1)
-    write_csv(table, args.out)
+    with output.writing() as new:
+        write_csv(table, new / path.name)
     failed = table[table["prediction"].isna()]
     for row in failed[:NAMED_PROBLEMS].itertuples():
         print(f"warning: Cannot read {row.path}: {row.error}.", file=sys.stderr)
@@ -36,11 +38,11 @@ def main(args: argparse.Namespace) -> None:
     print(f"Wrote {len(table):,} rows to {args.out}.{unread}")
 
 
-def _check_output(path: Path, source: Path, identifiers: list[str]) -> None:
-    """Allow only earlier predictions to be overwritten, and never the input."""
+def _checked_output(path: Path, source: Path) -> Output:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a CSV file for the predictions.")
-    if path.exists() and not (path.is_file() and holds_predictions(path, identifiers)):
-        raise InputError(f"{path} holds something other than predictions. Choose another name.")
     if path.exists() and source.exists() and path.samefile(source):
         raise InputError(f"{path} is the input. Choose another name for the predictions.")
+    output = Output.of_file(path, "cmbrl predict")
+    output.check(path.name)
+    return output

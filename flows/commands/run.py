@@ -11,13 +11,12 @@ from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address, run_name
 from cmbrl.params.methods import runs_tests
 from cmbrl.steps.graph import STAGES
-from cmbrl.storage.ownership import check_output_folder, model_files, run_files
+from cmbrl.storage.ownership import Output
 
 
 def main(args: argparse.Namespace) -> None:
     params = params_from(args)
-    check_output_folder(args.out, bool(model_files(args.out / "model")), "cmbrl run")
-    run_files(args.out)
+    Output(args.out, "cmbrl run").check()
     servers.check_configured_servers()
     from cmbrl.flows.stages.running import check_learner, run_step, save_step
     from cmbrl.steps.job import Job

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from cmbrl.flows import servers
-from cmbrl.flows.stages.dvc_file import stage_folder
+from cmbrl.flows.stages.dvc_file import RUN_FILES, output_of, stage_folder
 from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address, run_name
 from cmbrl.params.file import read_params
@@ -23,6 +23,8 @@ def main(args: argparse.Namespace) -> None:
         from cmbrl.flows.stages.adapting import run_adapt_stage
 
         return run_adapt_stage(params)
+    names = (*RUN_FILES, "metrics.json", "model/model.json") if args.name == "evaluate" else ()
+    output_of(args.name, Path(stage_folder(args.name))).check(*names)
     if args.name == "prepare":
         _warn_if_untracked(params.data.source)
     # Without a server that is up, only the stage with parallel tasks is worth starting one for.

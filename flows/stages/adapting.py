@@ -10,13 +10,14 @@ from cmbrl.inputs.prepare import Prepared
 from cmbrl.model.trained import Model
 from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
-from cmbrl.storage.files import staged_folder, write_json
-from cmbrl.storage.ownership import ADAPT_FILES, run_files
+from cmbrl.storage.files import write_json
+from cmbrl.storage.ownership import Output
 from cmbrl.storage.records import OWN_FILES, Json
 
 
 def run_adapt_stage(params: Params) -> None:
     """Adapt the project's model to all the rows of its unseen domain."""
+    Output(Path(ADAPTED), "cmbrl adapt", exclusive=False).check("adaptation.json")
     parent, prepared = Path(OUTPUTS, "model"), Prepared.load(Path(stage_folder("prepare")))
     if not len(prepared.test):
         raise InputError("There is no unseen domain to adapt to. Set data.test_domain.")
@@ -31,7 +32,7 @@ def conclude_adaptation(
     model: Model, parent: Path, domain: str, out: Path, scores: Json | None = None
 ) -> None:
     content = account(model) | (scores or {})
-    with staged_folder(out, replaces=run_files(out, ADAPT_FILES)) as new:
+    with Output(out, "cmbrl adapt", exclusive=False).writing() as new:
         model.save(new / "model")
         write_json(new / "adaptation.json", content)
     print(f"Adapting to {content['rows']:,} rows, of which {content['labels']:,} have a label.")

@@ -1,12 +1,13 @@
 """The text of dvc.yaml, for this repository and for a user's project."""
 
 import io
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 
 from cmbrl.steps.graph import SHARED_CODE, STAGES, Stage
-from cmbrl.storage.ownership import RUN_FILES
+from cmbrl.storage.ownership import MANIFEST, Output
 
 OUTPUTS, ADAPTED = "outputs", "outputs/adapted"
 PLOTS = {
@@ -23,6 +24,15 @@ PLOTS = {
     },
     "predictor": {"x": "step", "y": "held_out_loss", "title": "Phase III: held-out loss"},
 }
+
+
+RUN_FILES = ("report.html", "tests.csv", *(f"plots/{name}.csv" for name in PLOTS))
+"""What a run writes beside its model and its metrics."""
+
+
+def output_of(step: str, folder: Path) -> Output:
+    """The last stage writes what `cmbrl run` does, into a folder that also holds the others'."""
+    return Output(folder, "cmbrl run" if step == "evaluate" else "cmbrl stage", exclusive=False)
 
 
 def stage_folder(name: str) -> str:
@@ -42,7 +52,7 @@ def _entry(stage: Stage, checkout: bool, data: bool) -> dict[str, Any]:
     return entry | {
         "params": [{"params.yaml": None}],
         # DVC deletes each of these first, so plots/, where users put figures, is not one.
-        "outs": [f"{OUTPUTS}/{name}" for name in ("model", *RUN_FILES) if name != "metrics.json"],
+        "outs": [f"{OUTPUTS}/{name}" for name in ("model", *RUN_FILES, MANIFEST)],
         "metrics": [f"{OUTPUTS}/metrics.json"],
     }
 
@@ -52,7 +62,7 @@ ADAPT_STAGE = {
     "deps": [stage_folder("prepare"), f"{OUTPUTS}/model"],
     "params": [{"params.yaml": None}],
     # As `metrics`, the file would make `dvc metrics show` complain until this stage has run.
-    "outs": [f"{ADAPTED}/model", f"{ADAPTED}/adaptation.json"],
+    "outs": [f"{ADAPTED}/{name}" for name in ("model", "adaptation.json", MANIFEST)],
 }
 """It is optional, and the only stage whose model sees the unseen domain."""
 

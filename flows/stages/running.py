@@ -3,12 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from cmbrl.flows.stages.dvc_file import output_of
 from cmbrl.flows.watching import Watcher
 from cmbrl.learners.choice import choose_learner
 from cmbrl.params.methods import apply_method
 from cmbrl.steps.job import Job, module_of
-from cmbrl.storage.files import staged_folder
-from cmbrl.storage.ownership import run_files
 from cmbrl.storage.records import write_record
 
 
@@ -24,9 +23,8 @@ def check_learner(job: Job) -> None:
 
 
 def save_step(job: Job, step: str, folder: Path) -> None:
-    """Write a step's products, whole or not at all. Of the outputs, only our own are replaced."""
-    is_last = step == "evaluate"
-    with staged_folder(folder, replaces=run_files(folder) if is_last else None) as new:
+    """Write a step's products, whole or not at all."""
+    with output_of(step, folder).writing() as new:
         module_of(step).save(job.product(step), new)
-        if not is_last:
+        if step != "evaluate":
             write_record(new, "stage", {"seconds": job.seconds_of(step)})

@@ -24,6 +24,7 @@ from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override, value_of
 from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, DataParams, Params
 from cmbrl.storage.files import sha256_of
+from cmbrl.storage.ownership import Output
 from cmbrl.utils import limits
 
 Grid = dict[str, list[Any]]
@@ -48,6 +49,10 @@ class Sweep:
     select: str | None = None
     """A key of `METRICS`. None stands for accuracy or R²."""
     select_on: str = "validation"
+
+    @property
+    def output(self) -> Output:
+        return Output(self.out, "cmbrl sweep")
 
     @property
     def name(self) -> str:

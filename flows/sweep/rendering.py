@@ -14,7 +14,6 @@ from tabulate import tabulate
 from cmbrl.flows.sweep.page import render_sweep
 from cmbrl.flows.sweep.results import Summary
 from cmbrl.report.figures import png
-from cmbrl.storage.files import staged_folder
 
 
 def _one_line(name: str) -> str:
@@ -71,9 +70,9 @@ def as_plot(summary: Summary) -> bytes:
         return png(figure)
 
 
-def write_summary(summary: Summary, out: Path, source: str) -> None:
-    with staged_folder(out) as new:
-        (new / "report.html").write_text(render_sweep(summary, out, source), "utf-8")
-        (new / "table.md").write_text(as_markdown(summary), "utf-8")
-        (new / "table.tex").write_text(as_latex(summary), "utf-8")
-        (new / "results.png").write_bytes(as_plot(summary))
+def write_summary(summary: Summary, out: Path, folder: Path, source: str) -> None:
+    """Write the page, tables and plot of the sweep in `out` into a folder."""
+    (folder / "report.html").write_text(render_sweep(summary, out, source), "utf-8")
+    (folder / "table.md").write_text(as_markdown(summary), "utf-8")
+    (folder / "table.tex").write_text(as_latex(summary), "utf-8")
+    (folder / "results.png").write_bytes(as_plot(summary))

@@ -23,9 +23,7 @@ from cmbrl.flows.sweep.rendering import as_markdown, as_text, write_summary
 from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results_table
 from cmbrl.flows.watching import Watcher, as_flow, prefect_address
 from cmbrl.inputs.tables.output import write_csv
-from cmbrl.storage.files import staged_folder
-from cmbrl.storage.ownership import check_output_folder, format_of
-from cmbrl.storage.records import Json, read_record, write_record
+from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import resolve_device
 
 if TYPE_CHECKING:
@@ -66,20 +64,21 @@ class _Progress:
 
     def write(self) -> Summary:
         table = results_table([self._row(cell) for cell in self.cells if cell.name in self.rows])
-        write_csv(table, self.sweep.out / "results.csv")
+        with self.sweep.output.writing(keep_rest=True) as new:
+            write_csv(table, new / "results.csv")
         self.written = time.monotonic()
         return Summary(table, self.grid, self.sweep.select, self.sweep.select_on)
 
 
 def run_sweep(sweep: Sweep, served: Watcher | None = None) -> Summary:
     """`served` watches the flow run that Prefect started for this sweep, if it did."""
-    check_output_folder(sweep.out, bool(format_of(sweep.out / "sweep.json")), "cmbrl sweep")
+    sweep.output.check(*FILES)
     if sweep.scheduler is None:
         resolve_device(sweep.params.device)
     cells = plan(sweep)
     planned = [*cells, *(inner for cell in cells for inner in cell.inner)]
     identity = repr((sorted(cell.folder.name for cell in planned), sweep.select))
-    with _claimed(sweep.out):
+    with _claimed(sweep):
         ledger, progress = Ledger(sweep.out, sweep.name, identity), _Progress(cells, sweep)
         missing = [cell for cell in planned if not cell.folder.exists()]
         print(f"{len(planned)} cells, of which {len(missing)} are still to run.", flush=True)
@@ -97,7 +96,8 @@ def run_sweep(sweep: Sweep, served: Watcher | None = None) -> Summary:
             summary = progress.write()
             if missing:
                 ledger.log_choices(progress.inner, cells)
-            write_summary(summary, sweep.out, Path(sweep.params.data.source).name)
+            with sweep.output.writing(keep_rest=True) as new:
+                write_summary(summary, sweep.out, new, Path(sweep.params.data.source).name)
             ledger.close(summary)
         except BaseException as error:
             ledger.abandon("FAILED" if isinstance(error, Exception) else "KILLED")
@@ -111,17 +111,15 @@ def run_sweep(sweep: Sweep, served: Watcher | None = None) -> Summary:
 
 
 @contextmanager
-def _claimed(out: Path) -> Iterator[None]:
+def _claimed(sweep: Sweep) -> Iterator[None]:
+    out = sweep.out
     try:
         lock = FileLock(out / ".lock").acquire(timeout=0)
     except Timeout:
         raise InputError(f"Another sweep is running in {out}. Wait for it, or stop it.") from None
     with lock:
-        if (out / "sweep.json").exists():
-            read_record(out, "sweep")
-        else:
-            with staged_folder(out) as new:
-                write_record(new, "sweep", {})
+        with sweep.output.writing(keep_rest=True):
+            pass  # The manifest alone marks the folder as a sweep's.
         yield
 
 

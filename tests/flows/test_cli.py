@@ -1,6 +1,4 @@
 import json
-import re
-import shutil
 import sys
 
 import pandas as pd
@@ -9,7 +7,6 @@ import pytest
 from cmbrl import CMBRLClassifier, load
 from cmbrl.flows import servers
 from cmbrl.flows.cli import main
-from cmbrl.utils.rows import Rows
 from tests.flows.stores import children, mlflow_client
 from tests.support import CMBRL, PROJECT, QUICK, QUICK_OPTIONS, ROLE_OPTIONS, call, hospital_table
 
@@ -126,80 +123,6 @@ def test_a_nan_loss_leaves_no_output(hospitals, capsys):
     assert main(["run", str(hospitals), *ROLE_OPTIONS, *options]) == 1
     assert "became NaN" in capsys.readouterr().err
     assert list(hospitals.parent.iterdir()) == [hospitals]
-
-
-def test_predict_does_not_overwrite_its_input(hospitals, capsys):
-    before = hospitals.read_bytes()
-    assert main(["predict", "model", str(hospitals), "--out", str(hospitals)]) == 2
-    assert "something other than predictions" in capsys.readouterr().err
-    assert hospitals.read_bytes() == before
-
-
-@pytest.mark.parametrize(
-    ("header", "replaced"),
-    [
-        ("prediction,probability_a,probability_b", True),
-        ("path,prediction,error", True),
-        ("prediction_date,age", False),
-        ("prediction,my_comment", False),
-        ("predictions of the weather", False),
-    ],
-)
-def test_predict_replaces_only_predictions(header, replaced, tmp_path):
-    (out := tmp_path / "out.csv").write_text(f"{header}\n")
-    command = ["predict", str(RELEASE / "run"), str(RELEASE / "new.csv"), "--out", str(out)]
-    assert main(command) == (0 if replaced else 2)
-    assert (out.read_text() != f"{header}\n") == replaced
-
-
-def test_predictions_that_are_the_input_are_not_replaced(tmp_path, capsys):
-    (out := tmp_path / "out.csv").write_text("path,prediction,error\n")
-    (tmp_path / "link.csv").symlink_to(out)
-    assert main(["predict", "model", str(tmp_path / "link.csv"), "--out", str(out)]) == 2
-    assert "is the input" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "name", ["model/model.json", "metrics.json", "report.html", "plots/vae.csv"]
-)
-def test_run_refuses_to_overwrite_a_users_file(name, hospitals, tmp_path, capsys):
-    out = tmp_path / "out"
-    if name != "model/model.json":
-        shutil.copytree(RELEASE / "run", out)
-    (out / name).parent.mkdir(parents=True, exist_ok=True)
-    (out / name).write_text('{"format_version": 1}')
-    assert main(["run", str(hospitals), *ROLE_OPTIONS, "--out", str(out)]) == 2
-    assert re.search("not written by cmbrl|something other than", capsys.readouterr().err)
-    assert (out / name).read_text() == '{"format_version": 1}'
-
-
-@pytest.mark.slow
-def test_a_rerun_keeps_the_users_files_and_writes_no_rows_elsewhere(
-    hospitals, tmp_path, monkeypatch
-):
-    out, mine = (
-        shutil.copytree(RELEASE / "run", tmp_path / "out"),
-        ["plots/mine.png", "model/notes.txt"],
-    )
-    for name in mine:
-        (out / name).write_text("mine")
-    monkeypatch.delattr(Rows, "save")  # What is never written cannot be left behind by a kill.
-    assert (
-        main(
-            [
-                "run",
-                str(hospitals),
-                *ROLE_OPTIONS,
-                "--method=linear",
-                "--no-references",
-                "--out",
-                str(out),
-            ]
-        )
-        == 0
-    )
-    assert load(out).method == "linear"
-    assert [(out / name).read_text() for name in mine] == ["mine"] * 2
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ def saved(tmp_path_factory):
 
 
 def test_any_truncated_or_missing_file_is_named(saved, tmp_path):
-    for file in saved.iterdir():
+    for file in saved.glob("[!.]*"):
         copy = shutil.copytree(saved, tmp_path / f"without-{file.name}") / file.name
         copy.write_bytes(file.read_bytes()[:-20])
         with pytest.raises(InputError, match=f"/{file.name} is truncated"):

@@ -16,7 +16,7 @@ from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
-from cmbrl.storage.ownership import run_files
+from cmbrl.storage.ownership import Output
 from tests.releases.record import OPTIONS, ROLES, TREE
 from tests.support import CMBRL, call, predicted
 
@@ -45,7 +45,7 @@ def test_every_model_predicts_what_it_did(study):
     for stored in study.glob("predictions/*.csv"):
         name, wanted = stored.stem, pd.read_csv(stored)
         model = study / name if name in ("run", "adapt") else study / "models" / name
-        found = predicted(model, study / INPUTS.get(name, "new.csv"), TRUST, out=stored)
+        found = predicted(model, study / INPUTS.get(name, "new.csv"), TRUST)
         # A backbone runs in bfloat16 on some processors only.
         pd.testing.assert_frame_equal(found, wanted, atol=0.1 if name == "backbone" else 1e-4)
         load(model, trust=[TREE]).save(study / "again")
@@ -78,8 +78,8 @@ def test_params_yaml_still_holds_the_defaults(study):
 
 
 def test_every_file_of_a_run_is_recognised_as_ours(study):
-    files = {path.relative_to("run") for path in Path("run").rglob("*") if path.is_file()}
-    assert set(run_files(study / "run")) == files
+    files = {path.relative_to("run").as_posix() for path in Path("run").rglob("*") if path.is_file()}
+    assert set(Output(study / "run", "cmbrl run").check()) == files
 
 
 @pytest.mark.parametrize("step", list(STAGES)[1:])
