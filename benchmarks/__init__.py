@@ -1,1 +1,1 @@
-"""The paper's tables and the comparisons with peers. Run one as `python -m benchmarks NAME`."""
+"""Every measured figure of the docs. Run one as `python -m benchmarks NAME`."""

@@ -1,50 +1,15 @@
-"""python -m benchmarks NAME --data DIR"""
+"""Measure a benchmark's rows, or write the recorded ones into the docs."""
 
 import argparse
 import sys
+import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.harness import RESULTS, Bench, record
+from benchmarks.harness import RESULTS, Bench
+from benchmarks.running import MODULES, run
 from cmbrl.errors import InputError
 from cmbrl.flows.options import assignment
-
-MODULES = {
-    "table1": "paper.table1",
-    "irm": "paper.irm",
-    "figure3": "paper.figure3",
-    "table2": "paper.table2",
-    "table3": "paper.table3",
-    "table3-small": "paper.small",
-    "table3-finetuned": "paper.finetuned",
-    "ablation": "paper.ablation",
-    "real": "own_data.real",
-    "real-peers": "own_data.real_peers",
-    "shortcuts": "own_data.shortcuts",
-    "no-shortcut": "own_data.no_shortcut",
-    "small-images": "own_data.small_images",
-    "digits": "own_data.digits",
-    "learners": "own_data.learners",
-    "text": "own_data.text",
-    "adapt-real": "new_domain.real",
-    "adapt-peers": "new_domain.peers",
-    "adapt-planted": "new_domain.planted",
-    "adapt-digits": "new_domain.digits",
-    "adapt-celeba": "new_domain.celeba",
-    "intervals": "own_data.intervals",
-    "run": "speed.run",
-    "recovery": "blanket.recovery",
-    "null": "blanket.null",
-    "scaling": "blanket.scaling",
-    "fit": "speed.fit",
-    "size": "speed.size",
-    "kernels": "speed.kernels",
-    "phase2": "speed.phase2",
-    "finetuning": "speed.finetuning",
-    "pipeline": "speed.pipeline",
-    "sweeps": "speed.sweeps",
-    "devices": "speed.devices",
-}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -55,17 +20,22 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--seeds", type=int, help="at most this many; default: as published here")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--keep", action="store_true", help="run only the rows that are missing")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that share the rows")
+    parser.add_argument("--toy", action="store_true", help="draw few rows, to see that it runs")
     for flag, text in (("--only", "rows with that value"), ("--set", "a parameter of every run")):
         parser.add_argument(flag, action="append", default=[], metavar="KEY=VALUE", help=text)
     args = parser.parse_args(argv)
+    if args.name == "pages":
+        import_module("benchmarks.pages.writing").write_pages(args.results)
+        return 0
+    if args.toy and args.results.resolve() == RESULTS.resolve():
+        parser.error("--toy would replace the published rows. Name another folder with --results.")
     try:
-        if args.name == "pages":
-            import_module("benchmarks.pages.writing").write_pages(args.results)
-            return 0
         values, only = dict(map(assignment, args.set)), list(map(assignment, args.only))
-        bench = Bench(args.data.resolve(), args.first_seed, args.seeds, values)
-        trials = import_module(f"benchmarks.{MODULES[args.name]}").trials(bench)
-        record(trials, args.results / f"{args.name}.csv", bench, args.keep, only)
+        with tempfile.TemporaryDirectory(prefix="cmbrl-benchmark-") as scratch:
+            folders = args.data.resolve(), args.results.resolve(), Path(scratch)
+            bench = Bench(args.name, *folders, args.first_seed, args.seeds, values, only, args.toy)
+            run(bench, args.keep, args.jobs)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -16,7 +16,6 @@ stages:
       - shortcuts
       - no-shortcut
       - small-images
-      - learners
       - text
       - adapt-real
       - adapt-peers
@@ -24,14 +23,20 @@ stages:
       - adapt-digits
       - adapt-celeba
       - intervals
-      - run
       - recovery
       - "null"
       - scaling
+      - speed # needs an idle machine
     do:
       wdir: ..
       cmd: python -m benchmarks ${item} --data "${data}" && python -m benchmarks pages
-      deps: [cmbrl, benchmarks/blanket, benchmarks/own_data, benchmarks/paper, benchmarks/lab.py]
+      deps:
+        - cmbrl
+        - benchmarks/blanket
+        - benchmarks/new_domain
+        - benchmarks/own_data
+        - benchmarks/paper
+        - benchmarks/speed.py
       outs:
-        # It persists, so that an interrupted benchmark goes on.
+        # It persists, so that a benchmark that cannot start loses no rows.
         - benchmarks/results/${item}.csv: { cache: false, persist: true }

@@ -22,7 +22,7 @@ class Case(NamedTuple):
     blanket: set[str]
 
 
-def network_cases(folder: Path, name: str, seed: int, split: bool) -> Iterator[Case]:
+def network_cases(folder: Path, name: str, seed: int, split: bool, rows: int) -> Iterator[Case]:
     """Every third of the 12 nodes with the largest blankets is the label in turn."""
     network = json.loads((folder / f"{name}.json").read_bytes())
     nodes, arcs = network["nodes"], network["arcs"]
@@ -32,7 +32,7 @@ def network_cases(folder: Path, name: str, seed: int, split: bool) -> Iterator[C
         cpd = network["cpds"][node]
         weights = {key: value[0] for key, value in cpd["coefficients"].items()}
         mean = weights["(Intercept)"] + sum(weights[p] * values[p] for p in parents[node])
-        values[node] = mean + cpd["variance"][0] ** 0.5 * rng.normal(size=ROWS)
+        values[node] = mean + cpd["variance"][0] ** 0.5 * rng.normal(size=rows)
 
     def blanket(node: str) -> set[str]:
         children = [b for a, b in arcs if a == node]

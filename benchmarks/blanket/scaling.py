@@ -18,8 +18,8 @@ LARGEST = {"hidimstat": (50_000, 100), "pyimpetus": (ROWS, COLUMNS), "pc": (500_
 """The most rows and columns that a slow peer is given."""
 
 
-def _run(selector: str, rows: int, columns: int, seed: int) -> Json:
-    return measure(selector, made_up_case("additive", seed, rows, columns), seed)
+def _run(bench: Bench, selector: str, rows: int, columns: int, seed: int) -> Json:
+    return measure(selector, made_up_case("additive", seed, rows, columns), seed, bench.values)
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
@@ -27,4 +27,4 @@ def trials(bench: Bench) -> Iterator[Trial]:
         most_rows, most_columns = LARGEST.get(selector, (rows, columns))
         if rows <= most_rows and columns <= most_columns:
             key = {"selector": selector, "rows": rows, "columns": columns, "seed": seed}
-            yield Trial(key, partial(_run, selector, rows, columns, seed))
+            yield Trial(key, partial(_run, bench, selector, rows, columns, seed))

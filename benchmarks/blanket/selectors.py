@@ -2,9 +2,10 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,7 @@ PC_DEPTH = 3
 """Without a bound on its conditioning sets, PC does not finish on the larger blankets."""
 
 
-def _own(params: Json, x: pd.DataFrame, y: Array, seed: int) -> Found:
+def _own(x: pd.DataFrame, y: Array, seed: int, params: Json) -> Found:
     selector = MarkovBlanketSelector(LEVEL, params=params, random_state=seed).fit(x, y)
     return set(selector.get_feature_names_out()), len(selector.tests_)
 
@@ -81,14 +82,13 @@ def _pc(x: pd.DataFrame, y: Array, seed: int) -> Found:
     return _columns(list(table.columns[members[:-1]]))
 
 
-SELECTORS: dict[str, Callable[[pd.DataFrame, Array, int], Found]] = {
-    "cmbrl": partial(_own, {}),
-    "iamb": partial(_own, {"blanket.search": "iamb"}),
-    "entropy": partial(_own, {"blanket.test": "entropy"}),
-    "hidimstat": _hidimstat,
-    "pyimpetus": _pyimpetus,
-    "pc": _pc,
+OWN: dict[str, Json] = {
+    "cmbrl": {},
+    "iamb": {"blanket.search": "iamb"},
+    "entropy": {"blanket.test": "entropy"},
 }
+_PEERS = {"hidimstat": _hidimstat, "pyimpetus": _pyimpetus, "pc": _pc}
+SELECTORS = (*OWN, *_PEERS)
 PEERS = {
     "hidimstat": "hidimstat",
     "pyimpetus": "PyImpetus",
@@ -97,13 +97,14 @@ PEERS = {
 """Each with its module."""
 
 
-def measure(selector: str, case: Case, seed: int) -> Json:
+def measure(selector: str, case: Case, seed: int, values: Mapping[str, Any]) -> Json:
     """The time is the processor's, so that other work on the machine does not count."""
+    select = _PEERS.get(selector) or partial(_own, params={**OWN[selector], **values})
     if selector in PEERS:
         import_module(PEERS[selector])  # Nor does a peer's import.
     with one_thread(), warnings.catch_warnings(action="ignore"):
         started = time.process_time()
-        found, tests = SELECTORS[selector](case.x, case.y, seed)
+        found, tests = select(case.x, case.y, seed)
         seconds = time.process_time() - started
     figures = {"f1": f1(found, case.blanket), "selected": len(found), "seconds": seconds}
     return {**figures, "tests": tests, "tested": pd.get_dummies(case.x).shape[1]}

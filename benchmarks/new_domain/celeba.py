@@ -5,15 +5,14 @@ from functools import partial
 from itertools import product
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.lab import Lab
 from benchmarks.paper.table2 import IMAGES, NARROW
 from cmbrl.datasets.celeba import CONTROL, SOUND_SETTINGS
 from cmbrl.params.schema import Params
 from cmbrl.storage.records import Json
 
 
-def _case(params: Params) -> Json:
-    metrics = Lab().job(params).evaluation.metrics
+def _case(bench: Bench, params: Params) -> Json:
+    metrics = bench.job(params).evaluation.metrics
     return {
         "unadapted": metrics["test"]["balanced_accuracy"],
         "adapted": metrics["adapted"]["test"]["balanced_accuracy"],
@@ -29,4 +28,4 @@ def trials(bench: Bench) -> Iterator[Trial]:
             "folder": bench.copy_of("celeba"),
         }
         params = bench.params(seed, {"data": data, "images": IMAGES, "evaluation.adapt": True})
-        yield Trial({"setting": setting, "seed": seed}, partial(_case, params))
+        yield Trial({"setting": setting, "seed": seed}, partial(_case, bench, params))

@@ -1,13 +1,12 @@
 """Adapt without labels on Colored MNIST, to domains in which the colour means different things."""
 
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 
 import numpy as np
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.lab import Lab
 from benchmarks.new_domain.protocol import halves
 from benchmarks.paper.table1 import full_cmnist
 from cmbrl.adaptation.adapt import adapt
@@ -15,6 +14,7 @@ from cmbrl.audit.batch import TargetBatch
 from cmbrl.inputs.dataset import Array
 from cmbrl.model.trained import Model
 from cmbrl.params.schema import Params
+from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import numpy_generator
 
@@ -22,9 +22,11 @@ AGREEMENTS = {"reversed": None, "useless": 0.5, "as in training": 0.85}
 """How often the colour agrees with the label. None keeps the benchmark's own unseen domain."""
 
 
-def _case(lab: Lab, params: Params, colour: str, count: int) -> Json:
+def _case(
+    bench: Bench, trained: Callable[[Params], Job], params: Params, colour: str, count: int
+) -> Json:
     """Each half of the 10,000 unseen digits is scored after adapting to `count` of the other."""
-    dataset, model = lab.dataset(params), lab.model(params)
+    dataset, model = bench.dataset(params), trained(params).evaluation.model
     unseen = dataset.domain == dataset.test_domain
     x, y = np.asarray(dataset.x)[unseen], dataset.y[unseen]
     if (share := AGREEMENTS[colour]) is not None:
@@ -51,10 +53,10 @@ def _case(lab: Lab, params: Params, colour: str, count: int) -> Json:
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    lab = Lab()
+    trained = lru_cache(maxsize=1)(bench.job)
     for seed in bench.seeds(5):
         params = bench.params(seed, full_cmnist(bench))
         for colour in AGREEMENTS:
             for count in (5_000, 500):
                 key = {"colour": colour, "rows": count, "seed": seed}
-                yield Trial(key, partial(_case, lab, params, colour, count))
+                yield Trial(key, partial(_case, bench, trained, params, colour, count))

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.lab import Lab
 from cmbrl import CMBRLClassifier
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.storage.records import Json
@@ -18,14 +17,13 @@ SEEDS = {
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    lab = Lab()
     for setting, methods in SEEDS.items():
         for method, seeds in methods.items():
             for seed in bench.seeds(seeds):
                 params = bench.params(seed, {"data.setting": setting, "method": method})
                 run = partial(_estimated, bench, method, seed)
                 key = {"setting": setting, "method": method, "seed": seed}
-                yield Trial(key, partial(lab.scores, params) if setting == "packaged" else run)
+                yield Trial(key, partial(bench.scores, params) if setting == "packaged" else run)
 
 
 def _estimated(bench: Bench, method: str, seed: int) -> Json:

@@ -113,13 +113,15 @@ def one_for_each_domain(rng: Generator, rows: int, classes: int | None) -> tuple
     return replace(split, x=honest.join(pd.DataFrame(spurious).add_prefix("planted"))), split
 
 
-def without_shortcut(rng: Generator, grouped: bool) -> tuple[Split, Array | None]:
-    """Draw a table of 300 to 10,000 rows whose domains differ in harmless ways, and its groups.
+def without_shortcut(
+    rng: Generator, grouped: bool, most: int = 10_000
+) -> tuple[Split, Array | None]:
+    """Draw a table of 300 to `most` rows whose domains differ in harmless ways, and its groups.
 
     The causes' means and spreads may differ between domains, and so may the label's base rate and
     its noise. One column may be an effect of the label, alike in all domains.
     """
-    rows = round(np.exp(rng.uniform(np.log(300), np.log(10_000))))
+    rows = round(np.exp(rng.uniform(np.log(300), np.log(most))))
     columns, domains, visits = int(rng.integers(5, 25)), rng.integers(2, 7), 1 + 4 * grouped
     site = rng.choice(domains, rows // visits, p=rng.dirichlet(np.full(domains, 5)))
     who = np.repeat(np.arange(len(site)), visits)

@@ -62,7 +62,7 @@ def coverage(
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
+    runs, population = bench.size(RUNS, toy=3), bench.size(POPULATION, toy=2_000)
     for seed, task, grouped in product(bench.seeds(1), TASKS, (False, True)):
-        yield Trial(
-            {"task": task, "grouped": grouped, "seed": seed}, partial(coverage, task, grouped, seed)
-        )
+        run = partial(coverage, task, grouped, seed, runs, population)
+        yield Trial({"task": task, "grouped": grouped, "seed": seed}, run)

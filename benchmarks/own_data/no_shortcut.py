@@ -12,7 +12,8 @@ from cmbrl.utils.runtime import numpy_generator
 
 
 def _case(bench: Bench, seed: int) -> Json:
-    split, groups = without_shortcut(numpy_generator(seed, "no shortcut"), grouped=seed % 2 == 1)
+    rng, most = numpy_generator(seed, "no shortcut"), bench.size(10_000, toy=300)
+    split, groups = without_shortcut(rng, seed % 2 == 1, most)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         model = fitted(split, bench, seed, groups)
     about = {"rows": len(split.y), "classes": split.classes or 0, "grouped": groups is not None}

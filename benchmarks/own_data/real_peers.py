@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.harness import RESULTS, Bench, Trial
+from benchmarks.harness import Bench, Trial
 from benchmarks.own_data import peers
 from benchmarks.own_data.splits import real_splits
 from benchmarks.pages.tables import Results
@@ -11,9 +11,9 @@ from benchmarks.pages.tables import Results
 AUTOGLUON_SECONDS = 30
 
 
-def _seconds_for(table: str) -> float:
+def _seconds_for(bench: Bench, table: str) -> float:
     """Give AutoGluon as long as cmbrl's recorded fits on that table took, if that is longer."""
-    own = Results(RESULTS).average("real", "seconds", table=table)
+    own = Results(bench.results).average("real", "seconds", table=table)
     return own if own > AUTOGLUON_SECONDS else AUTOGLUON_SECONDS
 
 
@@ -25,5 +25,7 @@ def trials(bench: Bench) -> Iterator[Trial]:
             models["autogluon"] = partial(peers.autogluon, python=python)
         for name, model in models.items():
             for key, split in real_splits(bench.file("real"), seed):
-                limit = {"seconds": _seconds_for(key["table"])} if name == "autogluon" else {}
+                limit = (
+                    {"seconds": _seconds_for(bench, key["table"])} if name == "autogluon" else {}
+                )
                 yield Trial({**key, "model": name}, partial(split.measure, partial(model, **limit)))

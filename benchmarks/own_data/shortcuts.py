@@ -22,9 +22,13 @@ TABLES = {
 FOR_EACH_DOMAIN = "one for each domain"
 
 
+def _rows(bench: Bench) -> int:
+    return bench.size(MAX_ROWS, toy=400)
+
+
 def _table(bench: Bench, name: str, classes: int | None, seed: int) -> tuple[pd.DataFrame, Array]:
     if name == "synthetic":
-        return forms.synthetic(numpy_generator(seed, name), MAX_ROWS, classes)
+        return forms.synthetic(numpy_generator(seed, name), _rows(bench), classes)
     return read_real(bench.file(f"real/{name}.csv.gz"), seed)[:2]
 
 
@@ -32,7 +36,7 @@ def planted(bench: Bench, task: str, table: str, form: str, seed: int) -> tuple[
     """Return the table with the shortcut, and without it."""
     rng, classes = numpy_generator(seed, "planted"), 2 if task == "classes" else None
     if form == FOR_EACH_DOMAIN:
-        return forms.one_for_each_domain(rng, MAX_ROWS, classes)
+        return forms.one_for_each_domain(rng, _rows(bench), classes)
     return forms.plant(form, *_table(bench, table, classes, seed), classes, rng)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.harness import Bench, Trial
 from cmbrl import CMBRLClassifier
-from cmbrl.datasets.mnist import all_digits
+from cmbrl.datasets.mnist import all_digits, packaged_digits
 from cmbrl.inputs.dataset import Array
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import numpy_generator
@@ -35,12 +35,15 @@ TRANSFORMATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def _case(bench: Bench, transformation: str, seed: int) -> Json:
-    digits, labels = all_digits(Path(folder) if (folder := bench.copy_of("mnist")) else None)
+    folder, rows = bench.copy_of("mnist"), bench.size(ROWS, toy=400)
+    digits, labels = (
+        packaged_digits() if bench.toy else all_digits(Path(folder) if folder else None)
+    )
     rng = numpy_generator(seed, "small images")
-    drawn = rng.permutation(len(labels))[:ROWS]
+    drawn = rng.permutation(len(labels))[:rows]
     images = digits[drawn].reshape(-1, 14, 2, 14, 2).mean((2, 4), dtype=np.float32) / 255
-    y, domain = (labels[drawn] < 5) ^ (rng.random(ROWS) < FLIPPED), np.arange(ROWS) % 4
-    changed = y ^ (rng.random(ROWS) >= AGREEMENTS[domain])
+    y, domain = (labels[drawn] < 5) ^ (rng.random(rows) < FLIPPED), np.arange(rows) % 4
+    changed = y ^ (rng.random(rows) >= AGREEMENTS[domain])
     images[changed] = TRANSFORMATIONS[transformation](images[changed])
     model, seen = CMBRLClassifier(params=bench.values, random_state=seed), domain < 3
     model.fit(images[seen], y[seen], domain[seen])

@@ -12,8 +12,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.lab import Lab
-from cmbrl.inputs.text.encoder import SentenceEncoder
 from cmbrl.inputs.text.features import TOKENS
 from cmbrl.params.schema import Params
 from cmbrl.storage.records import Json
@@ -25,7 +23,6 @@ VARIANTS: dict[str, Json] = {"cmbrl": {}, "words alone": {"data.text_backbone": 
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    lab = Lab()
     for name, seed in product(SETS, bench.seeds(1)):
         path = bench.file(f"text/{name}.csv.gz")
         table = pd.read_csv(path).fillna({"text": ""})
@@ -38,7 +35,7 @@ def trials(bench: Bench) -> Iterator[Trial]:
             for variant, change in VARIANTS.items():
                 yield Trial(
                     {**key, "method": variant},
-                    partial(lab.scores, bench.params(seed, values | change)),
+                    partial(bench.scores, bench.params(seed, values | change)),
                 )
             for peer in PEERS:
                 yield Trial(
@@ -54,8 +51,10 @@ def _peer(peer: str, table: pd.DataFrame, params: Params) -> Json:
     )
     x: Any
     if peer == "vectors":
-        encoder = SentenceEncoder.named(params.data.text_backbone)
-        x = encoder.embed(texts, resolve_device(params.device)).numpy()
+        from sentence_transformers import SentenceTransformer
+
+        device = str(resolve_device(params.device))
+        x = SentenceTransformer(params.data.text_backbone, device=device).encode(texts)
     else:
         words = TfidfVectorizer(
             token_pattern=TOKENS, ngram_range=(1, 2), min_df=2, sublinear_tf=True

@@ -4,8 +4,19 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.new_domain.real import BATCHES
+from benchmarks.pages.real import SPLIT
 from benchmarks.pages.tables import NOT_MEASURED, Results, mean, seeds, table
 from cmbrl.datasets.celeba import SOUND_SETTINGS
+
+OWN_COLUMNS = [
+    "error",
+    "without_labels",
+    "before_labels",
+    "with_labels",
+    "adapt_seconds",
+    "fit_seconds",
+]
+PEER_COLUMNS = ["error", "coral", "reweighting", "before_labels", "pooled"]
 
 
 def _spelt(value: float, spelling: str = "{:.2f}") -> str:
@@ -54,10 +65,9 @@ def celeba(results: Results) -> str:
 
 def real(results: Results) -> str:
     """Divide each way's error on a table by that of the same model as it was trained."""
-    own, peers = (
-        results(name).groupby("table").mean(numeric_only=True)
-        for name in ("adapt-real", "adapt-peers")
-    )
+    own = results("adapt-real").set_index(SPLIT).reindex(columns=OWN_COLUMNS)
+    peers = results("adapt-peers").set_index(SPLIT).reindex(own.index, columns=PEER_COLUMNS)
+    own, peers = (found.groupby("table").mean() for found in (own, peers))
     ratios = pd.DataFrame(
         {
             "cmbrl, no labels": own["without_labels"] / own["error"],
@@ -76,6 +86,7 @@ def real(results: Results) -> str:
         [name, *map(_spelt, ratios.agg(how))]
         for name, how in (("Median", "median"), ("Worst", "max"))
     ]
+    rows.append(["Tables", *ratios.count()])
     shares = own["adapt_seconds"] / own["fit_seconds"]
     note = (
         f"Adapting to 10,000 rows without labels took {shares.median():.0%} of the fit's time on "

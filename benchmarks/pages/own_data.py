@@ -1,8 +1,5 @@
-"""The blocks of docs/defaults.md and docs/learners.md."""
+"""The blocks of docs/defaults.md."""
 
-import numpy as np
-
-from benchmarks.own_data.learners import REFERENCE
 from benchmarks.pages.tables import Results, mean, seeds, table, where
 
 
@@ -17,36 +14,6 @@ def digits(results: Results) -> str:
         for (setting, method), part in results("digits").groupby(["setting", "method"], sort=False)
     ]
     return table(["Digits", "Method", "Seeds", "In distribution", "Unseen"], rows)
-
-
-def learners(results: Results) -> str:
-    found = (
-        results("learners").groupby(["table", "learner"], sort=False)[["error", "seconds"]].mean()
-    )
-    errors, seconds = (found[column].unstack(sort=False) for column in found)
-    ratios = errors.div(errors.reindex(columns=[REFERENCE])[REFERENCE], axis=0).dropna(axis=1)
-    rows = [
-        [
-            name,
-            f"{np.exp(np.log(ratio).mean()):.2f}",
-            f"{ratio.median():.2f}",
-            f"{ratio.max():.2f}",
-            "" if name == REFERENCE else f"{(ratio < 1).sum()} of {len(ratio)}",
-            f"{seconds[name].median():.1f}",
-            f"{seconds[name].max():.1f}",
-        ]
-        for name, ratio in ratios.items()
-    ]
-    header = [
-        "Learner",
-        "Error, geometric mean",
-        "Median",
-        "Worst",
-        "Ahead on",
-        "Median seconds",
-        "Most",
-    ]
-    return table(header, rows)
 
 
 def text(results: Results) -> str:

@@ -19,39 +19,48 @@ HARMLESS = 0.05
 
 
 def _by_table(results: Results, column: str) -> pd.DataFrame:
-    """Average each model over the left-out domains of a table."""
+    """Average each model over the left-out domains of a table. One that lacks any gets NaN."""
     peers = results("real-peers").pivot(index=SPLIT, columns="model", values=column)
-    own = results("real").set_index(SPLIT)[column].rename("cmbrl")
-    return peers.reindex(columns=list(PEERS)).join(own, how="inner").groupby("table").mean()
+    own = results("real").set_index(SPLIT)[column].rename("cmbrl").dropna()
+    splits = peers.reindex(own.index, columns=list(PEERS)).assign(cmbrl=own)
+    return splits.groupby("table").mean(skipna=False)
 
 
 def _ratios(results: Results) -> pd.DataFrame:
     """Divide cmbrl's error on each table by each peer's."""
     errors = _by_table(results, "error")
-    errors["better"] = errors[["boosting", "linear"]].min(axis=1)
+    errors["better"] = errors[["boosting", "linear"]].min(axis=1, skipna=False)
     return errors[list(PEERS)].rdiv(errors["cmbrl"], axis=0)
 
 
 def _geometric(ratios: pd.Series) -> float:
-    return float(np.exp(np.log(ratios).mean(skipna=False)))
+    return float(np.exp(np.log(ratios).mean()))
 
 
-def _spelt(ratio: float) -> str:
-    return NOT_MEASURED if np.isnan(ratio) else f"{ratio:.2f}"
+def _spelt(value: float, digits: int = 2) -> str:
+    return NOT_MEASURED if np.isnan(value) else f"{value:.{digits}f}"
 
 
 def _summary(ratios: pd.DataFrame) -> list[list[str]]:
+    """Summarise each peer over the tables on which it was measured."""
     return [
         ["**Geometric mean**", *(f"**{_spelt(_geometric(ratios[name]))}**" for name in ratios)],
         ["Median", *(_spelt(ratios[name].median()) for name in ratios)],
-        ["Ahead on", *(f"{(ratios[name] < 1).sum()} of {len(ratios)}" for name in ratios)],
+        ["Ahead on", *(f"{(ratios[name] < 1).sum()} of {ratios[name].count()}" for name in ratios)],
+    ]
+
+
+def _headings(ratios: pd.DataFrame) -> list[str]:
+    """Name the peers, and say if one has only some of the tables."""
+    return [
+        PEERS[name] + f", on {count} of them" * (count < len(ratios))
+        for name, count in ratios.count().items()
     ]
 
 
 def real_headline(results: Results) -> str:
-    ratios = _ratios(results).drop(columns="better").sort_values("boosting")
-    rows = [[name, *map(_spelt, row)] for name, row in ratios.iterrows()]
-    return table(["Table", *(PEERS[name] for name in ratios)], rows + _summary(ratios))
+    ratios = _ratios(results).drop(columns="better")
+    return table([f"On {len(ratios)} tables, against", *_headings(ratios)], _summary(ratios))
 
 
 def real(results: Results) -> str:
@@ -59,12 +68,12 @@ def real(results: Results) -> str:
     rows, seconds = [], own.groupby("table")["seconds"].mean()
     for name, row in ratios.iterrows():
         removed = where(own, table=name)["removed"]
-        scores = (f"{quality[model][name]:.3f}" for model in ("cmbrl", "boosting"))
+        scores = (_spelt(quality[model].get(name, np.nan), 3) for model in ("cmbrl", "boosting"))
         counted = f"{removed.count()} of {len(removed)}"
         rows.append([name, *map(_spelt, row), *scores, counted, f"{seconds[name]:.0f}"])
     header = [
-        "Table",
-        *PEERS.values(),
+        f"{len(ratios)} tables",
+        *_headings(ratios),
         "AUROC or R²",
         "Boosting's",
         "Removals",

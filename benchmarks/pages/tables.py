@@ -1,6 +1,5 @@
 """What the blocks share: reading results, and spelling means, tables and verdicts."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 from tabulate import tabulate
 
-from benchmarks.stamps import STAMP, measured_code
+from benchmarks.harness import PROVENANCE
 from cmbrl.flows.sweep.results import spelt_mean
 
 NOT_MEASURED = "not measured"
@@ -21,7 +20,7 @@ class Results:
     def __call__(self, name: str, **wanted: object) -> pd.DataFrame:
         """The rows with those values. `FileNotFoundError` if the benchmark has not been run."""
         rows = pd.read_csv(self.folder / f"{name}.csv", na_values=[""], keep_default_na=False)
-        return where(rows.drop(columns=STAMP, errors="ignore"), **wanted)
+        return where(rows.drop(columns=PROVENANCE, errors="ignore"), **wanted)
 
     def average(self, name: str, column: str, /, **wanted: object) -> float:
         """NaN if it has not been measured."""
@@ -31,23 +30,11 @@ class Results:
             return float("nan")
 
     def source(self, name: str) -> str:
-        """Say what gave the rows, and which of them are older than the code that they measure."""
-        about = json.loads((self.folder / f"{name}.json").read_bytes())
-        rows = pd.read_csv(self.folder / f"{name}.csv", dtype=str).reindex(columns=STAMP)
-        commits, old = rows["commit"].fillna("unknown"), rows["code"] != measured_code(name)
-        parts = [f"`python -m benchmarks {name}` at {_listed(commits)}, on {about['machine']}."]
-        if old.all():
-            parts.append("*The code that it measures has changed since.*")
-        elif old.any():
-            count = f"{old.sum()} of its {len(old)} rows, from {_listed(commits[old])},"
-            parts.append(f"*{count} are older than the code that they measure.*")
-        if not about["finished"]:
-            parts.append("**It was interrupted, so rows are missing.**")
-        return " ".join(parts)
-
-
-def _listed(commits: pd.Series) -> str:
-    return ", ".join(commits.unique())
+        """Name the command, the commit and the machine that gave the rows, or all of them."""
+        rows = pd.read_csv(self.folder / f"{name}.csv", dtype=str)
+        commands, commits, machines = (rows[column].unique() for column in PROVENANCE)
+        spelt = " and ".join(f"`python -m benchmarks {command}`" for command in commands)
+        return f"{spelt} at {', '.join(commits)}, on {', and on '.join(machines)}."
 
 
 def where(rows: pd.DataFrame, /, **wanted: object) -> pd.DataFrame:

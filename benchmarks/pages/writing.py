@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from benchmarks.harness import PROJECT
 from benchmarks.pages import blanket, claims, new_domain, own_data, paper, plots, real, speed
 from benchmarks.pages.tables import Results
 
-PROJECT = Path(__file__).parents[2]
 BLOCK = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 TEXTS: dict[str, Callable[[Results], str]] = {
@@ -26,7 +26,6 @@ TEXTS: dict[str, Callable[[Results], str]] = {
     "shortcuts": real.shortcuts,
     "no-shortcut": real.no_shortcut,
     "small-images": real.small_images,
-    "learners": own_data.learners,
     "text": own_data.text,
     "adapt-digits": new_domain.digits,
     "adapt-planted": new_domain.planted,
@@ -36,11 +35,7 @@ TEXTS: dict[str, Callable[[Results], str]] = {
     "recovery": blanket.recovery,
     "null": blanket.null,
     "scaling": lambda _: "![F1 and time against rows and columns](images/scaling.png)",
-    "sweeps": speed.sweeps,
-    **{
-        name: partial(speed.as_measured, name=name)
-        for name in ("fit", "run", "size", "kernels", "phase2", "finetuning", "pipeline", "devices")
-    },
+    "speed": speed.speed,
     "headline": partial(paper.table1, methods=paper.HEADLINE),
     "real-headline": real.real_headline,
     "audit": new_domain.audit,
@@ -50,6 +45,8 @@ TEXTS: dict[str, Callable[[Results], str]] = {
 SOURCES = {
     "headline": ["table1"],
     "real-headline": ["real", "real-peers"],
+    "real": ["real", "real-peers"],
+    "adapt-real": ["adapt-real", "adapt-peers"],
     "audit": ["adapt-real"],
     "forecast": ["adapt-real"],
     "claims": ["table1", "table2", "table3", "figure3"],

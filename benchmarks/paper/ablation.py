@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.lab import Lab
 from benchmarks.paper.table1 import full_cmnist
+from benchmarks.paper.tuning import DOMAINBED
 from cmbrl.storage.records import Json
 
 SWITCHES: dict[str, Json] = {
@@ -23,12 +23,11 @@ INPUTS: dict[str, Json] = {
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    lab = Lab()
     for seed in bench.seeds(2):
-        values, variants = full_cmnist(bench) | {"predictor.learner": "network"}, {}
+        values, variants = full_cmnist(bench) | DOMAINBED | {"predictor.learner": "network"}, {}
         for name, change in SWITCHES.items():
             variants[name] = values = values | change
         variants |= {name: values | change for name, change in INPUTS.items()}
         for name, chosen in variants.items():
             params = bench.params(seed, chosen)
-            yield Trial({"variant": name, "seed": seed}, partial(lab.scores, params))
+            yield Trial({"variant": name, "seed": seed}, partial(bench.scores, params))

@@ -6,14 +6,13 @@ from functools import cache, partial
 from typing import get_args
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.lab import Lab
 from benchmarks.paper.table1 import full_cmnist
 from cmbrl.datasets.scm import VARIANTS
 from cmbrl.inputs.dataset import Array
 from cmbrl.latent.mcc import mean_correlation
 from cmbrl.params.schema import Params, PriorName
+from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
-from cmbrl.training import learn_latents
 
 IDENTIFYING = {
     "encoder": "x",
@@ -31,16 +30,17 @@ IDENTIFYING = {
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    lab = Lab()
-
     def against_truth(params: Params) -> Json:
-        (dataset, _), (_, z) = lab.data(params), lab.latents(params)
-        assert dataset.truth is not None
-        return {"mcc": mean_correlation(dataset.truth[z.origin], z.x.numpy())}
+        truth, z = bench.dataset(params).truth, bench.job(params, "train_vae").latents()
+        assert truth is not None
+        return {"mcc": mean_correlation(truth[z.origin], z.x.numpy())}
 
     @cache
     def latents(params: Params, seed: int) -> Array:
-        return learn_latents(lab.data(params)[1].training, replace(params, seed=seed))[1].x.numpy()
+        """Train the VAE with that seed, on the rows that the seed of `params` drew."""
+        rows = {"prepare": bench.job(params, "prepare").product("prepare")}
+        job = Job(replace(params, seed=seed), products=rows)
+        return job.run_all("train_vae").latents().x.numpy()
 
     def between_seeds(params: Params, seed: int) -> Json:
         first, second = latents(params, params.seed), latents(params, seed + 1)

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.harness import Bench, Trial
-from benchmarks.lab import Lab, scores_of
-from benchmarks.paper.tuning import SETTINGS, Settings, bounded, paper_settings, tuned
+from benchmarks.harness import Bench, Trial, scores_of
+from benchmarks.paper.tuning import DOMAINBED, SETTINGS, Settings, bounded, paper_settings, tuned
 from cmbrl.params.schema import Params
 from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
@@ -37,23 +36,23 @@ ROWS: dict[str, tuple[Json, Settings]] = {
 
 
 def full_cmnist(bench: Bench) -> Json:
+    if bench.toy:  # The packaged digits need no download.
+        return {"data.source": "cmnist", "data.setting": "packaged", "data.rows": 400}
     return {"data.source": "cmnist", "data.setting": "full", "data.folder": bench.copy_of("mnist")}
 
 
-def _by_offset(lab: Lab, params: Params) -> Json:
+def _by_offset(bench: Bench, params: Params) -> Json:
     """Correct raw pixels as latents are corrected. Left alone, they would count as a table's."""
-    prepared = lab.data(params)[1]
+    prepared = bench.job(params, "prepare").product("prepare")
     rows = replace(prepared.training, hints=replace(prepared.training.hints, removable=False))
     products = {"prepare": replace(prepared, training=rows)}
     return scores_of(Job(params, scores_only=True, products=products).run_all())
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    lab = Lab(scores_only=True)
-
     def run(method: Json, seed: int, values: Json) -> Json:
-        params = bench.params(seed, full_cmnist(bench) | method | values)
-        return _by_offset(lab, params) if method is CORRECTED else lab.scores(params)
+        params = bench.params(seed, full_cmnist(bench) | DOMAINBED | method | values)
+        return _by_offset(bench, params) if method is CORRECTED else bench.scores(params)
 
     for seed in bench.seeds(3):
         for name, (method, settings) in ROWS.items():

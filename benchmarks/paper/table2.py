@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.lab import Lab
-from benchmarks.paper.tuning import SETTINGS, Settings, bounded, tuned
+from benchmarks.paper.tuning import DOMAINBED, SETTINGS, Settings, bounded, tuned
 from cmbrl.datasets.celeba import CONTROL, DEGENERATE_SETTINGS, SOUND_SETTINGS
 from cmbrl.evaluation.scores import scores
 from cmbrl.flows.sweep.results import named_scores
@@ -32,12 +31,11 @@ BALANCED = "balanced_accuracy"
 
 def trials(bench: Bench) -> Iterator[Trial]:
     """The methods are tuned and compared on the first seed of the paper's seven settings."""
-    lab = Lab(scores_only=True)
 
     def run(fixed: Json, seed: int, values: Json) -> Json:
         if fixed["method"] == "oracle":
-            return _oracle(lab, bench.params(seed, fixed | {"method": "cmbrl"}))
-        return lab.scores(bench.params(seed, fixed | values))
+            return _oracle(bench, bench.params(seed, fixed | {"method": "cmbrl"}))
+        return bench.scores(bench.params(seed, DOMAINBED | fixed | values))
 
     for seed, setting in product(bench.seeds(2), (CONTROL, *SOUND_SETTINGS, *DEGENERATE_SETTINGS)):
         first = seed == bench.first_seed
@@ -56,9 +54,9 @@ def trials(bench: Bench) -> Iterator[Trial]:
                 )
 
 
-def _oracle(lab: Lab, params: Params) -> Json:
+def _oracle(bench: Bench, params: Params) -> Json:
     """The correction on all features, with the true p(y | attribute, domain) as its offset."""
-    dataset, prepared = lab.data(params)
+    dataset, prepared = bench.dataset(params), bench.job(params, "prepare").product("prepare")
     rows, attribute = prepared.training, torch.as_tensor(dataset.truth)
     cell = 2 * rows.u + attribute[rows.origin]
     counts = torch.bincount(2 * cell + rows.y, minlength=4 * len(rows.domains)).view(-1, 2) + 0.5

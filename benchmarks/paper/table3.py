@@ -5,8 +5,7 @@ from functools import partial
 from itertools import product
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.lab import Lab
-from benchmarks.paper.tuning import SETTINGS, Settings, bounded, tuned
+from benchmarks.paper.tuning import DOMAINBED, SETTINGS, Settings, bounded, tuned
 from cmbrl.datasets.photographs import PACS_DOMAINS, VLCS_DOMAINS
 from cmbrl.storage.records import Json
 
@@ -19,10 +18,10 @@ def left_out(
     bench: Bench, backbone: str, images: Json, seed: int, methods: Mapping[str, Settings]
 ) -> Iterator[Trial]:
     """Each unseen domain has a choice of settings of its own, as in DomainBed."""
-    lab, sets = Lab(scores_only=True), {"pacs": PACS_DOMAINS, "vlcs": tuple(VLCS_DOMAINS.values())}
+    sets = {"pacs": PACS_DOMAINS, "vlcs": tuple(VLCS_DOMAINS.values())}
 
     def run(fixed: Json, seed: int, values: Json) -> Json:
-        return lab.scores(bench.params(seed, fixed | values))
+        return bench.scores(bench.params(seed, DOMAINBED | fixed | values))
 
     for name, domains in sets.items():
         folder = bench.copy_of(name.upper())

@@ -17,6 +17,8 @@ from cmbrl.params.schema import ObjectiveName
 from cmbrl.storage.records import Json
 
 Settings = Sequence[Json]
+DOMAINBED: Json = {"predictor.refit": False}
+"""DomainBed's protocol: the model that is scored has not learnt from the validation rows."""
 
 
 def _each(key: str, *values: float) -> list[Json]:
@@ -87,7 +89,7 @@ def tuned(
     is_search = seed == bench.first_seed and len(settings) > 1
     if seed != bench.first_seed and len(settings) > 1:
         first = {name: str(value) for name, value in (key | {"seed": bench.first_seed}).items()}
-        tried = pd.DataFrame(row for row in bench.recorded if first.items() <= row.items())
+        tried = pd.DataFrame(row for row in bench.recorded() if first.items() <= row.items())
         chosen = choices(tried, score).values() if len(tried) == len(settings) else []
         settings = [values for values in settings if spelt(values) in chosen]
     for values in settings:

@@ -13,7 +13,7 @@ from cmbrl.blanket.search import Map, in_threads
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
-from cmbrl.storage.records import Json, read_record
+from cmbrl.storage.records import Json, read_record, write_record
 from cmbrl.utils.rows import Rows
 
 if TYPE_CHECKING:
@@ -69,6 +69,12 @@ class Job:
         if step not in self.products:
             self.products[step] = module_of(step).load(self.folders[step])
         return self.products[step]
+
+    def save(self, step: str, folder: Path) -> None:
+        """Write a step's products into an empty folder, for `folders` of another job."""
+        module_of(step).save(self.product(step), folder)
+        if step != "evaluate":
+            write_record(folder, "stage", {"seconds": self.seconds_of(step)})
 
     def seconds_of(self, step: str) -> float:
         if step in self.seconds:

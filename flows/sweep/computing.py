@@ -1,9 +1,6 @@
 """Compute one cell, and any shared step that no other cell has computed yet."""
 
-import os
-import shutil
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,18 +12,17 @@ from cmbrl.errors import InputError
 from cmbrl.evaluation.references import References, fit_references
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.flows.stages.running import run_step, save_step
-from cmbrl.flows.sweep.cell import SHARED_STAGES, Cell, code_digest, outside_digest
+from cmbrl.flows.sweep.cell import Cell, code_digest, outside_digest
 from cmbrl.flows.watching import Watcher
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.digest import digest_of
 from cmbrl.inputs.labels import domain_names
 from cmbrl.inputs.prepare import Prepared
-from cmbrl.nn.checkpoint import checkpoints_in
 from cmbrl.params.methods import apply_method
+from cmbrl.steps.cache import SHARED_STAGES, StepCache
 from cmbrl.steps.evaluate import Evaluation
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
-from cmbrl.storage.files import sha256_of
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import write_record
 from cmbrl.utils.outputs import as_array
@@ -39,26 +35,33 @@ def compute(cell: Cell, watcher: Watcher) -> None:
         raise InputError(f"This worker has another version of the code of {cell.params.method}.")
     if not cell.out.is_dir():
         raise InputError(f"This worker does not see {cell.out}. Workers must share that folder.")
+    job = _job(cell)
     for stage in SHARED_STAGES:
-        watcher.step(stage, partial(compute_stage, cell, stage, watcher))
-    _once(cell.folder, cell.out, partial(_finish, cell, watcher))
+        watcher.step(stage, partial(_fill, cell, job, stage, watcher))
+    _cache(cell).create(cell.folder, partial(_finish, cell, job, watcher))
 
 
 def compute_stage(cell: Cell, stage: str, watcher: Watcher) -> None:
-    def work(folder: Path) -> None:
-        # The first cell fills the feature cache, and the others wait for it.
-        extracts = stage == "prepare" and cell.extracts and not cell.params.images.finetune_steps
-        with FileLock(cell.out / "work" / "features.lock") if extracts else nullcontext():
-            run_step(job := _job(cell), stage, watcher)
-        save_step(job, stage, folder)
-        _share_backbone(folder, cell.out)
+    _fill(cell, _job(cell), stage, watcher)
 
-    _once(cell.stage_folder(stage), cell.out, work)
+
+def _cache(cell: Cell) -> StepCache:
+    content = {"data.source": cell.data, "data.folder": None, "weights": cell.weights}
+    return StepCache(cell.out / "work", content | {"code": cell.code, "excluded": cell.excluded})
 
 
 def _job(cell: Cell) -> Job:
-    shared = {stage: cell.stage_folder(stage) for stage in SHARED_STAGES}
-    return Job(apply_method(cell.params), partial(_dataset, cell), folders=shared)
+    return _cache(cell).attach(Job(apply_method(cell.params), partial(_dataset, cell)))
+
+
+def _fill(cell: Cell, job: Job, stage: str, watcher: Watcher) -> None:
+    def run(job: Job, stage: str) -> None:
+        # The first cell fills the feature cache, and the others wait for it.
+        extracts = stage == "prepare" and cell.extracts and not cell.params.images.finetune_steps
+        with FileLock(cell.out / "work" / "features.lock") if extracts else nullcontext():
+            run_step(job, stage, watcher)
+
+    _cache(cell).fill(job, stage, run)
 
 
 def _dataset(cell: Cell) -> Dataset:
@@ -70,26 +73,8 @@ def _dataset(cell: Cell) -> Dataset:
     return dataset.subset((domain_names(dataset) != cell.excluded).nonzero()[0])
 
 
-def _once(folder: Path, out: Path, work: Callable[[Path], None]) -> None:
-    """Make the folder appear whole, by one rename. A kill leaves a checkpoint for the next try."""
-    if folder.exists():
-        return
-    scratch = out / "work" / "unfinished" / folder.name
-    with FileLock(out / "work" / "locks" / folder.name):
-        if folder.exists():
-            return
-        shutil.rmtree(scratch / "new", ignore_errors=True)
-        (scratch / "new").mkdir(parents=True)
-        with checkpoints_in(scratch):
-            work(scratch / "new")
-        folder.parent.mkdir(exist_ok=True)
-        (scratch / "new").rename(folder)
-        shutil.rmtree(scratch)
-
-
-def _finish(cell: Cell, watcher: Watcher, folder: Path) -> None:
+def _finish(cell: Cell, job: Job, watcher: Watcher, folder: Path) -> None:
     """Run the remaining steps. A cell that only serves a choice keeps its scores alone."""
-    job = _job(cell)
     if cell.excluded is None:
         job = replace(job, references=partial(_references, cell))
     for step in STAGES:
@@ -97,7 +82,7 @@ def _finish(cell: Cell, watcher: Watcher, folder: Path) -> None:
             watcher.step(step, partial(run_step, job, step, watcher))
     if cell.excluded is None:
         save_step(job, "evaluate", folder)
-        _share_backbone(folder / "model", cell.out)
+        _cache(cell).link_backbone(folder / "model")
         _save_unseen(job.evaluation, folder)
     record, params = job.record(), STAGES["evaluate"].values(cell.params)
     seconds = sum(record["step_seconds"].values())
@@ -110,8 +95,8 @@ def _references(cell: Cell, prepared: Prepared, seed: int) -> References:
     def work(new: Path) -> None:
         save_parts(new, "references", references=fit_references(prepared, seed))
 
-    rows = cell.stage_folder("prepare")
-    _once(folder := rows.with_name(f"references-{rows.name}"), cell.out, work)
+    rows = _cache(cell).folder("prepare", cell.params)
+    _cache(cell).create(folder := rows.with_name(f"references-{rows.name}"), work)
     return load_parts(folder, "references", [References])["references"]
 
 
@@ -122,15 +107,3 @@ def _save_unseen(evaluation: Evaluation, folder: Path) -> None:
     parts = {"y": scorer.y, "group": scorer.group, "unit": scorer.unit}
     parts["references"] = {name: outputs["test"] for name, outputs in references.items()}
     save_parts(folder, "unseen", output=as_array(evaluation.outputs["test"]), **parts)
-
-
-def _share_backbone(folder: Path, out: Path) -> None:
-    """Make equal backbones hard links to one file, on a file system that has them."""
-    for own in [*folder.glob("backbone.safetensors"), *folder.glob("*/*.safetensors")]:
-        shared, link = out / "work" / f"backbone-{sha256_of(own)[:20]}", own.with_suffix(".link")
-        with suppress(OSError):
-            os.link(own, shared)
-        with suppress(OSError):
-            if not own.samefile(shared):
-                os.link(shared, link)
-                link.replace(own)

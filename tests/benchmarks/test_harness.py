@@ -1,5 +1,6 @@
 import re
 import shutil
+from dataclasses import replace
 from itertools import product
 from typing import get_args
 
@@ -7,50 +8,72 @@ import pandas as pd
 import pytest
 
 from benchmarks import harness
-from benchmarks.harness import RESULTS, Bench, Trial, record
-from benchmarks.lab import Lab
+from benchmarks.__main__ import main
+from benchmarks.harness import RESULTS, Bench, Trial, record, replacing_rows
 from benchmarks.pages.claims import claims
 from benchmarks.pages.paper import celeba_by, digits_by, photographs_by
 from benchmarks.pages.real import real_headline
 from benchmarks.pages.tables import Results, mean
 from benchmarks.pages.writing import BLOCK, filled_pages
 from benchmarks.paper.tuning import SETTINGS, tuned
-from benchmarks.stamps import bare_code
 from cmbrl.datasets.celeba import DEGENERATE_SETTINGS, SOUND_SETTINGS
 from cmbrl.errors import TrainingError
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Method, Params
-from cmbrl.steps.job import Job
-from tests.support import ROLES, quick
 
 
-def test_an_interrupted_benchmark_goes_on_and_a_finished_one_starts_again(tmp_path):
-    path, ran = tmp_path / "result.csv", []
+@pytest.fixture
+def bench(tmp_path):
+    return Bench("table1", tmp_path, tmp_path, tmp_path / "scratch")
+
+
+def test_a_run_replaces_the_rows_that_it_selects_and_an_interrupted_one_can_go_on(bench):
+    ran = []
 
     def run():
         ran.append(None)
-        if len(ran) == 2:
+        if len(ran) in (2, 6):
             raise KeyboardInterrupt
         return {"call": len(ran)}
 
     def calls():
-        record([Trial({"seed": seed}, run) for seed in range(3)], path, Bench(tmp_path), False, [])
-        return pd.read_csv(path)["call"].tolist()
+        return Results(bench.results)(bench.name).sort_values("seed")["call"].tolist()
 
+    trials, second = (
+        [Trial({"seed": s}, run) for s in range(3)],
+        replace(bench, only=[("seed", "1")]),
+    )
     with pytest.raises(KeyboardInterrupt):
-        calls()
-    assert (calls(), calls()) == ([1, 3, 4], [5, 6, 7])
+        record(trials, bench)
+    record(trials, bench)
+    assert calls() == [1, 3, 4]
+    with replacing_rows(second):
+        record(trials, second)
+    assert calls() == [1, 5, 4]
+    with pytest.raises(KeyboardInterrupt), replacing_rows(bench):
+        record(trials, bench)
+    assert calls() == [1, 5, 4]
 
 
-@pytest.mark.slow
-def test_shared_phases_give_the_librarys_own_result(hospitals):
-    lab = Lab()
-    for method in ("icarl", "cmbrl", "erm"):
-        params = quick(
-            ROLES, {"data.source": str(hospitals), "latent.encoder": "x", "method": method}
-        )
-        alone = Job(params).run_all().evaluation.model
-        assert lab.model(params).predictor.curves == alone.predictor.curves
+def test_a_row_that_another_process_is_measuring_is_left_to_it(bench):
+    def first():
+        record([Trial({"seed": seed}, lambda: {"by": "second"}) for seed in range(2)], bench)
+        return {"by": "first"}
+
+    record([Trial({"seed": seed}, first) for seed in range(2)], bench)
+    assert [(row["seed"], row["by"]) for row in bench.recorded()] == [
+        ("1", "second"),
+        ("0", "first"),
+    ]
+
+
+@pytest.mark.parametrize("option", ["--data=nowhere", "--only=tabel=gusto"])
+def test_a_benchmark_that_cannot_start_loses_no_rows(option, tmp_path, capsys):
+    (tmp_path / "real").mkdir()
+    before = shutil.copy(RESULTS / "real.csv", tmp_path)
+    assert main(["real", f"--results={tmp_path}", f"--data={tmp_path}", option]) == 2
+    assert "error: " in capsys.readouterr().err
+    pd.testing.assert_frame_equal(pd.read_csv(before), pd.read_csv(RESULTS / "real.csv"))
 
 
 def test_a_spread_is_over_seeds():
@@ -74,23 +97,25 @@ def test_a_method_that_is_only_partly_tuned_is_not_compared(tmp_path):
     assert celeba_by(Results(tmp_path), "training")["method"].tolist() == ["erm"] * 7
 
 
-def test_the_first_seed_tries_every_setting_and_later_ones_the_two_that_were_chosen(tmp_path):
+def test_the_first_seed_tries_every_setting_and_later_ones_the_two_that_were_chosen(
+    bench, tmp_path
+):
     """The setting 1 is best in training, and 3 in the unseen domain. Later seeds choose nothing."""
-    bench, settings = Bench(tmp_path), [{"predictor.weight": weight} for weight in (1, 2, 3)]
+    settings = [{"predictor.weight": weight} for weight in (1, 2, 3)]
 
     def run(seed, values):
         weight = values["predictor.weight"]
         return {"validation_accuracy": 1 / weight, "accuracy": weight - 2.0 * seed * weight}
 
     trials = (t for seed in range(3) for t in tuned(bench, {"method": "m"}, settings, seed, run))
-    record(trials, tmp_path / "table1.csv", bench, False, [])
+    record(trials, bench)
     assert Results(tmp_path)("table1")["seed"].tolist() == [0, 0, 0, 1, 1, 2, 2]
     for by, wanted in (("training", [1, -1, -3]), ("oracle", [3, -3, -9])):
         assert digits_by(Results(tmp_path), by)["accuracy"].tolist() == wanted
 
 
-def test_a_setting_that_diverges_is_passed_over_but_a_chosen_one_may_not(tmp_path):
-    bench, settings = Bench(tmp_path), [{"predictor.weight": weight} for weight in (1, 2)]
+def test_a_setting_that_diverges_is_passed_over_but_a_chosen_one_may_not(bench, tmp_path):
+    settings = [{"predictor.weight": weight} for weight in (1, 2)]
 
     def run(seed, values):
         if seed == 2 or values["predictor.weight"] == 1:
@@ -99,7 +124,7 @@ def test_a_setting_that_diverges_is_passed_over_but_a_chosen_one_may_not(tmp_pat
 
     trials = (t for seed in range(3) for t in tuned(bench, {"method": "m"}, settings, seed, run))
     with pytest.raises(TrainingError):
-        record(trials, tmp_path / "table1.csv", bench, False, [])
+        record(trials, bench)
     assert Results(tmp_path)("table1")["diverged"].notna().tolist() == [True, False, False]
     for by in ("training", "oracle"):
         assert digits_by(Results(tmp_path), by)["tuning"].tolist() == ["weight=2"] * 2
@@ -127,46 +152,36 @@ def test_every_method_of_the_papers_tables_has_the_same_budget():
         assert len(distinct) == (1 if name == "cmbrl" else 4), name
 
 
-def test_a_kept_row_keeps_its_stamp_and_the_table_says_that_it_is_old(tmp_path, monkeypatch):
-    path, results = tmp_path / "irm.csv", Results(tmp_path)
-    trials = [Trial({"seed": seed}, dict) for seed in range(3)]
-    with monkeypatch.context() as patch:
-        patch.setattr(harness, "stamp", lambda _: {"commit": "0123456", "code": "other"})
-        record(trials[:1], path, Bench(tmp_path), False, [])
-    assert "has changed since" in results.source("irm")
-    record(trials, path, Bench(tmp_path), True, [])
-    assert "1 of its 3 rows, from 0123456, are older than the code" in results.source("irm")
-    record(trials, path, Bench(tmp_path), False, [])
-    assert "*" not in results.source("irm")
-
-
-def test_a_comment_or_a_docstring_makes_no_row_old():
-    plain = bare_code("def f(x):\n    return x + 0")
-    assert bare_code('def f(x):\n    "Add."\n    return (x +\n 0)  # Nothing.') == plain
-    assert bare_code("def f(x):\n    return x + 1") != plain
+def test_a_table_names_every_command_and_commit_of_its_rows(bench, monkeypatch):
+    monkeypatch.setattr(harness, "_machine", lambda: "a laptop")
+    for seed, (commit, values) in enumerate([("0123456", {}), ("abcdef0+", {"latent.steps": 5})]):
+        monkeypatch.setattr(harness, "commit_of", lambda _, commit=commit: commit)
+        record([Trial({"seed": seed}, dict)], replace(bench, values=values))
+    assert Results(bench.results).source("table1") == (
+        "`python -m benchmarks table1` and `python -m benchmarks table1 --set latent.steps=5` "
+        "at 0123456, abcdef0+, on a laptop."
+    )
 
 
 def test_pages_of_interrupted_benchmarks_say_what_is_missing(tmp_path):
     for path in RESULTS.glob("*.csv"):
         pd.read_csv(path, keep_default_na=False).head(1).to_csv(tmp_path / path.name, index=False)
-        (tmp_path / f"{path.stem}.json").write_text('{"machine": "m", "finished": false}')
     pages = {page.name: text for page, text in filled_pages(tmp_path).items()}
     assert re.search(r"Seconds per table[^\n]*not measured", pages["selector.md"])
     assert re.search(r"baselines on PACS[^\n]*not measured", pages["results.md"])
-    assert re.search(r"table2` at [^\n]*on m\.[^\n]*\*\*It was interrupted", pages["results.md"])
     assert not re.search(r"\bnan\b", "".join(pages.values()))
 
 
 def test_a_tables_errors_are_averaged_before_their_ratio_and_ratios_geometrically(tmp_path):
     splits = pd.DataFrame({"table": list("aab"), "test_domain": list("xyx"), "seed": 0})
     splits.assign(error=[1, 3, 8]).to_csv(tmp_path / "real.csv")
-    errors = {"boosting": [8, 8, 4], "linear": [1, 1, 4], "autogluon": [2, 2, 8]}
+    errors = {"boosting": [8, 8, 4], "linear": [1, 1, 4], "autogluon": [2, 2, None]}
     peers = [splits.assign(model=name, error=error) for name, error in errors.items()]
     pd.concat(peers).to_csv(tmp_path / "real-peers.csv")
     text = re.sub(r"[ *]", "", real_headline(Results(tmp_path)))
-    assert "|a|0.25|2.00|1.00|" in text
     assert "|Geometricmean|0.71|2.00|1.00|" in text
-    assert "|Aheadon|1of2|0of2|0of2|" in text
+    assert "|Aheadon|1of2|0of2|0of1|" in text
+    assert "|AutoGluon,on1ofthem|" in text
 
 
 def test_the_docs_show_the_recorded_results_and_their_links_lead_somewhere():

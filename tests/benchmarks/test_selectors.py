@@ -15,4 +15,4 @@ def test_each_peer_finds_a_plain_blanket(selector):
     x = pd.DataFrame(rng.normal(size=(600, 3)), columns=list("abc"))
     x["d"] = rng.choice(["low", "high"], len(x))
     y = x["c"] + 2 * (x["d"] == "high") + 0.3 * rng.normal(size=len(x))
-    assert measure(selector, Case(x, y.to_numpy(), {"c", "d"}), 0)["f1"] == 1
+    assert measure(selector, Case(x, y.to_numpy(), {"c", "d"}), 0, {})["f1"] == 1

@@ -1,0 +1,50 @@
+"""The list of benchmarks, and running one in one or more processes."""
+
+from contextlib import nullcontext
+from importlib import import_module
+
+from joblib import Parallel, delayed
+
+from benchmarks.harness import Bench, record, replacing_rows
+from cmbrl.errors import InputError
+
+MODULES = {
+    "table1": "paper.table1",
+    "irm": "paper.irm",
+    "figure3": "paper.figure3",
+    "table2": "paper.table2",
+    "table3": "paper.table3",
+    "table3-small": "paper.small",
+    "table3-finetuned": "paper.finetuned",
+    "ablation": "paper.ablation",
+    "real": "own_data.real",
+    "real-peers": "own_data.real_peers",
+    "shortcuts": "own_data.shortcuts",
+    "no-shortcut": "own_data.no_shortcut",
+    "small-images": "own_data.small_images",
+    "digits": "own_data.digits",
+    "text": "own_data.text",
+    "intervals": "own_data.intervals",
+    "adapt-real": "new_domain.real",
+    "adapt-peers": "new_domain.peers",
+    "adapt-planted": "new_domain.planted",
+    "adapt-digits": "new_domain.digits",
+    "adapt-celeba": "new_domain.celeba",
+    "recovery": "blanket.recovery",
+    "null": "blanket.null",
+    "scaling": "blanket.scaling",
+    "speed": "speed",
+}
+"""Each benchmark's module, which has a function `trials`."""
+
+
+def run(bench: Bench, keep: bool = False, jobs: int = 1) -> None:
+    """Measure the selected rows again or, with `keep`, only the missing ones."""
+    with nullcontext() if keep else replacing_rows(bench):
+        Parallel(jobs)(delayed(_record)(bench) for _ in range(jobs))
+        if not any(map(bench.selects, bench.recorded())):
+            raise InputError(f"{bench.name} has no such rows. Check --only and --data.")
+
+
+def _record(bench: Bench) -> None:
+    record(import_module(f"benchmarks.{MODULES[bench.name]}").trials(bench), bench)

@@ -1,1 +1,0 @@
-"""Time and memory. Run these on an idle machine."""
