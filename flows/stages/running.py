@@ -7,8 +7,7 @@ from cmbrl.flows.stages.dvc_file import output_of
 from cmbrl.flows.watching import Watcher
 from cmbrl.learners.choice import choose_learner
 from cmbrl.params.methods import apply_method
-from cmbrl.steps.job import Job, module_of
-from cmbrl.storage.records import write_record
+from cmbrl.steps.job import Job
 
 
 def run_step(job: Job, step: str, watcher: Watcher) -> None:
@@ -25,6 +24,4 @@ def check_learner(job: Job) -> None:
 def save_step(job: Job, step: str, folder: Path) -> None:
     """Write a step's products, whole or not at all."""
     with output_of(step, folder).writing() as new:
-        module_of(step).save(job.product(step), new)
-        if step != "evaluate":
-            write_record(new, "stage", {"seconds": job.seconds_of(step)})
+        job.save(step, new)

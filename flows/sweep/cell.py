@@ -1,7 +1,7 @@
-"""One cell of a sweep, and the keys under which it and its shared stages are stored.
+"""One cell of a sweep, and what its keys in the cache of steps cover.
 
-A key covers the data's content, the code, and the parameters that are read. Equal keys thus mean
-equal results, and whatever changes gets a new folder.
+That is the data's content, the code, and the parameters that are read. Whatever changes thus gets a
+new folder.
 """
 
 import hashlib
@@ -14,12 +14,9 @@ from pathlib import Path
 import cmbrl
 import cmbrl.flows
 from cmbrl.params.schema import Params, PredictorParams
-from cmbrl.steps.graph import STAGES
+from cmbrl.steps.cache import StepCache
 from cmbrl.storage.records import Json, read_record
 from cmbrl.utils.plugins import import_object, is_import_path
-
-SHARED_STAGES = ("prepare", "train_vae", "mi_tests", "verify")
-PLACES = ("data.source", "data.folder")
 
 
 @cache
@@ -77,19 +74,19 @@ class Cell:
             unseen = f"unseen {self.excluded}, choosing on {p.data.test_domain}"
         return ", ".join([p.method, unseen, f"seed {p.seed}", *values])
 
+    @property
+    def cache(self) -> StepCache:
+        """The stages that the sweep's cells share. The data counts by content, and not by path."""
+        data = {"data.source": self.data, "data.folder": None, "excluded": self.excluded}
+        return StepCache(self.out / "work", data | {"code": self.code, "weights": self.weights})
+
     @cached_property
     def folder(self) -> Path:
         """It exists only once the cell is finished."""
-        return self.out / "cells" / self._key("evaluate")
+        return self.out / "cells" / self.cache.key("evaluate", self.params, outside=self.outside)
 
     def stage_folder(self, stage: str) -> Path:
-        return self.out / "work" / f"{stage}-{self._key(stage)}"
+        return self.cache.folder(stage, self.params)
 
     def result(self) -> Json:
         return read_record(self.folder, "cell")[0]
-
-    def _key(self, stage: str) -> str:
-        inputs = STAGES[stage].inputs(self.params)
-        read = {key: value for key, value in inputs.items() if key not in PLACES}
-        outside = "" if stage in SHARED_STAGES else self.outside
-        return _digest([self.code, self.data, self.weights, outside, self.excluded, read])

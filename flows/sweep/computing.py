@@ -19,7 +19,7 @@ from cmbrl.inputs.digest import digest_of
 from cmbrl.inputs.labels import domain_names
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.params.methods import apply_method
-from cmbrl.steps.cache import SHARED_STAGES, StepCache
+from cmbrl.steps.cache import SHARED_STAGES
 from cmbrl.steps.evaluate import Evaluation
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
@@ -38,30 +38,25 @@ def compute(cell: Cell, watcher: Watcher) -> None:
     job = _job(cell)
     for stage in SHARED_STAGES:
         watcher.step(stage, partial(_fill, cell, job, stage, watcher))
-    _cache(cell).create(cell.folder, partial(_finish, cell, job, watcher))
+    cell.cache.create(cell.folder, partial(_finish, cell, job, watcher))
 
 
 def compute_stage(cell: Cell, stage: str, watcher: Watcher) -> None:
     _fill(cell, _job(cell), stage, watcher)
 
 
-def _cache(cell: Cell) -> StepCache:
-    content = {"data.source": cell.data, "data.folder": None, "weights": cell.weights}
-    return StepCache(cell.out / "work", content | {"code": cell.code, "excluded": cell.excluded})
-
-
 def _job(cell: Cell) -> Job:
-    return _cache(cell).attach(Job(apply_method(cell.params), partial(_dataset, cell)))
+    return cell.cache.attach(Job(apply_method(cell.params), partial(_dataset, cell)))
 
 
 def _fill(cell: Cell, job: Job, stage: str, watcher: Watcher) -> None:
     def run(job: Job, stage: str) -> None:
         # The first cell fills the feature cache, and the others wait for it.
         extracts = stage == "prepare" and cell.extracts and not cell.params.images.finetune_steps
-        with FileLock(cell.out / "work" / "features.lock") if extracts else nullcontext():
+        with FileLock(cell.cache.root / "features.lock") if extracts else nullcontext():
             run_step(job, stage, watcher)
 
-    _cache(cell).fill(job, stage, run)
+    cell.cache.fill(job, stage, run)
 
 
 def _dataset(cell: Cell) -> Dataset:
@@ -82,7 +77,7 @@ def _finish(cell: Cell, job: Job, watcher: Watcher, folder: Path) -> None:
             watcher.step(step, partial(run_step, job, step, watcher))
     if cell.excluded is None:
         save_step(job, "evaluate", folder)
-        _cache(cell).link_backbone(folder / "model")
+        cell.cache.link_backbone(folder / "model")
         _save_unseen(job.evaluation, folder)
     record, params = job.record(), STAGES["evaluate"].values(cell.params)
     seconds = sum(record["step_seconds"].values())
@@ -95,8 +90,8 @@ def _references(cell: Cell, prepared: Prepared, seed: int) -> References:
     def work(new: Path) -> None:
         save_parts(new, "references", references=fit_references(prepared, seed))
 
-    rows = _cache(cell).folder("prepare", cell.params)
-    _cache(cell).create(folder := rows.with_name(f"references-{rows.name}"), work)
+    rows = cell.stage_folder("prepare")
+    cell.cache.create(folder := rows.with_name(f"references-{rows.name}"), work)
     return load_parts(folder, "references", [References])["references"]
 
 

@@ -78,7 +78,9 @@ def test_params_yaml_still_holds_the_defaults(study):
 
 
 def test_every_file_of_a_run_is_recognised_as_ours(study):
-    files = {path.relative_to("run").as_posix() for path in Path("run").rglob("*") if path.is_file()}
+    files = {
+        path.relative_to("run").as_posix() for path in Path("run").rglob("*") if path.is_file()
+    }
     assert set(Output(study / "run", "cmbrl run").check()) == files
 
 
