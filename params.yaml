@@ -54,7 +54,7 @@ blanket:
   threshold: 0.003                # entropy: the paper's alpha, in nats
   max_rounds: 5                   # backward and forward rounds of Algorithm 1
   max_rows: 20000                 # rows that the tests use
-  max_steps: 2000                 # steps of the predictor behind the tests
+  max_steps: 500                  # steps of the predictor behind the tests
 
 # Phase III: the predictor
 predictor:

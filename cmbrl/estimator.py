@@ -20,7 +20,6 @@ from cmbrl.evaluation.summary import SHORTCUT_FIELDS, invariance_summary, shortc
 from cmbrl.inputs.arguments import as_dataset, record_features
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
-from cmbrl.learners.choice import choose_learner
 from cmbrl.model.explanation import contributions
 from cmbrl.model.new_domain import Deployed
 from cmbrl.model.prediction import probabilities, scaled_inputs
@@ -29,6 +28,7 @@ from cmbrl.params.configurable import Configurable
 from cmbrl.params.methods import apply_method, chosen_values, with_backbone
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
+from cmbrl.predictor.choice import choose_learner
 from cmbrl.steps.job import Job
 from cmbrl.utils.plugins import import_path_of
 from cmbrl.utils.progress import show_progress

@@ -1,6 +1,7 @@
 """Table 2: CelebA with a second attribute as a shortcut, on frozen ResNet-18 features."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -63,7 +64,9 @@ def _oracle(bench: Bench, params: Params) -> Json:
     offset, folds = counts.log().log_softmax(1)[cell], params.predictor.folds
     with one_thread():
         learner = NetworkLearner(params.predictor)
-        fit = learner.fit(rows, Folds(rows, folds, params.seed), params.seed, offset)
+        fit = learner.fit(
+            replace(rows, offset=offset), Folds(rows, folds, params.seed), params.seed
+        )
     test = prepared.test
     output = fit.ensemble.outputs(test.x) + base_rate(rows)
     found = scores(output, test, prepared.preprocessing.target)

@@ -14,6 +14,7 @@ from cmbrl.adaptation.levels import Levels, fit_levels, normal_scores
 from cmbrl.adaptation.tilt import Tilt, fit_tilt
 from cmbrl.inputs.dataset import Array
 from cmbrl.learners.boosting import BoostingLearner
+from cmbrl.learners.cross_validation import cross_validate
 from cmbrl.learners.protocol import Ensemble
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.check import chi2_tail
@@ -70,7 +71,9 @@ class ShortcutModel:
         values = np.hstack([z[:, columns], z @ axes])
         score = y if rows.classes else normal_scores(y)
         seen = replace(rows, x=torch.tensor(values).float(), y=torch.tensor(score).to(rows.y))
-        trees = BoostingLearner(60, 0.25, 4, max_bin=32).fit(seen, Folds(seen, 2, seed), seed)
+        trees = cross_validate(
+            BoostingLearner(60, 0.25, 4, max_bin=32), seen, Folds(seen, 2, seed), seed
+        )
         truth = observed(score, output.shape[1])
         linear = _ridge(values - values.mean(0), truth, 10) * (2 if rows.classes else 1)
         features = np.hstack([as_array(trees.out_of_fold), values @ linear])

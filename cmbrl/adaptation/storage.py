@@ -16,6 +16,7 @@ from cmbrl.audit.novelty import Novelty
 from cmbrl.inputs.profile import PROFILE_CLASSES
 from cmbrl.learners.boosting import Trees
 from cmbrl.learners.network import Networks
+from cmbrl.nn.mlp import MLP
 from cmbrl.storage.parts import load_parts, save_parts
 
 RECORD = "deployment"
@@ -31,6 +32,7 @@ _CLASSES = (
         Suspect,
         Trees,
         Networks,
+        MLP,
     ),
     *(Adaptation, Step, Repair, Tilt, Line, Refinement),
 )

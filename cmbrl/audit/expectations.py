@@ -9,8 +9,7 @@ import torch
 from cmbrl.audit.novelty import Novelty
 from cmbrl.inputs.profile import ColumnProfile
 from cmbrl.inputs.reader import Field
-from cmbrl.learners.protocol import expected
-from cmbrl.utils.outputs import blanked
+from cmbrl.utils.outputs import blanked, expected
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -54,7 +53,7 @@ def _reliance(model: "Model", rows: Rows, fields: list[Field]) -> tuple[float, d
 
     def predicted(x: torch.Tensor, fold: int | None = None) -> torch.Tensor:
         latents = model.latents(x, model.params.device)
-        return expected(model.predictor.outputs(latents, fold), rows.classes)
+        return expected(model.predictor.outputs(latents, fold))
 
     whole = predicted(rows.x)
     variance = max(float(whole.var(0, correction=0).sum()), 1e-12)

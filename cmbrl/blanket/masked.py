@@ -41,7 +41,9 @@ def train_masked(rows: Rows, folds: Folds, max_steps: int, seed: int) -> tuple[M
     sizes = [2 * rows.x.shape[1], HIDDEN, HIDDEN, likelihood.outputs]
     generator = torch_generator(seed, "masked predictor")
     start = MLP(sizes, generator, members=folds.count, zero_output=True)
-    return crossfit(start, row_loss, folds, Schedule("Phase II predictor", max_steps), seed)
+    rate = min(0.15 / sizes[0] ** 0.5, 0.02)  # A wider layer needs smaller steps.
+    schedule = Schedule("Phase II predictor", max_steps, 256, rate, patience=100)
+    return crossfit(start, row_loss, folds, schedule, seed)
 
 
 class MaskedOutputs:

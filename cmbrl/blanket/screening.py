@@ -1,6 +1,6 @@
 """The first half of Phase II: train the predictor behind the tests, and run the fast search."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +14,7 @@ from cmbrl.blanket.search import Map, fast_search
 from cmbrl.nn.crossfit import Curve
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import BlanketParams
-from cmbrl.storage.records import read_record, write_record
+from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.utils import limits
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.rows import Rows
@@ -54,18 +54,11 @@ class Screening:
         return TESTS[self.test](self.network.to(device), rows, folds, seed)
 
     def save(self, folder: Path) -> None:
-        fields = {key: getattr(self, key) for key in ("test", "search", "max_rows", "curve")}
-        evidence = [asdict(item) for item in self.evidence]
-        tensors = {} if self.network is None else self.network.state_dict()
-        tensors |= {} if self.fold is None else {"fold": self.fold}
-        write_record(folder, "screening", {**fields, "evidence": evidence}, tensors)
+        save_parts(folder, "screening", **vars(self))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        fields, tensors = read_record(folder, "screening")
-        fields["evidence"] = [Evidence(**item) for item in fields["evidence"]]
-        fields["fold"] = tensors.pop("fold", None)
-        return cls(network=MLP.from_state(tensors) if tensors else None, **fields)
+        return cls(**load_parts(folder, "screening", [MLP, Evidence], required=True))
 
 
 def screen_latents(

@@ -16,7 +16,7 @@ from cmbrl.blanket.parents import label_parents
 from cmbrl.blanket.screening import Screening
 from cmbrl.blanket.search import Decision, Search, verify, widen
 from cmbrl.params.schema import BlanketParams
-from cmbrl.storage.records import read_record, write_record
+from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.utils.groups import MIN_GROUPS, Groups
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
@@ -63,17 +63,16 @@ class Blanket:
             {**vars(decision), "given": format(sum(1 << i for i in decision.given), "x")}
             for decision in self.decisions
         ]
-        fields = {"members" if key == "selected" else key: item for key, item in vars(self).items()}
-        write_record(folder, "blanket", {**fields, "decisions": decisions})
+        save_parts(folder, "blanket", **vars(self) | {"decisions": decisions})
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        stored, _ = read_record(folder, "blanket")
+        stored = load_parts(folder, "blanket", [], required=True)
         for decision in stored["decisions"]:
             mask = int(decision["given"], 16)
             decision["given"] = [i for i in range(mask.bit_length()) if mask >> i & 1]
         stored["decisions"] = [Decision(**decision) for decision in stored["decisions"]]
-        return cls(stored.pop("members"), **stored)
+        return cls(**stored)
 
 
 def verify_blanket(

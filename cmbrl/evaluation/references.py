@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.learners.boosting import BoostingLearner
+from cmbrl.learners.cross_validation import cross_validate, refit
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.learners.network import Networks
-from cmbrl.learners.protocol import Ensemble
+from cmbrl.learners.protocol import Ensemble, Learner
 from cmbrl.params.schema import PredictorParams
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.outputs import as_array
@@ -34,23 +35,31 @@ class References:
 
 
 @one_thread()
-def fit_references(prepared: Prepared, seed: int) -> References:
+def fit_references(prepared: Prepared, seed: int, with_refit: bool) -> References:
+    """As for the model, the folds' models score the validation rows, and a refit the rest."""
     training, usual = prepared.training, BoostingLearner()
     count = min(MOST_ROWS, max(MOST_VALUES // training.x.shape[1], FEWEST_ROWS))
-    rows = training.sample(count, torch_generator(seed, "reference rows"))
+    rows = labelled = training.sample(count, torch_generator(seed, "reference rows"))
+    if with_refit:
+        more = prepared.validation.clipped()
+        labelled = rows.joined(more.sample(count - len(rows), torch_generator(seed, "more rows")))
     folds, classes = Folds(rows, PredictorParams().folds, seed), rows.classes or 1
     work = len(rows) * (classes if classes > 2 else 1)
     rounds = min(max(MOST_WORK // work, FEWEST_ROUNDS), usual.n_estimators)
     trees = BoostingLearner(rounds, usual.learning_rate * (usual.n_estimators / rounds) ** 0.5)
-    fitted: dict[str, Ensemble] = {"constant": Networks.constant(training)}
-    if classes > MOST_CLASSES:
-        fitted["linear"] = LinearLearner().fit(rows, folds, seed).ensemble
-    else:
-        with run_in_background(lambda: trees.fit(rows, folds, seed)) as boosting:
-            fitted["linear"] = LinearLearner().fit(rows, folds, seed).ensemble
-            fitted["boosting"] = boosting.result().ensemble
-    outputs = {
-        name: {split: as_array(ensemble.outputs(getattr(prepared, split).x)) for split in SPLITS}
-        for name, ensemble in fitted.items()
-    }
-    return References(outputs, len(rows))
+
+    def outputs_of(*ensembles: Ensemble) -> dict[str, Array]:
+        pairs = zip(SPLITS, ensembles, strict=True)
+        return {split: as_array(own.outputs(getattr(prepared, split).x)) for split, own in pairs}
+
+    def fit(learner: Learner) -> dict[str, Array]:
+        tried = cross_validate(learner, rows, folds, seed)
+        is_needed = with_refit and len(prepared.test)
+        final = refit(learner, tried, labelled, seed) if is_needed else tried.ensemble
+        return outputs_of(tried.ensemble, final)
+
+    outputs = {"constant": outputs_of(*[Networks.constant(training)] * 2)}
+    with run_in_background(lambda: classes <= MOST_CLASSES and fit(trees)) as boosting:
+        outputs["linear"] = fit(LinearLearner())
+        outputs |= {"boosting": found} if (found := boosting.result()) else {}
+    return References(outputs, len(labelled))

@@ -29,7 +29,7 @@ def evaluate(
     model: Model,
     prepared: Prepared,
     outputs: Outputs,
-    baseline: Predictor | None = None,
+    baseline: dict[str, Predictor] | None = None,
     references: References | None = None,
 ) -> Json:
     """Score the held-out rows and the unseen domain. `test` is None if none was left out."""
@@ -52,8 +52,8 @@ def evaluate(
             others[name] = {split: torch.from_numpy(values) for split, values in own.items()}
         metrics["references"] = {name: scored(own) for name, own in others.items()}
         metrics["data"]["reference_rows"] = references.rows
-    if baseline is not None:
-        others["erm"] = {split: baseline.outputs(s.rows.x) for split, s in scorers.items()}
+    if baseline:
+        others["erm"] = {split: baseline[split].outputs(s.rows.x) for split, s in scorers.items()}
         metrics["baseline"] = scored(others["erm"])
     if others:
         metrics["differences"] = {
@@ -64,10 +64,11 @@ def evaluate(
 
 
 def data_summary(model: Model, prepared: Prepared) -> Json:
-    target = model.preprocessing.target
+    target, refit = model.preprocessing.target, model.params.predictor.refit
     summary: Json = {
         "rows": prepared.summary.rows,
-        "training_rows": len(prepared.training),
+        "training_rows": len(prepared.training) + refit * len(prepared.validation),
+        "searched_for_shortcuts": model.params.predictor.correction,
         "skipped": prepared.summary.skipped,
         "task": target.task,
         "target": model.params.data.target,

@@ -104,6 +104,7 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
 
     reader, reading = reader.fit(take(dataset.x, training.origin.numpy()), training, setup)
     hints, remarks = reader.hints(reading.values, setup), dict(reading.notes)
+    hints = replace(hints, label_range=None if limits is None else target.encode(limits).tolist())
     scaler, codes = Scaler.fit(reading.values, shared_scale=hints.channels is not None)
     preprocessing = Preprocessing(reader, scaler, target)
     training = replace(training, x=scaler(reading.values), hints=hints)

@@ -1,6 +1,6 @@
 """The result of Phase I: a map from inputs to the latents that the later phases use."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from cmbrl.latent.inference import optimize_latents
-from cmbrl.latent.vae import VAE, Architecture, context_of
+from cmbrl.latent.vae import VAE, context_of
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve
 from cmbrl.params.schema import InferenceParams
-from cmbrl.storage.records import Json, read_record, under_prefix, with_prefix, write_record
+from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.utils.progress import progress
 from cmbrl.utils.rows import Rows
 
@@ -70,21 +70,11 @@ class Representation:
         return (z[:, self.active] - self.centre) / self.scale
 
     def save(self, folder: Path) -> None:
-        tensors = {"active": self.active, "centre": self.centre, "scale": self.scale}
-        fields: Json = {"architecture": None, "curve": self.curve}
-        if self.vae is not None:
-            fields["architecture"] = asdict(self.vae.architecture)
-            tensors |= with_prefix("vae", self.vae.state_dict())
-        write_record(folder, "representation", fields, tensors)
+        save_parts(folder, "representation", **vars(self))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        fields, tensors = read_record(folder, "representation")
-        vae = None
-        if architecture := fields.pop("architecture"):
-            vae = VAE(Architecture(**architecture), torch.Generator()).requires_grad_(False)
-            vae.load_state_dict(under_prefix("vae", tensors))
-        return cls(vae, tensors["active"], tensors["centre"], tensors["scale"], **fields)
+        return cls(**load_parts(folder, "representation", [VAE], required=True))
 
 
 def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tensor]:

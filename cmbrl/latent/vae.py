@@ -1,6 +1,9 @@
 """The encoder q(z | x) or q(z | x, y, u), the Gaussian decoder p(x | z), and their prior."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +19,7 @@ from cmbrl.latent.networks import (
 )
 from cmbrl.latent.priors import PRIORS
 from cmbrl.params.schema import PriorName
+from cmbrl.storage.records import Json, Trust
 from cmbrl.utils.rows import Rows
 
 
@@ -61,6 +65,15 @@ class VAE(nn.Module):
             self.decoder = PixelDecoder(a.channels, up, generator)
         self.prior = PRIORS[a.prior](a.latents, a.context, generator, a.smooth)
         self.register_buffer("mean_context", torch.zeros(a.context))
+
+    def pack(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
+        return asdict(self.architecture), self.state_dict()
+
+    @classmethod
+    def unpack(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
+        vae = cls(Architecture(**fields), torch.Generator()).requires_grad_(False)
+        vae.load_state_dict(tensors)
+        return vae
 
     def encode(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The mean and log-variance of q. A new input has no (y, u), and gets their average."""

@@ -1,1 +1,1 @@
-"""Phase III: the learners that predict the label from the latents (Eq. 6)."""
+"""The learners, which fit and predict (Eq. 6). They make no folds, and choose no latents."""

@@ -1,7 +1,7 @@
 """The boosting learner: gradient-boosted trees, by CatBoost. docs/learners.md says why that one."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from threading import Lock
 from typing import Any, ClassVar, Self
@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cmbrl.errors import InputError
-from cmbrl.learners.network import fit_constant
-from cmbrl.learners.protocol import Ensemble, Fit
-from cmbrl.learners.weighted import WeightedLearner
+from cmbrl.learners.network import Networks
+from cmbrl.learners.protocol import Ensemble, Fit, Learner
+from cmbrl.nn.crossfit import best_step
 from cmbrl.storage.records import Json, Trust
-from cmbrl.utils.folds import Folds
+from cmbrl.utils.folds import Splits
 from cmbrl.utils.plugins import one_line
+from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.progress import progress
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import derive_seed
@@ -45,7 +46,6 @@ def _outputs(model: Any, z: Tensor, classes: int | None) -> Tensor:
 class Trees(Ensemble):
     """Stored in CatBoost's own format, which holds no code."""
 
-    kind: ClassVar = "trees"
     models: list[Any]
     classes: int | None
 
@@ -53,7 +53,7 @@ class Trees(Ensemble):
         models = self.models if fold is None else [self.models[fold]]
         return torch.stack([_outputs(model, z, self.classes) for model in models]).mean(0)
 
-    def save(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
+    def pack(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
         from catboost import CatBoostError
 
         for number, model in enumerate(self.models):
@@ -67,7 +67,7 @@ class Trees(Ensemble):
         return {"models": len(self.models), "classes": self.classes}, {}
 
     @classmethod
-    def load(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
+    def unpack(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
         from catboost import CatBoost
 
         paths = [f"{stem}-{number}.cbm" for number in range(fields["models"])]
@@ -75,10 +75,10 @@ class Trees(Ensemble):
 
 
 @dataclass
-class BoostingLearner(WeightedLearner):
-    """The options have CatBoost's meanings. Each fold's held-out loss ends its boosting."""
+class BoostingLearner(Learner):
+    """The options have CatBoost's meanings. Each model's held-out loss ends its boosting."""
 
-    name: ClassVar[str] = "boosting"  # type: ignore[misc]
+    name = "boosting"
     stop_together: ClassVar[bool] = False
     n_estimators: int = 1_000
     learning_rate: float = 0.08
@@ -93,66 +93,74 @@ class BoostingLearner(WeightedLearner):
             "loss_function": {None: "RMSE", 2: "Logloss"}.get(rows.classes, "MultiClass"),
             "colsample_bylevel": min(COLUMNS_PER_SPLIT / columns, 0.5 + 0.5 * (columns < 4)),
             "early_stopping_rounds": PATIENCE_ROUNDS,
-            "use_best_model": not self.stop_together,
             "allow_const_label": True,
             "allow_writing_files": False,
             "logging_level": "Silent",
             "thread_count": 1,
         }
 
-    def fit_folds(
-        self, rows: Rows, folds: Folds, seed: int, logits: Tensor | None, weights: Tensor | None
-    ) -> Fit:
+    def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
         from catboost import CatBoost, CatBoostError
 
-        if any((rows.x[part] == rows.x[part[0]]).all() for part in folds.training):
-            return fit_constant(rows)  # CatBoost refuses columns that are all constant.
+        if any(_is_constant(rows.x, part) for part in splits.training):
+            return Fit(Networks.constant(rows), [])  # CatBoost refuses such rows.
         settings = self.settings(rows)
         loss = settings["loss_function"]
-        settings["boost_from_average"] = logits is None and loss != "MultiClass"
+        settings["boost_from_average"] = rows.offset is None and loss != "MultiClass"
+        settings["use_best_model"] = bool(splits.held_out) and not self.stop_together
 
         def fit_one(member: int) -> Any:
-            training, held_out = (
-                _pool(rows, part[member], logits, weights)
-                for part in (folds.training, folds.held_out)
-            )
-            own_seed = {"random_seed": derive_seed(seed, "trees", member) % 2**31}
+            part = splits.training[member]
+            held_out = _pool(rows, splits.held_out[member]) if splits.held_out else None
+            own = {"random_seed": derive_seed(seed, "trees", member) % 2**31}
             try:
+                # The trees store the bins' borders, so a bin should hold several people.
+                own["max_bin"] = min(self.max_bin, len(rows.group[part].unique()) // MIN_PEOPLE + 1)
                 with _ONE_FIT:
-                    return CatBoost(settings | own_seed).fit(training, eval_set=held_out)
+                    return CatBoost(settings | own).fit(_pool(rows, part), eval_set=held_out)
             except (CatBoostError, TypeError, ValueError) as error:
                 raise InputError(
                     f"Boosting with {asdict(self)} failed: {one_line(error)}."
                 ) from None
 
-        models = [fit_one(member) for member in progress(range(folds.count), "Boosting", "fold")]
-        losses = _mean_curve([model.evals_result_["validation"][loss] for model in models], folds)
+        models = [fit_one(member) for member in progress(range(splits.count), "Boosting", "model")]
+        if not splits.held_out:
+            return Fit(Trees(models, rows.classes), [])
+        losses = _mean_curve([model.evals_result_["validation"][loss] for model in models], splits)
         best = int(losses.argmin())
         for model in models if self.stop_together else []:
             model.shrink(min(best + 1, model.tree_count_))
-        pairs = zip(models, folds.held_out, strict=True)
-        outputs = [_outputs(model, rows.x[part], rows.classes) for model, part in pairs]
         shown = sorted({best, *range(0, len(losses), max(len(losses) // CURVE_POINTS, 1))})
         curve = [{"step": step + 1, "held_out_loss": float(losses[step])} for step in shown]
-        return Fit(Trees(models, rows.classes), folds.in_row_order(outputs), curve)
+        return Fit(Trees(models, rows.classes), curve)
+
+    def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:
+        if not fit.curve:
+            return self
+        rounds = round(best_step(fit.curve) * max(growth, 1) ** 0.5)
+        return replace(self, n_estimators=min(rounds, self.n_estimators))
 
 
-def _mean_curve(curves: list[list[float]], folds: Folds) -> NDArray[np.float64]:
-    """Average the folds' held-out losses. A fold that stopped early keeps its last."""
+def _is_constant(x: Tensor, part: Tensor) -> bool:
+    return all((x[chunk] == x[part[0]]).all() for chunk in part.split(1_000))
+
+
+def _mean_curve(curves: list[list[float]], splits: Splits) -> NDArray[np.float64]:
+    """Average the models' held-out losses. One that stopped early keeps its last."""
     longest = max(map(len, curves))
     padded = [np.pad(curve, (0, longest - len(curve)), "edge") for curve in curves]
-    return np.average(padded, 0, [len(part) for part in folds.held_out])
+    return np.average(padded, 0, [len(part) for part in splits.held_out])
 
 
-def _pool(rows: Rows, part: Tensor, logits: Tensor | None, weights: Tensor | None) -> Any:
+def _pool(rows: Rows, part: Tensor) -> Any:
     """Pack some rows for CatBoost. A class that they lack gets one row of almost no weight."""
     from catboost import Pool
 
     y = rows.y[part].cpu().numpy()
     absent = np.setdiff1d(np.arange(rows.classes or 0), y)
-    weight = np.ones(len(y)) if weights is None else weights[part].cpu().numpy()
+    weight = np.ones(len(y)) if rows.weight is None else rows.weight[part].cpu().numpy()
     part = torch.cat([part, part[:1].repeat(len(absent))])
-    baseline = None if logits is None else logits[part].double().cpu().numpy()
+    baseline = None if rows.offset is None else rows.offset[part].double().cpu().numpy()
     if baseline is not None and rows.classes == 2:
         baseline = np.diff(baseline)
     return Pool(

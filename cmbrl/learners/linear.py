@@ -1,33 +1,36 @@
 """The linear learner: logistic or ridge regression, with its penalty chosen by held-out loss."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
+from scipy import optimize
 from torch import Tensor
 
 from cmbrl.errors import InputError
-from cmbrl.learners.network import as_fit
-from cmbrl.learners.protocol import Fit, base_rate
-from cmbrl.learners.weighted import WeightedLearner
-from cmbrl.nn.likelihoods import prediction_loss
+from cmbrl.inputs.dataset import Array
+from cmbrl.learners.network import Networks
+from cmbrl.learners.protocol import Fit, Learner, base_rate
+from cmbrl.nn.crossfit import Curve, best_step
 from cmbrl.nn.mlp import MLP
-from cmbrl.utils.folds import Folds
+from cmbrl.utils.folds import Splits
+from cmbrl.utils.outputs import observed
 from cmbrl.utils.progress import progress
 from cmbrl.utils.rows import Rows
 
 PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6)
 PATIENCE = 2
-ITERATIONS = 200
+MAX_ITERATIONS = 200
+PRECONDITIONER_ROWS, PRECONDITIONER_COLUMNS = 5_000, 1_024
 
 
 @dataclass
-class LinearLearner(WeightedLearner):
-    name: ClassVar[str] = "linear"  # type: ignore[misc]
-    precise: ClassVar[bool] = True
-    """Whether to solve in float64 to a fine tolerance, which takes about three times as long."""
+class LinearLearner(Learner):
     penalty: float | None = None
     """The weight of half the squared coefficients beside the mean loss. None chooses it."""
+    name = "linear"
+    tolerance = 1e-7
+    """The solver stops once a step lowers the loss by less."""
 
     def __post_init__(self) -> None:
         if not (
@@ -35,54 +38,87 @@ class LinearLearner(WeightedLearner):
         ):
             raise InputError(f"The option penalty must be a number from 0, not {self.penalty!r}.")
 
-    @torch.enable_grad()
-    def fit_folds(
-        self, rows: Rows, folds: Folds, seed: int, logits: Tensor | None, weights: Tensor | None
-    ) -> Fit:
-        """Fit all the folds' models in one problem. Each penalty starts from the last solution."""
-        x, y = rows.x.double() if self.precise else rows.x, rows.y.expand(folds.count, -1)
-        held_out = x.new_zeros(folds.count, len(x))
-        for member, part in enumerate(folds.held_out):
-            held_out[member, part] = 1
-        start = base_rate(rows).to(x.dtype) * (logits is None)
-        slopes = x.new_zeros(x.shape[1], folds.count, len(start)).requires_grad_()
-        intercepts = start.repeat(folds.count, 1, 1).requires_grad_()
-
-        def mean_loss(mask: Tensor) -> Tensor:
-            output = (x @ slopes.flatten(1)).view(len(x), folds.count, -1).transpose(
-                0, 1
-            ) + intercepts
-            mask = mask if weights is None else mask * weights
-            losses = prediction_loss(output if logits is None else output + logits, y)
-            return (losses * mask).sum() / mask.sum()
-
-        def minimise(penalty: float) -> None:
-            optimizer = torch.optim.LBFGS(
-                [slopes, intercepts],
-                max_iter=ITERATIONS,
-                history_size=20 if self.precise else 8,
-                tolerance_grad=1e-5,
-                tolerance_change=1e-8 if self.precise else 1e-6,
-                line_search_fn="strong_wolfe",
-            )
-
-            def objective() -> Tensor:
-                optimizer.zero_grad()
-                loss = mean_loss(1 - held_out) + penalty / 2 * slopes.square().sum() / folds.count
-                loss.backward()
-                return loss
-
-            optimizer.step(objective)
-
-        curve, best, best_step, state = [], torch.inf, 0, {}
+    def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
+        """Fit all the models in one problem. Each penalty starts from the last solution."""
+        problem = _Problem(rows, splits.count)
+        training, held_out = (problem.shares(part) for part in (splits.training, splits.held_out))
+        curve: Curve = []
         path = PENALTIES if self.penalty is None else [self.penalty]
         for step, penalty in enumerate(progress(path, "Linear model", "penalty"), start=1):
-            minimise(penalty)
-            curve.append({"step": step, "held_out_loss": (loss := mean_loss(held_out).item())})
-            if loss < best:
-                best, best_step = loss, step
-                state = {"weights.0": slopes.transpose(0, 1), "biases.0": intercepts}
-                state = {key: value.detach().float().contiguous() for key, value in state.items()}
-            elif step >= best_step + PATIENCE:
+            problem.minimise(training, penalty, self.tolerance)
+            if splits.held_out:
+                curve.append({"step": step, "held_out_loss": problem.loss(held_out)[0]})
+            if not curve or best_step(curve) == step:
+                best = problem.network()
+            elif step >= best_step(curve) + PATIENCE:
                 break
-        return as_fit(MLP.from_state(state), curve, rows, folds)
+        return Fit(Networks(best), curve)
+
+    def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:
+        if self.penalty is not None or not fit.curve:
+            return self
+        return replace(self, penalty=PENALTIES[best_step(fit.curve) - 1] / growth)
+
+
+class _Problem:
+    """Tensors are laid out (models, outputs, rows or columns), the quickest for few outputs."""
+
+    def __init__(self, rows: Rows, models: int) -> None:
+        self.rows, self.target = rows, observed(rows.y, rows.classes or 1).T.contiguous()
+        start = base_rate(rows) * (rows.offset is None)
+        self.slopes = rows.x.new_zeros(models, len(start), rows.x.shape[1])
+        self.intercepts = start.repeat(models, 1)[..., None]
+        self.curvature = 2.0 if rows.classes is None else 0.2 / max(rows.classes - 1, 1) ** 0.5
+        """Of a typical row's loss."""
+        self.variances, self.axes = rows.x.new_ones(rows.x.shape[1]), None
+        if rows.x.shape[1] <= PRECONDITIONER_COLUMNS:
+            sample = rows.x[:: len(rows) // PRECONDITIONER_ROWS + 1].double()
+            variances, axes = torch.linalg.eigh(sample.T @ sample / len(sample))
+            self.variances, self.axes = variances.float().clamp(min=1e-4), axes.float()
+
+    def shares(self, parts: list[Tensor]) -> Tensor:
+        """Give each model's rows their weights, which add up to 1 over all the models."""
+        mask = self.rows.x.new_zeros(len(parts), len(self.rows))
+        for model, part in enumerate(parts):
+            mask[model, part] = 1 if self.rows.weight is None else self.rows.weight[part]
+        return mask / mask.sum()
+
+    def loss(self, shares: Tensor) -> tuple[float, Tensor]:
+        """Compute the mean loss, and its gradient in the outputs."""
+        output = self.slopes @ self.rows.x.T + self.intercepts
+        if self.rows.classes is None:
+            error = output - self.target
+            losses, gradient = error[:, 0].square(), 2 * error
+        else:
+            offset = self.rows.offset
+            log_p = (output if offset is None else output + offset.T).log_softmax(1)
+            losses, gradient = -(log_p * self.target).sum(1), log_p.exp() - self.target
+        return float((losses * shares).sum(dtype=torch.float64)), gradient * shares[:, None]
+
+    def minimise(self, shares: Tensor, penalty: float, tolerance: float) -> None:
+        """Run L-BFGS along the principal axes, scaled so that the loss curves alike along each."""
+        start, models = torch.cat([self.slopes, self.intercepts], 2), len(self.slopes)
+        curvatures = torch.cat([self.variances, self.variances.new_ones(1)]) * self.curvature
+        curvatures[:-1] += penalty
+        scale = (models / curvatures).sqrt()
+
+        def move(theta: Array) -> None:
+            step = start.new_tensor(theta).view_as(start) * scale
+            turned = step[..., :-1] if self.axes is None else step[..., :-1] @ self.axes.T
+            self.slopes, self.intercepts = start[..., :-1] + turned, (start + step)[..., -1:]
+
+        def objective(theta: Array) -> tuple[float, Array]:
+            move(theta)
+            loss, by_output = self.loss(shares)
+            by_slope = by_output @ self.rows.x + penalty / models * self.slopes
+            by_slope = by_slope if self.axes is None else by_slope @ self.axes
+            gradient = torch.cat([by_slope, by_output.sum(2, keepdim=True)], 2) * scale
+            loss += penalty / (2 * models) * float(self.slopes.square().sum())
+            return loss, gradient.flatten().double().cpu().numpy()
+
+        options = {"maxiter": MAX_ITERATIONS, "ftol": tolerance, "gtol": 0, "maxls": 5}
+        zero = torch.zeros(start.numel()).numpy()
+        move(optimize.minimize(objective, zero, jac=True, method="L-BFGS-B", options=options).x)
+
+    def network(self) -> MLP:
+        return MLP.of_layers([(self.slopes.mT, self.intercepts.mT)])

@@ -1,20 +1,20 @@
-"""Any scikit-learn estimator as a learner. A copy of it is fitted on each fold."""
+"""Any scikit-learn estimator as a learner. A copy of it is fitted for each split."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cmbrl.errors import InputError
-from cmbrl.learners.protocol import Ensemble, Fit
-from cmbrl.learners.weighted import WeightedLearner
+from cmbrl.learners.protocol import Ensemble, Fit, Learner
 from cmbrl.nn.likelihoods import log_probabilities, prediction_loss
 from cmbrl.storage.records import Json, Trust, dump_object, load_object
-from cmbrl.utils.folds import Folds
+from cmbrl.utils.folds import Splits
 from cmbrl.utils.plugins import one_line
 from cmbrl.utils.progress import progress
 from cmbrl.utils.rows import Rows
@@ -27,7 +27,6 @@ SCALES = torch.logspace(-1, 2, 73).tolist()
 class Estimators(Ensemble):
     """Stored with skops. Probabilities are averaged."""
 
-    kind: ClassVar = "estimators"
     template: Any
     """The estimator as the user gave it, unfitted."""
     models: list[Any]
@@ -68,13 +67,13 @@ class Estimators(Ensemble):
         found = _checked(model, values, (len(z), count - (count == 2)))
         return torch.cat([0 * found, found], 1) if count == 2 else found
 
-    def save(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
+    def pack(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
         what = f"The learner {type(self.template).__name__}"
         stem.with_suffix(".skops").write_bytes(dump_object([self.template, *self.models], what))
         return {"seen": self.seen, "classes": self.classes, "scale": self.scale}, {}
 
     @classmethod
-    def load(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
+    def unpack(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
         template, *models = load_object(stem.with_suffix(".skops"), trust)
         return cls(template, models, **fields)
 
@@ -89,7 +88,7 @@ def _checked(model: Any, values: Any, shape: tuple[int, int]) -> Tensor:
     return found.reshape(shape)
 
 
-class WrappedLearner(WeightedLearner):
+class WrappedLearner(Learner):
     """Its `fit` gets `domains`, `offset` and `sample_weight` if it names them as arguments."""
 
     def __init__(self, estimator: Any, task: str) -> None:
@@ -105,21 +104,18 @@ class WrappedLearner(WeightedLearner):
             raise InputError(
                 f"The learner {self.name} is a classifier, and the task is regression."
             )
-        self.needs_domains = self.takes("domains")
+        self.needs_domains, self.takes_offset = self.takes("domains"), self.takes("offset")
+        self.scale = 1.0
 
     def takes(self, argument: str) -> bool:
         from sklearn.utils.validation import has_fit_parameter
 
         return bool(has_fit_parameter(self.estimator, argument))
 
-    def takes_offset(self, rows: Rows) -> bool:
-        return rows.classes is None or self.takes("offset")
-
-    def fit_folds(
-        self, rows: Rows, folds: Folds, seed: int, logits: Tensor | None, weights: Tensor | None
-    ) -> Fit:
+    def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
+        logits, weights = rows.offset, rows.weight
         models, seen = [], []
-        for member, part in enumerate(progress(folds.training, self.name, "fold")):
+        for member, part in enumerate(progress(splits.training, self.name, "model")):
             y, classes = rows.y[part].cpu().numpy(), np.zeros(0, int)
             if rows.classes is not None:  # Some estimators need classes numbered without a gap.
                 classes, y = np.unique(y, return_inverse=True)
@@ -131,10 +127,16 @@ class WrappedLearner(WeightedLearner):
             x, state = rows.x[part].double().cpu().numpy(), derive_seed(seed, self.name, member)
             models.append(None if len(classes) == 1 else self._fit_one(x, y, extras, state % 2**31))
             seen.append(classes.tolist())
-        ensemble = Estimators(self._copy(), models, seen, rows.classes)
-        if rows.classes is None or hasattr(self.estimator, "predict_proba"):
-            return _with_outputs(ensemble, rows, folds)
-        return _with_outputs(_calibrated(ensemble, rows, folds), rows, folds)
+        ensemble = Estimators(self._copy(), models, seen, rows.classes, self.scale)
+        has_scale = rows.classes is not None and not hasattr(self.estimator, "predict_proba")
+        return Fit(
+            _scaled(ensemble, rows, splits) if has_scale and splits.held_out else ensemble, []
+        )
+
+    def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:
+        fixed = copy.copy(self)
+        fixed.scale = getattr(fit.ensemble, "scale", self.scale)
+        return fixed
 
     def _copy(self) -> Any:
         from sklearn.base import clone
@@ -154,12 +156,7 @@ class WrappedLearner(WeightedLearner):
         return model
 
 
-def _with_outputs(ensemble: Estimators, rows: Rows, folds: Folds) -> Fit:
-    parts = [ensemble.expected(member, rows.x[part]) for member, part in enumerate(folds.held_out)]
-    return Fit(ensemble, ensemble.as_output(folds.in_row_order(parts)), [])
-
-
-def _calibrated(ensemble: Estimators, rows: Rows, folds: Folds) -> Estimators:
+def _scaled(ensemble: Estimators, rows: Rows, folds: Splits) -> Estimators:
     """Choose the scale of the decision values by held-out loss (temperature scaling)."""
     whole = [k for k, seen in enumerate(ensemble.seen) if len(seen) == rows.classes]
     if not whole:

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from cmbrl.nn.schedule import AdamW
 from cmbrl.storage.records import under_prefix, with_prefix, write_tensors
 from cmbrl.utils.progress import progress
 
@@ -32,7 +33,7 @@ def resumable_steps(
     label: str,
     steps: int,
     network: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: AdamW,
     generator: torch.Generator,
 ) -> Iterator[int]:
     """Yield the step numbers that remain of 1 to `steps`, and save the state between steps."""
@@ -46,25 +47,15 @@ def resumable_steps(
         done = int(stored["step"])
         network.load_state_dict(under_prefix("network", stored))
         generator.set_state(stored["generator"])
-        state = optimizer.state_dict()
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        for key, value in under_prefix("optimizer", stored).items():
-            number, name = key.split(".")
-            if value.ndim:  # The fused optimiser needs a moment laid out as its weight is.
-                value = torch.empty_like(weights[int(number)]).copy_(value)
-            state["state"].setdefault(int(number), {})[name] = value
-        rates = [group["lr"] for group in optimizer.param_groups]
-        optimizer.load_state_dict(state)
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate  # Loading copies a tensor, and the caller changes the original.
+        for number, tensor in enumerate(optimizer.state()):
+            tensor.copy_(stored[f"optimizer.{number}"])
     saved = time.monotonic()
     for step in progress(range(done + 1, steps + 1), label):
         yield step
         if time.monotonic() - saved >= INTERVAL_SECONDS:
             tensors = {"step": torch.tensor(step), "generator": generator.get_state()}
             tensors |= with_prefix("network", network.state_dict())
-            for number, moments in optimizer.state_dict()["state"].items():
-                tensors |= with_prefix(f"optimizer.{number}", moments)
+            tensors |= {f"optimizer.{i}": tensor for i, tensor in enumerate(optimizer.state())}
             folder.mkdir(parents=True, exist_ok=True)
             write_tensors(path.with_suffix(".partial"), tensors)
             path.with_suffix(".partial").replace(path)

@@ -1,4 +1,4 @@
-"""Cross-fitting: member k of an ensemble trains on every fold but k, and is scored on fold k."""
+"""Train the members of an ensemble side by side, each on its own rows, with early stopping."""
 
 import copy
 import math
@@ -14,7 +14,7 @@ from cmbrl.errors import TrainingError
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.replay import Step, replayed
 from cmbrl.nn.schedule import adamw, take_step
-from cmbrl.utils.folds import Folds
+from cmbrl.utils.folds import Folds, Splits
 from cmbrl.utils.progress import progress
 from cmbrl.utils.runtime import no_denormals, torch_generator
 
@@ -23,7 +23,6 @@ Curve = list[dict[str, float]]
 
 CHUNK_ROWS = 4096
 SCORED_ROWS_PER_FOLD = 4096
-PATIENCE_STEPS = 300
 AVERAGING_RATE = 8
 
 
@@ -38,19 +37,24 @@ class Schedule:
     warm_up: int = 0
     """No weights up to this step are scored or averaged."""
     averages: bool = True
+    patience: int = 300
+    """Training stops this many steps after one and a half times the step of the last gain."""
+    tolerance: float = 0.0
+    """A gain counts if it exceeds this share of all that the held-out loss has fallen."""
 
 
 class Trainer(NamedTuple, Generic[Net]):
     step: Step
     """Updates the network. It must be fit for `replayed`."""
-    held_out_loss: Callable[[Net], Tensor]
+    held_out_loss: Callable[[Net], Tensor] | None
+    """Without it, training takes all the steps."""
     after_warm_up: Step = lambda: None
 
 
 def crossfit(
     network: Net,
     row_loss: Callable[[Net, Tensor, torch.Generator], Tensor],
-    folds: Folds,
+    folds: Splits,
     schedule: Schedule,
     seed: int,
 ) -> tuple[Net, Curve]:
@@ -62,7 +66,6 @@ def crossfit(
     generator = torch_generator(seed, schedule.label, device=device)
     pool = pad_sequence(folds.training, batch_first=True)
     pool_sizes = torch.tensor([[len(rows)] for rows in folds.training], device=device)
-    scored = scored_rows(folds)
     batch = (folds.count, min(schedule.batch_size, pool.shape[1]))
     weights = network.to(device).parameters()
     optimizer = adamw([weights], [schedule.learning_rate], schedule.weight_decay)
@@ -73,10 +76,12 @@ def crossfit(
         take_step(optimizer)
 
     def held_out_loss(average: Net) -> Tensor:
+        scored = scored_rows(folds)
         losses = row_loss(average, scored, torch_generator(seed, "scoring", device=device))
         return losses[scored >= 0].mean()
 
-    return best_checkpoint(network, Trainer(step, held_out_loss), schedule, generator)
+    trainer = Trainer(step, held_out_loss if folds.held_out else None)
+    return best_checkpoint(network, trainer, schedule, generator)
 
 
 def rows_at(x: Tensor, numbers: Tensor) -> Tensor:
@@ -84,7 +89,7 @@ def rows_at(x: Tensor, numbers: Tensor) -> Tensor:
     return x.index_select(0, numbers.clamp(min=0).flatten()).unflatten(0, numbers.shape)
 
 
-def scored_rows(folds: Folds) -> Tensor:
+def scored_rows(folds: Splits) -> Tensor:
     """List each member's held-out rows that choose the checkpoint, padded with -1."""
     held_out = [rows[:SCORED_ROWS_PER_FOLD] for rows in folds.held_out]
     return pad_sequence(held_out, batch_first=True, padding_value=-1)
@@ -113,26 +118,40 @@ def best_checkpoint(
 
     curve: Curve = []
     take, best, best_loss = replayed(step_and_average, generator), average, math.inf
-    best_step, next_score = 0, 0
+    gain_step, gain_loss, next_score = 0, math.inf, 0
     for step in progress(range(1, schedule.max_steps + 1), schedule.label):
         take()
         if (counted := step - schedule.warm_up) == 0:
             trainer.after_warm_up()
+        if trainer.held_out_loss is None:
+            continue
         if counted < max(next_score, 1) and step < schedule.max_steps:
             continue
         next_score = math.ceil(counted * 1.25) + 2
         loss = trainer.held_out_loss(average).item()
         if not math.isfinite(loss):
-            raise TrainingError(
-                f"The loss of the {schedule.label} became NaN or infinite by step {step}. "
-                f"Its learning_rate is {schedule.learning_rate:g}; try a lower one."
-            )
+            raise _diverged(schedule, step)
         curve.append({"step": step, "held_out_loss": loss})
         if loss < best_loss:
-            best, best_loss, best_step = copy.deepcopy(average), loss, step
-        elif step > 1.5 * best_step + PATIENCE_STEPS:
+            best, best_loss = copy.deepcopy(average), loss
+        if loss < gain_loss - schedule.tolerance * max(curve[0]["held_out_loss"] - loss, 0):
+            gain_step, gain_loss = step, loss
+        elif step > 1.5 * gain_step + schedule.patience:
             break
+    if not all(weight.isfinite().all() for weight in best.parameters()):
+        raise _diverged(schedule, schedule.max_steps)
     return best, curve
+
+
+def _diverged(schedule: Schedule, step: int) -> TrainingError:
+    return TrainingError(
+        f"The loss of the {schedule.label} became NaN or infinite by step {step}. "
+        f"Its learning_rate is {schedule.learning_rate:g}; try a lower one."
+    )
+
+
+def best_step(curve: Curve) -> int:
+    return int(min(curve, key=lambda point: point["held_out_loss"])["step"])
 
 
 def out_of_fold(network: MLP, inputs: Callable[[Tensor], Tensor], folds: Folds) -> Tensor:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu, silu
 
+from cmbrl.storage.records import Json, Trust
 from cmbrl.utils.runtime import mixed_precision
 
 
@@ -47,6 +49,13 @@ class MLP(nn.Module):
             network.biases.append(state[f"biases.{layer}"])
         return network.requires_grad_(False)
 
+    def pack(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
+        return {}, self.state_dict()
+
+    @classmethod
+    def unpack(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
+        return cls.from_state(tensors)
+
     @staticmethod
     def of_layers(layers: Sequence[tuple[Tensor, Tensor]]) -> "MLP":
         """Build a fixed ReLU network from each layer's weight and bias."""
@@ -76,11 +85,13 @@ class MLP(nn.Module):
 
     def head(self, features: Tensor, member: int | None = None) -> Tensor:
         """Apply the output layer."""
-        return _affine(features, self.weights[-1], self.biases[-1], member)
+        return _affine(features, *self.layers()[-1], member)
 
     def layers(self) -> list[tuple[Tensor, Tensor]]:
         """List each layer's weight and bias."""
-        return list(zip(self.weights, self.biases, strict=True))
+        weights, biases = self.weights, self.biases  # Indexing these takes five times as long.
+        names = map(str, range(len(weights)))
+        return [(getattr(weights, name), getattr(biases, name)) for name in names]
 
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor, member: int | None) -> Tensor:

@@ -120,7 +120,7 @@ class BlanketParams:
     threshold: float = _param(0.003, "entropy: the paper's alpha, in nats", above=0)
     max_rounds: int = _param(5, "backward and forward rounds of Algorithm 1", at_least=1)
     max_rows: int = _param(20_000, "rows that the tests use", at_least=10)
-    max_steps: int = _param(2_000, "steps of the predictor behind the tests", at_least=1)
+    max_steps: int = _param(500, "steps of the predictor behind the tests", at_least=1)
 
 
 @dataclass(frozen=True)

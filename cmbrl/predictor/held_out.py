@@ -8,9 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cmbrl.learners.protocol import Fit
+from cmbrl.predictor.blend.trial import LeftOutModels
 from cmbrl.predictor.predictor import Predictor
-from cmbrl.utils.folds import Folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU
 
@@ -26,25 +25,23 @@ class HeldOut:
     """Whether a row's model saw nothing of its domain. Otherwise it saw the domain's other rows."""
 
     @classmethod
-    def within_domains(cls, predictor: Predictor, rows: Rows, folds: Folds) -> Self:
-        def predict(z: Tensor, fold: int) -> Tensor:
-            return predictor.outputs(z[:, predictor.blanket], fold)
+    def within_domains(cls, predictor: Predictor, rows: Rows, fold: Tensor) -> Self:
+        """`predictor` holds a model for each fold."""
 
-        return cls(rows.to(CPU), folds.fold, predict, by_domain=False)
+        def predict(z: Tensor, number: int) -> Tensor:
+            return predictor.outputs(z[:, predictor.blanket], number)
+
+        return cls(rows.to(CPU), fold, predict, by_domain=False)
 
     @classmethod
-    def across_domains(cls, predictor: Predictor, rows: Rows, fit: Fit) -> Self | None:
-        """Reuse the learner's trial on left-out domains, if it made one."""
-        if (trial := fit.trial) is None:
-            return None
-
-        def predict(z: Tensor, fold: int) -> Tensor:
-            return trial.predict(predictor.inputs(z[:, predictor.blanket]), fold)
+    def across_domains(cls, predictor: Predictor, rows: Rows, models: LeftOutModels) -> Self:
+        def predict(z: Tensor, number: int) -> Tensor:
+            return models.predict(predictor.inputs(z[:, predictor.blanket]), number)
 
         rows = rows.to(CPU)
         order = rows.origin.argsort()
-        positions = order[torch.searchsorted(rows.origin[order], trial.origin)]
-        return cls(rows.take(positions), trial.fold, predict, by_domain=True)
+        positions = order[torch.searchsorted(rows.origin[order], models.origin)]
+        return cls(rows.take(positions), models.fold, predict, by_domain=True)
 
     def take(self, index: Tensor) -> Self:
         return replace(self, rows=self.rows.take(index), fold=self.fold[index])

@@ -1,24 +1,34 @@
-"""Phase III as a whole: fit, check, and take out a shortcut if that cures the difference."""
+"""Phase III as a whole: search for shortcuts with quick fits, tune, and fit the final model once.
+
+Only the training rows choose anything. The models of their folds give the validation scores, and
+the validation rows then join the final fit.
+"""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from cmbrl.learners.cross_validation import CrossValidated, cross_validate, refit
+from cmbrl.learners.network import NetworkLearner
 from cmbrl.learners.protocol import Learner
 from cmbrl.params.schema import PredictorParams
+from cmbrl.predictor.blend.trial import Stacking, Tuned
 from cmbrl.predictor.held_out import HeldOut
 from cmbrl.predictor.predictor import Predictor
-from cmbrl.shortcuts.attempts import Attempt, Fitter
-from cmbrl.shortcuts.correction import correct_by_offset, intercept_after_offset
-from cmbrl.shortcuts.findings import Finding, spelt_cost
-from cmbrl.shortcuts.removal import remove_shortcuts
+from cmbrl.predictor.pruning import whole_columns
+from cmbrl.shortcuts.attempts import Fitter
+from cmbrl.shortcuts.check import compare_slopes
+from cmbrl.shortcuts.expert import intercept_after_offset
+from cmbrl.shortcuts.search import NO_OFFSET, Search, search_shortcuts
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
-SEARCH_ROWS = 30_000
-"""A table's columns are searched on this many rows. The final fit then has them all."""
+SEARCH_ROWS, CROSS_VALIDATION_ROWS = 30_000, 100_000
+"""A table is searched, and before a refit cross-validated, on this many rows at most."""
+ONE_DOMAIN = "This method compares domains, and there is only one, so it is ordinary training."
 READS_BATCH = (
     "This method reads the unseen domain's inputs: each prediction depends on the other rows that "
     "are predicted with it. Predict one domain at a time, with many rows."
@@ -30,123 +40,145 @@ class Fitted(NamedTuple):
     within: HeldOut
     across: HeldOut
     """By domain if the learner left training domains out, and otherwise the same as `within`."""
+    cross_validated: Predictor
+    """The average of the folds' models, which has seen no validation row."""
 
 
 def fit_predictor(
     rows: Rows,
-    learner: Learner,
+    learner: Learner | Stacking,
     params: PredictorParams,
     seed: int,
     selections: list[list[int]] | None = None,
+    validation: Rows | None = None,
 ) -> Fitted:
-    """Learn on the device of the rows, from one of the `selections` of latents or from all."""
-    selections = selections or [list(range(rows.x.shape[1]))]
+    """Learn on the device of the rows, from one of the `selections` of latents or from all.
 
-    def fitter_of(part: Rows) -> Fitter:
-        return Fitter(part, learner, selections, Folds(part, params.folds, seed), seed)
+    Each selection holds the one before it, and the first is the blanket. Without `params.refit`
+    the folds' models are the final one, and there must be no `validation` rows.
+    """
+    selections = [whole_columns(own, rows) for own in selections or [[*range(rows.x.shape[1])]]]
+    # The blend's folds choose nothing, and before a refit they only score.
+    count = 2 if isinstance(learner, Stacking) and params.refit else params.folds
+    if isinstance(learner, NetworkLearner):
+        learner = _limited_by_all_latents(learner, rows, selections[0], seed)
 
-    by_column = params.correction and rows.hints.removable and len(rows.domains) > 1
-    sample = rows.sample(SEARCH_ROWS, torch_generator(seed, "search rows")) if by_column else rows
-    fitter = fitter_of(sample)
-    plain = fitter.attempt([])
-    before, result = plain.outcome.check, plain
-    verdict: dict[str, Any] = {}
-    if before is not None:
-        p_value, after, findings = before.p_value, None, []
-        if by_column:
-            removal = remove_shortcuts(plain, fitter, params)
-            result, findings = removal.result, removal.findings
-            p_value = min(p_value, removal.p_value)
-            after = removal.refused if result is plain else result
-        status = "invariant" if p_value >= params.check_level else "differs"
-        verdict = {
-            "status": status if result is plain else "corrected",
-            "p_value": p_value,
-            "before": before,
-            "after": after and after.outcome.check,
-            "findings": findings,
-            "untested": [name for name in rows.domains if name not in before.slopes],
-        }
-    curves = {"plain": plain.fit.curve} | (
-        {} if result is plain else {"corrected": result.fit.curve}
+    search = None
+    if params.correction and len(rows.domains) > 1:
+        search = search_shortcuts(_fitter(rows, learner, selections, count, seed), params)
+        selections = [sorted({*own} - {*search.result.dropped}) for own in selections]
+        selections = selections if search.expert is None else [search.result.reads]
+    cleaned = _cleaned(rows, search)
+
+    if isinstance(learner, Stacking):
+        tuned = learner.tune(cleaned, selections, seed, len(rows) + len(validation or ()))
+    else:
+        is_same = search is not None and len(search.result.fit.out_of_fold) == len(rows)
+        tuned = Tuned(selections[0], learner, search.result.fit if search and is_same else None)
+    tried, scored = tuned.tried, rows
+    if tried is None:
+        limit = CROSS_VALIDATION_ROWS if params.refit else len(rows)
+        scored, seen = (r.sample(limit, torch_generator(seed, "scored")) for r in (rows, cleaned))
+        seen = seen.with_columns(tuned.reads)
+        tried = cross_validate(tuned.learner, seen, Folds(scored, count, seed), seed)
+
+    predictor = _predictor(tuned.reads, tried, search, rows)
+    predictor = replace(predictor, **_verdict(search, tried, scored, params, tuned.reads))
+    notes = [ONE_DOMAIN] * (learner.needs_domains and len(rows.domains) < 2)
+    notes += [READS_BATCH] * tried.ensemble.reads_batch
+    notes += [NO_OFFSET.format(learner.name)] * bool(search and search.needs_offset)
+    final = predictor = replace(predictor, notes=notes)
+    if params.refit:
+        labelled = cleaned.with_columns(tuned.reads)
+        if validation:
+            labelled = labelled.joined(_cleaned(validation, search, True).with_columns(tuned.reads))
+        final = replace(predictor, ensemble=refit(tuned.learner, tried, labelled, seed))
+    within = HeldOut.within_domains(predictor, scored, tried.folds.fold)
+    across = tuned.left_out and HeldOut.across_domains(predictor, rows, tuned.left_out)
+    return Fitted(final, within, across or within, predictor)
+
+
+def _limited_by_all_latents(
+    learner: NetworkLearner, rows: Rows, blanket: list[int], seed: int
+) -> NetworkLearner:
+    """Among many weak latents, allow no more steps than a network on all of them needs.
+
+    The blanket was selected on the same rows, which makes its held-out loss optimistic.
+    """
+    if learner.objective or not rows.hints.many_weak_features or len(blanket) == rows.x.shape[1]:
+        return learner
+    return learner.fixed_at(learner.fit(rows, Folds(rows, learner.params.folds, seed), seed))
+
+
+def _fitter(
+    rows: Rows, learner: Learner | Stacking, selections: list[list[int]], count: int, seed: int
+) -> Fitter:
+    """The blend is searched by a quicker one on every latent, and any other learner as it is."""
+    if rows.hints.removable:
+        rows = rows.sample(SEARCH_ROWS, torch_generator(seed, "search rows"))
+    common = selections[-1], Folds(rows, count, seed), seed, learner.takes_offset
+    if isinstance(learner, Stacking):
+        return Fitter(rows, partial(learner.quick_fit, seed=seed), selections[-1], *common, True)
+    return Fitter(rows, partial(cross_validate, learner, seed=seed), selections[0], *common, False)
+
+
+def _cleaned(rows: Rows, search: Search | None, new: bool = False) -> Rows:
+    """Take a direction out of the rows, or put them beside the model of the shortcut."""
+    if search and search.result.projection:
+        return rows.with_x(search.result.projection(rows.x))
+    if search and search.expert:
+        beside = search.expert.beside(rows.with_columns(search.result.reads), new=new)
+        return replace(beside, x=rows.x, hints=rows.hints)
+    return rows
+
+
+def _predictor(
+    reads: list[int], tried: CrossValidated, search: Search | None, rows: Rows
+) -> Predictor:
+    """Number the latents by their positions among those that are read or taken out."""
+    dropped, projection = (
+        (search.result.dropped, search.result.projection) if search else ([], None)
     )
-    if sample is not rows:
-        fitter = fitter_of(rows)
-        result = fitter.attempt(result.dropped, result.projection)
-    predictor = replace(_predictor(result), curves=curves, **verdict)
-    if learner.needs_domains and len(rows.domains) < 2:
-        note = "This method compares domains, and there is only one, so it is ordinary training."
-        predictor = replace(predictor, notes=[note])
-    if predictor.ensemble.reads_batch:
-        predictor = replace(predictor, notes=[*predictor.notes, READS_BATCH])
-    if params.correction and not by_column and predictor.status == "differs":
-        predictor = _with_offset(predictor, plain, fitter, params)
-    within = HeldOut.within_domains(predictor, rows, fitter.folds)
-    same_fit = predictor.ensemble is result.fit.ensemble
-    across = HeldOut.across_domains(predictor, rows, result.fit) if same_fit else None
-    return Fitted(predictor, within, across or within)
-
-
-def _predictor(attempt: Attempt) -> Predictor:
-    """Number the latents by their positions among those that the attempt has to do with."""
-    projection = attempt.projection
-    blanket = sorted(
-        {*attempt.reads, *attempt.dropped, *(projection.columns if projection else [])}
-    )
-    reads, left_out = (
-        [blanket.index(i) for i in part] for part in (attempt.reads, attempt.dropped)
-    )
+    blanket = sorted({*reads, *dropped, *(projection.columns if projection else [])})
+    position = {latent: i for i, latent in enumerate(blanket)}
+    left_out, curves = [position[i] for i in dropped], {"plain": tried.curve}
+    axes = torch.zeros(len(blanket), len(left_out))
+    axes[left_out, range(len(left_out))] = 1
+    if (shifting := projection.axes if projection else search and search.axes) is not None:
+        axes = shifting[blanket]
+    if search and search.result is not search.plain:
+        curves = {"plain": search.plain.fit.curve, "corrected": tried.curve}
     return Predictor(
-        attempt.fit.ensemble,
-        reads,
-        projection.axes[blanket] if projection else torch.eye(len(blanket))[:, left_out],
-        torch.zeros(1),
-        {},
+        tried.ensemble,
+        [position[i] for i in reads],
+        axes,
+        intercept_after_offset(rows) if search and search.expert else torch.zeros(1),
+        curves,
         left_out=left_out,
         blanket=blanket,
         moves=projection.moves[:, blanket] if projection else None,
     )
 
 
-def _with_offset(
-    predictor: Predictor, plain: Attempt, fitter: Fitter, params: PredictorParams
-) -> Predictor:
-    """Try the correction by an offset, and keep it if it is a cure."""
-    correction = correct_by_offset(plain, fitter, params)
-    if not correction.axes.shape[1]:
-        return predictor
-    evidence = "The label moves the latents along it by more in some domains than in others."
-    kept = Finding("direction", plain.reads, predictor.p_value, False, evidence)
-    predictor, tried = replace(predictor, axes=correction.axes[plain.reads]), correction.attempt
-    if tried is None:
-        note = (
-            "Something shifts between the domains that no column can be removed for. Correcting "
-            f"it needs an offset, which the learner {fitter.learner.name} cannot take. "
-            "The built-in learners can."
-        )
-        return replace(
-            predictor,
-            notes=[note],
-            findings=[
-                replace(
-                    kept, evidence=f"{evidence} It was kept, since the learner takes no offset."
-                )
-            ],
-        )
-    curves = {**predictor.curves, "corrected": tried.fit.curve}
-    predictor = replace(predictor, curves=curves, after=tried.outcome.check)
-    if not correction.cures:
-        evidence += " It was kept, since ignoring it was not shown to make the domains agree."
-        return replace(predictor, findings=[replace(kept, evidence=evidence)])
-    cost = tried.outcome.error / max(plain.outcome.error, 1e-12) - 1
-    evidence += f" With it ignored, the domains agree, and {spelt_cost(cost)}."
-    return replace(
-        predictor,
-        ensemble=tried.fit.ensemble,
-        blanket=tried.reads,
-        reads=list(range(len(tried.reads))),
-        axes=correction.axes[tried.reads],
-        intercept=intercept_after_offset(fitter.rows),
-        status="corrected",
-        findings=[replace(kept, latents=tried.reads, removed=True, evidence=evidence, cost=cost)],
-    )
+def _verdict(
+    search: Search | None,
+    tried: CrossValidated,
+    rows: Rows,
+    params: PredictorParams,
+    reads: list[int],
+) -> dict[str, Any]:
+    """Give the predictor's fields that say what the check and the search found."""
+    before = search.plain.outcome.check if search else compare_slopes(tried.out_of_fold, rows)
+    if before is None:
+        return {}
+    p_value = search.p_value if search and search.p_value is not None else before.p_value
+    status = "invariant" if p_value >= params.check_level else "differs"
+    findings = search.findings if search else []
+    return {
+        "status": "corrected" if search and search.result is not search.plain else status,
+        "p_value": p_value,
+        "before": before,
+        "after": search and search.after,
+        "findings": [found for found in findings if found.removed or {*found.latents} & {*reads}],
+        "untested": [name for name in rows.domains if name not in before.slopes],
+    }

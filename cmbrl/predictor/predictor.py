@@ -1,21 +1,29 @@
 """The fitted predictor of Phase III, with what its check and its search for shortcuts found."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
-import torch
 from torch import Tensor
 
-from cmbrl.learners.choice import ENSEMBLES
+from cmbrl.learners.boosting import Trees
+from cmbrl.learners.network import Networks
+from cmbrl.learners.objectives.causal import Transported
+from cmbrl.learners.objectives.context import InContext
 from cmbrl.learners.protocol import Ensemble
+from cmbrl.learners.wrapped import Estimators
 from cmbrl.nn.crossfit import Curve
+from cmbrl.nn.mlp import MLP
+from cmbrl.predictor.blend.ensemble import Blend
+from cmbrl.predictor.blend.mixture import Mixture
 from cmbrl.shortcuts.axes import Projection
 from cmbrl.shortcuts.check import Check
 from cmbrl.shortcuts.findings import Finding
-from cmbrl.storage.records import Json, Trust, read_record, write_record
+from cmbrl.storage.parts import load_parts, save_parts
+from cmbrl.storage.records import Trust
 
 Status = Literal["invariant", "corrected", "differs", "inconclusive"]
+_STORED = (Blend, Check, Estimators, Finding, InContext, Mixture, MLP, Networks, Transported, Trees)
 
 
 @dataclass(frozen=True)
@@ -56,32 +64,8 @@ class Predictor:
         return self.ensemble.outputs(self.inputs(z), fold) + self.intercept
 
     def save(self, folder: Path, name: str = "predictor") -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        own, tensors = self.ensemble.save(folder / name)
-        fields = {key: value for key, value in vars(self).items() if not isinstance(value, Tensor)}
-        fields |= {key: fields[key] and asdict(fields[key]) for key in ("before", "after")}
-        fields["ensemble"] = {"kind": self.ensemble.kind, **own}
-        fields["findings"] = [asdict(finding) for finding in self.findings]
-        tensors |= {key: value for key, value in vars(self).items() if isinstance(value, Tensor)}
-        write_record(folder, name, fields, tensors)
+        save_parts(folder, name, **vars(self))
 
     @classmethod
     def load(cls, folder: Path, trust: Trust, name: str = "predictor") -> Self:
-        """Read what `save` wrote.
-
-        In format version 1 the ensemble is a network, which reads the whole blanket.
-        """
-        fields, tensors = read_record(folder, name)
-        fields |= {key: _check(fields[key]) for key in ("before", "after")}
-        fields["findings"] = [Finding(**finding) for finding in fields.get("findings", [])]
-        fields["moves"] = tensors.get("moves")
-        fields.setdefault("reads", list(range(len(tensors["axes"]))))
-        own = fields.pop("ensemble", {"kind": "network"})
-        ensemble = ENSEMBLES[own.pop("kind")].load(folder / name, own, tensors, trust)
-        intercept = tensors.get("intercept", torch.zeros(1))
-        return cls(ensemble, axes=tensors["axes"], intercept=intercept, **fields)
-
-
-def _check(stored: Json | None) -> Check | None:
-    """Format version 1 has one more field, which nothing reads."""
-    return Check(**{k: v for k, v in stored.items() if k != "loss_spread"}) if stored else None
+        return cls(**load_parts(folder, name, _STORED, trust, required=True))

@@ -211,6 +211,10 @@ class _Measured:
             )
 
 
+def was_searched(metrics: Json) -> bool:
+    return bool(metrics["data"].get("searched_for_shortcuts"))
+
+
 def _of_the_check(metrics: Json) -> Iterator[Concern]:
     check = metrics["invariance"]
     if check["status"] == "differs":
@@ -220,6 +224,9 @@ def _of_the_check(metrics: Json) -> Iterator[Concern]:
         yield Concern("amber", text)
     if check["status"] == "inconclusive":
         text = "It could not be checked for shortcuts, for want of two large enough domains."
+        yield Concern("amber", text)
+    if check["status"] == "invariant" and not was_searched(metrics):
+        text = "It was not searched for shortcuts, which takes the method cmbrl."
         yield Concern("amber", text)
     if kept := [found["name"] for found in metrics["shortcuts"] if not found["removed"]]:
         yield Concern("amber", f"It uses what may be a shortcut: {listing(kept)}.")

@@ -2,7 +2,7 @@
 
 from cmbrl.errors import listing
 from cmbrl.evaluation.scores import headline_metric
-from cmbrl.report.answer import answer
+from cmbrl.report.answer import answer, was_searched
 from cmbrl.report.wording import spelt, spelt_p, with_interval
 from cmbrl.storage.records import Json
 
@@ -59,6 +59,8 @@ def blanket_line(metrics: Json) -> str:
 
 
 def headline(metrics: Json) -> str:
+    if metrics["invariance"]["status"] == "invariant" and not was_searched(metrics):
+        return "The overall check passed, but this method does not search for shortcuts."
     if metrics["invariance"]["status"] == "invariant" and metrics["shortcuts"]:
         return "The check passed, but the model uses something suspect."
     return HEADLINES[metrics["invariance"]["status"]]

@@ -1,18 +1,21 @@
-"""A fit with something taken out, and the one rule for whether that cured a shortcut."""
+"""A quick fit with something taken out, and the rule for whether that cured a shortcut."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
 
-from cmbrl.learners.protocol import Fit, Learner, squared_error
+from cmbrl.learners.cross_validation import CrossValidated, out_of_fold
+from cmbrl.learners.protocol import squared_error
 from cmbrl.shortcuts.axes import Projection
 from cmbrl.shortcuts.check import Check, chi2_tail, compare_slopes
 from cmbrl.shortcuts.slopes import Domains, Slopes
-from cmbrl.utils.folds import Folds
+from cmbrl.utils.folds import Folds, domain_folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU
 
+MIN_DOMAINS, DOMAIN_FOLDS = 3, 4
 REQUIRED_CUT = 5
 FULL_CUT, CHANCE = 10, 0.005
 PRECISE = 1_500
@@ -51,7 +54,7 @@ class Outcome:
     def steadier(self, before: "Outcome") -> bool:
         return bool(0 < before.on_label.instability() > 2 * self.on_label.instability())
 
-    def gains_freely(self, before: "Outcome", level: float) -> bool:
+    def more_stable_at_no_cost(self, before: "Outcome", level: float) -> bool:
         """Whether an unsteady prediction became far steadier, and no worse in training."""
         unsteady = before.on_label.p_values() < level
         return bool(unsteady and self.steadier(before) and self.error <= before.error)
@@ -76,7 +79,7 @@ class Outcome:
 class Attempt:
     reads: list[int]
     """The latents that the fit reads."""
-    fit: Fit
+    fit: CrossValidated
     outcome: Outcome
     dropped: list[int] = field(default_factory=list)
     projection: Projection | None = None
@@ -87,23 +90,39 @@ class Fitter:
     """Fits one learner to the same rows and folds, with different things taken out."""
 
     rows: Rows
-    learner: Learner
-    selections: list[list[int]]
+    cross_validate: Callable[[Rows, Folds], CrossValidated]
+    reads: list[int]
+    """The latents that a fit reads if nothing is taken out."""
+    available: list[int]
+    """Those that the final model could read."""
     folds: Folds
     seed: int
+    takes_offset: bool
+    leaves_domains_out: bool
+    """Whether fits are quick enough to be repeated on left-out domains."""
 
     @cached_property
     def domains(self) -> Domains:
         return Domains(self.rows.to(CPU))
 
     def attempt(self, dropped: list[int], projection: Projection | None = None) -> Attempt:
-        rows = self.rows if projection is None else replace(self.rows, x=projection(self.rows.x))
-        selections = [sorted({*columns} - {*dropped}) for columns in self.selections]
-        reads, fit = self.learner.fit_selection(rows, selections, self.folds, self.seed)
+        reads = sorted({*self.reads} - {*dropped})
+        fit = self.cross_validate(self._inputs(reads, projection), self.folds)
         return Attempt(reads, fit, Outcome.of(fit.out_of_fold, self.domains), dropped, projection)
+
+    def left_out_error(self, attempt: Attempt) -> float | None:
+        """Fit again with whole domains left out, and give the error on those."""
+        folds = domain_folds(self.rows, DOMAIN_FOLDS, self.seed)
+        if folds is None or not self.leaves_domains_out or len(self.domains.pools) < MIN_DOMAINS:
+            return None
+        fit = self.cross_validate(self._inputs(attempt.reads, attempt.projection), folds)
+        return squared_error(fit.out_of_fold, self.domains.rows)
+
+    def _inputs(self, reads: list[int], projection: Projection | None) -> Rows:
+        rows = self.rows if projection is None else self.rows.with_x(projection(self.rows.x))
+        return rows.with_columns(reads)
 
     def held_out(self, attempt: Attempt, x: Tensor) -> Tensor:
         """Predict from changed training rows, each by the model that did not see it."""
-        x, parts = x[:, attempt.reads], enumerate(self.folds.held_out)
-        outputs = [attempt.fit.ensemble.outputs(x[part.cpu()], fold) for fold, part in parts]
-        return self.folds.in_row_order(outputs).cpu()
+        rows = self.domains.rows.with_x(x[:, attempt.reads])
+        return out_of_fold(attempt.fit.ensemble, rows, self.folds)

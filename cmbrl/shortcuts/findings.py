@@ -18,6 +18,6 @@ class Finding:
     """The share by which the removal raised the held-out error in the training domains."""
 
 
-def spelt_cost(cost: float) -> str:
+def format_cost(cost: float) -> str:
     way = "higher" if cost >= 0 else "lower"
     return f"the error in the training domains is {abs(cost):.0%} {way}"

@@ -8,7 +8,7 @@ from scipy import special
 
 from cmbrl.shortcuts.attempts import Attempt, Fitter
 from cmbrl.shortcuts.contributions import Contributions
-from cmbrl.shortcuts.findings import Finding, spelt_cost
+from cmbrl.shortcuts.findings import Finding, format_cost
 
 MOSTLY = 0.4
 """A marker's contribution varies between the domains by at least this share."""
@@ -23,7 +23,7 @@ def remove_markers(
     plain: Attempt, contributions: Contributions, fitter: Fitter, level: float
 ) -> tuple[Attempt, list[Finding]]:
     """Leave out the markers that are shown to have no effect within domains, and list the rest."""
-    domains, output, values = fitter.domains, plain.fit.out_of_fold.cpu(), contributions.values
+    domains, output, values = fitter.domains, plain.fit.out_of_fold, contributions.values
     rows, total = domains.rows, values.var(0).sum(1)
     between = total - domains.centred(values.flatten(1)).view(values.shape).var(0).sum(1)
     share = between / domains.by_outcome(output).var(0).sum()
@@ -55,7 +55,7 @@ def remove_markers(
             "prediction lies between domains, and it shows no clear effect within them. "
         )
         if removed := i in removable:
-            evidence += f"Without it, {spelt_cost(cost)}."
+            evidence += f"Without it, {format_cost(cost)}."
         elif set(contributions.sources[i]) & set(rows.hints.keep):
             evidence += "It was kept, as asked."
         elif len(rows.domains) < MANY_DOMAINS:

@@ -1,6 +1,7 @@
 """Remove a shortcut from a table: leave out its columns, or take out the direction they share."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import Tensor
 
@@ -8,7 +9,7 @@ from cmbrl.params.schema import PredictorParams
 from cmbrl.shortcuts.attempts import FULL_CUT, LIKELY_HARM, Attempt, Fitter
 from cmbrl.shortcuts.axes import Projection, shift_axes
 from cmbrl.shortcuts.contributions import Contributions
-from cmbrl.shortcuts.findings import Finding, Kind, spelt_cost
+from cmbrl.shortcuts.findings import Finding, Kind, format_cost
 from cmbrl.shortcuts.markers import remove_markers
 from cmbrl.shortcuts.suspects import (
     Suspect,
@@ -25,7 +26,6 @@ PROMISING_CUT = 2
 """A refit is worth its time if the other columns are this much steadier than the suspects."""
 CLEARLY_CHEAPER = 0.95
 GENERALISES_BETTER = 2 / 3
-FEWEST_TO_TRAVEL = 3
 VERY_UNSTEADY = 0.1
 EMPTY = 0.02
 LISTED = 10
@@ -48,7 +48,7 @@ def remove_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) ->
         return Removal(base, markers)
     if base is not plain:
         contributions = Contributions.of(base, fitter)
-    available = set(fitter.selections[-1]) - set(base.dropped)
+    available = set(fitter.available) - set(base.dropped)
     ranked = rank_suspects(contributions, fitter.domains, available)
     if min(suspect.p_value for suspect in ranked) * len(ranked) >= params.check_level:
         return Removal(base, markers)
@@ -88,7 +88,7 @@ class _Search:
 
     def _with_and_without(self, suspects: list[Suspect]) -> tuple[Tensor, Tensor]:
         x = blanked(self.fitter.domains.rows.x, _columns(suspects))
-        return self.base.fit.out_of_fold.cpu(), self.fitter.held_out(self.base, x)
+        return self.base.fit.out_of_fold, self.fitter.held_out(self.base, x)
 
     def _cure(self, suspects: list[Suspect]) -> Attempt | None:
         """Prefer to leave the columns out, unless they hold real signal beside the shortcut."""
@@ -102,12 +102,12 @@ class _Search:
         harmful = harm(*outputs, domains)
 
         def cures(attempt: Attempt, harmful: float) -> bool:
-            if self._travels_better(attempt) and attempt.outcome.agrees(before):
-                return True
-            return attempt.outcome.cures(before, instability, harmful, level)
+            return attempt.outcome.cures(before, instability, harmful, level) or (
+                attempt.outcome.agrees(before) and self._better_on_left_out_domains(attempt)
+            )
 
         without = None
-        if harmful > LIKELY_HARM or self._travels_badly():
+        if harmful > LIKELY_HARM or self._fails_on_left_out_domains():
             self.refused = self.fitter.attempt(sorted([*self.base.dropped, *columns]))
             without = self.refused if cures(self.refused, harmful) else None
         elif effect_differs(*outputs, domains) >= level:
@@ -115,9 +115,9 @@ class _Search:
         cleaned = self._projected(columns)
         if cleaned is None:
             return without
-        harmful = harm(outputs[0], cleaned.fit.out_of_fold.cpu(), domains)
+        harmful = harm(outputs[0], cleaned.fit.out_of_fold, domains)
         if not cures(cleaned, harmful):
-            if cleaned.outcome.gains_freely(before, level):
+            if cleaned.outcome.more_stable_at_no_cost(before, level):
                 self.free_gain = self.free_gain or (suspects, cleaned)
             return without
         cheaper = not without or cleaned.outcome.error < CLEARLY_CHEAPER * without.outcome.error
@@ -143,20 +143,23 @@ class _Search:
             return None
         return self.fitter.attempt(sorted({*self.base.dropped, *columns} - {*graded}), projection)
 
-    def _travels_better(self, attempt: Attempt) -> bool:
+    @cached_property
+    def _left_out_error(self) -> float | None:
+        return self.fitter.left_out_error(self.base)
+
+    def _better_on_left_out_domains(self, attempt: Attempt) -> bool:
         """Whether left-out domains do far better without the suspects.
 
         A shortcut that is another one in each domain may show in nothing else.
         """
-        if len(self.fitter.domains.pools) < FEWEST_TO_TRAVEL:
-            return False
-        new, old = attempt.fit.left_out_error, self.base.fit.left_out_error
+        old = self._left_out_error
+        new = None if old is None else self.fitter.left_out_error(attempt)
         return new is not None and old is not None and new < GENERALISES_BETTER * old
 
-    def _travels_badly(self) -> bool:
+    def _fails_on_left_out_domains(self) -> bool:
         """Whether the model fails in a left-out domain, or works far better in some than others."""
-        outcome, left_out_error = self.base.outcome, self.base.fit.left_out_error
-        if left_out_error is None or len(self.fitter.domains.pools) < FEWEST_TO_TRAVEL:
+        outcome, left_out_error = self.base.outcome, self._left_out_error
+        if left_out_error is None:
             return False
         fails = outcome.error < GENERALISES_BETTER * left_out_error
         return fails or bool(outcome.on_label.instability() > VERY_UNSTEADY)
@@ -174,7 +177,7 @@ class _Search:
                 parts.append(("column", dropped, suspect))
         which = "it" if len(parts) == 1 else f"it and {len(parts) - 1} more"
         verb = "agree" if result.outcome.agrees(self.base.outcome) else "differ less"
-        outcome = f" Without {which}, the domains {verb}, and {spelt_cost(cost)}."
+        outcome = f" Without {which}, the domains {verb}, and {format_cost(cost)}."
         domains = self.fitter.domains
         return [
             Finding(kind, columns, self._adjusted(s), True, s.evidence(domains) + outcome, cost)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.learners.protocol import expected, truth
 from cmbrl.shortcuts.check import chi2_tail
 from cmbrl.shortcuts.pools import MIN_POOLED_ROWS, pools_of, subjects
+from cmbrl.utils.outputs import expected, normal_scores, observed
 from cmbrl.utils.rows import Rows
 
 MAX_CLASSES = 20
@@ -74,7 +74,7 @@ class Domains:
             self._tested = (
                 rows.y.bincount().argsort(descending=True, stable=True)[:MAX_CLASSES].tolist()
             )
-        self._outcomes = truth(rows)[:, self._tested].double()
+        self._outcomes = observed(rows.y, rows.classes or 1)[:, self._tested].double()
 
     def by_outcome(self, output: Tensor) -> Tensor:
         """Turn outputs into the number, the log-odds, or the logits of the commonest classes."""
@@ -95,7 +95,7 @@ class Domains:
 
         It is measured precisely, and a shortcut's differs. So does a cause's if its spread does.
         """
-        labels = self._outcomes if self.rows.classes else _normal_scores(self._outcomes)
+        labels = self._outcomes if self.rows.classes else normal_scores(self._outcomes)
         labels, one = self.centred(labels), labels.new_ones(len(labels), 1)
         centred = [self.centred(part.double()) for part in values.unbind(2)]
         return self._stacked(
@@ -112,7 +112,7 @@ class Domains:
         has a free slope too, so a domain that is merely harder does not differ.
         """
         found, classes = [], self.rows.classes
-        means = expected(output.double(), classes)[:, self._tested]
+        means = expected(output.double())[:, self._tested]
         for k, mean in enumerate(means.T[..., None]):
             weight = (
                 torch.ones_like(mean) if classes is None else (mean * (1 - mean)).clamp(min=1e-6)
@@ -155,8 +155,3 @@ class Domains:
 
 def _sums(values: Tensor, index: Tensor, count: int) -> Tensor:
     return values.new_zeros(count, *values.shape[1:]).index_add_(0, index, values)
-
-
-def _normal_scores(y: Tensor) -> Tensor:
-    _, index, counts = y.unique(return_inverse=True, return_counts=True)
-    return torch.special.ndtri((counts.cumsum(0) - counts / 2).double() / len(y))[index]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cmbrl.shortcuts.contributions import Contributions, columns_by_source
+from cmbrl.shortcuts.contributions import Contributions
 from cmbrl.shortcuts.slopes import Domains, Slopes
 
 RAW_COLUMNS_AT_ONCE = 64
@@ -59,7 +59,7 @@ def rank_suspects(
         )
     )
     suspects = []
-    for columns in columns_by_source(domains.rows):
+    for columns in domains.rows.by_source():
         if not available.intersection(columns):
             continue
         views = [raw[column] for column in columns]

@@ -45,10 +45,15 @@ def run(job: Job) -> Evaluation:
     if prepared.columns is not None and not job.scores_only:
         expectations = Expectations.of(model, prepared.training, prepared.columns)
         model = replace(model, expectations=expectations)
-    outputs = {split: _outputs(model, getattr(prepared, split)) for split in SPLITS}
+    outputs = {
+        split: _outputs(replace(model, predictor=trained.by_split[split]), getattr(prepared, split))
+        for split in SPLITS
+    }
     references = None
     if params.evaluation.references and (job.with_baseline or job.references):
-        references = (job.references or fit_references)(prepared, params.seed)
+        references = (job.references or fit_references)(
+            prepared, params.seed, params.predictor.refit
+        )
     metrics = evaluate(model, prepared, outputs, trained.baseline, references)
     model = replace(model, validation=metrics["validation"])
     target = prepared.preprocessing.target

@@ -39,8 +39,8 @@ class Job:
     """Whether to train ERM and the references too, for comparison."""
     scores_only: bool = False
     """Whether to leave out what only the audit and adaptation need. No score depends on it."""
-    references: "Callable[[Prepared, int], References] | None" = None
-    """Gives the references for a seed, where several jobs share them."""
+    references: "Callable[[Prepared, int, bool], References] | None" = None
+    """Gives the references for a seed and predictor.refit, where several jobs share them."""
     map: Map = in_threads
     """Runs the tests of Phase II's fast search, which are independent of each other."""
     folders: Mapping[str, Path] = field(default_factory=dict)
@@ -89,16 +89,16 @@ class Job:
             "tests_curve": self.evaluation.tests_curve,
         }
 
-    def training(self) -> Rows:
-        """Get the training rows, without loading the other rows or a backbone."""
+    def rows(self, part: str) -> Rows:
+        """Get the training, validation or test rows, without loading the others or a backbone."""
         if "prepare" in self.products:
-            return self.products["prepare"].training
-        return Rows.load(self.folders["prepare"], "training")
+            return getattr(self.products["prepare"], part)
+        return Rows.load(self.folders["prepare"], part)
 
     def latents(self) -> Rows:
         """Get the training rows' latents, which without a VAE are the training rows themselves."""
         rows: Rows | None = self.product("train_vae").rows
-        return self.training() if rows is None else rows
+        return self.rows("training") if rows is None else rows
 
     @property
     def evaluation(self) -> "Evaluation":

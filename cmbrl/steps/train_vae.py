@@ -18,7 +18,7 @@ class Latents(NamedTuple):
 
 @one_thread()
 def run(job: Job) -> Latents:
-    training, device = job.training(), resolve_device(job.params.device)
+    training, device = job.rows("training"), resolve_device(job.params.device)
     found = fit_representation(training, job.params.latent, job.params.seed, device)
     return Latents(found, None if found.vae is None else found.training_latents(training, device))
 

@@ -1,4 +1,4 @@
-"""Store nested dataclasses of plain values and arrays as one record, without a pickle."""
+"""The serialiser: nested dataclasses of plain values, arrays and tensors, without a pickle."""
 
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
@@ -9,23 +9,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cmbrl.storage.records import read_record, under_prefix, with_prefix, write_record
+from cmbrl.storage.records import Trust, read_record, under_prefix, with_prefix, write_record
+
+_TAGS = {"array", "tensor", "items", "class"}
 
 
-def save_parts(folder: Path, name: str, **parts: Any) -> None:
-    """Write the record `name`. An ensemble, which has a `kind`, writes its own files beside it."""
+def save_parts(folder: Path, name: str, /, **parts: Any) -> None:
+    """Write the record `name`.
+
+    A value in another library's format, such as a network or CatBoost's trees, has the methods
+    `pack(stem)` and `unpack(stem, fields, tensors, trust)`. Its files' names start with `stem`.
+    """
     tensors: dict[str, Tensor] = {}
 
     def packed(value: Any, key: str) -> Any:
+        if isinstance(value, Tensor):
+            tensors[key] = value
+            return {"tensor": key}
         if isinstance(value, np.ndarray):
             tensors[key] = torch.tensor(np.ascontiguousarray(value))
             return {"array": key}
         if isinstance(value, list | tuple):
             return [packed(item, f"{key}-{i}") for i, item in enumerate(value)]
         if isinstance(value, dict):
-            return {"items": {k: packed(v, f"{key}-{i}") for i, (k, v) in enumerate(value.items())}}
-        if hasattr(value, "save"):
-            own, found = value.save(folder / key)
+            items = {k: packed(v, f"{key}-{i}") for i, (k, v) in enumerate(value.items())}
+            return {"items": items} if _TAGS & items.keys() else items
+        if hasattr(value, "pack"):
+            own, found = value.pack(folder / key)
             tensors.update(with_prefix(key, found))
             return {"class": type(value).__name__, "stem": key, "fields": own}
         if is_dataclass(value):
@@ -38,9 +48,11 @@ def save_parts(folder: Path, name: str, **parts: Any) -> None:
     write_record(folder, name, content, tensors)
 
 
-def load_parts(folder: Path, name: str, classes: Iterable[type]) -> dict[str, Any]:
+def load_parts(
+    folder: Path, name: str, classes: Iterable[type], trust: Trust = (), *, required: bool = False
+) -> dict[str, Any]:
     """Read what `save_parts` wrote, if anything. Only those classes are ever built."""
-    if not (folder / f"{name}.json").exists():
+    if not (required or (folder / f"{name}.json").exists()):
         return {}
     content, tensors = read_record(folder, name)
     known: dict[str, Any] = {kind.__name__: kind for kind in classes}
@@ -49,16 +61,17 @@ def load_parts(folder: Path, name: str, classes: Iterable[type]) -> dict[str, An
         match value:
             case list():
                 return [unpacked(item) for item in value]
+            case {"tensor": key}:
+                return tensors[key]
             case {"array": key}:
                 return tensors[key].numpy()
-            case {"items": items}:
-                return {key: unpacked(item) for key, item in items.items()}
             case {"class": kind, "stem": key, "fields": own}:
-                return known[kind].load(
-                    folder / Path(key).name, own, under_prefix(key, tensors), ()
-                )
+                stem = folder / Path(key).name
+                return known[kind].unpack(stem, own, under_prefix(key, tensors), trust)
             case {"class": kind, "fields": own}:
                 return known[kind](**{key: unpacked(item) for key, item in own.items()})
+            case {"items": items} | (dict() as items):
+                return {key: unpacked(item) for key, item in items.items()}
         return value
 
     return {key: unpacked(value) for key, value in content.items()}

@@ -1,6 +1,5 @@
 """Results on disk: JSON plus safetensors, under a format version. Nothing is pickled."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Container, Iterator, Mapping
@@ -13,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from cmbrl.errors import InputError
-from cmbrl.storage.files import files_below, sha256_of, write_json
+from cmbrl.storage.files import checksum_of, files_below, write_json
 from cmbrl.storage.upgrades import upgrade
 
 FORMAT_VERSION = 3
@@ -90,24 +89,18 @@ def _missing(path: Path, folder: Path) -> InputError:
 
 def checksums(folder: Path) -> dict[str, str]:
     """Compute the SHA-256 of every file in a folder."""
-    return {name.as_posix(): _checksum(folder / name) for name in files_below(folder)}
+    return {name.as_posix(): checksum_of(folder / name) for name in files_below(folder)}
 
 
 def verify_checksums(folder: Path, expected: Mapping[str, str]) -> None:
     for name, checksum in expected.items():
         if not (folder / name).is_file():
             raise _missing(folder / name, folder)
-        if _checksum(folder / name) != checksum:
+        if checksum_of(folder / name) != checksum:
             raise InputError(
                 f"{folder / name} is truncated, damaged or from another model: its checksum "
                 "differs. Copy the whole folder again."
             )
-
-
-def _checksum(path: Path) -> str:
-    if path.suffix in (".json", ".txt"):  # git may change the line endings of text.
-        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-    return sha256_of(path)
 
 
 def dump_object(value: object, what: str) -> bytes:

@@ -1,4 +1,4 @@
-"""The folds of cross-fitting."""
+"""The rows that each model of an ensemble learns from: folds, or all of them."""
 
 import numpy as np
 import torch
@@ -13,7 +13,19 @@ MAX_BUNDLES = 200
 LARGEST_FOLD = 0.9
 
 
-class Folds:
+class Splits:
+    """For each of some models, the rows that it learns from, and any that may stop its training."""
+
+    def __init__(self, training: list[Tensor], held_out: list[Tensor]) -> None:
+        self.training, self.held_out, self.count = training, held_out, len(training)
+
+    @staticmethod
+    def whole(rows: Rows, count: int = 1) -> "Splits":
+        """Give all the rows to each of that many models."""
+        return Splits([torch.arange(len(rows), device=rows.x.device)] * count, [])
+
+
+class Folds(Splits):
     """A partition of the rows that keeps each group whole, and balances classes and domains."""
 
     def __init__(self, rows: Rows, count: int, seed: int, fold: Tensor | None = None) -> None:

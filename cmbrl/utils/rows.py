@@ -1,16 +1,15 @@
 """Rows as the three phases see them: checked, scaled and numbered."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from cmbrl.storage.records import read_record, write_record
+from cmbrl.storage.parts import load_parts, save_parts
 
-PIXEL_JITTER, FEATURE_BLEND = 0.25, 0.1
-_TENSORS = ("x", "y", "u", "group", "origin")
+PIXEL_JITTER, FEATURE_MIXUP = 0.25, 0.1
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,14 @@ class Hints:
     """Whether a column means something alone, so that a shortcut can be left out with it."""
     jitter: float = 0.0
     """The default of predictor.jitter."""
-    blend: float = 0.0
+    mixup: float = 0.0
     """The default of predictor.blend."""
-    many_faint: bool = False
-    """Whether there are so many faint columns that some will join the blanket by luck."""
+    many_weak_features: bool = False
+    """Whether there are so many weak columns that some will join the blanket by chance."""
+    fine_tuned: bool = False
+    """Whether a backbone has learnt every training row's label, so that none is truly held out."""
+    label_range: list[float] | None = None
+    """What y is clipped to for learning, if it has far outliers."""
 
     @classmethod
     def for_table(cls) -> Self:
@@ -43,9 +46,10 @@ class Hints:
 
     def after_vae(self) -> "Hints":
         """Give the hints for a VAE's latents of these columns."""
+        latents = Hints(removable=False, fine_tuned=self.fine_tuned)
         if self.channels is None:
-            return Hints(removable=False, blend=FEATURE_BLEND, many_faint=True)
-        return Hints(removable=False, jitter=PIXEL_JITTER)
+            return replace(latents, mixup=FEATURE_MIXUP, many_weak_features=True)
+        return replace(latents, jitter=PIXEL_JITTER)
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,10 @@ class Rows:
     """None for regression."""
     domains: list[str]
     hints: Hints = field(default_factory=Hints)
+    weight: Tensor | None = None
+    """Each row's weight in a learner's loss. None weights them equally."""
+    offset: Tensor | None = None
+    """(rows, classes): logits that a classifier adds to its own in training, and not after."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -80,8 +88,31 @@ class Rows:
         hints = replace(self.hints, keep=keep, sources=sources)
         return replace(self, x=self.x[:, columns], hints=hints)
 
+    def by_source(self) -> list[list[int]]:
+        """Group the columns that came from one of the user's, such as a category's indicators."""
+        found: dict[int, list[int]] = {}
+        for column, source in enumerate(self.hints.sources or range(self.x.shape[1])):
+            found.setdefault(source, []).append(column)
+        return list(found.values())
+
+    def _by_row(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def _with(self, tensors: dict[str, Any]) -> Self:
+        return replace(self, **tensors)
+
+    def joined(self, other: Self) -> Self:
+        """Append rows of the same data set."""
+        pairs = ((name, [values, getattr(other, name)]) for name, values in self._by_row().items())
+        return self._with({name: torch.cat(pair) for name, pair in pairs})
+
     def take(self, rows: Tensor) -> Self:
-        return replace(self, **{name: getattr(self, name)[rows] for name in _TENSORS})
+        return self._with({name: values[rows] for name, values in self._by_row().items()})
+
+    def clipped(self) -> Self:
+        """Clip the labels as those of the training rows were."""
+        limits = self.hints.label_range
+        return self if limits is None else replace(self, y=self.y.clamp(*limits))
 
     def sample(self, limit: int, generator: torch.Generator) -> Self:
         """Draw at most `limit` of the rows."""
@@ -90,19 +121,11 @@ class Rows:
         return self.take(torch.randperm(len(self), generator=generator)[:limit].to(self.x.device))
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, **{name: getattr(self, name).to(device) for name in _TENSORS})
+        return self._with({name: values.to(device) for name, values in self._by_row().items()})
 
     def save(self, folder: Path, part: str) -> None:
-        fields = {"classes": self.classes, "domains": self.domains, "hints": asdict(self.hints)}
-        write_record(folder, part, fields, {name: getattr(self, name) for name in _TENSORS})
+        save_parts(folder, part, **vars(self))
 
     @classmethod
     def load(cls, folder: Path, part: str) -> Self:
-        fields, tensors = read_record(folder, part)
-        if "hints" in fields:
-            hints = Hints(**fields["hints"])
-        else:  # Format version 1.
-            hints = Hints.for_table() if fields["named"] else Hints(fields["channels"])
-            hints = hints if fields["own_columns"] else hints.after_vae()
-        x, y, u, group, origin = (tensors[name] for name in _TENSORS)
-        return cls(x, y, u, group, origin, fields["classes"], fields["domains"], hints)
+        return cls(**load_parts(folder, part, [Hints], required=True))

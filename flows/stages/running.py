@@ -5,8 +5,8 @@ from pathlib import Path
 
 from cmbrl.flows.stages.dvc_file import output_of
 from cmbrl.flows.watching import Watcher
-from cmbrl.learners.choice import choose_learner
 from cmbrl.params.methods import apply_method
+from cmbrl.predictor.choice import choose_learner
 from cmbrl.steps.job import Job
 
 

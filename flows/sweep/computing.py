@@ -84,14 +84,14 @@ def _finish(cell: Cell, job: Job, watcher: Watcher, folder: Path) -> None:
     write_record(folder, "cell", {"params": params, **record, "seconds": seconds})
 
 
-def _references(cell: Cell, prepared: Prepared, seed: int) -> References:
+def _references(cell: Cell, prepared: Prepared, seed: int, refit: bool) -> References:
     """Fit them once for all the cells that have the same rows."""
 
     def work(new: Path) -> None:
-        save_parts(new, "references", references=fit_references(prepared, seed))
+        save_parts(new, "references", references=fit_references(prepared, seed, refit))
 
     rows = cell.stage_folder("prepare")
-    cell.cache.create(folder := rows.with_name(f"references-{rows.name}"), work)
+    cell.cache.create(folder := rows.with_name(f"references-{rows.name}-{refit:d}"), work)
     return load_parts(folder, "references", [References])["references"]
 
 

@@ -19,10 +19,10 @@ from cmbrl.inputs.kinds import reader_for
 from cmbrl.inputs.labels import domain_names, find_domain, seen_rows
 from cmbrl.inputs.networks import HUB_FILES
 from cmbrl.inputs.target import Target
-from cmbrl.learners.choice import choose_learner
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override, value_of
 from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, DataParams, Params
+from cmbrl.predictor.choice import choose_learner
 from cmbrl.storage.files import sha256_of
 from cmbrl.storage.ownership import Output
 from cmbrl.utils import limits

@@ -9,12 +9,13 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import cross_entropy
 
 from cmbrl import CMBRLClassifier, load
-from cmbrl.learners.choice import choose_learner
+from cmbrl.learners.cross_validation import cross_validate
 from cmbrl.learners.objectives.games import Team
 from cmbrl.learners.objectives.objective import Batch, Setting
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
+from cmbrl.predictor.choice import choose_learner
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.runtime import torch_generator
 from tests.support import rows_of
@@ -26,7 +27,7 @@ def trained(name, rows, **settings):
     params = PredictorParams(
         objective=name, **{"hidden": 16, "max_steps": 300, "folds": 2, **settings}
     )
-    return choose_learner(params, "classification").fit(rows, Folds(rows, 2, 0), 0)
+    return cross_validate(choose_learner(params, "classification"), rows, Folds(rows, 2, 0), 0)
 
 
 def two_bits():

@@ -1,5 +1,7 @@
 """The default learner chooses its weights, calibration and pruning by left-out training domains."""
 
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -8,21 +10,16 @@ import torch
 from scipy import special
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, load
-from cmbrl.learners.blend.learner import BlendLearner
-from cmbrl.learners.blend.mixture import Mixture
 from cmbrl.params.methods import apply_method
 from cmbrl.params.schema import PredictorParams
-from cmbrl.utils.folds import Folds, domain_folds
+from cmbrl.predictor.blend.mixture import Mixture
+from cmbrl.predictor.blend.trial import Stacking
+from cmbrl.utils.folds import domain_folds
+from cmbrl.utils.progress import run_in_background
 from cmbrl.utils.runtime import one_thread
 from tests.support import QUICK, quick, rows_of
 
 DOMAIN = np.arange(3_000) % 3
-
-
-def fit_selection(rows, selections):
-    with one_thread():
-        learner = BlendLearner(PredictorParams(max_steps=200))
-        return learner.fit_selection(rows, selections, Folds(rows, 4, 0), 0)
 
 
 def test_members_with_independent_errors_share_the_weight_and_a_useless_one_gets_none():
@@ -63,9 +60,11 @@ def test_a_blanket_is_widened_just_until_it_costs_nothing(domain):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(len(domain), 40))
     rows = rows_of(x, (x[:, 0] + 0.4 * x[:, 1] + rng.normal(size=len(x))) / 1.5, domain)
-    columns, fit = fit_selection(rows, [[0], [0, 1], list(range(40))])
-    assert columns == [0, 1]
-    assert (fit.left_out_error is None) == (not domain.any())
+    with one_thread():
+        stacking = Stacking(PredictorParams(max_steps=200))
+        tuned = stacking.tune(rows, [[0], [0, 1], list(range(40))], 0, len(rows))
+    assert tuned.reads == [0, 1]
+    assert (tuned.left_out is None) == (not domain.any())
 
 
 def test_domain_folds_keep_domains_and_groups_whole_or_are_refused():
@@ -81,12 +80,19 @@ def test_domain_folds_keep_domains_and_groups_whole_or_are_refused():
     assert domain_folds(rows_of(x, y, np.r_[[0] * 580, [1, 2] * 10]), 4, 0) is None
 
 
-def test_the_result_is_the_same_on_any_number_of_cores_and_after_loading(monkeypatch, tmp_path):
+def test_the_result_is_the_same_whichever_thread_is_first_and_after_loading(monkeypatch, tmp_path):
+    """The trees are fitted in a thread of their own, beside the other members or before them."""
+
+    @contextmanager
+    def at_once(work):
+        (future := Future()).set_result(work())
+        yield future
+
     rng = np.random.default_rng(0)
     x = rng.normal(size=(600, 4))
     y, found = np.digitize(x[:, 0] + (x[:, 1] > 0) + rng.normal(0, 0.3, 600), [0, 1]), []
-    for cores in (1, 4):
-        monkeypatch.setattr("cmbrl.utils.progress.cpu_count", lambda cores=cores: cores)
+    for schedule in (run_in_background, at_once):
+        monkeypatch.setattr("cmbrl.predictor.blend.ensemble.run_in_background", schedule)
         model = CMBRLClassifier(params=QUICK, random_state=0).fit(x, y, DOMAIN[:600])
         found.append(model.predict_proba(x).tolist())
     model.save(tmp_path)

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,8 +18,9 @@ from sklearn.tree import DecisionTreeClassifier
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, Objective, load
 from cmbrl.datasets.planted import SHORTCUT, planted_table
-from cmbrl.learners.choice import choose_learner
+from cmbrl.learners.cross_validation import cross_validate
 from cmbrl.params.schema import PredictorParams
+from cmbrl.predictor.choice import choose_learner
 from cmbrl.utils.folds import Folds
 from tests.support import QUICK, predicted, rows_of
 
@@ -28,10 +30,10 @@ X = RNG.normal(size=(300, 3))
 SITE = np.arange(300) % 3
 
 
-def fit(learner, rows, offset=None, **options):
+def fit(learner, rows, **options):
     params = PredictorParams(learner, tuple(options.items()), hidden=16, max_steps=300)
     task = "regression" if rows.classes is None else "classification"
-    return choose_learner(params, task).fit(rows, Folds(rows, 4, 0), 0, offset)
+    return cross_validate(choose_learner(params, task), rows, Folds(rows, 4, 0), 0)
 
 
 @pytest.mark.parametrize(
@@ -99,10 +101,26 @@ def test_what_an_offset_explains_is_not_learnt(learner, classes):
     x = rng.normal(size=(3_000, 2))
     parts = x[:, :, None] * np.linspace(-1, 1, classes)
     rows = rows_of(x, (parts.sum(1) + rng.gumbel(size=(3_000, classes))).argmax(1))
-    ensemble = fit(learner, rows, torch.tensor(parts[:, 0]).float()).ensemble
+    ensemble = fit(learner, replace(rows, offset=torch.tensor(parts[:, 0]).float())).ensemble
     logits = ensemble.outputs(rows.x).numpy()
     slopes = np.linalg.lstsq(x, logits[:, -1] - logits[:, 0])[0]
     assert slopes == pytest.approx([0, 2], abs=0.4)
+
+
+@pytest.mark.parametrize(
+    "learner", ["network", "linear", "boosting", "sklearn.linear_model:Ridge", "irm"]
+)
+def test_a_row_counts_by_its_weight(learner):
+    """Half of the rows have the slope 1 and the weight 1.8, and the others -1 and 0.2."""
+    x, sign = np.random.default_rng(0).normal(size=(2_000, 1)), np.resize([1, -1], 2_000)
+    rows = rows_of(x, sign * x[:, 0], np.arange(2_000) // 1_000)
+    rows = replace(rows, weight=torch.tensor(1 + 0.8 * sign).float())
+    if learner == "irm":
+        params = PredictorParams(objective="irm", weight=0, hidden=16, max_steps=300)
+        found = cross_validate(choose_learner(params, "regression"), rows, Folds(rows, 2, 0), 0)
+    else:
+        found = fit(learner, rows)
+    assert np.polyfit(x[:, 0], found.out_of_fold[:, 0], 1)[0] == pytest.approx(0.8, abs=0.1)
 
 
 @pytest.mark.parametrize("learner", ["boosting", "linear", "sklearn.tree:DecisionTreeClassifier"])
@@ -138,7 +156,7 @@ def test_a_seed_reaches_an_estimator_inside_a_pipeline():
     first, same, other = (
         CMBRLClassifier("erm", learner=learner, random_state=seed)
         .fit(X, X[:, 0] > 0)
-        .predict_proba(X)
+        .predict_proba(X[:, ::-1])
         for seed in (0, 0, 1)
     )
     assert np.array_equal(first, same)

@@ -53,7 +53,10 @@ def test_the_luck_that_chose_a_blanket_is_not_learnt():
     rng = np.random.default_rng(0)
     z, y = rng.normal(size=(600, 300)), rng.integers(2, size=600)
     members = sorted(np.abs((y - y.mean()) @ z).argsort()[-50:].tolist())
-    rows, params = replace(rows_of(z, y), hints=KINDS["features"]), PredictorParams(max_steps=100)
+    rows, params = (
+        replace(rows_of(z, y), hints=KINDS["features"]),
+        PredictorParams(max_steps=100, refit=False),
+    )
 
     def confidence(predictor):
         new = torch.randn(1_000, len(members), generator=torch_generator(1))

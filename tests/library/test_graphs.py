@@ -4,6 +4,8 @@ Here the CPU's operators are recorded and repeated in that way. A Python number 
 steps would stay as it was recorded, so the weights would differ from those of plain training.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -15,10 +17,11 @@ from cmbrl.blanket.masked import train_masked
 from cmbrl.latent.priors import PRIORS
 from cmbrl.latent.training import train_vae
 from cmbrl.latent.vae import VAE, Architecture, context_of
-from cmbrl.learners.choice import choose_learner
+from cmbrl.learners.cross_validation import cross_validate
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn import replay
 from cmbrl.params.schema import LatentParams, PredictorParams
+from cmbrl.predictor.choice import choose_learner
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.runtime import torch_generator
 from tests.support import rows_of
@@ -131,14 +134,16 @@ def test_the_step_of_the_tests_predictor(train, numbers, both_ways):
 @pytest.mark.parametrize("numbers", [False, True])
 @pytest.mark.parametrize("name", ["erm", "offset", *OBJECTIVES])
 def test_the_networks_step(name, numbers, both_ways):
-    rows, offset = some_rows(numbers), torch.ones(90, 2) if name == "offset" else None
+    rows = some_rows(numbers)
+    if name == "offset":
+        rows = replace(rows, weight=torch.ones(90), offset=None if numbers else torch.ones(90, 2))
     settings = {"hidden": 8, "max_steps": STEPS, "warm_up": 6, "jitter": 0.1, "blend": 0.1}
     params = PredictorParams(
         objective=name.replace("offset", "erm"), learning_rate=0.05, **settings
     )
 
     def train():
-        fit = choose_learner(params, "classification").fit(rows, Folds(rows, 2, 0), 0, offset)
+        fit = cross_validate(choose_learner(params, "classification"), rows, Folds(rows, 2, 0), 0)
         return fit.curve, fit.out_of_fold
 
     torch.testing.assert_close(*both_ways(train))

@@ -8,9 +8,9 @@ from sklearn.metrics import r2_score
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor
 from cmbrl.datasets.planted import SHORTCUT, planted_table
-from cmbrl.learners.choice import choose_learner
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
+from cmbrl.predictor.choice import choose_learner
 from cmbrl.predictor.phase import fit_predictor
 from cmbrl.utils.rows import Hints
 from tests.support import rows_of

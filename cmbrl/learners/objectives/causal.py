@@ -1,9 +1,6 @@
 """Methods that adjust for a hidden common cause, with the help of a small VAE of their own."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +11,6 @@ from cmbrl.learners.objectives.objective import Batch, Objective, Setting
 from cmbrl.learners.protocol import Ensemble
 from cmbrl.nn.crossfit import CHUNK_ROWS
 from cmbrl.nn.mlp import MLP
-from cmbrl.storage.records import Json, Trust, under_prefix, with_prefix
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import derive_seed, torch_generator
 
@@ -105,7 +101,6 @@ def coarse_view(x: Tensor) -> Tensor:
 class Transported(Ensemble):
     """Averages the prediction from a row's code over typical views of the training rows."""
 
-    kind: ClassVar = "transported"
     encoder: MLP
     network: MLP
     views: Tensor
@@ -124,18 +119,6 @@ class Transported(Ensemble):
         if output.shape[2] == 1:
             return (shares * output).sum(0)
         return (shares.log() + output.log_softmax(2)).logsumexp(0)
-
-    def save(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
-        own = {"views": self.views, "shares": self.shares}
-        own |= with_prefix("encoder", self.encoder.state_dict())
-        return {}, own | with_prefix("network", self.network.state_dict())
-
-    @classmethod
-    def load(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
-        encoder, network = (
-            MLP.from_state(under_prefix(n, tensors)) for n in ("encoder", "network")
-        )
-        return cls(encoder, network, tensors["views"], tensors["shares"])
 
 
 class _WithEncoder(MLP):

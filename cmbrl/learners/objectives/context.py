@@ -1,9 +1,7 @@
 """Methods that predict a row from itself and from the other rows of its batch."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,7 +10,6 @@ from cmbrl.learners.objectives.objective import Batch, Objective, Setting
 from cmbrl.learners.protocol import Ensemble
 from cmbrl.nn.crossfit import CHUNK_ROWS
 from cmbrl.nn.mlp import MLP
-from cmbrl.storage.records import Json, Trust, under_prefix, with_prefix
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -23,7 +20,6 @@ CONTEXT = 32
 class InContext(Ensemble):
     """Perceptrons that read each row beside the mean embedding of all the rows that they get."""
 
-    kind: ClassVar = "in context"
     reads_batch: ClassVar = True
     embedding: MLP
     network: MLP
@@ -37,14 +33,6 @@ class InContext(Ensemble):
 
         members = range(network.members) if fold is None else [fold]
         return torch.stack([of_member(member) for member in members]).mean(0)
-
-    def save(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
-        own = with_prefix("embedding", self.embedding.state_dict())
-        return {}, own | with_prefix("network", self.network.state_dict())
-
-    @classmethod
-    def load(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
-        return cls(*(MLP.from_state(under_prefix(n, tensors)) for n in ("embedding", "network")))
 
 
 def beside(x: Tensor, context: Tensor) -> Tensor:

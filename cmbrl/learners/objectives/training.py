@@ -13,7 +13,7 @@ from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.schedule import adamw, forget_moments, take_step
 from cmbrl.params.schema import PredictorParams
-from cmbrl.utils.folds import Folds
+from cmbrl.utils.folds import Splits
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -45,12 +45,17 @@ SCORED_ROWS = 8_192
 
 
 class _DomainBatches:
-    """For each member, equally many rows of some domains, from that member's part of the rows."""
+    """For each member, equally many rows of some domains, from that member's part of the rows.
+
+    Weighted rows are drawn in proportion to their weights, so that no objective needs to know them.
+    """
 
     def __init__(self, rows: Rows, parts: list[Tensor], size: int, shown: int) -> None:
         self.rows, self.count = rows, len(rows.domains)
         self.shown = min(self.count, shown)
         self.size = max(size // self.shown, MIN_ROWS_PER_DOMAIN)
+        if rows.weight is not None:
+            parts = [_repeated_by_weight(part, rows.weight[part]) for part in parts]
         self.pool = torch.cat([part[rows.u[part].argsort(stable=True)] for part in parts])
         sizes = torch.stack([rows.u[part].bincount(minlength=self.count) for part in parts])
         starts = sizes.flatten().cumsum(0).view_as(sizes) - sizes
@@ -77,6 +82,13 @@ class _DomainBatches:
         return Batch(rows_at(self.rows.x, picked), self.rows.y[picked], domains, step, generator)
 
 
+def _repeated_by_weight(part: Tensor, weight: Tensor) -> Tensor:
+    """Resample systematically, to ten times the rows. Rows in turn keep the first ones diverse."""
+    ends = (weight.double().cumsum(0) * (10 * len(part) / weight.sum())).round().long()
+    repeated = part.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
+    return torch.cat([repeated[start::10] for start in range(10)])
+
+
 def _setting(kind: type[Objective], rows: Rows, params: PredictorParams, seed: int) -> Setting:
     weight = kind.default_weight if params.weight == "auto" else params.weight
     epoch = min(max(len(rows) // params.batch_size, WARM_UP_STEPS[0]), WARM_UP_STEPS[1])
@@ -89,7 +101,7 @@ def train_with_objective(
     kind: type[Objective],
     start: MLP,
     rows: Rows,
-    folds: Folds,
+    folds: Splits,
     params: PredictorParams,
     schedule: Schedule,
     seed: int,
@@ -108,9 +120,8 @@ def train_with_objective(
     ]
     batches = _DomainBatches(rows, folds.training, params.batch_size, DOMAINS_PER_BATCH)
     size = min(len(rows) // folds.count, SCORED_ROWS)
-    held_out = _DomainBatches(rows, folds.held_out, size, len(rows.domains))
     generator = torch_generator(seed, schedule.label, device=device)
-    number, scored = rows.u.new_zeros(()), scored_rows(folds)
+    number = rows.u.new_zeros(())
 
     def step() -> None:
         batch = batches.draw(number.add_(1), generator)
@@ -120,7 +131,12 @@ def train_with_objective(
 
     def held_out_loss(average: MLP) -> Tensor:
         if kind._held_out_loss is Objective._held_out_loss:
-            return prediction_loss(average(rows.x[scored]), rows.y[scored])[scored >= 0].mean()
+            scored = scored_rows(folds)
+            losses = prediction_loss(average(rows.x[scored]), rows.y[scored])
+            return (losses if rows.weight is None else losses * rows.weight[scored])[
+                scored >= 0
+            ].mean()
+        held_out = _DomainBatches(rows, folds.held_out, size, len(rows.domains))
         batch = held_out.first(number, torch_generator(seed, "scoring", device=device))
         return objective._held_out_loss(average, batch).mean()
 
@@ -129,6 +145,8 @@ def train_with_objective(
             forget_moments(optimizer)
 
     schedule = replace(schedule, warm_up=setting.warm_up, averages=kind._averages_weights)
-    trainer = Trainer(step, held_out_loss, after_warm_up)
+    if not folds.held_out:
+        schedule = replace(schedule, max_steps=max(schedule.max_steps, setting.warm_up + 1))
+    trainer = Trainer(step, held_out_loss if folds.held_out else None, after_warm_up)
     best, curve = best_checkpoint(network, trainer, schedule, generator)
     return objective._stored(best, rows), curve

@@ -8,7 +8,8 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
-from cmbrl.learners.protocol import base_rate, expected, truth
+from cmbrl.learners.protocol import base_rate
+from cmbrl.utils.outputs import expected, observed
 from cmbrl.utils.rows import Rows
 
 SHARPNESS = 4
@@ -37,17 +38,19 @@ class Mixture:
         return self.slope * mean + outputs.new_tensor(self.intercept)
 
     @classmethod
-    def fit(cls, outputs: Tensor, rows: Rows, offset: Tensor | None = None) -> Self:
-        """Learn from held-out outputs, to which a classifier's `offset` is added.
+    def fit(cls, outputs: Tensor, rows: Rows) -> Self:
+        """Learn from held-out outputs, to which the rows' offset is added.
 
         A domain counts by the square root of its rows. The next domain is more like an average
         domain than an average row, so the level moves half of the way there.
         """
-        sizes, target = rows.u.bincount()[rows.u, None], truth(rows)
-        share = sizes**-0.5 / (sizes**-0.5).sum()
+        sizes, target = rows.u.bincount()[rows.u, None], observed(rows.y, rows.classes or 1)
+        offset, weight = rows.offset, 1 if rows.weight is None else rows.weight[:, None]
+        share, by_domain = weight * sizes**-0.5, weight / (sizes + LEVEL_ROWS)
+        share, by_domain = share / share.sum(), by_domain / by_domain.sum()
 
         def predicted(output: Tensor) -> Tensor:
-            return expected(output if offset is None else output + offset, rows.classes)
+            return expected(output if offset is None else output + offset)
 
         weights = _weights((predicted(outputs) - target) * share.sqrt(), hedged=offset is None)
         centre = base_rate(rows) * (offset is None)
@@ -57,7 +60,6 @@ class Mixture:
             return float((share * (predicted(centre + slope * mean) - target) ** 2).sum())
 
         slope = min(SLOPES, key=error)
-        by_domain = 1 / (sizes + LEVEL_ROWS) / (1 / (sizes + LEVEL_ROWS)).sum()
         true, found = ((by_domain * v).sum(0) for v in (target, predicted(centre + slope * mean)))
         gap = true - found if rows.classes is None else ((true + 1e-3) / (found + 1e-3)).log()
         intercept = (1 - slope) * centre + LEVEL_SHARE * gap

@@ -4,34 +4,23 @@ from dataclasses import fields
 from typing import Any
 
 from cmbrl.errors import InputError, unknown_name
-from cmbrl.learners.blend.ensemble import Blend
-from cmbrl.learners.blend.learner import BlendLearner
-from cmbrl.learners.boosting import BoostingLearner, Trees
+from cmbrl.learners.boosting import BoostingLearner
 from cmbrl.learners.linear import LinearLearner
-from cmbrl.learners.network import NetworkLearner, Networks
-from cmbrl.learners.objectives.causal import Transported
-from cmbrl.learners.objectives.context import InContext
+from cmbrl.learners.network import NetworkLearner
 from cmbrl.learners.objectives.objective import Objective
 from cmbrl.learners.objectives.training import OBJECTIVES
-from cmbrl.learners.protocol import Ensemble, Learner
-from cmbrl.learners.wrapped import Estimators, WrappedLearner
+from cmbrl.learners.protocol import Learner
+from cmbrl.learners.wrapped import WrappedLearner
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params, PredictorParams
+from cmbrl.predictor.blend.trial import Stacking
 from cmbrl.utils.plugins import import_object, is_import_path, one_line
 
-ENSEMBLES: dict[str, type[Ensemble]] = {
-    "network": Networks,
-    "trees": Trees,
-    "estimators": Estimators,
-    "blend": Blend,
-    "in context": InContext,
-    "transported": Transported,
-}
 _BUILT_IN: dict[str, Any] = {"boosting": BoostingLearner, "linear": LinearLearner}
 _NETWORK_OPTIONS = ("hidden", "max_steps", "batch_size", "learning_rate", "weight_decay")
 
 
-def choose_learner(params: PredictorParams, task: str, given: Any = None) -> Learner:
+def choose_learner(params: PredictorParams, task: str, given: Any = None) -> Learner | Stacking:
     """Check and build the learner. `given` takes the place of the one in predictor.learner."""
     name, options = params.learner, dict(params.options)
     if given is None and is_import_path(name):
@@ -42,7 +31,7 @@ def choose_learner(params: PredictorParams, task: str, given: Any = None) -> Lea
     if params.objective not in ("auto", "erm"):
         raise InputError(f"The objective {params.objective} trains the network, and not {name}.")
     if given is None and name == "blend":
-        return BlendLearner(_with_options(params, name))
+        return Stacking(_with_options(params, name))
     if given is None:
         _check_options(options, [field.name for field in fields(_BUILT_IN[name])], name)
         return _BUILT_IN[name](**options)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cmbrl.learners.protocol import expected, truth
 from cmbrl.utils.groups import MIN_GROUPS, Groups
+from cmbrl.utils.outputs import expected, observed
 from cmbrl.utils.rows import Rows
 
 MARGIN = 0.002
 """Pruning may cost this share of the error."""
-LUCK, LUCK_AMONG_MANY = 0.5, 3.0
+SELECTION_PENALTY, SELECTION_PENALTY_HIGH_DIM = 0.5, 3.0
 
 
 def smallest_harmless(
@@ -20,22 +20,31 @@ def smallest_harmless(
     """Choose the first selection that is shown to lose nothing, or else all the columns.
 
     `predict` maps all columns to calibrated held-out outputs. The tests chose the blanket on these
-    very rows, which flatters it. So it pays a penalty that grows with what pruning changes.
+    very rows, which makes its loss optimistic. So it pays a penalty that grows with what pruning
+    changes.
     """
-    whole, target = expected(predict(rows.x), rows.classes), truth(rows)
+    if len(selections[0]) == rows.x.shape[1]:
+        return selections[0]
+    whole, target = expected(predict(rows.x)), observed(rows.y, rows.classes or 1)
     allowed = MARGIN * (target - whole).square().sum(1).mean()
     groups = Groups.at_least(MIN_GROUPS, rows.group)
-    luck = LUCK_AMONG_MANY if rows.hints.many_faint else LUCK
+    penalty = SELECTION_PENALTY_HIGH_DIM if rows.hints.many_weak_features else SELECTION_PENALTY
     for columns in selections:
         if len(columns) == rows.x.shape[1]:
             break
-        pruned = expected(predict(inferred_from(rows.x, columns)), rows.classes)
-        lost = (target - pruned) ** 2 - (target - whole) ** 2 + luck * (whole - pruned) ** 2
+        pruned = expected(predict(inferred_from(rows.x, columns)))
+        lost = (target - pruned) ** 2 - (target - whole) ** 2 + penalty * (whole - pruned) ** 2
         lost = lost.sum(1)
         standard_error = groups.sums(lost - lost.mean()).norm() / len(rows)
         if lost.mean() + standard_error <= allowed:
             return columns
     return list(range(rows.x.shape[1]))
+
+
+def whole_columns(latents: list[int], rows: Rows) -> list[int]:
+    """Add the rest of each of the user's columns, so that no two of its categories look alike."""
+    chosen = set(latents)
+    return sorted(i for source in rows.by_source() if chosen.intersection(source) for i in source)
 
 
 def inferred_from(x: Tensor, columns: list[int]) -> Tensor:

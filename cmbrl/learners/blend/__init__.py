@@ -1,1 +1,0 @@
-"""The default learner: trees, linear models and a network, weighted on left-out domains."""

@@ -1,0 +1,1 @@
+"""The default predictor: stacking of trees, linear models and a network on left-out domains."""

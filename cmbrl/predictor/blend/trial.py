@@ -1,0 +1,122 @@
+"""Try the members on left-out training domains, which settles the blend.
+
+The trial chooses the members' complexity, their weights, the calibration and the pruning. Ordinary
+folds would reward a member that learns the domains by heart. They choose only where the domains
+are too few or too unequal to leave one out.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from cmbrl.learners.cross_validation import CrossValidated, cross_validate
+from cmbrl.learners.linear import LinearLearner
+from cmbrl.learners.protocol import Fit, Learner
+from cmbrl.params.schema import PredictorParams
+from cmbrl.predictor.blend.ensemble import Blend, BlendLearner
+from cmbrl.predictor.blend.members import Member, members_for
+from cmbrl.predictor.blend.mixture import Mixture
+from cmbrl.predictor.pruning import filler, smallest_harmless
+from cmbrl.utils.folds import Folds, domain_folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import CPU, torch_generator
+
+TRIAL_ROWS = 30_000
+
+
+class LeftOutModels(NamedTuple):
+    """Models that were each trained without some of the training domains."""
+
+    origin: Tensor
+    """Of the rows that took part."""
+    fold: Tensor
+    """For each of those rows, the model that did not see its domain."""
+    predict: Callable[[Tensor, int], Tensor]
+    """Computes one model's outputs, from the inputs of the final ensemble."""
+
+
+class Tuned(NamedTuple):
+    reads: list[int]
+    learner: Learner
+    """It is settled but for what cross-validation chooses."""
+    tried: CrossValidated | None = None
+    """Its cross-validation on the same rows, if the tuning made one anyway."""
+    left_out: LeftOutModels | None = None
+
+
+@dataclass(frozen=True)
+class Stacking:
+    """Stands for the learner `blend`, whose members and weights are not settled yet."""
+
+    params: PredictorParams
+    name = "blend"
+    needs_domains = False
+    takes_offset = True
+
+    def quick_fit(self, rows: Rows, folds: Folds, seed: int) -> CrossValidated:
+        if not rows.x.shape[1]:
+            return cross_validate(LinearLearner(), rows, folds, seed)
+        return _Trial(members_for(rows, self.params, quick=True), rows, folds, seed).result()
+
+    def tune(self, rows: Rows, selections: list[list[int]], seed: int, final_rows: int) -> Tuned:
+        """Settle the blend, and choose one of the selections. Each holds the one before it."""
+        widest, count = selections[-1], self.params.folds
+        if not widest:
+            return Tuned([], LinearLearner())
+        sample = rows.sample(TRIAL_ROWS, torch_generator(seed, "trial rows")).with_columns(widest)
+        # Beside a model of the shortcut, a row's target depends on its domain.
+        is_plain = rows.offset is None and rows.weight is None
+        by_domain = domain_folds(sample, count, seed) if is_plain else None
+        folds = by_domain or Folds(sample, count, seed)
+        trial = _Trial(members_for(sample, self.params), sample, folds, seed)
+
+        position = {column: i for i, column in enumerate(widest)}
+        choices = [[position[column] for column in columns] for columns in selections]
+        kept = smallest_harmless(choices, trial.rows, lambda x: trial.result(x).out_of_fold)
+        if not kept:
+            return Tuned([], LinearLearner())
+        x, is_whole = trial.rows.x, len(kept) == len(widest)
+        fill = (lambda z: z) if is_whole else filler(x, kept)
+        result, reads = trial.result(fill(x[:, kept])), [widest[i] for i in kept]
+        assert isinstance(result.ensemble, Blend)
+        # More rows allow more complexity, unless the domains' differences are what limits it.
+        growth = 1 if by_domain else final_rows / len(folds.training[0])
+        learner = trial.learner.limited(trial.fits, result.ensemble.mixture, growth)
+        learner.curve = result.curve
+        if by_domain is None:
+            return Tuned(reads, learner, result if is_whole and len(x) == len(rows) else None)
+        left_out = LeftOutModels(
+            trial.rows.origin, folds.fold, lambda z, k: result.ensemble.outputs(fill(z), k)
+        )
+        return Tuned(reads, learner, None, left_out)
+
+
+class _Trial:
+    """The members, fitted on folds."""
+
+    def __init__(self, members: list[Member], rows: Rows, folds: Folds, seed: int) -> None:
+        self.rows, self.folds = rows.to(CPU), folds
+        self.learner = BlendLearner(members, Mixture([], 1.0, [0.0], rows.classes))
+        self.fits: list[Fit]
+        self.blend, self.fits = self.learner.fit_members(rows, folds, seed)
+        self._known: list[tuple[Tensor, CrossValidated]] = []
+        """The first and the latest result, which are asked for again."""
+
+    def result(self, x: Tensor | None = None) -> CrossValidated:
+        """Weigh and calibrate the members by their held-out outputs, for the rows or `x`."""
+        x = self.rows.x if x is None else x
+        for known, result in self._known:
+            if known.equal(x):
+                return result
+        parts = enumerate(self.folds.held_out)
+        each = [self.blend.member_outputs(x[part.cpu()], k).transpose(0, 1) for k, part in parts]
+        outputs = self.folds.in_row_order(each).transpose(0, 1).cpu()
+        mixture = Mixture.fit(outputs, self.rows)
+        curve = max((fit.curve for fit in self.fits), key=len)
+        result = CrossValidated(
+            replace(self.blend, mixture=mixture), curve, mixture(outputs), self.folds
+        )
+        self._known = [*self._known[:1], (x, result)]
+        return result
