@@ -31,7 +31,7 @@ class Results:
 
     def source(self, name: str) -> str:
         """Name the command, the commit and the machine that gave the rows, or all of them."""
-        rows = pd.read_csv(self.folder / f"{name}.csv", dtype=str)
+        rows = pd.read_csv(self.folder / f"{name}.csv", dtype=str, keep_default_na=False)
         commands, commits, machines = (rows[column].unique() for column in PROVENANCE)
         spelt = " and ".join(f"`python -m benchmarks {command}`" for command in commands)
         return f"{spelt} at {', '.join(commits)}, on {', and on '.join(machines)}."

@@ -130,8 +130,8 @@ def test_a_benchmark_runs(name, data, backbone_file, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("work", [work for work in WORK if work != "fit"])
+@pytest.mark.parametrize("work", [work for work in WORK if work not in ("fit", "large")])
 def test_the_speed_benchmark_runs(work, data, tmp_path):
-    """`fit` is `fit-shortcut` on other numbers."""
+    """The other two rows do as `fit-shortcut` and `run` do, on other data."""
     rows = measured("speed", {"work": [work]}, {}, data, tmp_path)
     assert (rows[["seconds", "cpu_seconds", "gigabytes"]] > 0).all(axis=None)
