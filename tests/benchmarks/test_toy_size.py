@@ -14,6 +14,7 @@ from benchmarks.pages.writing import PLOTS, SOURCES, TEXTS
 from benchmarks.running import MODULES
 from benchmarks.speed import WORK
 from cmbrl.datasets.photographs import PACS_DOMAINS
+from cmbrl.steps import train_predictor
 from tests.support import hospital_table, write_images
 
 SHORT = {
@@ -122,11 +123,19 @@ def measured(name, only, values, data, folder):
 
 
 @pytest.mark.parametrize("name", [name for name in MODULES if name != "speed"])
-def test_a_benchmark_runs(name, data, backbone_file, tmp_path):
+def test_a_benchmark_runs(name, data, backbone_file, tmp_path, monkeypatch):
+    refits, train = set(), train_predictor.run
+
+    def watched(job):
+        refits.add(job.params.predictor.refit)
+        return train(job)
+
+    monkeypatch.setattr(train_predictor, "run", watched)
     only, values = CASES[name]
     values = {key: str(value).format(backbone=backbone_file) for key, value in values.items()}
     rows = measured(name, only, values, data, tmp_path)
     assert "diverged" not in rows
+    assert refits <= {not MODULES[name].startswith("paper.")}, "DomainBed's protocol is the paper's"
 
 
 @pytest.mark.slow
