@@ -1,25 +1,30 @@
 """The invariance check on its own, for the predictions of any model."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from cmbrl.errors import InputError, listing
-from cmbrl.inputs.arguments import as_column
+from cmbrl.inputs.arguments import as_column, refuse_other_order
 from cmbrl.inputs.conversion import from_other_libraries
 from cmbrl.inputs.dataset import Array, Dataset
 from cmbrl.inputs.labels import domain_names
+from cmbrl.inputs.names import key_of
 from cmbrl.inputs.splits import group_numbers
-from cmbrl.inputs.target import as_floats
+from cmbrl.inputs.target import as_floats, class_numbers
 from cmbrl.nn.likelihoods import log_probabilities
 from cmbrl.shortcuts.check import compare_slopes
 from cmbrl.shortcuts.pools import MIN_ROWS
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread
+
+_CURE = "Name the class of each column, as in classes=model.classes_."
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +52,9 @@ class Invariance:
 
 
 @one_thread()
-def check_invariance(prediction: Any, y: Any, domains: Any, groups: Any = None) -> Invariance:
+def check_invariance(
+    prediction: Any, y: Any, domains: Any, groups: Any = None, classes: Any = None
+) -> Invariance:
     """Test whether the label follows a model's predictions alike in every domain.
 
     A model that leans on a shortcut is more right where the shortcut is stronger. The test fits
@@ -58,15 +65,18 @@ def check_invariance(prediction: Any, y: Any, domains: Any, groups: Any = None) 
     Parameters
     ----------
     prediction : array-like of shape (n_rows, n_classes) or (n_rows,)
-        What `predict_proba` gives, with the classes in sorted order, or for numbers what
-        `predict` gives. For two classes, the probability of the second will do. The model must
-        not have been trained on these rows.
+        What `predict_proba` gives, or for numbers what `predict` gives. For two classes, the
+        probability of the second will do. The model must not have been trained on these rows.
     y : array-like of shape (n_rows,)
         The true labels.
     domains : array-like of shape (n_rows,)
         The domain of each row, such as its hospital.
     groups : array-like of shape (n_rows,), optional
         The subject of each row, such as its patient. The test then counts subjects, and not rows.
+    classes : array-like of shape (n_classes,), optional
+        The class of each column of `prediction`, such as the model's `classes_`. By default, a
+        frame's column names. An array's columns are taken as the classes of `y` in sorted order,
+        as in scikit-learn, but only if `y` has one for each column and nothing contradicts that.
 
     Returns
     -------
@@ -76,7 +86,8 @@ def check_invariance(prediction: Any, y: Any, domains: Any, groups: Any = None) 
     Raises
     ------
     InputError
-        If the arguments do not fit together, or fewer than two domains can be tested.
+        If the arguments do not fit together, a column's class is unclear, or fewer than two
+        domains can be tested.
 
     Examples
     --------
@@ -93,19 +104,24 @@ def check_invariance(prediction: Any, y: Any, domains: Any, groups: Any = None) 
     """
     if domains is None:
         raise InputError("The check compares domains, so it needs each row's domain.")
-    values = as_floats(np.asarray(from_other_libraries(prediction)), "prediction")
-    y, domains = as_column(y), as_column(domains)
-    groups = None if groups is None else as_column(groups)
+    refuse_other_order(prediction=prediction, y=y, domains=domains, groups=groups)
+    prediction = from_other_libraries(prediction)
+    values = as_floats(np.asarray(prediction), "prediction")
+    y, domains = as_column(y), as_column(domains, "domains")
+    groups = None if groups is None else as_column(groups, "groups")
     for name, part in (("prediction", values), ("domains", domains), ("groups", groups)):
         if part is not None and part.shape[:1] != y.shape:
             raise InputError(f"y has {len(y):,} rows, and {name} the shape {part.shape}.")
     if pd.isna(y).any() or not np.isfinite(values).all():
         raise InputError("A label or a prediction is missing or infinite. Leave that row out.")
-    output, labels, classes = _outputs(values.reshape(len(y), -1), y)
+    classes = (
+        _named_classes(prediction, y) if classes is None else as_column(classes, "classes").tolist()
+    )
+    output, labels, count = _outputs(values.reshape(len(y), -1), y, classes)
     u, names = pd.factorize(domain_names(Dataset(values, y, domains)), sort=True)
     group = group_numbers(groups, len(y))
     indices = torch.tensor(u), torch.tensor(group), torch.arange(len(y))
-    check = compare_slopes(output, Rows(output, labels, *indices, classes, list(names)))
+    check = compare_slopes(output, Rows(output, labels, *indices, count, list(names)))
     if check is None:
         raise InputError(
             f"The check needs two domains where the prediction varies, each with {MIN_ROWS} rows "
@@ -120,21 +136,61 @@ def check_invariance(prediction: Any, y: Any, domains: Any, groups: Any = None) 
     return Invariance(check.p_value, check.statistic, check.degrees, table)
 
 
-def _outputs(values: Array, y: Array) -> tuple[Tensor, Tensor, int | None]:
+def _named_classes(prediction: Any, y: Array) -> list[Any] | None:
+    """Read the classes from a frame's column names, such as yes or probability_yes."""
+    frame = prediction.to_frame() if isinstance(prediction, pd.Series) else prediction
+    if not isinstance(frame, pd.DataFrame) or frame.columns.equals(pd.RangeIndex(frame.shape[1])):
+        return None
+    names = [n.removeprefix("probability_") if isinstance(n, str) else n for n in frame.columns]
+    if len(names) > 1:
+        return names
+    labels = pd.unique(y)  # One column may have any name, and says something only if it is a class.
+    return names if len(labels) == 2 and key_of(names[0]) in map(key_of, labels) else None
+
+
+def _outputs(
+    values: Array, y: Array, classes: list[Any] | None
+) -> tuple[Tensor, Tensor, int | None]:
     """Convert to logits and class numbers with their count, or to a column and numbers."""
     codes, labels = pd.factorize(y, sort=True)
     in_unit_range = bool(((values >= 0) & (values <= 1)).all())
-    if values.shape[1] == 1 and not (len(labels) == 2 and in_unit_range):
-        return torch.tensor(values), torch.tensor(as_floats(y)), None
     if values.shape[1] == 1:
+        if classes is None and not (len(labels) == 2 and in_unit_range):
+            return torch.tensor(values), torch.tensor(as_floats(y)), None
         values = np.hstack([1 - values, values])
+        if classes is not None and len(classes) == 1 and len(labels) == 2:
+            classes = list(np.roll(labels, 1 - class_numbers(classes, labels.tolist())[0]))
     if not in_unit_range or np.abs(values.sum(1) - 1).max() > 0.01:
         raise InputError("Each row of prediction must hold probabilities that add up to 1.")
-    if len(labels) != values.shape[1]:
-        if not set(labels) <= set(range(values.shape[1])):
-            raise InputError(
-                f"prediction has {values.shape[1]} columns, and y has {len(labels):,} classes. "
-                "Give y as the number of its class's column."
-            )
-        codes = y.astype(int)
+    if classes is None:
+        _refuse_unclear_order(values, codes, labels)
+    elif not len(classes) == len(set(classes)) == values.shape[1]:
+        raise InputError(
+            f"The {values.shape[1]} columns of prediction cannot be {listing(classes)}."
+        )
+    else:
+        try:
+            codes = np.array(class_numbers(labels, classes))[codes]
+        except InputError as error:
+            raise InputError(f"y does not fit the columns of prediction. {error} {_CURE}") from None
     return log_probabilities(torch.tensor(values)), torch.tensor(codes), values.shape[1]
+
+
+def _refuse_unclear_order(probabilities: Array, codes: Array, labels: Array) -> None:
+    """Refuse to take unnamed columns as the sorted labels, unless nothing speaks against it."""
+    count = probabilities.shape[1]
+    if len(labels) != count:
+        raise InputError(f"prediction has {count} columns, and y {len(labels):,} classes. {_CURE}")
+    if count == 2:
+        return  # The other order would only turn the sign of every slope.
+    numbers = pd.to_numeric(pd.Series(labels), errors="coerce")
+    two_orders = numbers.notna().all() and not numbers.is_monotonic_increasing
+    by_class = pd.DataFrame(probabilities).groupby(codes).mean()
+    best = linear_sum_assignment(by_class, maximize=True)[1]
+    centred, rows = probabilities - probabilities.mean(0), np.arange(len(codes))
+    gain = centred[rows, best[codes]] - centred[rows, codes]
+    # Chance alone gives the best of all orders about this many standard errors at most.
+    if two_orders or gain.sum() > np.sqrt(2 * math.lgamma(count + 1) + 9) * np.linalg.norm(gain):
+        raise InputError(
+            f"The columns of prediction may not be in the order {listing(labels)}. {_CURE}"
+        )

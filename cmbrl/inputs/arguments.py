@@ -4,12 +4,13 @@ import warnings
 from itertools import combinations
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.conversion import from_other_libraries
+from cmbrl.inputs.conversion import as_scalars, from_other_libraries
 from cmbrl.inputs.dataset import Array, Dataset
 from cmbrl.inputs.kinds import training_inputs
 from cmbrl.params.schema import DataParams
@@ -27,9 +28,19 @@ FOR_FILES = {
 """The keys of `data` that describe a file, each with the argument of `fit` that stands for it."""
 
 
-def as_column(values: Any, warn: bool = False) -> Array:
-    column: Array = column_or_1d(from_other_libraries(values), warn=warn)
-    return column
+def as_column(values: Any, name: str = "y", warn: bool = False) -> Array:
+    """Convert labels, domains or groups to a flat array, in which a missing value stays missing."""
+    values = from_other_libraries(values)
+    if isinstance(values, list | tuple):
+        cells = np.array(values, dtype=object)  # NumPy would turn NaN among words into "nan".
+        values = cells if pd.isna(cells).any() or not all(map(np.isscalar, cells.flat)) else values
+    if isinstance(values, pd.Series) and (values.hasnans or values.dtype.kind in "OSV"):
+        values = values.astype(object).to_numpy(na_value=None)  # Large integers stay exact.
+    try:
+        column = column_or_1d(values, warn=warn)
+    except ValueError as error:
+        raise InputError(f"{name} needs one value for each row: {error}") from None
+    return as_scalars(column, name)
 
 
 def refuse_other_order(**arguments: Any) -> None:
@@ -56,7 +67,8 @@ def as_dataset(x: Any, y: Any, domains: Any, groups: Any, params: DataParams) ->
             warnings.warn(message, stacklevel=3)
     refuse_other_order(X=x, y=y, domains=domains, groups=groups)
     inputs, y = training_inputs(x, params), as_column(y, warn=True)
-    domains, groups = (None if part is None else as_column(part) for part in (domains, groups))
+    domains = None if domains is None else as_column(domains, "domains")
+    groups = None if groups is None else as_column(groups, "groups")
     check_consistent_length(range(inputs.shape[0]), y, domains, groups)
     if len(y) < 2:
         raise InputError(f"There is nothing to learn from {len(y)} sample.")

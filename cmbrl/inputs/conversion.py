@@ -1,10 +1,14 @@
 """Convert the containers of other libraries to NumPy's and pandas'."""
 
 import os
+from collections.abc import Hashable
 from typing import Any
 
 import pandas as pd
+from numpy.typing import NDArray
 from torch import Tensor
+
+from cmbrl.errors import InputError
 
 
 def from_other_libraries(values: Any) -> Any:
@@ -12,6 +16,38 @@ def from_other_libraries(values: Any) -> Any:
     if isinstance(values, Tensor):
         return values.numpy(force=True)
     return values.to_pandas() if hasattr(values, "to_pandas") else values
+
+
+def is_sparse(values: Any) -> bool:
+    """Recognise a matrix of scipy.sparse, which takes long to import."""
+    return hasattr(type(values), "tocsr")
+
+
+def to_strings(cells: pd.Series) -> pd.Series:
+    """Spell each filled cell as text. Bytes must be UTF-8."""
+    nested = isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind in "OSV"
+    if nested or isinstance(cells.dtype, pd.CategoricalDtype):
+        cells = cells.astype(object)
+    try:
+        return cells.astype("str")
+    except UnicodeError:
+        raise InputError(
+            f"{str(cells.name)!r} holds bytes that are not UTF-8 text. Decode them, as "
+            "read_sas(encoding=...) and Series.str.decode do, or leave them out."
+        ) from None
+
+
+def as_scalars(values: NDArray[Any], name: str) -> NDArray[Any]:
+    """Check that labels, domains or groups are single values, and decode any bytes."""
+    if values.dtype.kind not in "OS":
+        return values
+    types = set(map(type, values))
+    if nested := sorted(kind.__name__ for kind in types if not issubclass(kind, Hashable)):
+        raise InputError(f"{name} needs one number or text for each row, and holds a {nested[0]}.")
+    if not any(issubclass(kind, bytes) for kind in types):
+        return values
+    cells = pd.Series(values.tolist(), dtype=object, name=name)
+    return cells.mask([isinstance(v, bytes) for v in values], to_strings(cells)).to_numpy(object)
 
 
 def as_strings(values: Any) -> pd.Series | None:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, Union
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 Array = NDArray[Any]
 
@@ -41,7 +43,7 @@ class ImageFiles:
         return replace(self, paths=self.paths[rows])
 
 
-Inputs: TypeAlias = Array | csr_array | pd.DataFrame | ImageFiles
+Inputs: TypeAlias = Union[Array, "csr_array", pd.DataFrame, ImageFiles]
 
 
 def take(x: Inputs, rows: Array) -> Inputs:

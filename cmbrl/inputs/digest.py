@@ -32,7 +32,8 @@ def _pieces(values: Inputs | None) -> Iterator[bytes | memoryview]:
         yield repr(values.attrs).encode()
         for name, column in values.items():
             yield repr((name, column.dtype.name)).encode()
-            yield from _pieces(column.to_numpy())
+            rounded = column.dtype.kind in "iu" and column.hasnans  # It would become floats.
+            yield from _pieces(column.to_numpy(object if rounded else None))
     else:
         yield repr((values.shape, values.dtype.name)).encode()
         if values.dtype.kind in "biuf":

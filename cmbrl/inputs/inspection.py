@@ -6,7 +6,7 @@ import torch
 
 from cmbrl.errors import listing
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.outliers import spelt, zeros_look_missing
+from cmbrl.inputs.outliers import zeros_look_missing
 from cmbrl.inputs.reader import GROUP_ADVICE, Reader
 from cmbrl.utils.groups import MIN_GROUPS
 from cmbrl.utils.rows import Rows
@@ -16,17 +16,16 @@ MANY_VALUES = 10
 REPEATED_SHARE = 0.1
 
 
-def training_notes(rows: Rows, reader: Reader, codes: dict[int, list[float]]) -> list[str]:
+def training_notes(rows: Rows, reader: Reader, remarks: dict[int, str]) -> list[str]:
     """List what the user should know about the scaled training rows.
 
-    `codes` holds the likely codes for "missing" in each column.
+    `remarks` are the scaler's, by column.
     """
     names, groups = reader.names, len(rows.group.unique())
-    notes = [
-        f"In column {names[column]!r}, {spelt(found)} lies far from all other values, and may be "
-        "a code for 'missing'. It is read as an extreme value. If it is missing, empty its cells."
-        for column, found in codes.items()
-    ]
+    columns: dict[str, list[str]] = {}
+    for column, remark in remarks.items():
+        columns.setdefault(remark, []).append(names[column])
+    notes = [f"In column {listing(found)}, {remark}" for remark, found in columns.items()]
     if reader.sources is not None and (markers := _domain_markers(rows, reader.sources)):
         given = reader.given_names or names
         notes.append(

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from cmbrl.inputs.arrays.reader import ArrayReader, checked_array
 from cmbrl.inputs.arrays.sparse import SparseReader, fits_densely
-from cmbrl.inputs.conversion import as_strings, from_other_libraries
+from cmbrl.inputs.conversion import as_strings, from_other_libraries, is_sparse
 from cmbrl.inputs.dataset import ImageFiles, Inputs
 from cmbrl.inputs.images.reader import ImageReader, image_files
 from cmbrl.inputs.reader import Reader
@@ -29,7 +28,7 @@ def reader_for(x: Inputs) -> type[Reader]:
         return ImageReader
     if isinstance(x, pd.DataFrame):
         return TableReader
-    return SparseReader if sparse.issparse(x) and not fits_densely(x) else ArrayReader
+    return SparseReader if is_sparse(x) and not fits_densely(x) else ArrayReader
 
 
 def training_inputs(x: Any, params: DataParams) -> Inputs:
@@ -47,11 +46,11 @@ def training_inputs(x: Any, params: DataParams) -> Inputs:
     if strings is not None or isinstance(x, str | os.PathLike | ImageFiles):
         return image_files(x)
     names_columns = params.drop or params.categorical or params.text or params.keep
-    if not sparse.issparse(x) and (names_columns or _holds_words(x)) and np.ndim(x) == 2:
+    if not is_sparse(x) and (names_columns or _holds_words(x)) and np.ndim(x) == 2:
         return pd.DataFrame(x).add_prefix("x")
     return checked_array(x)
 
 
 def _holds_words(x: Any) -> bool:
     values = np.asarray(x)
-    return values.dtype.kind in "OU" and any(isinstance(cell, str) for cell in values.flat)
+    return values.dtype.kind in "OSU" and any(isinstance(cell, str | bytes) for cell in values.flat)

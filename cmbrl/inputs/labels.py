@@ -8,7 +8,7 @@ import pandas as pd
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Dataset
 from cmbrl.inputs.names import Names
-from cmbrl.inputs.outliers import FENCE, find_outliers, spelt
+from cmbrl.inputs.outliers import clipped_note, find_outliers, label_limits, spelt
 from cmbrl.inputs.target import Target, as_floats
 from cmbrl.utils import limits
 
@@ -65,18 +65,8 @@ def fit_labels(
     reason = f"with the label {spelt(found.codes)}, which looks like a code for 'missing'"
     dataset = dataset.skipping(np.isin(as_floats(dataset.y), found.codes), reason)
     y = as_floats(dataset.y[seen_rows(dataset, test_domain)])
-    # A long tail is part of the mean that is to be predicted. Only what is cut off from it is not.
-    usual = y[~np.isin(y, found.others)]
-    gaps = np.abs(found.others - np.clip(found.others, usual.min(), usual.max()))
-    if not found.others or gaps.min() < FENCE * np.ptp(usual):
+    if (bounds := label_limits(y)) is None:
         return dataset, Target.fit(y, "regression"), None
-    bounds = np.array([usual.min(), usual.max()])
-    note = (
-        f"The label {spelt(found.others)} lies far from all others, so training clips it to their "
-        "range. The scores use it as it is. Check those rows."
-    )
-    return (
-        replace(dataset, notes=[*dataset.notes, note]),
-        Target.fit(y.clip(*bounds), "regression"),
-        bounds,
-    )
+    note = f"{clipped_note(y, bounds)} The scores use them as they are."
+    dataset = replace(dataset, notes=[*dataset.notes, note])
+    return dataset, Target.fit(y.clip(*bounds), "regression"), bounds

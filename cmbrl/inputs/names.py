@@ -11,13 +11,16 @@ PADDED = r"0[0-9].*"
 """A code with a leading zero. 042 and 0042 are different codes."""
 MAX_DIGITS = 15
 """Beyond that, two identifiers could round to one number."""
+MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>")
+NO_NUMBER = ("-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none", "missing")
+"""Missing among numbers or dates, but a category like any other among words."""
 _WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
 
 
 def key_of(value: object) -> str:
     """Give every spelling of a name one key: `Yes ` and `yes`, or `1.0` and `1`."""
     key = " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
-    return key[:-2] if _WHOLE_FLOAT.fullmatch(key) else key
+    return key[:-2] if _WHOLE_FLOAT.fullmatch(key) else key.removesuffix(" 00:00:00")
 
 
 def _number_in(key: str) -> float | None:

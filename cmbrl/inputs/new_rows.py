@@ -9,35 +9,33 @@ import pandas as pd
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.arrays.npz import read_arrays
+from cmbrl.inputs.conversion import to_strings
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.names import Names
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.reader import Reader, Wanted
 from cmbrl.inputs.tables import files
-from cmbrl.inputs.tables.cells import NO_NUMBER, as_text
 from cmbrl.inputs.tables.dataset import read_labels
-from cmbrl.inputs.tables.numbers import TableSpelling
+from cmbrl.inputs.tables.numbers import NumberCells, TableSpelling
+from cmbrl.inputs.tables.reader import TableReader
 
 FOLDER = "folder"
+
+
+def open_with_columns(
+    path: Path, reader: Reader, wanted: Wanted, names: Sequence[str], notes: list[str] | None = None
+) -> tuple[Inputs, pd.DataFrame]:
+    """Open the inputs as `reader.open` does, and copy those columns of the same rows exactly."""
+    x, table = _open(path, reader, wanted, names, notes)
+    copied = table[[*dict.fromkeys(map(Names("column", table.columns).find, names))]]
+    text = {name: to_strings(cells) for name, cells in copied.items()}
+    return x, pd.DataFrame(text).reset_index(drop=True)
 
 
 def other_columns(
     path: Path, reader: Reader, wanted: Wanted, names: Sequence[str], notes: list[str] | None = None
 ) -> pd.DataFrame:
-    """Read those columns as they are written, with a row for each that `reader.open` gives."""
-    if not names:
-        return pd.DataFrame()
-    if path.suffix.lower() == ".npz":
-        return pd.DataFrame(read_arrays(path, ["x", *names], []) | {"x": 0})[
-            [*dict.fromkeys(names)]
-        ]
-    if not files.is_table(path):
-        raise InputError(f"{path} is not a table, so it has no column {names[0]!r}.")
-    needed = [name for name, _ in reader.interface(wanted, [])["inputs"].get("columns", [])]
-    table = files.read_table(path, [*needed, *names], numeric=[], training_notes=notes).reset_index(
-        drop=True
-    )
-    return table[[*dict.fromkeys(map(Names("column", table.columns).find, names))]]
+    return open_with_columns(path, reader, wanted, names, notes)[1] if names else pd.DataFrame()
 
 
 def open_new_rows(
@@ -46,22 +44,54 @@ def open_new_rows(
     """Read the rows as training would, and their encoded labels if those are named."""
     reader, y = preprocessing.reader, None
     notes: list[str] = []
-    x = reader.open(path, wanted, notes)
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
-    if target is not None and path.is_dir():
+    names = [] if target is None or path.is_dir() else [target]
+    x, table = _open(path, reader, wanted, names, notes)
+    if names:
+        cells = table[Names("column", table.columns).find(names[0])]
+        y = _labels(cells, TableSpelling(table), preprocessing.target.labels, notes)
+    elif target is not None:
         if target.casefold() != FOLDER:
             raise InputError(f"The labels of a folder laid out class/image are --target {FOLDER}.")
         places = [Path(file).relative_to(path).parts[:-1] for file in reader.pictures(x) or []]
         y = np.array([place[-1] if place else None for place in places], dtype=object)
-    elif target is not None:
-        table = other_columns(path, reader, wanted, [target], [])
-        y = _labels(table.iloc[:, 0], TableSpelling(table), preprocessing.target.labels)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
     return x, None if y is None else preprocessing.target.encode_some(y)
 
 
-def _labels(cells: pd.Series, spelling: TableSpelling, classes: list[object] | None) -> Array:
+def _open(
+    path: Path, reader: Reader, wanted: Wanted, names: Sequence[str], notes: list[str] | None
+) -> tuple[Inputs, pd.DataFrame]:
+    """Give the inputs, and a table of the same rows that has the named columns."""
+    if isinstance(reader, TableReader) and files.is_table(path):
+        table = reader.read_file(path, wanted, names, notes)
+        return table, table
+    x = reader.open(path, wanted, notes)
+    if not names:
+        return x, pd.DataFrame()
+    if path.suffix.lower() == ".npz":
+        arrays = read_arrays(path, ["x", *names], [])
+        return x, pd.DataFrame({name: cells for name, cells in arrays.items() if name != "x"})
+    if not files.is_table(path):
+        raise InputError(f"{path} is not a table, so it has no column {names[0]!r}.")
+    # A table of image files. The reader's own names find the same header again.
+    own = [name for name, _ in reader.interface(wanted, [])["inputs"]["columns"]]
+    return x, files.read_table(path, own, numeric=[], training_notes=None if notes is None else [])
+
+
+def _labels(
+    cells: pd.Series, spelling: TableSpelling, classes: list[object] | None, notes: list[str]
+) -> Array:
+    """Read numbers in any spelling, as training does. `Target` matches the rest to its classes."""
     if classes is None:
-        return read_labels(cells, "regression", spelling, [])
-    text, known = as_text(cells), {str(label).lower() for label in classes}
-    return text.mask(text.str.lower().isin(set(NO_NUMBER) - known)).to_numpy(object)
+        return read_labels(cells, "regression", spelling, notes)
+    if any(isinstance(label, str) for label in classes) or cells.dtype.kind in "biuf":
+        return cells.to_numpy(object, na_value=None)
+    column = NumberCells(cells)
+    numbers = column.values(column.learn_marks(spelling), spelling).astype(object)
+    return (
+        numbers.drop(column.bounds.index)
+        .reindex(cells.index)
+        .fillna(cells.astype(object))
+        .to_numpy(object)
+    )

@@ -9,20 +9,17 @@ from cmbrl.inputs.dataset import Array
 
 FENCE = 10.0
 """An outlier lies this many times the range of the middle 90% of distinct values beyond it."""
-MARGIN = 0.25
-"""Outliers are moved to this share of the other values' range beyond them, and so stay apart."""
 ZERO_GAP = 3.0
 """Standard deviations between zero and the mean of a column's other values."""
 _CODE = re.compile(r"-9+[789]?(\.9+)?|9{2,}[789]?(\.9+)?|9\.9{2,}|-?(8{3,}|7{3,})")
 
 
 class Outliers(NamedTuple):
-    low: float
-    high: float
-    """The bounds to clip to, which are infinite on a side without outliers."""
     codes: list[float]
     """The outliers that look like codes for "missing", such as 9999 or -99."""
     others: list[float]
+    below: bool
+    above: bool
 
 
 def looks_like_code(value: float) -> bool:
@@ -46,21 +43,36 @@ def find_outliers(values: Array) -> Outliers:
             np.quantile(rest, 0.95, method="lower"),
         )
         far |= (distinct < low - FENCE * (high - low)) | (distinct > high + FENCE * (high - low))
-    if not far.any():
-        return Outliers(-np.inf, np.inf, [], [])
-    usual = distinct[~far]
-    return Outliers(
-        usual[0] - MARGIN * np.ptp(usual) if far[0] else -np.inf,
-        usual[-1] + MARGIN * np.ptp(usual) if far[-1] else np.inf,
-        distinct[codes].tolist(),
-        distinct[far & ~codes].tolist(),
+    sides = bool(far[:1].any()), bool(far[-1:].any())
+    return Outliers(distinct[codes].tolist(), distinct[far & ~codes].tolist(), *sides)
+
+
+def label_limits(y: Array) -> Array | None:
+    """Give the range to clip labels to, if a wide gap parts a few of them from all others.
+
+    A long tail is part of the mean that is to be predicted, and is left as it is.
+    """
+    far = find_outliers(y).others
+    usual = y[~np.isin(y, far)]
+    limits = np.array([usual.min(), usual.max()])
+    gaps = np.abs(far - np.clip(far, *limits))
+    return limits if far and gaps.min() >= FENCE * np.ptp(usual) else None
+
+
+def clipped_note(y: Array, limits: Array) -> str:
+    count = int((y != y.clip(*limits)).sum())
+    return (
+        f"The label of {count:,} row{'s' * (count > 1)} lies far from all others, so learning "
+        "clips it to their range. Check the largest and smallest labels."
     )
 
 
 def zeros_look_missing(values: Array) -> bool:
     """Whether zero lies far below the many other values, as a cholesterol of 0 does."""
+    if np.count_nonzero(values == 0) < 2:
+        return False
     rest = values[(values != 0) & ~np.isnan(values)]
-    if (values == 0).sum() < 2 or len(np.unique(rest)) <= 10:
+    if len(np.unique(rest)) <= 10:
         return False
     return bool(rest.min() > rest.std() / 2 and rest.mean() > ZERO_GAP * rest.std())
 

@@ -35,4 +35,4 @@ class Preprocessing:
     def load(cls, folder: Path, trust: Trust) -> Self:
         fields, tensors = read_record(folder, RECORD)
         reader = READERS[fields["kind"]].load(folder, fields["reader"], trust)
-        return cls(reader, Scaler.from_tensors(tensors), Target(**fields["target"]))
+        return cls(reader, Scaler(**tensors), Target(**fields["target"]))

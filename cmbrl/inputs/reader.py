@@ -55,6 +55,7 @@ class Unknown:
 
     mask: Array
     examples: str
+    """Some of them, quoted for a warning. They must not be stored."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,16 @@ class Reading:
     problems: dict[int, str] = field(default_factory=dict)
     """Why each unreadable row is so."""
     notes: dict[str, str] = field(default_factory=dict)
-    """What the user should know, by topic. Of several readings' notes on a topic, one is enough."""
+    """What the user should know, by topic. They may be stored, so they quote nobody's own cell."""
     unknown: dict[str, Unknown] = field(default_factory=dict)
+    examples: dict[str, str] = field(default_factory=dict)
+    """The cells that a note is about, by its topic."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """The notes with their examples, for whoever holds these rows."""
+        quoted = {topic: f" Found: {cells}." for topic, cells in self.examples.items()}
+        return [note + quoted.get(topic, "") for topic, note in self.notes.items()]
 
     def gaps(self, column: Field, rows: Array | slice) -> tuple[Array, Array]:
         """Mark which of those rows have an empty cell, and which have one that cannot be read."""
@@ -77,8 +86,8 @@ class Reading:
         return empty & ~unknown, unknown
 
     def take(self, rows: Array) -> "Reading":
-        """Keep the values of those rows, without the notes."""
-        unknown = {name: Unknown(u.mask[rows], u.examples) for name, u in self.unknown.items()}
+        """Keep the values of those rows, without the notes and examples."""
+        unknown = {name: Unknown(u.mask[rows], "") for name, u in self.unknown.items()}
         return Reading(self.values[rows], unknown=unknown)
 
 

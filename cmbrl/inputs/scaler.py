@@ -1,6 +1,5 @@
 """Centre and scale the values that a reader gives, unmoved by far outliers."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,12 +8,19 @@ import torch
 from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.outliers import find_outliers, looks_like_code
-from cmbrl.utils.runtime import one_thread
+from cmbrl.inputs.outliers import find_outliers, looks_like_code, spelt
+from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
 
-CHUNK_VALUES = 2**22
+CHUNK_VALUES = 2**19
+SAMPLE_PEOPLE = 200
 CLIP = 20.0
 """Standard deviations. A typing error further out would decide a prediction alone."""
+MARGIN = 0.25
+"""Outliers are moved to this share of the other values' range beyond them, and so stay apart."""
+NEARLY_CONSTANT = (
+    f"fewer than {MIN_PEOPLE} people differ from the rest. A model would give their values away, "
+    "so it is not read."
+)
 
 
 @dataclass(frozen=True)
@@ -26,73 +32,115 @@ class Scaler:
     """(2, columns): values are first clipped to these, where training had far outliers."""
 
     @classmethod
-    @one_thread()
-    def fit(cls, values: Array, shared_scale: bool) -> tuple[Self, dict[int, list[float]]]:
-        """Return the scaler, and the likely codes for "missing" in each column that has some.
+    def fit(
+        cls, values: Array, shared_scale: bool, person: Array | None = None
+    ) -> tuple[Self, dict[int, str]]:
+        """Return the scaler, and what the user should know of some columns.
 
-        Pixels share one scale, or those at an image's edge would be blown up.
+        Pixels share one scale, or those at an image's edge would be blown up. `person` numbers
+        the person of each row, and nothing that is stored gives one person's value away.
         """
-        bounds, codes, parts = _unbounded(values.shape[1]), {}, []
-        width = max(CHUNK_VALUES // len(values), 1)
+        person = np.arange(len(values)) if person is None else person
+        first_rows = np.unique(person, return_index=True)[1]
+        sample = first_rows[:: len(first_rows) // SAMPLE_PEOPLE + 1]
+        bounds = np.repeat([[-np.inf], [np.inf]], values.shape[1], axis=1)
+        remarks, parts, width = {}, [], max(CHUNK_VALUES // len(values), 8)
         for start in range(0, values.shape[1], width):
-            chunk = _as_tensor(values[:, start : start + width])
-            for column in [] if shared_scale else _worth_a_look(chunk):
-                found = find_outliers(chunk[:, column].numpy())
-                chunk[:, column].clamp_(found.low, found.high)
-                bounds[:, start + column] = bounds.new_tensor([found.low, found.high])
-                if found.codes:
-                    codes[start + column] = found.codes
-            parts.append(_summary(chunk))
-        centre, variance, spread = torch.cat(parts, 1)
-        if shared_scale:
-            spread = variance.mean().sqrt().expand_as(spread)
-        return cls(centre, torch.where(spread > 1e-12 * centre.abs(), 1 / spread, 0), bounds), codes
-
-    @classmethod
-    def from_tensors(cls, stored: Mapping[str, Tensor]) -> Self:
-        """Format version 1 has no bounds."""
-        centre = stored["centre"]
-        return cls(centre, stored["factor"], stored.get("bounds", _unbounded(len(centre))))
+            chunk = values[:, start : start + width].astype(float, order="F")
+            summary = _summary(chunk)
+            for i in [] if shared_scale else _worth_a_look(chunk[sample], summary):
+                column = chunk[:, i]
+                bounds[:, start + i], remark = _clean(column, person)
+                summary[:, i] = _summary(column[:, None])[:, 0]
+                low, high = summary[2:, i]
+                if not ((column > low) & (column < high)).any():
+                    # Half its range, so that a rare category does not become a huge number.
+                    summary[1, i] = ((high - low) / 2) ** 2
+                if remark:
+                    remarks[start + i] = remark
+            parts.append(summary[:2])
+        centre, variance = np.nan_to_num(np.hstack(parts))
+        spread = np.sqrt(np.full_like(variance, variance.mean()) if shared_scale else variance)
+        factor = 1 / np.where(spread > 1e-12 * np.abs(centre), spread, np.inf)
+        return cls(*map(torch.tensor, (centre, factor, bounds))), remarks
 
     def __call__(self, values: Array) -> Tensor:
         """Scale to float32. An unknown value becomes the training mean."""
+        centre, factor, bounds = self.centre.numpy(), self.factor.numpy(), self.bounds.numpy()
         scaled = torch.empty(values.shape, dtype=torch.float32)
-        rows = max(CHUNK_VALUES // values.shape[1], 1)
+        rows, bounded = max(CHUNK_VALUES // 8 // values.shape[1], 1), np.isfinite(bounds).any()
         for start in range(0, len(values), rows):
-            chunk = _as_tensor(values[start : start + rows]).clamp_(*self.bounds)
-            chunk.sub_(self.centre).mul_(self.factor)
-            scaled[start : start + rows] = chunk.nan_to_num_(0).clamp_(-CLIP, CLIP)
+            chunk = values[start : start + rows]
+            chunk = (chunk.clip(*bounds) if bounded else chunk) - centre
+            chunk *= factor
+            chunk[np.isnan(chunk)] = 0
+            scaled.numpy()[start : start + rows] = chunk.clip(-CLIP, CLIP, out=chunk)
         return scaled
 
     def undo(self, scaled: Tensor) -> Tensor:
         return self.centre + torch.where(self.factor > 0, scaled / self.factor, 0)
 
 
-def _unbounded(columns: int) -> Tensor:
-    return torch.tensor([[-torch.inf], [torch.inf]], dtype=torch.float64).repeat(1, columns)
+def _summary(values: Array) -> Array:
+    """Compute each column's mean, variance, minimum and maximum, over its known values."""
+    unknown = np.isnan(values)
+    count = np.maximum(len(values) - np.count_nonzero(unknown, axis=0), 1)
+    centred = np.where(unknown, 0, values)
+    mean = centred.sum(0) / count
+    centred -= mean
+    centred[unknown] = 0
+    variance = np.einsum("ij,ij->j", centred, centred) / count
+    return np.stack([mean, variance, np.fmin.reduce(values), np.fmax.reduce(values)])
 
 
-def _as_tensor(values: Array) -> Tensor:
-    return torch.from_numpy(np.array(values, dtype=float, order="C"))
+def _worth_a_look(sample: Array, summary: Array) -> list[int]:
+    """List the columns with few values or possible outliers, so that only those are sorted."""
+    mean, variance, low, high = summary
+    steps = np.nan_to_num(np.diff(np.sort(sample, axis=0), axis=0))
+    few = np.count_nonzero(steps, axis=0) < MIN_PEOPLE
+    split = steps.max(0, initial=0) > (high - low) / 2
+    extreme = np.maximum(high - mean, mean - low) > 4 * np.sqrt(variance)
+    flagged = (few | split | extreme).tolist()
+    ends = enumerate(zip(low.tolist(), high.tolist(), strict=True))
+    return [i for i, pair in ends if flagged[i] or any(map(looks_like_code, pair))]
 
 
-def _worth_a_look(values: Tensor) -> list[int]:
-    """List the columns that may hold outliers, so that only those need to be sorted."""
-    centred = (values - values.nanmean(0)).nan_to_num_(0)
-    extreme = centred.abs().amax(0) > 4 * centred.square().mean(0).sqrt()
-    ends = zip(np.fmin.reduce(values.numpy()), np.fmax.reduce(values.numpy()), strict=True)
-    return [i for i, pair in enumerate(ends) if extreme[i] or any(map(looks_like_code, pair))]
+def _clean(column: Array, person: Array) -> tuple[tuple[float, float], str]:
+    """Clip a column's outliers in place, or blank what would give someone away.
 
-
-def _summary(values: Tensor) -> Tensor:
-    """Compute each column's mean, variance and spread.
-
-    An indicator's spread is half its range, so that a rare category does not become a huge number.
+    Returns the bounds to clip new values to, and any remark for the user.
     """
-    centre = values.nanmean(0).nan_to_num(0)
-    unknown = values.isnan()
-    filled = torch.where(unknown, centre, values)
-    variance = (filled - centre).square().sum(0) / (~unknown).sum(0).clamp(min=1)
-    low, high = filled.aminmax(dim=0)
-    two_valued = (unknown | (values == low) | (values == high)).all(0)
-    return torch.stack([centre, variance, torch.where(two_valued, (high - low) / 2, variance**0.5)])
+    known = ~np.isnan(column)
+    distinct, counts = np.unique(column[known], return_counts=True)
+    if set(distinct[:3]) <= {0, 1}:
+        return (-np.inf, np.inf), ""
+    found = find_outliers(distinct)
+    is_far = np.isin(column, [*found.codes, *found.others])
+    # Beside a value that nearly all share, the mean and the variance would show the others.
+    usual = known & ~is_far
+    commonest = distinct[np.where(np.isin(distinct, column[is_far]), 0, counts).argmax()]
+    differing = _count_people(person[usual & (column != commonest)])
+    if differing < MIN_PEOPLE and _count_people(person, 2 * MIN_PEOPLE) >= differing + MIN_PEOPLE:
+        shared = _count_people(person[column == commonest]) >= MIN_PEOPLE
+        column[:] = commonest if shared else 0
+        return (-np.inf, np.inf), NEARLY_CONSTANT * (len(distinct) > 1)
+    if not is_far.any():
+        return (-np.inf, np.inf), ""
+    low, high = pooled_quantiles(column[usual], person[usual], [0, 1])
+    mean, reach = column[usual].mean(), 3 * column[usual].std()
+    bounds = (
+        np.fmin(low - MARGIN * (high - low), mean - reach) if found.below else -np.inf,
+        np.fmax(high + MARGIN * (high - low), mean + reach) if found.above else np.inf,
+    )
+    column.clip(*bounds, out=column)
+    remark = (
+        f"{spelt(found.codes)} lies far from all other values, and may be a code for 'missing'. "
+        "It is read as an extreme value. If it is missing, empty its cells."
+    )
+    return bounds, remark * bool(found.codes)
+
+
+def _count_people(person: Array, enough: int = MIN_PEOPLE) -> int:
+    """Count the distinct people, exactly only while they are fewer than enough."""
+    found = len(np.unique(person[:1_000]))
+    return found if found >= enough else len(np.unique(person))

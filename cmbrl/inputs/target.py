@@ -1,5 +1,7 @@
 """The label as a class number or a standardised value, and back in the user's own terms."""
 
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,11 +11,14 @@ import torch
 from torch import Tensor
 
 from cmbrl.errors import InputError
+from cmbrl.inputs.conversion import as_scalars
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.names import Names
+from cmbrl.inputs.names import MISSING, NO_NUMBER, Names, key_of
+from cmbrl.inputs.outliers import FENCE, clipped_note, find_outliers, label_limits, spelt
 from cmbrl.utils import limits
 
 MAX_INFERRED_CLASSES = 20
+_TRUTH = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
 
 @dataclass(frozen=True)
@@ -71,27 +76,54 @@ class Target:
         return torch.tensor(numbered, dtype=torch.long)[codes]
 
     def encode_some(self, y: Array) -> Array:
-        """Encode new labels as floats, with NaN for a missing one. An unknown class is an error."""
-        found, given = np.full(len(y), np.nan), ~pd.isna(y)
-        if self.labels is None:
-            found[given] = (as_floats(y[given]) - self.mean) / self.std
-            if np.isinf(found).any():
-                raise InputError("A label is infinite. Correct it or leave it empty.")
-            return found
-        codes, distinct = pd.factorize(y[given])
-        known = {label: code for code, label in enumerate(self.labels)}
-        names = Names("class", map(str, self.labels))
-        numbered = [
-            known[label] if label in known else names.known.index(names.find(str(label)))
-            for label in map(_plain, distinct)
-        ]
-        found[given] = np.array(numbered)[codes]
-        return found
+        """Encode new labels as floats, with NaN for a missing one. An unknown class is an error.
+
+        As in a training file, a blank or "NA" is missing, unless a class has that name.
+        """
+        codes, distinct = pd.factorize(as_scalars(y, "y"))
+        blank = {*MISSING, *NO_NUMBER}.difference(map(key_of, self.labels or []))
+        given = np.array([key_of(label) not in blank for label in distinct], dtype=bool)
+        values = np.full(len(distinct) + 1, np.nan)  # The code -1 picks the last.
+        if self.labels is not None:
+            values[:-1][given] = class_numbers(distinct[given], self.labels)
+            return values[codes]
+        values[:-1][given] = as_floats(distinct[given])
+        if np.isinf(values).any():
+            raise InputError("A label is infinite. Correct it or leave it empty.")
+        return (self._without_outliers(values[codes]) - self.mean) / self.std
+
+    def _without_outliers(self, y: Array) -> Array:
+        """Blank the codes for "missing", and clip absurd labels, as training does."""
+        if codes := [c for c in find_outliers(y).codes if abs(c - self.mean) > FENCE * self.std]:
+            message = f"The label {spelt(codes)} looks like a code for 'missing', and is read so."
+            warnings.warn(message, stacklevel=2)
+            y = np.where(np.isin(y, codes), np.nan, y)
+        known = y[~np.isnan(y)]
+        if not len(known) or (bounds := label_limits(known)) is None:
+            return y
+        bounds = np.sort([*bounds, self.mean - self.std, self.mean + self.std])[[0, -1]]
+        if (known != known.clip(*bounds)).any():
+            warnings.warn(clipped_note(known, bounds), stacklevel=2)
+        return y.clip(*bounds)
 
     def decode(self, output: Tensor) -> Array:
         if self.labels is None:
             return output[:, 0].double().numpy() * self.std + self.mean
         return self.label_array()[output.argmax(1).numpy()]
+
+
+def class_numbers(labels: Iterable[Any], classes: list[Any]) -> list[int]:
+    """Find each label among the classes, in any letter case or spacing, or as the same number."""
+    exact = {label: number for number, label in enumerate(classes)}
+    names = Names("class", map(str, classes))
+
+    def number(label: Any) -> int:
+        if label in exact:
+            return exact[label]
+        found = names.get(str(label)) or names.get(_TRUTH.get(key_of(label), str(label)))
+        return names.known.index(found or names.find(str(label)))
+
+    return [number(_plain(label)) for label in labels]
 
 
 def _plain(label: Any) -> Any:

@@ -4,6 +4,7 @@ import csv
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from cmbrl import InputError
@@ -81,8 +82,9 @@ def test_words_among_numbers_train_with_a_note():
     reader, values, notes = column([*AMOUNTS, "<0.5", "#DIV/0!", *["T"] * 10])
     assert reader.names == ["a", "a = t"]
     np.testing.assert_array_equal(values[59:63], [[20, 0], [0.5, 0], [np.nan, 0], [np.nan, 1]])
-    assert all(word in notes for word in ("'T'", "'#DIV/0!'", "'<0.5'"))
-    assert "'trace' is not a number" in read(reader, "trace").notes["words in a"]
+    assert all(word in notes for word in ("'T'", "'#DIV/0!'", "a limit with <"))
+    assert not read(reader, "T", "<0.5", "#DIV/0!", "3").notes
+    assert "Found: 'trace'" in read(column(AMOUNTS)[0], "trace", "3").warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_codes_that_are_mostly_digits_are_categories(codes):
 
 
 def test_leading_zeros_tell_codes_apart_and_their_loss_is_forgiven_where_it_is_clear():
-    reader = column(["042", "0042", "007", "250.1", "250.10"], categorical=["a"])[0]
+    reader = column(["042", "0042", "007", "250.1", "250.10"] * 5, categorical=["a"])[0]
     assert len(reader.names) == 5
     assert reader.names[read(reader, 7).values.argmax()] == "a = 007"
     assert np.isnan(read(reader, "07").values).all()
@@ -104,12 +106,12 @@ def test_leading_zeros_tell_codes_apart_and_their_loss_is_forgiven_where_it_is_c
 
 
 def test_a_tick_a_duration_and_a_rank_are_read():
-    assert column([1, np.nan, 1])[1][:, 0].tolist() == [1, 0, 1]
+    assert column([1, np.nan, 1] * 5)[1][:3, 0].tolist() == [1, 0, 1]
     stays = pd.to_timedelta([90, 200_000, None], unit="s")
     reader, values, _ = column(stays)
     np.testing.assert_array_equal(values[:, 0], [90, 200_000, np.nan])
-    spelt = read(reader, "0 days 00:01:30", "1 day, 0:00:01", "1:30", "P0DT0H1M30S")
-    assert spelt.values[:, 0].tolist() == [90, 86_401, 5_400, 90]
+    spelt = read(reader, "0 days 00:01:30", "1 day, 0:00:01", "1:30", "P0DT0H1M30S", "1:30 PM")
+    assert spelt.values[:, 0].tolist() == [90, 86_401, 5_400, 90, 48_600]
     ranks = np.random.default_rng(0).permutation(100)
     reader = fitted_reader(pd.DataFrame({"a": ranks, "rank": range(100), "n": range(100)}))[0]
     assert (reader.names, reader.left_out) == (["a", "rank"], {"n": "a row number"})
@@ -135,31 +137,55 @@ def test_a_new_category_and_a_missing_value_get_the_training_averages():
 
 
 def test_a_column_of_mostly_unknown_categories_is_named():
-    reader = column(["male", "female"])[0]
+    reader = column(["male", "female"] * 5)[0]
     assert not read(reader, "male", "Female", "other", None).notes
     (note,) = read(reader, "M", "F", "male").notes.values()
     assert "column 'a', most categories are unknown" in note
 
 
-def test_a_date_gives_its_day_and_its_place_in_the_week():
-    reader = fitted_reader(X[["visit"]])[0]
-    values = reader.read(pd.DataFrame({"visit": ["1970-01-08", "Jan 15, 1970"]}), "cpu").values
-    assert reader.names == ["visit", "visit: sine of week", "visit: cosine of week"]
-    np.testing.assert_allclose(values, [[7, 0, 1], [14, 0, 1]], atol=1e-9)
+@pytest.mark.parametrize("ordered", [False, True])
+def test_numbers_with_a_value_label_are_numbers_and_a_few_codes_are_categories(ordered):
+    ages = pd.Categorical([*range(18, 90), *["90 or older"] * 5], ordered=ordered)
+    reader, values, _ = column(ages.take(np.random.default_rng(0).permutation(len(ages))))
+    assert reader.names == ["a", "a = 90 or older"]
+    np.testing.assert_array_equal(np.sort(values[:, 0])[:72], range(18, 90))
+    assert len(column(pd.Categorical([1, 2, "other"] * 5, ordered=ordered))[0].names) == 3
+    assert len(column(pd.Categorical([*range(30)] * 5))[0].names) == 30
 
 
-def test_one_date_never_turns_the_others_round():
-    day_first, iso = (
-        column(["13/01/1970", "14/01/1970"])[0],
-        column(["1970-01-13", "1970-01-14"])[0],
-    )
-    assert read(day_first, "02/01/1970").values[0, 0] == 1
-    assert read(day_first, "01/13/1970").values[0, 0] == 12
-    for reader in (day_first, iso):
-        with pytest.raises(InputError, match="'02/01/1970' could have the day or the month first"):
-            read(reader, "02/01/1970", "01/13/1970")
-    whole_file = read(iso, "02/01/1970", "13/01/1970", "14/01/1970", "15/01/1970")
-    assert whole_file.values[:, 0].tolist() == [1, 12, 13, 14]
+WORDS = ["nord", "s\u00fcd", "ost"] * 10
+
+
+@pytest.mark.parametrize("dtype", [object, "category", pd.ArrowDtype(pa.binary())])
+def test_bytes_are_read_as_utf8_or_refused(dtype):
+    def coded(encoding):
+        return pd.Series([word.encode(encoding) for word in WORDS], dtype=dtype)
+
+    reader, values, _ = column(coded("utf-8"))
+    assert reader.names == column(WORDS)[0].names
+    np.testing.assert_array_equal(read(reader, *WORDS).values, values)
+    with pytest.raises(InputError, match="'a' holds bytes that are not UTF-8"):
+        column(coded("latin-1"))
+    unread = pd.DataFrame({"a": ["1,234"], "photo": [b"\xff\xd8"]})
+    assert column(["1,234.5", "2.5"])[0].read(unread, "cpu").values.tolist() == [[1234]]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [[i, 1.5] for i in range(30)],
+        [{"k": i % 2} for i in range(30)],
+        list(np.eye(30)),
+        pd.array([[i % 2] for i in range(30)], pd.ArrowDtype(pa.list_(pa.int64()))),
+        pd.array([{"k": i} for i in range(30)], pd.ArrowDtype(pa.struct({"k": pa.int64()}))),
+    ],
+)
+def test_nested_cells_are_left_out_in_training_and_unknown_in_new_rows(cells):
+    reader = fitted_reader(pd.DataFrame({"a": AMOUNTS[:30], "b": WORDS, "odd": cells}))[0]
+    assert "nested" in reader.left_out["odd"]
+    reading = reader.read(pd.DataFrame({"a": cells, "b": cells}), "cpu")
+    assert np.isnan(reading.values).all()
+    assert len(reading.warnings) == 2
 
 
 def test_too_many_categories_are_refused():

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cmbrl.errors import InputError
+from cmbrl.inputs.conversion import as_scalars
 from cmbrl.inputs.dataset import Array, Dataset
 from cmbrl.inputs.names import Names
 
@@ -34,7 +35,7 @@ def read_arrays(path: Path, required: list[str], optional: list[str]) -> dict[st
         if name != "x":
             if values.shape not in ((len(x),), (len(x), 1)):
                 raise InputError(f"x has {len(x):,} rows, and {name} the shape {values.shape}.")
-            arrays[name] = (values.astype(str) if values.dtype.kind == "S" else values).ravel()
+            arrays[name] = as_scalars(values.astype(values.dtype.newbyteorder("=")).ravel(), name)
     return arrays
 
 

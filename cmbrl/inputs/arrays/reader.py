@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy import sparse
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.arrays.npz import read_new_rows
-from cmbrl.inputs.conversion import as_strings, from_other_libraries
+from cmbrl.inputs.conversion import as_strings, from_other_libraries, is_sparse
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.pixels import looks_like_pixels
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
@@ -23,13 +22,14 @@ MAX_CHANNELS = 16
 
 def checked_array(x: Any) -> Inputs:
     """Check numbers as scikit-learn does. Any sparse matrix becomes a CSR array."""
+    from scipy import sparse
     from sklearn.utils.validation import check_array
 
     x = from_other_libraries(x)
     if isinstance(x, str | Path) or as_strings(x) is not None:
         raise InputError("This model was trained on an array, and cannot read paths or text.")
     x = check_array(x, "csr", allow_nd=True, ensure_all_finite="allow-nan", input_name="X")
-    return sparse.csr_array(x) if sparse.issparse(x) else x
+    return sparse.csr_array(x) if is_sparse(x) else x
 
 
 def wrong_width(found: int, needed: int) -> InputError:
@@ -67,7 +67,7 @@ class ArrayReader(Reader):
             raise InputError(
                 f"A row has the shape {x.shape[1:]}, and the model needs {tuple(self.shape)}."
             )
-        values = x.toarray() if sparse.issparse(x) else x
+        values = x.toarray() if is_sparse(x) else x
         if values.dtype.kind not in "biuf":
             try:
                 values = values.astype(float)

@@ -11,11 +11,12 @@ from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.names import MAX_DIGITS, PADDED
 from cmbrl.inputs.reader import Unknown
-from cmbrl.inputs.tables.cells import as_text, examples, first_cell, keys_of
-from cmbrl.inputs.tables.dates import as_dates, as_seconds
+from cmbrl.inputs.tables.cells import as_text, count_cells, examples, first_cell, keys_of
+from cmbrl.inputs.tables.dates import DateFormat, as_seconds
 from cmbrl.inputs.tables.numbers import NumberCells, TableSpelling
 
 CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
+SPREADSHEET_ERROR = r"#(?:DIV/0!|VALUE!|REF!|NUM!|NULL!|SPILL!|CALC!|NAME\?|#*)"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,21 @@ class Context:
     spelling: TableSpelling
     notes: dict[str, str] = field(default_factory=dict)
     unknown: dict[str, Unknown] = field(default_factory=dict)
+    examples: dict[str, str] = field(default_factory=dict)
+
+    def note(self, topic: str, cells: pd.Series, what: str) -> None:
+        self.notes[topic] = f"In column {cells.name!r}, {what}"
+        self.examples[topic] = examples(cells)
+
+
+def words_note(words: pd.Series) -> str:
+    errors = words[words.str.fullmatch(SPREADSHEET_ERROR)].unique()
+    such = f" {listing(errors)} is not a number." if len(errors) else ""
+    return f"text among the numbers is read as missing, in {count_cells(words)}.{such}"
+
+
+def bounds_note(bounds: pd.Series) -> str:
+    return f"a limit with < or > is read as that limit itself, in {count_cells(bounds)}."
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,8 @@ class NumberColumn:
     unit: str = ""
     words: list[str] = field(default_factory=list)
     """Common words among the numbers, such as T for a trace. Each gets an indicator."""
+    noted: list[str] = field(default_factory=list)
+    """Whether training had other "words", and "bounds". New rows may then have some too."""
 
     @property
     def names(self) -> list[str]:
@@ -44,26 +62,27 @@ class NumberColumn:
 
     def encode(self, cells: pd.Series, context: Context) -> list[Array]:
         column = NumberCells(cells, self.unit)
+        indicators = [np.zeros(len(cells)) for _ in self.words]
         if len(column.words):
-            context.notes[f"words in {self.name}"] = (
-                f"In column {self.name!r}, {examples(column.words)} is not a number, and is read "
-                f"as {'a category of its own or as ' * bool(self.words)}missing."
-            )
-        if len(column.bounds):
-            context.notes[f"bounds in {self.name}"] = (
-                f"In column {self.name!r}, {examples(column.bounds)} is read as that limit itself."
-            )
-        keys = category_keys(cells) if self.words else None
-        indicators = [np.asarray(keys == word, dtype=float) for word in self.words]
-        if len(column.words):
-            mask = cells.index.isin(column.words.index) & ~np.any(indicators, 0)
-            context.unknown[self.name] = Unknown(mask, examples(cells[mask]))
+            keys = keys_of(column.words)
+            indicators = [cells.index.isin(keys.index[keys == word]) * 1.0 for word in self.words]
+            if len(others := column.words[~keys.isin(self.words)]):
+                context.unknown[self.name] = Unknown(
+                    cells.index.isin(others.index), examples(others)
+                )
+                if "words" not in self.noted or not column.rough.count():
+                    context.note(f"words in {self.name}", others, words_note(others))
+        if len(column.bounds) and "bounds" not in self.noted:
+            context.note(f"bounds in {self.name}", column.bounds, bounds_note(column.bounds))
         return [column.values(self.marks, context.spelling).to_numpy(), *indicators]
 
 
 @dataclass(frozen=True)
 class CategoryColumn:
-    """An indicator per category. A rare or new one is unknown, and gets the averages."""
+    """An indicator per category. A rare or new one is unknown, and gets the averages.
+
+    If only one category could be stored, its indicator tells it from all others.
+    """
 
     kind: ClassVar = "category"
     name: str
@@ -84,14 +103,18 @@ class CategoryColumn:
             codes[new] = self._by_value(keys[new])
         if (unknown := (codes < 0) & filled).any():
             context.unknown[self.name] = Unknown(unknown, examples(cells[unknown]))
-        if unknown.sum() > (1 + self.rare) / 2 * filled.sum():
-            context.notes[f"categories of {self.name}"] = (
-                f"In column {self.name!r}, most categories are unknown to the model, such as "
-                f"{examples(cells[unknown])}, and are read as missing. It knows "
-                f"{listing(self.categories[:5])}{' and more' * (len(self.categories) > 5)}."
+        alone = len(self.categories) == 1
+        by_chance = self.rare ** filled.sum() > 0.05
+        if unknown.sum() > (1 + self.rare) / 2 * filled.sum() and not by_chance:
+            context.note(
+                f"categories of {self.name}",
+                cells[unknown],
+                f"most categories are unknown to the model, and are read as "
+                f"{'a rare one' if alone else 'missing'}. It knows "
+                f"{listing(self.categories[:5])}{' and more' * (len(self.categories) > 5)}.",
             )
-        one = np.float32(1)
-        return [np.where(codes < 0, np.nan, one * (codes == i)) for i in range(self.indicators)]
+        missing, one = (codes < 0) & ~(unknown & alone), np.float32(1)
+        return [np.where(missing, np.nan, one * (codes == i)) for i in range(self.indicators)]
 
     def _by_value(self, keys: pd.Series) -> Array:
         """Match cells to the categories that spell the same number, as 5% and 0.05 do.
@@ -121,7 +144,7 @@ class DateColumn:
 
     kind: ClassVar = "date"
     name: str
-    orders: dict[str, bool]
+    format: DateFormat
     cycles: list[str]
 
     @property
@@ -130,7 +153,7 @@ class DateColumn:
         return [self.name, *(f"{self.name}: {wave}" for wave in waves)]
 
     def encode(self, cells: pd.Series, context: Context) -> list[Array]:
-        days = days_of(as_dates(cells, self.orders)[0])
+        days = self.format.days(cells, hour_matters="day" in self.cycles)
         angles = [2 * math.pi * days / CYCLES[cycle] for cycle in self.cycles]
         return [days, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
 
@@ -158,20 +181,14 @@ _KINDS: dict[str, Any] = {
 
 def stored_column(fields: dict[str, Any]) -> Column:
     """Rebuild a column from its `kind` and its fields."""
-    if "day_first" in fields:  # Format version 1.
-        order = fields.pop("day_first")
-        fields["orders"] = {} if order is None else dict.fromkeys("/-." if order else "/-", order)
+    if fields["kind"] == DateColumn.kind:
+        fields["format"] = DateFormat(**fields["format"])
     column: Column = _KINDS[fields.pop("kind")](**fields)
     return column
 
 
 def category_keys(cells: pd.Series) -> pd.Series:
     return keys_of(as_text(cells).fillna("")).astype("str")
-
-
-def days_of(dates: pd.Series) -> Array:
-    days: Array = ((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
-    return days
 
 
 def _numbers_in(keys: pd.Series) -> pd.Series:

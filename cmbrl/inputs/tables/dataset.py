@@ -6,9 +6,11 @@ import numpy as np
 import pandas as pd
 
 from cmbrl.errors import InputError, listing
+from cmbrl.inputs.conversion import as_scalars
 from cmbrl.inputs.dataset import Array, Dataset, ImageFiles, Inputs
-from cmbrl.inputs.names import NUMBER, Names
-from cmbrl.inputs.tables.cells import MISSING, NO_NUMBER, as_text, examples, first_cell, keys_of
+from cmbrl.inputs.names import MISSING, NO_NUMBER, NUMBER, Names
+from cmbrl.inputs.tables.cells import as_text, first_cell, keys_of
+from cmbrl.inputs.tables.columns import bounds_note, words_note
 from cmbrl.inputs.tables.files import read_table
 from cmbrl.inputs.tables.inference import holds_codes
 from cmbrl.inputs.tables.numbers import NumberCells, TableSpelling
@@ -33,7 +35,10 @@ def table_dataset(path: Path, params: DataParams) -> Dataset:
         raise InputError(f"One column cannot play two parts: {listing(sorted(twice))}.")
 
     def column(name: str) -> pd.Series:
-        return table[columns.find(name)]
+        cells = table[columns.find(name)]
+        if cells.dtype == object:
+            as_scalars(cells.to_numpy(), f"The column {name!r}")
+        return cells
 
     x: Inputs = table.drop(columns=unread)
     if params.image_column is not None:
@@ -71,11 +76,9 @@ def read_labels(cells: pd.Series, task: str, spelling: TableSpelling, notes: lis
         if len(words) > count:
             raise InputError(f"{first_cell(words)} is not a number, and regression needs them.")
         if len(words):
-            notes.append(
-                f"In column {cells.name!r}, {examples(words)} is not a number, so no label."
-            )
+            notes.append(f"In column {cells.name!r}, {words_note(words)}")
         if len(column.bounds):
-            notes.append(f"The label {examples(column.bounds)} is read as that limit itself.")
+            notes.append(f"In column {cells.name!r}, {bounds_note(column.bounds)}")
         return numbers().to_numpy()
     is_numeric = column.rough.nunique() > 1 and not (len(words) or len(column.bounds))
     text = as_text(cells, MISSING + NO_NUMBER * is_numeric)

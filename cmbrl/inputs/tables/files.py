@@ -1,20 +1,23 @@
 """Read a CSV, TSV, xlsx or Parquet file into a data frame, with its cells as they are written."""
 
+import bz2
 import csv
+import gzip
+import io
 import lzma
+import re
+import warnings
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from xml.etree.ElementTree import ParseError
 
 import pandas as pd
 import pyarrow as pa
-from fsspec.implementations.local import LocalFileSystem
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.tables.layout import HEAD_ROWS, Line, columns_below_header, names_found
@@ -23,7 +26,12 @@ from cmbrl.utils import limits
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".parquet", ".pq")
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
+COMPRESSIONS: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": lambda path, _: _only_member(path),
+}
 DELIMITERS = "\t;|,"
 """The comma comes last, since a file with any of the others may hold decimal commas."""
 _DAMAGE = (OSError, EOFError, KeyError, ParseError, pa.ArrowException)
@@ -59,15 +67,11 @@ def read_table(
             columns = _read_workbook(path, expected, training_notes)
         else:
             csv.field_size_limit(max(csv.field_size_limit(), limits.CELL_CHARACTERS))
-            opening = {
-                "compression": COMPRESSIONS.get(suffix),
-                "encoding": "utf-8-sig",
-                "newline": "",
-            }
-            with LocalFileSystem().open(str(path.absolute()), "rt", **opening) as file:
+            stream = COMPRESSIONS.get(suffix, open)(path, "rb")
+            with io.TextIOWrapper(stream, "utf-8-sig", newline="") as file:
                 head = list(islice(file, HEAD_ROWS))
                 delimiter = _delimiter(head, expected)
-                lines = _lines(chain(head, file), delimiter, path)
+                lines = _lines(chain(head, file), delimiter, _is_padded(head, delimiter), path)
                 columns = columns_below_header(lines, expected, training_notes)
     except UnicodeDecodeError:
         raise InputError(f"The encoding of {path} is not UTF-8. Save it as 'CSV UTF-8'.") from None
@@ -84,8 +88,23 @@ def read_table(
     return table
 
 
-def _lines(text: Iterable[str], delimiter: str, path: Path) -> Iterator[Line]:
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+def _only_member(path: Path) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search("/$|^__MACOSX/", name)]
+        if len(names) != 1:
+            raise InputError(f"{path} holds {len(names)} files, and not one table. Unpack it.")
+        return archive.open(names[0])
+
+
+def _is_padded(head: list[str], delimiter: str) -> bool:
+    """Whether spaces after the separators are layout. Otherwise they belong to their cells."""
+    rows = [line for line in head if delimiter in line]
+    before_quote = re.compile(rf'{re.escape(delimiter)} +"[^"]')
+    return all(f"{delimiter} " in row for row in rows) or any(map(before_quote.search, rows))
+
+
+def _lines(text: Iterable[str], delimiter: str, padded: bool, path: Path) -> Iterator[Line]:
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=padded, strict=True)
     start = 1
     try:
         for cells in reader:
@@ -106,39 +125,33 @@ def _delimiter(head: list[str], expected: Collection[str]) -> str:
         pieces = (line[: csv.field_size_limit()] for line in head)
         rows = [next(csv.reader([piece], delimiter=delimiter), []) for piece in pieces]
         widths = Counter(len(row) for row in rows if len(row) > 1)
-        return _most_names(rows, expected), max(widths.values(), default=0)
+        names = max((len(names_found(row, expected)) for row in rows), default=0)
+        return names, max(widths.values(), default=0)
 
     return max(DELIMITERS, key=merit)
-
-
-def _most_names(rows: Iterable[list[str]], expected: Collection[str]) -> int:
-    return max((len(names_found(row, expected)) for row in rows), default=0)
 
 
 def _read_workbook(
     path: Path, expected: Collection[str], training_notes: list[str] | None
 ) -> dict[str, pd.Series]:
-    """Read the first sheet that has the expected names, down to its last filled row."""
-    from openpyxl import load_workbook
+    from cmbrl.inputs.tables.workbook import workbook_lines  # openpyxl takes long to import.
 
-    def rows(sheet: Any) -> Iterator[list[str]]:
-        sheet.reset_dimensions()  # Some programs store wrong ones.
-        empty = 0
-        for values in sheet.iter_rows(values_only=True):
-            if all(value is None for value in values):
-                empty += 1
-                continue
-            yield from (["", ""] for _ in range(empty))
-            yield ["" if value is None else str(value) for value in values]
-            empty = 0
-
-    with closing(load_workbook(path, read_only=True, data_only=True)) as book:
-        best = max(book.worksheets, key=lambda s: _most_names(islice(rows(s), HEAD_ROWS), expected))
-        return columns_below_header(enumerate(rows(best), start=1), expected, training_notes)
+    notes = [] if training_notes is None else training_notes
+    columns = columns_below_header(workbook_lines(path, expected, notes), expected, training_notes)
+    for note in notes if training_notes is None else []:
+        warnings.warn(note, stacklevel=2)
+    return columns
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
-    table = pd.read_parquet(path)
+    from pyarrow import parquet
+
+    # In nanoseconds, Spark's year 9999 would wrap round. As floats, integers would lose digits.
+    with parquet.ParquetFile(path, coerce_int96_timestamp_unit="us") as file:
+        stored = file.read()
+    if repeated := [name for name, count in Counter(stored.column_names).items() if count > 1]:
+        raise InputError(f"Two columns are named {repeated[0]!r}. Rename or delete one.")
+    table = stored.to_pandas(integer_object_nulls=True)
     named = [name for name in table.index.names if name is not None and name not in table]
     table = table.reset_index(named) if named else table
     table.columns = [str(name).strip() for name in table.columns]

@@ -1,83 +1,124 @@
-"""Choose each column's kind from its training cells, and notice the ones that name a subject."""
-
-import re
+"""Choose each column's kind from its training cells, and learn what that kind stores."""
 
 import numpy as np
 import pandas as pd
 
-from cmbrl.inputs.dataset import Array
+from cmbrl.errors import listing
 from cmbrl.inputs.names import PADDED
-from cmbrl.inputs.tables.cells import filled_text, keys_of
+from cmbrl.inputs.tables.cells import filled_text, keys_of, shared_values
 from cmbrl.inputs.tables.columns import (
     CYCLES,
+    SPREADSHEET_ERROR,
     CategoryColumn,
     Column,
     Context,
     DateColumn,
     DurationColumn,
     NumberColumn,
+    bounds_note,
     category_keys,
-    days_of,
+    words_note,
 )
-from cmbrl.inputs.tables.dates import as_dates, as_seconds, looks_like_dates, looks_like_durations
-from cmbrl.inputs.tables.numbers import NumberCells
+from cmbrl.inputs.tables.dates import (
+    OPEN_ENDED,
+    DateFormat,
+    as_seconds,
+    looks_like_dates,
+    looks_like_durations,
+)
+from cmbrl.inputs.tables.identifiers import is_identifier, is_row_number, names_people
+from cmbrl.inputs.tables.numbers import FEW_VALUES, NumberCells, count_distinct
 from cmbrl.utils import limits
+from cmbrl.utils.privacy import MIN_PEOPLE
 
-CODED_CATEGORIES = 100
-FEW_VALUES = 10
-CODED_WORDS, MIN_WORD_ROWS = 5, 10
-MAX_ROWS_OF_A_SUBJECT = 100
-IDENTIFIER = re.compile(r"(?i:unnamed.*|index|row|#|(.*[\W_])?id)|.*[a-z]I[dD]")
-SUBJECT = re.compile(
-    r"(?i)(patient|subject|person|participant|customer|user|mrn)([\W_]*(id|no|nr|nbr|num|number|#))?"
-)
-RANK = re.compile(r"(?i).*(rank|position|place).*")
+MAX_CATEGORIES, MAX_WORDS = 100, 5
+"""So many of a column's commonest categories, or words among numbers, get an indicator."""
 _CODE = r"[A-Za-z]{1,3}[-.]?[0-9][0-9A-Za-z.-]*|[0-9][0-9.]*-?[A-Za-z][0-9A-Za-z.]{0,5}"
 _WITH_UNIT = r"^[-+<>]?[0-9][0-9.,]*\s*([^0-9\s.,][^0-9]{0,10})$"
-_SPREADSHEET_ERROR = r"#[A-Z/0]+[!?]|#+"
 
 
 class LeftOut(Exception):
     """Raised when a column cannot be used. The message gives the reason."""
 
 
-def fit_column(cells: pd.Series, context: Context, *, categorical: bool, keep: bool) -> Column:
-    """Choose a column's kind, and learn what that kind stores.
+def fit_column(
+    cells: pd.Series, person: pd.Series, context: Context, *, categorical: bool, keep: bool
+) -> Column:
+    """Fit one column. `person` numbers the person of each row.
 
-    With `keep`, a column is left out only if it is constant or empty.
+    With `keep`, a column is left out only if it is constant or empty, or may not be stored.
     """
     name = str(cells.name)
-    if categorical or isinstance(cells.dtype, pd.CategoricalDtype):
-        return _fit_category(cells, keep)
+
+    def categories() -> CategoryColumn:
+        if not (keep or categorical) and is_identifier(cells):
+            raise LeftOut("an identifier")
+        return _fit_category(cells, person, context, keep)
+
+    if categorical or (
+        isinstance(cells.dtype, pd.CategoricalDtype) and not _has_value_labels(cells)
+    ):
+        return categories()
+    if not keep and _is_nested(cells):
+        raise LeftOut("lists or other nested values (give each part a column of its own)")
     column, unit = NumberCells(cells), ""
     if len(column.words) and looks_like_dates(cells):
-        return _fit_date(cells)
+        return _fit_date(cells, person)
     if len(column.words) and looks_like_durations(cells):
         if as_seconds(cells).nunique() < 2:
             raise LeftOut("constant")
         return DurationColumn(name)
-    if len(column.words) > column.rough.count() and (unit := _common_unit(column.words)):
+    if len(column.words) > column.rough.count() and (unit := _common_unit(column.words, person)):
         column = NumberCells(cells, unit)
     if holds_codes(column):
         context.notes[f"codes in {name}"] = f"Column {name!r} is read as codes, and not as numbers."
-        return _fit_category(cells, keep)
+        return categories()
 
-    numbers = column.rough.dropna()
-    words = column.words[~column.words.str.fullmatch(_SPREADSHEET_ERROR)]
+    numbers, words = column.rough.dropna(), column.words
+    distinct = count_distinct(numbers)
     if len(words) or len(column.bounds):
-        mostly = len(numbers) >= 4 * len(words) or words.nunique() <= CODED_WORDS
-        if not mostly or numbers.nunique() <= FEW_VALUES:
-            return _fit_category(cells, keep)
+        words = words[~words.str.fullmatch(SPREADSHEET_ERROR)]
+        mostly = len(numbers) >= 4 * len(words) or words.nunique() <= MAX_WORDS
+        if (len(words) or len(column.bounds)) and (not mostly or distinct <= FEW_VALUES):
+            return categories()
     column.refuse_infinite()
-    if not len(numbers):
+    if not distinct:
         raise LeftOut("empty")
-    if numbers.nunique() == 1:  # With blanks, it is a tick.
-        return _fit_category(cells, keep)
-    if not keep and (reason := _mere_numbering(name, numbers)):
-        raise LeftOut(reason)
-    counts = keys_of(words).value_counts().sort_index().nlargest(CODED_WORDS)
-    common = sorted(counts.index[counts >= MIN_WORD_ROWS])
-    return NumberColumn(name, column.learn_marks(context.spelling), unit, common)
+    if distinct == 1:  # With blanks, it is a tick.
+        return categories()
+    if not keep and is_row_number(numbers):
+        raise LeftOut("a row number")
+    if not keep and is_identifier(numbers):
+        raise LeftOut("an identifier")
+    common = sorted(shared_values(keys_of(words), person).index[:MAX_WORDS]) if len(words) else []
+    noted = _note_words(column, common, context)
+    return NumberColumn(name, column.learn_marks(context.spelling), unit, common, noted)
+
+
+def _note_words(column: NumberCells, common: list[str], context: Context) -> list[str]:
+    """Say how the cells that are no plain numbers are read, and list the kinds that occur."""
+    name, words, notes = column.cells.name, column.words, {}
+    if len(words):
+        is_common = keys_of(words).isin(common)
+        if len(own := words[is_common].groupby(keys_of(words)).first()):
+            notes["categories"] = f"{listing(own)} is not a number, and is read as a category."
+        if len(others := words[~is_common]):
+            notes["words"] = words_note(others)
+    if len(column.bounds):
+        notes["bounds"] = bounds_note(column.bounds)
+    context.notes.update({f"{k} in {name}": f"In column {name!r}, {v}" for k, v in notes.items()})
+    return [kind for kind in ("words", "bounds") if kind in notes]
+
+
+def _has_value_labels(cells: pd.Series) -> bool:
+    """Whether categories are the many values of a quantity, with Stata's labels on some."""
+    values = NumberCells(pd.Series(cells.cat.categories, name=cells.name))
+    return bool(values.rough.count() > FEW_VALUES and (cells.cat.ordered or len(values.words)))
+
+
+def _is_nested(cells: pd.Series) -> bool:
+    filled = cells.dropna()[:100] if cells.dtype.kind in "OV" else []
+    return bool(len(filled)) and all(map(pd.api.types.is_list_like, filled))
 
 
 def holds_codes(column: NumberCells) -> bool:
@@ -95,80 +136,49 @@ def holds_codes(column: NumberCells) -> bool:
     return bool(digits.str.lstrip("0").duplicated().any())
 
 
-def _common_unit(words: pd.Series) -> str:
+def _common_unit(words: pd.Series, person: pd.Series) -> str:
     """Find what follows the number in nearly all of these cells, such as kg."""
     if words.nunique() <= FEW_VALUES:
         return ""
-    units = words[:1_000].str.lower().str.extract(_WITH_UNIT)[0]
-    counts = units.value_counts()
+    units = words[:: len(words) // 1_000 + 1].str.lower().str.extract(_WITH_UNIT)[0]
+    counts = shared_values(units, person)
     return str(counts.index[0]) if counts.max() >= 0.8 * len(units) else ""
 
 
-def _mere_numbering(name: str, values: pd.Series) -> str:
-    """Say why whole numbers are mere names for rows or subjects, if they are."""
-    distinct = values.nunique()
-    if distinct < 2 * FEW_VALUES or not (values % 1 == 0).all():
-        return ""
-    if IDENTIFIER.fullmatch(name) or SUBJECT.fullmatch(name):
-        if distinct == len(values):
-            return "a row number"
-        return "an identifier" * (len(values) <= MAX_ROWS_OF_A_SUBJECT * distinct)
-    # A rank is as dense as a row number, but does not follow the order of the rows.
-    dense = distinct == len(values) and len(values) ** 2 > 30 * np.ptp(values)
-    in_order = abs(np.sign(np.diff(values)).mean()) > 0.8
-    return "a row number" * bool(dense and in_order and not RANK.fullmatch(name))
-
-
-def names_a_subject(cells: pd.Series, y: Array) -> bool:
-    """Whether a column seems to say which patient, say, each of several rows belongs to.
-
-    Either its name says so, or each of its values has one label and neighbouring values do not.
-    """
-    if cells.dtype.kind in "mM" or (
-        cells.dtype.kind == "f" and (cells[:100].astype(float) % 1 > 0).any()
-    ):
-        return False
-    codes, distinct = pd.factorize(cells.astype("str") if cells.dtype == object else cells)
-    known = (codes >= 0) & ~np.isin(codes, np.flatnonzero(filled_text(pd.Series(distinct)).isna()))
-    if (
-        len(distinct) < 2 * FEW_VALUES
-        or not 1.2 <= known.sum() / len(distinct) <= MAX_ROWS_OF_A_SUBJECT
-    ):
-        return False
-    if IDENTIFIER.fullmatch(str(cells.name)) or SUBJECT.fullmatch(str(cells.name)):
-        return True
-    labels = pd.Series(y[known]).groupby(codes[known])
-    by_chance = 1 - np.square(pd.Series(y).value_counts(normalize=True)).sum()
-    if labels.nunique().max() > 1 or by_chance * (known.sum() - len(distinct)) < 2 * FEW_VALUES:
-        return False
-    values = NumberCells(pd.Series(distinct)).rough[labels.first().index]
-    in_order = labels.first().to_numpy()[np.argsort(values.to_numpy())]
-    return bool(values.notna().all() and (np.diff(in_order) != 0).mean() > by_chance / 2)
-
-
-def _fit_category(cells: pd.Series, keep: bool) -> CategoryColumn:
-    counts = category_keys(cells).value_counts().sort_index()
-    counts = counts.sort_values(ascending=False, kind="stable")
-    if len(counts) < 2:
+def _fit_category(
+    cells: pd.Series, person: pd.Series, context: Context, keep: bool
+) -> CategoryColumn:
+    name, keys = str(cells.name), category_keys(cells)
+    distinct, filled = keys.nunique(), keys[keys != ""]
+    if distinct < 2:
         raise LeftOut("constant")
-    filled = counts.drop("", errors="ignore")
-    if not keep and len(counts) > max(2 * FEW_VALUES, filled.sum() / 2):
+    if not keep and distinct > max(2 * FEW_VALUES, len(filled) / 2):
         raise LeftOut("free text or an identifier (--text reads free text)")
-    what = f"categories in column {cells.name!r}"
-    limits.refuse_above(limits.CATEGORIES, len(counts), what, "Leave it out, or merge some.")
-    kept = sorted(counts.index[:CODED_CATEGORIES], reverse=True)
-    rare = float(filled.drop(kept, errors="ignore").sum() / filled.sum())
-    return CategoryColumn(str(cells.name), kept, 1 if len(kept) == 2 else len(kept), rare)
+    if names_people(cells):
+        raise LeftOut("names of people, which a model does not store")
+    what = f"categories in column {name!r}"
+    limits.refuse_above(limits.CATEGORIES, distinct, what, "Leave it out, or merge some.")
+    blank = [""] * (len(filled) < len(keys))
+    kept = sorted([*blank, *shared_values(filled, person).index][:MAX_CATEGORIES], reverse=True)
+    if not kept:
+        raise LeftOut(f"categories of under {MIN_PEOPLE} people each, which a model does not store")
+    rare = float(1 - filled.isin(kept).mean())
+    if rare > 0.5:
+        context.notes[f"rare in {name}"] = (
+            f"In column {name!r}, {rare:.0%} of the filled cells hold categories that are too rare "
+            f"to be told apart. A model stores only those that {MIN_PEOPLE} people share."
+        )
+    return CategoryColumn(name, kept, 1 if len(kept) == 2 else len(kept), rare)
 
 
-def _fit_date(cells: pd.Series) -> DateColumn:
-    dates, orders = as_dates(cells, None)
-    days = days_of(dates.dropna())
-    if len(np.unique(days)) < 2:
+def _fit_date(cells: pd.Series, person: pd.Series) -> DateColumn:
+    form, days = DateFormat.fit(cells, person.to_numpy())
+    if len(np.unique(days[~np.isnan(days)])) < 2:
         raise LeftOut("constant")
+    days = days[days == days.clip(*OPEN_ENDED)]
     cycles = [
         cycle
         for cycle, length in CYCLES.items()
-        if np.ptp(days) >= 2 * length and np.ptp(days % length) > 1e-6
+        if len(days) and np.ptp(days) >= 2 * length and np.ptp(days % length) > 1e-6
     ]
-    return DateColumn(str(cells.name), orders, cycles)
+    return DateColumn(str(cells.name), form, cycles)

@@ -40,13 +40,21 @@ def columns_below_header(
     candidates = [i for i, (_, cells) in enumerate(head) if len(_filled(cells)) > widest / 2]
     if not candidates:
         raise InputError("The table is empty.")
-    at = max(candidates, key=lambda i: len(set(names_found(_filled(head[i][1]), expected))))
+
+    def merit(i: int) -> tuple[int, int]:
+        """Of a header in two rows, the one that names every column is taken."""
+        cells = _filled(head[i][1])
+        found = len(set(names_found(cells, expected)))
+        return found, len(set(cells)) if found else 0
+
+    at = max(candidates, key=merit)
     header = head[at][1]
     limits.refuse_above(limits.COLUMNS, len(header), "columns", "Keep the ones that matter.")
 
     numbers: list[int] = []
     chunks: list[list[pa.Array]] = []
-    body = _rows(chain(head[at + 1 :], lines), len(header))
+    below = dropwhile(lambda line: line[1] == header, chain(head[at + 1 :], lines))
+    body = _rows(below, len(header))
     if training_notes is not None:
         body = _data_rows(body, header, training_notes)
     while chunk := list(islice(body, max(CHUNK_CELLS // len(header), 100))):

@@ -7,6 +7,7 @@ in 1,234. It means what it meant in training, and other rows never change that.
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -14,11 +15,13 @@ import pandas as pd
 import pyarrow as pa
 
 from cmbrl.errors import InputError
+from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.tables.cells import MIN_EVIDENCE, filled_text, first_cell
 
 SEMICOLONS = "cmbrl.semicolons"
 """The key in a frame's `attrs` that says that its file had semicolons between the columns."""
 UNCLEAR = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+FEW_VALUES = 10
 _SPACE = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _GROUPING = _SPACE + "'\N{RIGHT SINGLE QUOTATION MARK}"
 _CURRENCY = f"[{_SPACE}]*[$€£¥₹][{_SPACE}]*"
@@ -27,6 +30,7 @@ _OTHER = {".": ",", ",": "."}
 _TO_ASCII = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | {0x2212: ord("-")}
 """The full-width characters of East Asian keyboards, and the minus sign."""
 _WORDS = {"true": "1", "false": "0"}
+_NO_CELLS = pd.Series([], dtype="str")
 _NUMERIC_OBJECTS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
 
 Marks = Mapping[str, str]
@@ -50,19 +54,34 @@ def cast(text: pd.Series) -> pd.Series | None:
     return pd.Series(values, text.index, name=text.name)
 
 
+def count_distinct(values: pd.Series) -> int:
+    """Count the distinct values, exactly only while they are few."""
+    found = values.iloc[:1_000].nunique()
+    return int(found if found > 2 * FEW_VALUES else values.nunique())
+
+
+def has_fraction(values: pd.Series) -> Array:
+    numbers = values.to_numpy()
+    return np.floor(numbers) < numbers
+
+
 class NumberCells:
     """A column's cells, read as numbers as far as each shows its own meaning."""
 
     def __init__(self, cells: pd.Series, unit: str = "") -> None:
         self.cells = cells
-        self.words = self.unclear = self.bounds = cells[:0].astype("str")
+        self.words = self.unclear = self.bounds = _NO_CELLS
         """The filled cells that are no numbers, that have two readings, and that are like <0.5."""
         self.shown = Counter[str]()
         """How many cells show each mark to be the decimal one."""
-        self.is_text = pd.api.types.infer_dtype(cells) not in _NUMERIC_OBJECTS
+        kind = cells.dtype.kind
+        self.is_text = kind not in "biuf" and (
+            kind == "V" or pd.api.types.infer_dtype(cells) not in _NUMERIC_OBJECTS
+        )
         if not self.is_text:
-            values = pd.Series(cells.to_numpy(float, na_value=np.nan), cells.index, name=cells.name)
-            self._read_plainly(values, values % 1 > 0)
+            numbers = cells.to_numpy(float, na_value=np.nan)
+            values = pd.Series(numbers, cells.index, name=cells.name, copy=False)
+            self._read_plainly(values, has_fraction(values))
             return
         text = filled_text(cells)
         if (values := cast(text)) is not None:
@@ -74,10 +93,10 @@ class NumberCells:
         else:
             self._read_spellings(text, unit)
 
-    def _read_plainly(self, values: pd.Series, with_point: pd.Series) -> None:
+    def _read_plainly(self, values: pd.Series, with_point: Array) -> None:
         self.readings = {".": values, ",": values}
         """The values under each decimal mark. They differ in the unclear cells alone."""
-        self.shown += Counter({".": int(with_point.sum())})
+        self.shown += Counter({".": np.count_nonzero(with_point)})
         self.used = set(self.shown)
         """The marks that occur."""
 
@@ -127,7 +146,7 @@ class NumberCells:
         decimal = {
             self._confirm(mark, marks[mark], table) if mark in marks else self._infer(mark, table)
             for mark in _OTHER
-            if len(self._unclear_with(mark))
+            if len(self.unclear) and len(self._unclear_with(mark))
         }
         if len(decimal) > 1:
             raise self._unclear(",")
@@ -135,8 +154,9 @@ class NumberCells:
         return self.readings[decimal.pop() if decimal else "."]
 
     def refuse_infinite(self) -> None:
-        if len(infinite := self.cells[np.isinf(self.rough)]):
-            raise InputError(f"{first_cell(infinite)} is infinite. Correct it or leave it empty.")
+        if (infinite := np.isinf(self.rough.to_numpy())).any():
+            cell = first_cell(self.cells[infinite])
+            raise InputError(f"{cell} is infinite. Correct it or leave it empty.")
 
     def _unclear_with(self, mark: str) -> pd.Series:
         return self.unclear[self.unclear.str.contains(mark, regex=False)]
@@ -186,7 +206,8 @@ class TableSpelling:
     def _shown(self, text_only: bool) -> Counter[str]:
         shown = Counter[str]()
         for _, cells in self.table.items():
-            column = NumberCells(cells)
-            if column.rough.count() > len(column.words) and (column.is_text or not text_only):
-                shown += column.shown
+            with suppress(InputError):  # A column of binary data shows no mark.
+                column = NumberCells(cells)
+                if column.rough.count() > len(column.words) and (column.is_text or not text_only):
+                    shown += column.shown
         return shown

@@ -1,18 +1,17 @@
 """The reader of tables, whose columns may hold numbers, categories, dates or free text."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from torch import nn
 
 from cmbrl.errors import InputError, listing, nearest_name
 from cmbrl.inputs.arrays.npz import read_new_rows
-from cmbrl.inputs.conversion import as_strings, from_other_libraries
+from cmbrl.inputs.conversion import as_strings, from_other_libraries, is_sparse
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.names import Names
 from cmbrl.inputs.pixels import looks_like_pixels
@@ -20,7 +19,8 @@ from cmbrl.inputs.reader import GROUP_ADVICE, Field, Reader, Reading, Setup, Wan
 from cmbrl.inputs.tables import files
 from cmbrl.inputs.tables.cells import as_text
 from cmbrl.inputs.tables.columns import Column, Context, NumberColumn, stored_column
-from cmbrl.inputs.tables.inference import LeftOut, fit_column, names_a_subject
+from cmbrl.inputs.tables.identifiers import names_a_subject, people_of
+from cmbrl.inputs.tables.inference import LeftOut, fit_column
 from cmbrl.inputs.tables.numbers import TableSpelling
 from cmbrl.inputs.text.reader import TextColumns
 from cmbrl.storage.records import Json, Trust
@@ -59,13 +59,15 @@ class TableReader(Reader):
 
     def fit(self, x: pd.DataFrame, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
         data = setup.params.data
-        table = _with_text_names(x).drop(columns=self.find(setup.ignored))
+        table = _with_text_names(x)
+        person = people_of(table, labels.group.numpy())
+        table = table.drop(columns=self.find(setup.ignored))
         categories, texts, kept = map(self.find, (data.categorical, data.text, data.keep))
         context, columns, left_out = Context(TableSpelling(table)), [], {}
         for name in table.columns.drop(texts):
             try:
                 choice = {"categorical": name in categories, "keep": name in kept}
-                columns.append(fit_column(table[name], context, **choice))
+                columns.append(fit_column(table[name], person, context, **choice))
             except LeftOut as reason:
                 left_out[name] = str(reason)
         notes = context.notes | _left_out_notes(left_out) | _subject_notes(table, texts, labels)
@@ -80,7 +82,7 @@ class TableReader(Reader):
         text, values = TextColumns.fit({name: _texts(table[name]) for name in texts}, labels, setup)
         values = np.hstack([reading.values, values]) if texts else reading.values
         return replace(reader, text=text), replace(
-            reading, values=values, notes=notes | reading.notes
+            reading, values=values, notes=reading.notes | notes
         )
 
     def _parts(self) -> list[tuple[str, list[str]]]:
@@ -99,7 +101,7 @@ class TableReader(Reader):
             return x
         if len(self.needed()) == 1 and (strings := as_strings(x)) is not None:
             return strings.to_frame(self.needed()[0])
-        values = x.toarray() if sparse.issparse(x) else np.asarray(x, getattr(x, "dtype", object))
+        values = x.toarray() if is_sparse(x) else np.asarray(x, getattr(x, "dtype", object))
         if values.shape[1:] != (len(self.given),):
             raise InputError(f"This model needs a table with the columns {listing(self.given)}.")
         return pd.DataFrame(values, columns=self.given)
@@ -108,10 +110,15 @@ class TableReader(Reader):
         if not files.is_table(path):
             is_array = path.suffix.lower() == ".npz"
             return self.accept(read_new_rows(path) if is_array else None)
+        return self.read_file(path, wanted, [], notes)
+
+    def read_file(
+        self, path: Path, wanted: Wanted, others: Sequence[str], notes: list[str] | None
+    ) -> pd.DataFrame:
+        """Read a table file, in which the `others` columns stay as they are written."""
         numeric = [column.name for column in self.columns if isinstance(column, NumberColumn)]
-        return files.read_table(
-            path, self.needed(wanted) or self.given, numeric=numeric, training_notes=notes
-        )
+        names = [*(self.needed(wanted) or self.given), *others]
+        return files.read_table(path, names, numeric=numeric, verbatim=others, training_notes=notes)
 
     def read(self, x: pd.DataFrame, device: str, wanted: Wanted = None) -> Reading:
         table, needed = _with_text_names(x), self.needed(wanted)
@@ -129,11 +136,12 @@ class TableReader(Reader):
             if name in found and len(table):
                 cells, block = table[found[name]], values[:, start : start + len(names)]
                 if name in columns:
-                    block.T[:] = columns[name].encode(cells, context)
+                    for i, part in enumerate(columns[name].encode(cells, context)):
+                        block[:, i] = part
                 else:
                     block[:] = self.text.read(name, _texts(cells), device)
             start += len(names)
-        return Reading(values, notes=context.notes, unknown=context.unknown)
+        return Reading(values, {}, context.notes, context.unknown, context.examples)
 
     @property
     def names(self) -> list[str]:
@@ -202,7 +210,7 @@ class TableReader(Reader):
 
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
-        text = TextColumns.load(folder, fields.get("text", []), trust)
+        text = TextColumns.load(folder, fields["text"], trust)
         return cls(
             fields["given"], [*map(stored_column, fields["columns"])], fields["left_out"], text
         )

@@ -1,0 +1,108 @@
+"""Recognise the columns that name rows, people or other subjects, and measure nothing."""
+
+import re
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+
+from cmbrl.errors import InputError
+from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.splits import group_numbers
+from cmbrl.inputs.tables.cells import EMAIL, filled_text
+from cmbrl.inputs.tables.numbers import FEW_VALUES, NumberCells, has_fraction
+
+MIN_SUBJECTS, MAX_ROWS_PER_SUBJECT = 2 * FEW_VALUES, 100
+_IDENTIFIER = re.compile(r"(?i:unnamed.*|index|row|#|name|(.*[\W_])?id)|.*[a-z]I[dD]")
+_PERSON = re.compile(
+    r"(?i)(patient|subject|person|participant|customer|user|mrn|ssn|e-?mail|(tele)?phone)"
+    r"([\W_]*(id|no|nr|nbr|num|number|name|address|#))?|(first|last|full|sur)[\W_]*name"
+)
+_RANK = re.compile(r"(?i).*(rank|position|place).*")
+
+
+def _named_as_identifier(cells: pd.Series) -> bool:
+    return bool(_IDENTIFIER.fullmatch(str(cells.name)) or _PERSON.fullmatch(str(cells.name)))
+
+
+def _is_measured(cells: pd.Series) -> bool:
+    """Whether these are times, or numbers with a fraction."""
+    if cells.dtype.kind == "f":
+        return bool(has_fraction(cells.iloc[:100].astype(float)).any())
+    return bool(cells.dtype.kind in "mM")
+
+
+def _has_few_rows_each(filled: pd.Series) -> bool:
+    distinct = filled.nunique()
+    return bool(distinct >= MIN_SUBJECTS and len(filled) <= MAX_ROWS_PER_SUBJECT * distinct)
+
+
+def is_row_number(numbers: pd.Series) -> bool:
+    """A rank is as dense as a row number, but does not follow the order of the rows."""
+    if len(numbers) < MIN_SUBJECTS or not numbers.iloc[:1_000].is_unique or _is_measured(numbers):
+        return False
+    if has_fraction(numbers).any() or not numbers.is_unique:
+        return False
+    dense = len(numbers) ** 2 > 30 * np.ptp(numbers)
+    in_order = abs(np.sign(np.diff(numbers)).mean()) > 0.8
+    counts = dense and in_order and not _RANK.fullmatch(str(numbers.name))
+    return _named_as_identifier(numbers) or bool(counts)
+
+
+def is_identifier(cells: pd.Series) -> bool:
+    """Whether a column is named like an identifier, and has many values with few rows each."""
+    if not _named_as_identifier(cells) or _is_measured(cells):
+        return False
+    return _has_few_rows_each(filled_text(cells).dropna())
+
+
+def names_people(cells: pd.Series) -> bool:
+    """Whether each value stands for one person, as an e-mail address or a patient's number does."""
+    if _PERSON.fullmatch(str(cells.name)) and not _is_measured(cells):
+        return bool(filled_text(cells).nunique() >= MIN_SUBJECTS) or _holds_emails(cells)
+    return _holds_emails(cells)
+
+
+def _holds_emails(cells: pd.Series) -> bool:
+    if cells.dtype.kind not in "OSU":
+        return False
+    filled = filled_text(cells.iloc[:: len(cells) // 1_000 + 1]).dropna()
+    return bool(filled.str.contains(EMAIL).mean() > 0.5)
+
+
+def people_of(table: pd.DataFrame, group: Array) -> pd.Series:
+    """Number the person of each row: its group, or else by a column that names people."""
+    if len(np.unique(group)) == len(group):
+        for _, cells in table.items():
+            with suppress(InputError):  # Binary data in a column that is not read.
+                if names_people(cells) and _has_few_rows_each(
+                    (text := filled_text(cells)).dropna()
+                ):
+                    found = group_numbers(text.to_numpy(object), len(text))
+                    group = min(group, found, key=lambda person: len(np.unique(person)))
+    return pd.Series(group, table.index)
+
+
+def names_a_subject(cells: pd.Series, y: Array) -> bool:
+    """Whether a column seems to say which patient, say, each of several rows belongs to.
+
+    Either its name says so, or each of its values has one label and neighbouring values do not.
+    """
+    if _is_measured(cells):
+        return False
+    codes, distinct = pd.factorize(cells if cells.dtype.kind in "biuf" else filled_text(cells))
+    known = codes >= 0
+    if (
+        len(distinct) < MIN_SUBJECTS
+        or not 1.2 <= known.sum() / len(distinct) <= MAX_ROWS_PER_SUBJECT
+    ):
+        return False
+    if _named_as_identifier(cells) or _holds_emails(cells):
+        return True
+    labels = pd.Series(y[known]).groupby(codes[known])
+    by_chance = 1 - np.square(pd.Series(y).value_counts(normalize=True)).sum()
+    if labels.nunique().max() > 1 or by_chance * (known.sum() - len(distinct)) < MIN_SUBJECTS:
+        return False
+    values = NumberCells(pd.Series(distinct)).rough[labels.first().index]
+    in_order = labels.first().to_numpy()[np.argsort(values.to_numpy())]
+    return bool(values.notna().all() and (np.diff(in_order) != 0).mean() > by_chance / 2)
