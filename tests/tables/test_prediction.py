@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from cmbrl import CMBRLClassifier, InputError
+from cmbrl import CMBRLClassifier, InputError, load
 from tests.support import QUICK, hospital_table, mixed_table, predicted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -76,7 +76,9 @@ def test_only_blank_lines_are_skipped_and_unused_columns_are_not_needed(
 ):
     (tmp_path / "new.csv").write_text(text)
     found = predicted(of_age, tmp_path / "new.csv")["probability_True"]
-    assert [None if 0.1 < p < 0.9 else p > 0.5 for p in found] == old
+    at_80, at_30 = load(of_age).predict_proba(pd.DataFrame({"age": [80, 30]}))[:, 1]
+    near = [abs(found - p) < 1e-6 for p in (at_80, at_30)]
+    assert np.select(near, [True, False], None).tolist() == old
 
 
 def test_an_empty_row_of_a_workbook_keeps_its_place(of_age, tmp_path):
