@@ -13,7 +13,8 @@ RUN uv sync --locked --no-dev --extra postgres --no-editable
 FROM python:3.11-slim-bookworm
 RUN useradd --create-home --uid 1000 cmbrl && install -d -o cmbrl -g cmbrl /work /artifacts
 COPY --from=build /opt/cmbrl /opt/cmbrl
-ENV PATH=/opt/cmbrl/bin:$PATH
+# On a GPU, PyTorch would send some operations to Triton, which needs a C compiler.
+ENV PATH=/opt/cmbrl/bin:$PATH TORCH_DISABLE_NATIVE_JIT=1
 USER 1000
 WORKDIR /work
 CMD ["cmbrl", "--help"]
