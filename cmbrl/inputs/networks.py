@@ -5,27 +5,23 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from cmbrl.errors import InputError
-from cmbrl.storage.files import files_below
+from cmbrl.storage.files import files_below, sha256_of
 from cmbrl.storage.records import Trust, dump_object, load_object, writing
 from cmbrl.utils.plugins import import_object, one_line
 
-HUB_FILES = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
-
-
-class _HiddenBar(tqdm):
-    """Stands in for the hub's progress bar when there is nothing to download."""
-
-    def __init__(self, *arguments: Any, name: object = None, **options: Any) -> None:
-        super().__init__(*arguments, **{**options, "disable": True})
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "*/model.safetensors"]
+HUB_FILES = ["*.json", "*.txt", "*.model", "*.jinja", *WEIGHT_FILES]
+OTHER_WEIGHTS = {".bin", ".h5", ".msgpack", ".onnx", ".ot", ".pt"}
+"""Formats that a folder may hold too, and that are never read."""
 
 
 def model_folder(name: str) -> Path:
@@ -33,12 +29,13 @@ def model_folder(name: str) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path
     from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import disable_progress_bars
 
     cached = None
     try:
         cached = try_to_load_from_cache(name, "model.safetensors")
-        bar: Any = _HiddenBar if cached else None
-        return Path(snapshot_download(name, allow_patterns=HUB_FILES, tqdm_class=bar))
+        with disable_progress_bars() if cached else nullcontext():
+            return Path(snapshot_download(name, allow_patterns=HUB_FILES))
     except Exception as error:  # Each version of the hub's client has other errors.
         if isinstance(cached, str):  # The client turns to its cache only for some of them.
             return Path(cached).parent
@@ -46,6 +43,11 @@ def model_folder(name: str) -> Path:
             f"Cannot download the backbone {name!r} ({type(error).__name__}). Check the name and "
             "the network, or give a folder that holds its model.safetensors and config.json."
         ) from None
+
+
+def json_in(path: Path) -> Any:
+    """Read a file of settings. One that is absent sets nothing."""
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def build_module(path: str) -> nn.Module:
@@ -70,6 +72,20 @@ def fingerprint(network: nn.Module, settings: Mapping[str, Any]) -> str:
     return digest.hexdigest()
 
 
+def folder_fingerprint(folder: Path, settings: Mapping[str, Any]) -> str:
+    """Hash a sentence encoder's files together with all else that decides its vectors."""
+    modules = {folder / entry["path"] for entry in json_in(folder / "modules.json")}
+    files = [path for place in {folder, folder / "1_Pooling", *modules} for path in place.glob("*")]
+    content = {
+        path.relative_to(folder).as_posix(): sha256_of(path)
+        for path in files
+        if path.is_file() and path.suffix not in OTHER_WEIGHTS
+    }
+    versions = [version(library) for library in ("sentence-transformers", "transformers")]
+    described = json.dumps([content, settings, versions], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Hide its progress bars, and its report of the classifier's weights that go unused."""
@@ -86,36 +102,58 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_transformer(folder: Path, name: str) -> tuple[nn.Module, bool]:
-    """Load a transformers model without its head, and say whether it has a trained pooler.
-
-    Neither pickled weights nor code that the folder names are ever loaded.
-    """
-    from transformers import AutoModel
-
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Load quietly, leave the random generator as it is, and name the backbone in any error."""
     try:
         with quiet_transformers(), torch.random.fork_rng(devices=[]):
-            network, report = AutoModel.from_pretrained(
-                folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-            )
+            torch.default_generator.manual_seed(0)  # An untrained pooler is the same every time.
+            yield
+    except InputError:
+        raise
     except Exception as error:
-        raise InputError(f"Cannot use {name} as a backbone: {one_line(error)}.") from None
+        reason = error if type(error) is ValueError else one_line(error)
+        raise InputError(f"Cannot use {name} as a backbone: {str(reason).rstrip('.')}.") from None
+
+
+def refuse_pickles(folder: Path) -> None:
+    """Raise unless all the weights that a library would open in this folder are safetensors."""
+    named = json_in(folder / "config.json").get("transformers_weights")
+    index = named if str(named).endswith(".json") else "model.safetensors.index.json"
+    files = list(json_in(folder / index).get("weight_map", {}).values())
+    files += [named] if named not in (None, index) else []
+    is_sharded_model = bool(files) and "model_type" in json_in(folder / "config.json")
+    if not is_sharded_model and not (folder / "model.safetensors").is_file():
+        files += [path.name for path in folder.glob("pytorch_model*.bin")]
+    for file in files:
+        if not file.endswith(".safetensors"):
+            raise ValueError(f"{file} is a pickle, which could run code. Convert it to safetensors")
+
+
+def load_weights(kind: Any, folder: Path, config: Any) -> tuple[nn.Module, bool]:
+    """Load a transformers model, and say whether its pooler is trained. All else must be."""
+    refuse_pickles(folder)
+    network, report = kind.from_pretrained(
+        folder,
+        config=config,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
     missing = [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]
-    for key in missing:
+    for key in sorted(missing):
         if "pooler" not in key:
-            raise InputError(f"Cannot use {name} as a backbone: it lacks the weights {key}.")
-    for key, weight in network.named_parameters():
-        if missing and "pooler" in key:
-            weight.detach().zero_()  # Random ones would change the fingerprint.
+            raise ValueError(f"it lacks the weights {key}")
     return network.float(), not missing
 
 
-def save_transformer(part: Any, folder: Path) -> None:
-    """Save a model or tokenizer as transformers does, so that its later versions can read it."""
+def save_pretrained(part: Any, folder: Path, **options: Any) -> None:
+    """Save a model or tokenizer as its library does, so that its later versions can read it."""
     with quiet_transformers(), writing(folder):
-        part.save_pretrained(folder)
+        part.save_pretrained(str(folder), **options)
+    # safetensors writes for the owner alone, which a serving account could not read.
     for name in files_below(folder):
-        shutil.copymode(folder / "config.json", folder / name)
+        shutil.copymode(next(folder.glob("config*.json")), folder / name)
 
 
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:

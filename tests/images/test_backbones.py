@@ -8,29 +8,24 @@ import safetensors.torch
 import timm
 import torch
 import transformers
+from PIL import Image
 from torch import nn
 
 from cmbrl import CMBRLClassifier, InputError, load
+from cmbrl.inputs.images.backbone import Backbone
 from cmbrl.inputs.images.pretrained import load_backbone
 from cmbrl.inputs.networks import model_folder
 from cmbrl.utils.runtime import CPU, fast_bfloat16
 from tests.support import QUICK, write_images
 
 SMALL = QUICK | {"images.side": 16}
+TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+VISION = TINY | {"image_size": 16, "patch_size": 8}
 TRANSFORMERS = {
     "resnet": lambda: transformers.ResNetForImageClassification(
         transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1])
     ),
-    "vit": lambda: transformers.ViTForImageClassification(
-        transformers.ViTConfig(
-            hidden_size=8,
-            num_hidden_layers=1,
-            num_attention_heads=2,
-            intermediate_size=8,
-            image_size=16,
-            patch_size=8,
-        )
-    ),
+    "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**VISION)),
 }
 
 
@@ -61,7 +56,7 @@ def test_a_module_is_copied_and_stored_without_a_pickle(steps, photos, tmp_path)
 
 
 def test_a_module_that_cannot_read_the_images_is_named(photos):
-    with pytest.raises(InputError, match="Linear cannot read images of 16 pixels"):
+    with pytest.raises(InputError, match=r"Linear cannot read images of 16 pixels.*images\.side"):
         CMBRLClassifier(backbone=nn.Linear(5, 2), params=SMALL).fit(*photos)
 
 
@@ -76,13 +71,70 @@ def test_a_transformers_model_gives_what_its_classifier_reads(name, photos, tmp_
         lambda _, inputs: read.append(inputs[0].flatten(1))
     )
     network((images - 0.5) / 0.25)
-    found = load_backbone(str(tmp_path / name))(images)
-    assert (found - read[0]).norm() / read[0].norm() < (0.05 if fast_bfloat16(CPU) else 1e-4)
+    assert_alike(load_backbone(str(tmp_path / name))(images), read[0])
 
     for backbone in (tmp_path / name, network):
         model = CMBRLClassifier("linear", backbone=backbone, params=SMALL).fit(*photos)
         model.save(tmp_path / "model")
         assert load(tmp_path / "model").score(*photos) == 1
+
+
+def assert_alike(found, wanted):
+    assert (found - wanted).norm() / wanted.norm() < (0.05 if fast_bfloat16(CPU) else 1e-4)
+
+
+SQUARE = {"height": 16, "width": 16}
+CROPPED = {"size": {"shortest_edge": 20}, "crop_size": SQUARE}
+PUBLISHED = {
+    "CLIP": ({"text_config": TINY, "vision_config": VISION}, "CLIP", CROPPED),
+    "Siglip": ({"text_config": TINY, "vision_config": VISION}, "Siglip", {"size": SQUARE}),
+    "Dinov2": (VISION | {"image_size": 64}, "Bit", CROPPED),
+    "Dinov2WithRegisters": (VISION | {"image_size": 64}, "Bit", CROPPED),
+    "IJepa": (VISION, "ViT", {"size": SQUARE, "do_normalize": False}),
+    "ViTMAE": (VISION | {"initializer_range": 0.5}, "ViT", {"size": SQUARE}),
+    "ResNet": ({"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}, "MobileViT", CROPPED),
+}
+"""For each kind of model: its settings, a kind of image processor, and the settings of that."""
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_a_transformers_model_gets_what_its_image_processor_gives(kind, tmp_path):
+    """MobileViT's processor reverses the channels."""
+    settings, processor_kind, inputs = PUBLISHED[kind]
+    config = getattr(transformers, f"{kind}Config")(**settings)
+    torch.manual_seed(0)
+    network = getattr(transformers, f"{kind}Model")(config).eval()
+    processor = getattr(transformers, f"{processor_kind}ImageProcessor")(**inputs)
+    for part in (network, processor):
+        part.save_pretrained(tmp_path / "published")
+    network.config.mask_ratio, colour = 0.0, (250, 120, 10)
+    pixels = processor(Image.new("RGB", (30, 30), colour), return_tensors="pt")["pixel_values"]
+    output = getattr(network, "vision_model", network)(pixels)
+    tokens = output.last_hidden_state
+    wanted = {"IJepa": tokens.mean(1), "ViTMAE": tokens[:, 0]}.get(
+        kind, output.get("pooler_output")
+    )
+
+    backbone = load_backbone(str(tmp_path / "published"))
+    assert backbone.size == (16, 16)
+    assert_alike(
+        backbone(torch.tensor(colour).view(1, 3, 1, 1).expand(1, 3, 16, 16) / 255),
+        wanted.flatten(1),
+    )
+    backbone.save(tmp_path / "stored")
+    images = torch.rand(4, 3, 16, 16)
+    assert Backbone.load(tmp_path / "stored", ())(images).equal(backbone(images))
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "stored").rglob("*.*"))
+    assert tmp_path.name.encode() not in stored
+
+
+def test_the_cache_key_covers_a_transformers_models_settings(tmp_path):
+    network, keys = TRANSFORMERS["vit"](), set()
+    for activation in ("gelu", "relu"):
+        network.config.hidden_act = activation
+        network.save_pretrained(tmp_path)
+        keys.add(load_backbone(str(tmp_path)).fingerprint(CPU))
+    assert len(keys) == 2
 
 
 def test_local_timm_weights_keep_the_normalisation_of_their_tag(tmp_path):

@@ -5,18 +5,24 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from scipy.sparse import csr_array
-from torch import Tensor
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.arrays.npz import read_new_rows
 from cmbrl.inputs.arrays.reader import checked_array, wrong_width
-from cmbrl.inputs.dataset import Inputs
-from cmbrl.inputs.projection import Projection, common_columns, fit_components, fit_scores
+from cmbrl.inputs.dataset import Array, Inputs
+from cmbrl.inputs.projection import (
+    Projection,
+    common_columns,
+    fit_components,
+    fit_scores,
+    people_of,
+)
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
-from cmbrl.storage.records import Json, Trust, read_record, under_prefix, with_prefix, write_record
+from cmbrl.storage.parts import load_parts, save_parts
+from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits
+from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.rows import Rows
 
 MAX_DENSE_VALUES = 2**28
@@ -33,31 +39,37 @@ class SparseReader(Reader):
     kind: ClassVar = "sparse"
     given: int
     """The number of columns."""
-    columns: Tensor
-    """Those that are read."""
-    factor: Tensor
-    """One over the largest size of each."""
+    columns: Array
+    """Those that are read: `MIN_PEOPLE` people or more used each in training."""
+    factor: Array
+    """One over the root mean square of each one's values other than zero."""
     projections: dict[str, Projection]
 
     @classmethod
     def start(cls, x: csr_array, setup: Setup) -> Self:
         cure = "Use fewer features or hash buckets."
         limits.refuse_above(limits.SPARSE_COLUMNS, x.shape[1], "columns in the sparse matrix", cure)
-        return cls(x.shape[1], torch.empty(0), torch.empty(0), {})
+        return cls(x.shape[1], np.empty(0), np.empty(0), {})
 
     def fit(self, x: csr_array, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
-        columns = common_columns(x)[0]
-        if not len(columns):
-            raise InputError("No column of the sparse matrix is used by two rows or more.")
-        largest = abs(_filled(x[:, columns])).max(axis=0).toarray().ravel().clip(1e-12)
-        reader = replace(self, columns=torch.tensor(columns), factor=torch.tensor(1 / largest))
-        matrix, seed = reader.scaled(x), setup.params.seed
-        (score, scores), components = fit_scores(matrix, labels, seed), fit_components(matrix, seed)
+        x, seed = _filled(x), setup.params.seed
+        person = people_of(x, labels)
+        if not len(columns := common_columns(x, person)):
+            raise InputError(
+                f"No column of the sparse matrix is used by {MIN_PEOPLE} people or more (groups, "
+                "or else different rows), and a model stores no rarer one. Give more rows."
+            )
+        used = x[:, columns]
+        size = np.sqrt((used * used).sum(axis=0) / (used != 0).sum(axis=0))
+        reader = replace(self, columns=columns, factor=1 / size.clip(1e-12))
+        matrix = reader.scaled(x)
+        score, scores = fit_scores(matrix, labels, seed)
+        components = fit_components(matrix, person, seed)
         reader = replace(reader, projections={"score": score, "direction": components})
         return reader, Reading(np.hstack([scores, components(matrix)]))
 
     def scaled(self, x: Any) -> csr_array:
-        return csr_array(_filled(csr_array(x)[:, self.columns.numpy()]) * self.factor.numpy())
+        return csr_array(_filled(csr_array(x)[:, self.columns]) * self.factor)
 
     def accept(self, x: Any) -> Inputs:
         return checked_array(x)
@@ -83,18 +95,12 @@ class SparseReader(Reader):
         return {"inputs": {"shape": [self.given], "dtype": "float64"}, "outputs": outputs}
 
     def save(self, folder: Path) -> Json:
-        tensors = {"columns": self.columns, "factor": self.factor}
-        for stem, projection in self.projections.items():
-            tensors |= with_prefix(stem, vars(projection))
-        write_record(folder, "sparse", {}, tensors)
-        return {"given": self.given, "projections": list(self.projections)}
+        save_parts(folder, "sparse", **{k: v for k, v in vars(self).items() if k != "given"})
+        return {"given": self.given}
 
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
-        tensors = read_record(folder, "sparse")[1]
-        stems = fields["projections"]
-        projections = {stem: Projection.from_tensors(under_prefix(stem, tensors)) for stem in stems}
-        return cls(fields["given"], tensors["columns"], tensors["factor"], projections)
+        return cls(fields["given"], **load_parts(folder, "sparse", [Projection]))
 
 
 def _filled(matrix: csr_array) -> csr_array:

@@ -1,18 +1,19 @@
-"""Decode any ordinary image file to an upright RGB tensor."""
+"""Decode any ordinary image file to an upright RGB tensor. Pillow is imported on first use."""
 
 import base64
 import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from PIL import Image, UnidentifiedImageError
-from PIL.ExifTags import Base
 from torch import Tensor
 
 from cmbrl.inputs.dataset import DATA_URL
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 """Pillow knows more, some of which it hands to an external interpreter."""
@@ -22,13 +23,13 @@ SUFFIXES = frozenset(
 )
 MAX_FILE_BYTES = 2**30
 TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
 }
 """What makes an image upright, by its EXIF orientation."""
 DECODING = 2
@@ -58,11 +59,16 @@ def file_bytes(path: str) -> bytes:
         raise UnreadableImage(str(error)) from None
 
 
-def open_image(content: bytes, wanted: Size | None = None, version: int = DECODING) -> Image.Image:
+def open_image(
+    content: bytes, wanted: Size | None = None, version: int = DECODING
+) -> "Image.Image":
     """Decode an upright image in mode RGB, or in mode F from 0 to 1 for more than 8 bits of grey.
 
     A JPEG far larger than `wanted` is decoded at a fraction of its size, which is much faster.
     """
+    from PIL import Image, UnidentifiedImageError
+    from PIL.ExifTags import Base
+
     try:
         image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
         if wanted:
@@ -77,15 +83,18 @@ def open_image(content: bytes, wanted: Size | None = None, version: int = DECODI
             image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
         else:
             image = image.convert("RGB")
-        return image if turn is None else image.transpose(turn)
+        return image if turn is None else image.transpose(Image.Transpose[turn])
     except UnidentifiedImageError:
         raise UnreadableImage("it is not an image in a known format") from None
     except Exception as error:  # A damaged file can make Pillow raise almost anything.
         raise UnreadableImage(str(error) or type(error).__name__) from None
 
 
-def _unit_grey(image: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
+def _unit_grey(image: "Image.Image", tags: Mapping[int, Any]) -> "Image.Image":
     """Scale deep grey values by a TIFF's tags, which Pillow leaves to its caller."""
+    from PIL import Image
+    from PIL.ExifTags import Base
+
     values, white = np.asarray(image, dtype=np.float32), 1
     if image.mode != "F":
         white = 2 ** min(np.ravel(tags.get(Base.BitsPerSample, 16))[0], 16) - 1
@@ -100,6 +109,8 @@ def _unit_grey(image: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
 
 def has_more_pages(content: bytes) -> bool:
     """Whether a file is a stack or an animation. A phone's JPEG with a depth map is neither."""
+    from PIL import Image
+
     try:
         with Image.open(io.BytesIO(content), formats=FORMATS) as image:
             return image.format != "MPO" and getattr(image, "is_animated", False)
@@ -109,6 +120,8 @@ def has_more_pages(content: bytes) -> bool:
 
 def decode(content: bytes, size: Size, version: int = DECODING) -> Tensor:
     """Decode to (3, height, width), from 0 to 1. The whole image is resized, and not cropped."""
+    from PIL import Image
+
     image = open_image(content, size, version).resize(size, Image.Resampling.BICUBIC)
     values = torch.from_numpy(np.array(image))
     if image.mode == "F":

@@ -1,4 +1,8 @@
-"""DINOv2 as Hugging Face publishes it, renamed for timm, which then builds every backbone."""
+"""DINOv2 as Hugging Face publishes it, renamed for timm.
+
+The default backbone then needs no import of transformers, which takes seconds, and its position
+embeddings are interpolated once and not for every batch.
+"""
 
 from typing import Any
 
@@ -18,6 +22,21 @@ _LAYERS = {
     "weights_out": "fc2",
     "layernorm": "norm",
 }
+_PREPROCESSING = {
+    "crop_size": {"height": 224, "width": 224},
+    "do_center_crop": True,
+    "do_normalize": True,
+    "do_rescale": True,
+    "image_mean": [0.485, 0.456, 0.406],
+    "image_std": [0.229, 0.224, 0.225],
+    "rescale_factor": 1 / 255,
+}
+
+
+def is_published_dinov2(config: dict[str, Any], preprocessing: dict[str, Any]) -> bool:
+    """Whether a model is a DINOv2 that wants its images as the published ones do."""
+    as_published = all(preprocessing.get(key) == value for key, value in _PREPROCESSING.items())
+    return config.get("model_type") == "dinov2" and (as_published or not preprocessing)
 
 
 def dinov2_as_timm(

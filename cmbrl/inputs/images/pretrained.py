@@ -1,27 +1,24 @@
 """Find a backbone by name on the Hugging Face hub, or in a local file."""
 
 import copy
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import timm
 from safetensors import SafetensorError
 from timm.data.config import resolve_data_config
-from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from cmbrl.errors import InputError, nearest_name
 from cmbrl.inputs.images.backbone import Backbone, BackboneSpec, empty_network
-from cmbrl.inputs.images.dinov2 import dinov2_as_timm
-from cmbrl.inputs.networks import build_module, load_transformer, model_folder, save_transformer
+from cmbrl.inputs.images.dinov2 import dinov2_as_timm, is_published_dinov2
+from cmbrl.inputs.images.transformer import USUAL_SIDE, ImageTransformer, published_inputs
+from cmbrl.inputs.networks import build_module, json_in, loading, model_folder, save_pretrained
 from cmbrl.utils.plugins import import_path_of, is_import_path
 
 PICKLE_SUFFIXES = {".pt", ".pth", ".bin", ".ckpt", ".pkl"}
-USUAL_SIDE = 224
 
 
 def load_backbone(name: str, side: int | None = None) -> Backbone:
@@ -49,13 +46,13 @@ def backbone_of(module: Any, side: int | None = None) -> Backbone:
     """
     if hasattr(module, "save_pretrained"):
         with tempfile.TemporaryDirectory() as scratch:
-            save_transformer(module, Path(scratch))
+            save_pretrained(module, Path(scratch))
             origin = model_folder(module.name_or_path) if module.name_or_path else Path(scratch)
             return _transformers(import_path_of(module), Path(scratch), origin, side)
     inputs = resolve_data_config(model=module)
     mean, std, own = list(inputs["mean"]), list(inputs["std"]), inputs["input_size"][-1]
     spec = BackboneSpec(import_path_of(module), "", {}, side or own, mean, std, "module")
-    return Backbone(spec, copy.deepcopy(module)).checked()
+    return _checked(Backbone(spec, copy.deepcopy(module)), own)
 
 
 def _repository(name: str) -> str:
@@ -81,13 +78,16 @@ def _from_file(name: str, weights: Path, side: int | None) -> Backbone:
 
     A config.json beside the weights names the architecture, or else the file's name does.
     """
-    config_path = weights.with_name("config.json")
+    folder = weights.parent
     try:
-        config = json.loads(config_path.read_bytes()) if config_path.is_file() else _named(weights)
-        if config.get("model_type", "dinov2") != "dinov2" and "architecture" not in config:
-            return _transformers(name, weights.parent, weights.parent, side)
+        config = json_in(folder / "config.json") or _named(weights)
+        is_dinov2 = is_published_dinov2(config, json_in(folder / "preprocessor_config.json"))
+        if "model_type" in config and "architecture" not in config and not is_dinov2:
+            if weights.name != "model.safetensors":
+                raise ValueError("transformers needs it to be named model.safetensors.")
+            return _transformers(name, folder, folder, side)
         tensors = safetensors.torch.load_file(weights)
-        if config.get("model_type") == "dinov2":
+        if is_dinov2:
             config, tensors = dinov2_as_timm(config, tensors, side or USUAL_SIDE)
         return _timm(name, config, tensors, side)
     except InputError:
@@ -108,18 +108,23 @@ def _named(weights: Path) -> dict[str, Any]:
 
 def _transformers(name: str, folder: Path, origin: Path, side: int | None) -> Backbone:
     """Load the model in `folder`. Its size and normalisation are those published in `origin`."""
-    network, pooled = load_transformer(folder, name)
-    path = origin / "preprocessor_config.json"
-    inputs = json.loads(path.read_bytes()) if path.is_file() else {}
-    size = inputs.get("size") or USUAL_SIDE
-    size = getattr(network.config, "image_size", None) or size
-    mean = inputs.get("image_mean", IMAGENET_DEFAULT_MEAN)
-    std = inputs.get("image_std", IMAGENET_DEFAULT_STD)
-    if not inputs.get("do_normalize", True):
-        mean, std = [0.0] * 3, [1.0] * 3
-    own = int(np.min(list(size.values()) if isinstance(size, dict) else size))
-    spec = BackboneSpec(name, "", {"pooled": pooled}, side or own, [*mean], [*std], "transformers")
-    return Backbone(spec, network).checked()
+    with loading(name):
+        network = ImageTransformer.pretrained(folder)
+        own, mean, std, network.bgr = published_inputs(origin, network.model.config)
+    arguments = {"pooled": network.pooled, "class_token": network.class_token, "bgr": network.bgr}
+    spec = BackboneSpec(name, "", arguments, side or own, mean, std, "transformers")
+    return _checked(Backbone(spec, network), own)
+
+
+def _checked(backbone: Backbone, own_side: int) -> Backbone:
+    """Try the network once. images.side is blamed only if it changed the size."""
+    try:
+        backbone.features  # noqa: B018
+    except InputError as error:
+        if backbone.spec.side == own_side:
+            raise
+        raise InputError(f"{error} Leave images.side at auto, which gives {own_side}.") from None
+    return backbone
 
 
 def _timm(

@@ -55,6 +55,8 @@ class ImageReader(Reader):
     cached: bool
     """A fine-tuned backbone serves one split, so its features are not worth keeping."""
     decoding: int = DECODING
+    fine_tuned: bool = False
+    """Whether the backbone has learnt from the labels of every training domain."""
 
     @classmethod
     def start(cls, x: ImageFiles, setup: Setup) -> Self:
@@ -72,8 +74,10 @@ class ImageReader(Reader):
             backbone = pretrained.load_backbone(params.backbone, side)
         else:
             backbone = pretrained.backbone_of(setup.backbone, side)
-        cached = backbone.tuned and not params.finetune_steps
-        return cls(backbone, list(backbone.size), x.column, cached)
+        cached = backbone.from_library and not params.finetune_steps
+        return cls(
+            backbone, list(backbone.size), x.column, cached, fine_tuned=params.finetune_steps > 0
+        )
 
     def usable(self, dataset: Dataset, device: str) -> Dataset:
         """Skip the files that cannot be decoded, and name them.
@@ -143,7 +147,7 @@ class ImageReader(Reader):
 
     @property
     def user_module(self) -> nn.Module | None:
-        return self.backbone.network if self.backbone and not self.backbone.tuned else None
+        return self.backbone.network if self.backbone and not self.backbone.from_library else None
 
     def pictures(self, x: ImageFiles) -> list[str]:
         return list(x.paths)
@@ -170,4 +174,4 @@ class ImageReader(Reader):
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
         backbone = Backbone.load(folder, trust) if fields.pop("backbone") else None
-        return cls(backbone, **{"decoding": 1, **fields})
+        return cls(backbone, **fields)

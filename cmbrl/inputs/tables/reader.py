@@ -177,8 +177,7 @@ class TableReader(Reader):
 
     @property
     def user_module(self) -> nn.Module | None:
-        encoder = self.text.encoder
-        return encoder.network if encoder and encoder.tokenizer is None else None
+        return self.text.encoder.user_module if self.text.encoder else None
 
     def hints(self, values: Array, setup: Setup) -> Hints:
         kept = set(self.find(setup.params.data.keep))

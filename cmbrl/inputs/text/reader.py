@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from torch import Tensor
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.projection import Projection
 from cmbrl.inputs.reader import Setup
 from cmbrl.inputs.text.encoder import SentenceEncoder
 from cmbrl.inputs.text.features import TextFeatures
-from cmbrl.storage.records import Trust, read_record, under_prefix, with_prefix, write_record
+from cmbrl.storage.parts import load_parts, save_parts
+from cmbrl.storage.records import Trust
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import resolve_device
 
@@ -39,7 +40,9 @@ class TextColumns:
         fitted, values = cls({}, encoder), [np.empty((len(labels), 0))]
         for name, texts in columns.items():
             vectors = fitted.vectors(texts, params.device)
-            fitted.features[name], found = TextFeatures.fit(texts, vectors, labels, params.seed)
+            fitted.features[name], found = TextFeatures.fit(
+                name, texts, vectors, labels, params.seed
+            )
             values.append(found)
         return fitted, np.hstack(values)
 
@@ -58,11 +61,8 @@ class TextColumns:
 
     def save(self, folder: Path) -> list[str]:
         """Write the files, and return the columns' names for `load`."""
-        tensors: dict[str, Tensor] = {}
-        for number, found in enumerate(self.features.values()):
-            tensors |= with_prefix(str(number), found.tensors())
-        if self.features:
-            write_record(folder, "text", {"encoder": self.encoder is not None}, tensors)
+        if features := list(self.features.values()):
+            save_parts(folder, "text", features=features, encoder=self.encoder is not None)
         if self.encoder is not None:
             self.encoder.save(folder)
         return list(self.features)
@@ -71,9 +71,6 @@ class TextColumns:
     def load(cls, folder: Path, names: list[str], trust: Trust) -> Self:
         if not names:
             return cls()
-        fields, tensors = read_record(folder, "text")
-        features = {
-            name: TextFeatures.from_tensors(under_prefix(str(number), tensors))
-            for number, name in enumerate(names)
-        }
-        return cls(features, SentenceEncoder.load(folder, trust) if fields["encoder"] else None)
+        parts = load_parts(folder, "text", (TextFeatures, Projection))
+        encoder = SentenceEncoder.load(folder, trust) if parts["encoder"] else None
+        return cls(dict(zip(names, parts["features"], strict=True)), encoder)

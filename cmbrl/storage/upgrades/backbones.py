@@ -1,8 +1,61 @@
-"""Upgrades of the networks that read images and text."""
+"""Upgrades of the readers of images, text and sparse matrices, and of their networks."""
 
-from typing import TYPE_CHECKING
+from pathlib import PureWindowsPath
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 if TYPE_CHECKING:
     from cmbrl.storage.upgrades import Upgrade
 
-UPGRADES: dict[str, "Upgrade"] = {}
+Fields = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+
+def _projection(stem: str, tensors: Tensors) -> Fields | None:
+    """Describe a linear map as `save_parts` does. Its tensors keep their keys."""
+    arrays = {part: {"array": f"{stem}.{part}"} for part in ("weights", "intercept")}
+    return {"class": "Projection", "fields": arrays} if f"{stem}.weights" in tensors else None
+
+
+def _text(fields: Fields, tensors: Tensors, version: int) -> None:
+    def column(number: int) -> Fields:
+        own: Fields = {name: {"array": f"{number}.{name}"} for name in ("buckets", "idf")}
+        for name, stem in {"words": "words", "meaning": "meaning", "topics": "topic"}.items():
+            own[name] = _projection(f"{number}.{stem}", tensors)
+        return {"class": "TextFeatures", "fields": own}
+
+    fields["features"] = [column(n) for n in range(sum(key.endswith(".idf") for key in tensors))]
+
+
+def _sparse(fields: Fields, tensors: Tensors, version: int) -> None:
+    fields.update({name: {"array": name} for name in ("columns", "factor")})
+    fields["projections"] = {"items": {s: _projection(s, tensors) for s in ("score", "direction")}}
+
+
+def _encoder(fields: Fields, tensors: Tensors, version: int) -> None:
+    """The folder holds a transformer alone: any Dense layer, prompt or lower-casing was skipped."""
+    pooling, tokens = fields.pop("pooling"), fields.pop("tokens")
+    fields["name"] = PureWindowsPath(fields["name"]).name if pooling else fields["name"]
+    fields["library"] = "sentence-transformers" if pooling else "module"
+    fields["defaults"] = {"pooling_mode": pooling, "max_seq_length": tokens} if pooling else {}
+
+
+def _backbone(fields: Fields, tensors: Tensors, version: int) -> None:
+    fields.setdefault("decoding", 1)
+    if fields.get("library") == "transformers":
+        fields["arguments"]["class_token"] = True
+
+
+def _coding(fields: Fields, tensors: Tensors, version: int) -> None:
+    if fields["kind"] == "images":
+        fields["reader"].setdefault("decoding", 1)
+
+
+UPGRADES: dict[str, "Upgrade"] = {
+    "backbone": _backbone,
+    "coding": _coding,
+    "encoder": _encoder,
+    "sparse": _sparse,
+    "text": _text,
+}
