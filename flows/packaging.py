@@ -27,7 +27,8 @@ FOR_FILES = {
     "*.cbm": ("catboost",),
     "*.skops": ("skops",),
     "backbone.safetensors": ("timm", "torchvision"),
-    "*/config.json": ("transformers",),
+    "backbone/config.json": ("transformers",),
+    "encoder/config*.json": ("sentence-transformers", "transformers"),
 }
 """The packages that a model needs if it holds such a file."""
 
@@ -61,7 +62,20 @@ def packaged(folder: Path, run_id: str, model_id: str) -> Iterator[Path]:
             signature=_signature(read_record(folder, "model")[0]["interface"]),
             model_config={"trust": trust},
         )
+        _forget_this_machine(Path(scratch, "package"))
         yield Path(scratch, "package")
+
+
+def _forget_this_machine(package: Path) -> None:
+    """Remove the paths that MLflow noted, and its copies of the working directory's uv project."""
+    described = mlflow.models.Model.load(str(package))
+    flavor = described.flavors["python_function"]
+    flavor["model_code_path"] = Path(flavor["model_code_path"]).name
+    for artifact in flavor["artifacts"].values():
+        artifact["uri"] = artifact["path"]
+    described.save(str(package / "MLmodel"))
+    for name in ("uv.lock", "pyproject.toml", ".python-version"):
+        (package / name).unlink(missing_ok=True)
 
 
 def _origins(modules: set[str]) -> tuple[set[str], list[str]]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from cmbrl.datasets.mnist import all_digits, packaged_digits
 from cmbrl.errors import InputError
@@ -32,9 +33,8 @@ def _flip(values: Array, chance: float | Array, classes: int, rng: np.random.Gen
 def _shift_and_halve(images: Array, source: Array, shifts: Array) -> Array:
     margin = (MAX_SHIFT, MAX_SHIFT)
     padded = np.pad(images, ((0, 0), margin, margin))
-    top, left = (shifts + MAX_SHIFT)[..., None, None]
-    every_second = np.arange(0, 28, 2)
-    return padded[source[:, None, None], top + every_second[:, None], left + every_second]
+    windows = sliding_window_view(padded, (28, 28), axis=(1, 2))[..., ::2, ::2]
+    return windows[source, *(shifts + MAX_SHIFT)]
 
 
 def colored_mnist(

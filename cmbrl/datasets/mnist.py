@@ -3,7 +3,7 @@
 import gzip
 import hashlib
 import zlib
-from functools import cache, partial
+from functools import cache
 from importlib.resources import as_file, files
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from cmbrl.storage.files import cache_folder
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 MD5 = {IMAGES: "6bbc9ace898e44ae57da46a324031adb", LABELS: "a25bea736e30d166cdddb491f175f624"}
-"""Of the uncompressed files, so that they hold for any mirror."""
+"""Of the uncompressed files, so that a user's copy may be packed in any way."""
 
 
 @cache
@@ -51,7 +51,8 @@ def _find(name: str, folder: Path | None) -> Path:
         from torchvision.datasets import MNIST  # Takes seconds to import.
 
         urls = [f"{mirror}{name}.gz" for mirror in MNIST.mirrors]
-        return download(urls, cache_folder() / "mnist" / f"{name}.gz", partial(_is_whole, name))
+        checksum = dict(MNIST.resources)[f"{name}.gz"]
+        return download(urls, cache_folder() / "mnist" / f"{name}.gz", f"md5:{checksum}")
     for path in sorted(folder.rglob(f"{name}*")):
         if _is_whole(name, path):
             return path

@@ -4,13 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from cmbrl.datasets.download import download
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Dataset, ImageFiles
 from cmbrl.inputs.images.folders import find_images, folder_dataset
-from cmbrl.storage.files import cache_folder, sha256_of, staged_folder
+from cmbrl.storage.files import cache_folder, staged_folder
 
 PACS_URL = (
     "https://huggingface.co/datasets/flwrlabs/pacs/resolve/"
@@ -28,9 +27,11 @@ def pacs(folder: Path | None) -> Dataset:
 
 
 def _downloaded_pacs() -> Path:
+    import pyarrow.parquet as pq
+
     folder = cache_folder() / "pacs"
     if not (folder / "images").is_dir():
-        file = download([PACS_URL], folder / "pacs.parquet", lambda p: sha256_of(p) == PACS_SHA256)
+        file = download([PACS_URL], folder / "pacs.parquet", f"sha256:{PACS_SHA256}")
         with staged_folder(folder) as new:
             for number, row in enumerate(pq.read_table(file).to_pylist()):
                 place = new / "images" / row["domain"] / PACS_CLASSES[row["label"]]

@@ -37,12 +37,15 @@ def test_mnist_comes_from_the_first_whole_mirror_and_only_once(site, tmp_path, m
         (tmp_path / mirror).mkdir()
         for name, raw in files.items():
             (tmp_path / mirror / f"{name}.gz").write_bytes(gzip.compress(raw)[:end])
+    packed = (tmp_path / "whole").iterdir()
+    sums = [(path.name, hashlib.md5(path.read_bytes()).hexdigest()) for path in packed]
+    monkeypatch.setattr(MNIST, "resources", sums)
 
     monkeypatch.setattr(MNIST, "mirrors", [f"{site}/gone/", f"{site}/cut/"])
     with pytest.raises(InputError, match=r"404.*truncated.*data\.folder=DIR"):
         mnist.all_digits(None)
     assert not list(tmp_path.glob("cache/**/*.gz"))
-    for mirrors in ([f"{site}/cut/", f"{site}/whole/"], []):
+    for mirrors in ([f"{site}/cut/", f"{site}/whole/"], [f"{site}/gone/"]):
         monkeypatch.setattr(MNIST, "mirrors", mirrors)
         images, digits = mnist.all_digits(None)
         assert (images.shape, digits.tolist()) == ((2, 28, 28), [4, 9])

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pandas as pd
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from cmbrl import load
 from cmbrl.flows.cli import main
 from cmbrl.inputs.images.folders import find_images
-from tests.support import quick, run_stages, write_images
+from tests.support import call, quick, run_stages, write_images
 
 
 def trained(source, out, backbone, *changes):
@@ -74,3 +75,22 @@ def test_fine_tuning_moves_the_backbone_and_reads_no_unseen_image(device, backbo
     for image in (folder / "night" / "dark").iterdir():
         shutil.copy(folder / "day" / "light" / "0.png", image)
     assert device == "cuda" or weights("other", 4) == tuned
+
+
+@pytest.mark.slow
+def test_a_fine_tuned_backbone_promises_nothing_for_the_next_domain(backbone_file, tmp_path):
+    """It has learnt every training domain's labels, so none is truly left out."""
+    folder = write_images(tmp_path / "photos", domains=("day", "dusk", "dawn", "night"))
+    tuning = {"images.finetune_steps": 1, "images.finetune_batch_size": 2}
+    run = trained(folder, tmp_path / "run", backbone_file, tuning)
+    forecast = json.loads((run / "metrics.json").read_bytes())["next_domain"]
+    assert (forecast["left_out"], forecast["intervals"]) == (False, {})
+
+
+@pytest.mark.slow
+def test_a_table_without_text_imports_no_library_of_images_or_text():
+    program = (
+        "import sys, cmbrl.estimator, cmbrl.serving, cmbrl.datasets.sources;"
+        "print({'PIL', 'timm', 'torchvision', 'transformers', 'pooch'} & sys.modules.keys())"
+    )
+    assert call(sys.executable, "-c", program).strip() == "set()"

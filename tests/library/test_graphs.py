@@ -65,7 +65,7 @@ def both_ways(monkeypatch):
     """Gives what a training returns when run plainly, and when replayed."""
     recordings = []
 
-    def capture(step, generator):
+    def capture(step):
         recordings.append(Recording())
         with recordings[-1]:
             step()

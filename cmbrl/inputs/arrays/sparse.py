@@ -100,7 +100,7 @@ class SparseReader(Reader):
 
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
-        return cls(fields["given"], **load_parts(folder, "sparse", [Projection]))
+        return cls(fields["given"], **load_parts(folder, "sparse", [Projection], required=True))
 
 
 def _filled(matrix: csr_array) -> csr_array:

@@ -12,7 +12,7 @@ from torch import nn
 from cmbrl.errors import InputError
 from cmbrl.inputs.cache import open_cache
 from cmbrl.inputs.conversion import as_strings, from_other_libraries
-from cmbrl.inputs.dataset import Dataset, ImageFiles, Inputs
+from cmbrl.inputs.dataset import Array, Dataset, ImageFiles, Inputs
 from cmbrl.inputs.images.backbone import Backbone
 from cmbrl.inputs.images.decode import DECODING
 from cmbrl.inputs.images.features import extract, raw_pixels, typical_size
@@ -24,7 +24,7 @@ from cmbrl.inputs.tables.cells import as_text
 from cmbrl.params.parse import SPECS
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits
-from cmbrl.utils.rows import Rows
+from cmbrl.utils.rows import Hints, Rows
 from cmbrl.utils.runtime import resolve_device
 
 PIXEL_SIDE, MAX_PIXEL_SIDE = 32, 64
@@ -148,6 +148,9 @@ class ImageReader(Reader):
     @property
     def user_module(self) -> nn.Module | None:
         return self.backbone.network if self.backbone and not self.backbone.from_library else None
+
+    def hints(self, values: Array, setup: Setup) -> Hints:
+        return replace(super().hints(values, setup), fine_tuned=self.fine_tuned)
 
     def pictures(self, x: ImageFiles) -> list[str]:
         return list(x.paths)

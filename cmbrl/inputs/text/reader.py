@@ -71,6 +71,6 @@ class TextColumns:
     def load(cls, folder: Path, names: list[str], trust: Trust) -> Self:
         if not names:
             return cls()
-        parts = load_parts(folder, "text", (TextFeatures, Projection))
+        parts = load_parts(folder, "text", (TextFeatures, Projection), required=True)
         encoder = SentenceEncoder.load(folder, trust) if parts["encoder"] else None
         return cls(dict(zip(names, parts["features"], strict=True)), encoder)
