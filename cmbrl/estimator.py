@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,10 +15,11 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from cmbrl.adaptation.adaptation import STEP_FIELDS
+from cmbrl.adaptation.adaptation import Decision
+from cmbrl.adaptation.threshold import check_share
 from cmbrl.errors import InputError
 from cmbrl.evaluation.summary import SHORTCUT_FIELDS, invariance_summary, shortcuts_summary
-from cmbrl.inputs.arguments import as_dataset, record_features
+from cmbrl.inputs.arguments import as_dataset, record_features, refuse_other_order
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
 from cmbrl.model.explanation import contributions
@@ -82,7 +84,8 @@ _DOCUMENTATION = """
         Empty unless `adapt` made this model. A row for each `step` that it considered: whether it
         was `taken`, its `gain` as a share of the error in the rehearsal, and the `reason`.
     threshold_ : float or None
-        The probability from which the second class is predicted, if `adapt` set one.
+        The probability from which the second of two classes is predicted. `adapt` sets it for a
+        sensitivity, and you may assign it. None predicts the most likely class.
     n_features_in_, feature_names_in_, classes_
         As in scikit-learn.
 
@@ -192,16 +195,24 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
         self._model, reader = model, model.preprocessing.reader
         self.blanket_ = np.array(model.blanket.selected, dtype=int)
         self.latent_names_ = model.latent_names()
-        self.invariance_ = invariance_summary(model)
-        self.shortcuts_ = pd.DataFrame(shortcuts_summary(model), columns=SHORTCUT_FIELDS).astype(
+        self.invariance_, shortcuts = invariance_summary(model), shortcuts_summary(model)
+        if model.adaptation:  # What training removed may be in use again.
+            for shortcut, finding in zip(shortcuts, model.predictor.findings, strict=False):
+                shortcut["removed"] &= not model.relearnt(finding)
+            used = {self.latent_names_[latent] for latent in model.used}
+            self.invariance_["left_out"] = [
+                n for n in self.invariance_["left_out"] if n not in used
+            ]
+            if any(f.removed and model.relearnt(f) for f in model.predictor.findings):
+                self.invariance_["status"] = "differs"
+        self.shortcuts_ = pd.DataFrame(shortcuts, columns=SHORTCUT_FIELDS).astype(
             {"p_value": float, "removed": bool, "cost": float}
         )
         self.validation_ = model.validation
-        steps = model.adaptation.steps if model.adaptation else []
-        self.adaptation_ = pd.DataFrame(map(vars, steps), columns=list(STEP_FIELDS)).astype(
-            {"taken": bool, "gain": float}
-        )
-        self.threshold_ = model.adaptation.threshold if model.adaptation else None
+        decisions = map(vars, model.adaptation.decisions if model.adaptation else [])
+        self.adaptation_ = pd.DataFrame(
+            decisions, columns=[f.name for f in fields(Decision)]
+        ).astype({"taken": bool, "gain": float})
         if model.preprocessing.target.labels is not None:
             self.classes_ = model.preprocessing.target.label_array()
         record_features(self, reader.width, reader.given_names)
@@ -211,6 +222,21 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
     def tests_(self) -> pd.DataFrame:
         """Every test of the search for the blanket, with its estimate, p-value and decision."""
         return self._model.blanket.tests_table(self.latent_names_)
+
+    @property
+    def threshold_(self) -> float | None:
+        """The probability from which the second of two classes is predicted, if there is one."""
+        return self._model.threshold
+
+    @threshold_.setter
+    def threshold_(self, value: float | None) -> None:
+        check_is_fitted(self)
+        check_share("threshold_", value, self._model.preprocessing.target.classes)
+        model = replace(self._model, threshold=None if value is None else float(value))
+        if adaptation := model.adaptation:  # The account of an earlier threshold no longer holds.
+            decisions = [own for own in adaptation.decisions if own.step != "threshold"]
+            model = replace(model, adaptation=replace(adaptation, decisions=decisions))
+        self._adopt(model)
 
     def _scaled(self, X: Any) -> Tensor:
         check_is_fitted(self)
@@ -279,8 +305,8 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
     def transform(self, X: Any) -> Array:
         """Compute the latents that the model predicts from.
 
-        A column that was removed as a shortcut is not among them. A VAE's latents may still carry
-        a shortcut that `predict` ignores.
+        A column that the model ignores, such as a shortcut, is not among them. A VAE's latents may
+        still carry a shortcut that `predict` ignores.
 
         Parameters
         ----------
@@ -298,8 +324,8 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
         [[-1.0, 1.0]]
         """
         scaled = self._scaled(X)
-        latents = self._model.latents(scaled, self.device).double().numpy()
-        return np.delete(latents, self._model.predictor.left_out, axis=1)
+        latents = self._model.all_latents(self._model.repaired(scaled), self.device)
+        return latents[:, self._model.used].double().numpy()
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Name the latents that the model predicts from.
@@ -312,7 +338,7 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
         Returns
         -------
         ndarray of str
-            The blanket, less any column that was removed as a shortcut.
+            The blanket, less any column that the model ignores, such as a shortcut.
 
         Examples
         --------
@@ -351,7 +377,31 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
         return tags
 
 
-class CMBRLClassifier(ClassifierMixin, _CMBRL):
+class _CheckedScore:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Compute the accuracy, or for numbers R².
+
+        Parameters
+        ----------
+        X : as in `predict`
+        y : array-like of shape (n_rows,)
+        sample_weight : array-like of shape (n_rows,), optional
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> model = CMBRLClassifier("linear").fit([[0], [9]] * 10, ["a", "b"] * 10)
+        >>> model.score([[2], [7]], ["a", "a"])
+        0.5
+        """
+        refuse_other_order(X=X, y=y, sample_weight=sample_weight)
+        return float(super().score(X, y, sample_weight))  # type: ignore[misc]
+
+
+class CMBRLClassifier(_CheckedScore, ClassifierMixin, _CMBRL):
     __doc__ = f"""A classifier for a domain that it has not seen.{_DOCUMENTATION}\
     >>> model = CMBRLClassifier(learner="linear", random_state=0)
     >>> model.fit(X, X[:, 0] > 0, domains=site).predict([[2, 0, 0], [-2, 0, 0]]).tolist()
@@ -380,7 +430,7 @@ class CMBRLClassifier(ClassifierMixin, _CMBRL):
         return probabilities(self._outputs(X))
 
 
-class CMBRLRegressor(RegressorMixin, _CMBRL):
+class CMBRLRegressor(_CheckedScore, RegressorMixin, _CMBRL):
     __doc__ = f"""A regressor for a domain that it has not seen.{_DOCUMENTATION}\
     >>> model = CMBRLRegressor(learner="linear", random_state=0)
     >>> model.fit(X, 10 + 3 * X[:, 0], domains=site).predict([[1, 0, 0]]).round().tolist()

@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.harness import Bench, Trial
 from benchmarks.new_domain.protocol import halves
 from benchmarks.paper.table1 import full_cmnist
-from cmbrl.adaptation.adapt import adapt
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.inputs.dataset import Array
+from cmbrl.model.adapting import adapt
 from cmbrl.model.trained import Model
 from cmbrl.params.schema import Params
 from cmbrl.steps.job import Job

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,6 @@ LABELLED_SHARE = 0.1
 
 @threadpool_limits.wrap(1)
 def _case(split: Split, seed: int) -> Json:
-    from skada import CORALAdapter, DiscriminatorReweightAdapter
-
     coding = dense_columns(split).fit(split.x[split.seen])
     x, classes, new = coding.transform(split.x), split.classes, ~split.seen
     source, y = x[split.seen], split.y[split.seen]
@@ -34,6 +33,8 @@ def _case(split: Split, seed: int) -> Json:
         return kind(**BOOSTING, random_state=seed).fit(rows, labels, weights)
 
     def with_adapter(name: str, seen: pd.DataFrame, scored: pd.DataFrame) -> Array:
+        from skada import CORALAdapter, DiscriminatorReweightAdapter
+
         both, rest = np.vstack([source, x[seen.index]]), x[scored.index]
         domain = np.where(np.arange(len(both)) < len(source), 1, -2)
         if name == "coral":
@@ -49,7 +50,7 @@ def _case(split: Split, seed: int) -> Json:
 
     plain = boosted(source, y)
     found = {"error": error(predicted(plain, x[new], classes), split.y[new], classes)}
-    for name in ("coral", "reweighting"):
+    for name in ("coral", "reweighting") if find_spec("skada") else ():
         found[name] = error(
             cross_fitted(split, seed, partial(with_adapter, name)), split.y[new], classes
         )

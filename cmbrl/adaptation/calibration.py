@@ -4,21 +4,20 @@ The adapted output is output + intercept + slope * output. Both changes have Gau
 widths come from how much the training domains needed when each was left out.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
+from cmbrl.adaptation.step import Batch, Proposal, too_few
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.outputs import expected, observed
 
-NEWTON_STEPS = 30
-WIDTHS = np.array([(0.1, 0.1), (1, 1), (3, 1), (10, 1), (30, 30)])
-WIDTH_WEIGHTS = (0.6, 0.3, 0.075, 0.02, 0.005)
-"""A few domains give only a rough width, so the prior is a mixture of these multiples of it."""
-LEAST_SPREAD = np.array([0.05, 0.04])
-USUAL_SPREAD = np.array([0.4, 0.2])
+PRIOR = {(0.1, 0.1): 0.6, (1, 1): 0.3, (3, 1): 0.075, (10, 3): 0.02, (30, 30): 0.005}
+"""A few domains give only rough widths, so the prior mixes these multiples of them, with these
+weights. The first stands for no change."""
+USUAL_SPREAD = (0.4, 0.2)
 """Of the intercept and the slope, where there is no second domain to measure them."""
 
 
@@ -60,7 +59,7 @@ def fit_line(
         return float(fit + prior @ theta**2 / 2)
 
     theta, current = np.zeros(width + 1), np.inf
-    for _ in range(NEWTON_STEPS):
+    for _ in range(30):
         p = expected(output + theta[:-1] + theta[-1] * centred)
         gradient = np.append((p - truth).sum(0), ((p - truth) * centred).sum()) / noise
         curvature = _curvature(p, centred) / noise + np.diag(prior)
@@ -73,7 +72,8 @@ def fit_line(
     covariance = np.linalg.inv(curvature)
     own = np.eye(width) - (width > 1) / width  # A constant added to all logits changes nothing.
     variances = np.array([np.trace(own @ covariance[:-1, :-1]) / width, covariance[-1, -1]])
-    evidence = -current + (np.log(prior).sum() - np.linalg.slogdet(curvature)[1]) / 2
+    volume = np.log(prior).sum() - np.linalg.slogdet(curvature)[1] - len(y) * np.log(noise)
+    evidence = volume / 2 - current
     return LineFit(Line(theta[:-1] - theta[-1] * centre, float(theta[-1])), variances, evidence)
 
 
@@ -94,26 +94,55 @@ def _curvature(p: Array, centred: Array) -> Array:
     return np.block([[by_intercept, shared[:, None]], [shared, (weighted * centred).sum()]])
 
 
-def needed_change(output: Array, y: Array, centre: Array) -> Array:
-    """Estimate the squared intercept and slope that one domain needs, less what chance adds."""
-    line, variances, _ = fit_line(output, y, 4 * USUAL_SPREAD, centre)
-    at_centre = line.intercept + line.slope * centre
-    return np.array([np.mean(at_centre**2), line.slope**2]) - variances
+@dataclass(frozen=True)
+class Recalibration:
+    name: ClassVar[str] = "recalibration"
+    effect: ClassVar[str] = "The predictions get a new intercept and slope."
+    spread: Array = field(default_factory=lambda: np.array(USUAL_SPREAD))
+    """The prior's widths."""
+    centre: Array | None = None
+    """The mean output in training."""
+    line: Line | None = None
 
+    @classmethod
+    def from_training(cls, domains: list[Batch], left_out: bool) -> Self:
+        """Set the widths from what each labelled domain needs, less what chance adds.
 
-def spread_of(changes: list[Array]) -> Array:
-    """Set the priors' widths from the `needed_change` of some domains."""
-    if not changes:
-        return USUAL_SPREAD
-    return np.sqrt(np.mean(changes, 0).clip(0) + LEAST_SPREAD**2)
+        Outputs of a model that had seen the domain understate that, so they get a floor.
+        """
+        usual = np.array(USUAL_SPREAD)
+        if not domains:
+            return cls()
+        centre, changes = np.concatenate([own.output for own in domains]).mean(0), []
+        for own in domains:
+            line, variances, _ = fit_line(own.output, own.y, 4 * usual, centre)
+            at_centre = line.intercept + line.slope * centre
+            changes.append(np.array([np.mean(at_centre**2), line.slope**2]) - variances)
+        spread = np.sqrt(np.mean(changes, 0).clip(0) + 0.05**2) if len(domains) > 1 else usual
+        return cls(spread if left_out else np.maximum(spread, usual / 2), centre)
 
+    def _fits(self, batch: Batch) -> tuple[list[Line], Array]:
+        """Fit a line for each part of the prior, with its joint log-probability with the labels."""
+        output = batch.output[: len(batch.y)]
+        fits = [fit_line(output, batch.y, self.spread * widths, self.centre) for widths in PRIOR]
+        joint = np.log(list(PRIOR.values())) + [fit.evidence for fit in fits]
+        return [fit.line for fit in fits], joint
 
-def recalibrate(output: Array, y: Array, spread: Array, centre: Array) -> tuple[Line, float]:
-    """Average the lines of the prior's parts, each by how well it explains the labels.
+    def log_likelihood(self, batch: Batch) -> float:
+        """Score the outputs by predicting each label after recalibrating on those before it."""
+        return float(np.logaddexp.reduce(self._fits(batch)[1]))
 
-    Also returns the weight of all the parts but the first, which stands for no change.
-    """
-    fits = [fit_line(output, y, widths * spread, centre) for widths in WIDTHS]
-    weights = special.softmax(np.log(WIDTH_WEIGHTS) + [fit.evidence for fit in fits])
-    intercept = weights @ np.stack([fit.line.intercept for fit in fits])
-    return Line(intercept, float(weights @ [fit.line.slope for fit in fits])), 1 - weights[0]
+    def fit(self, batch: Batch) -> Proposal | str:
+        """Average the lines, each by how well it explains the labels."""
+        if reason := too_few(batch, needs_labels=True):
+            return reason
+        lines, joint = self._fits(batch)
+        weights, unchanged = special.softmax(joint), next(iter(PRIOR.values()))
+        intercept = weights @ np.stack([line.intercept for line in lines])
+        line = Line(intercept, float(weights @ [line.slope for line in lines]))
+        evidence = np.logaddexp.reduce(joint[1:]) - joint[0] + special.logit(unchanged)
+        return Proposal(replace(self, line=line), evidence=float(evidence))
+
+    def __call__(self, batch: Batch) -> Batch:
+        assert self.line is not None
+        return batch.with_output(self.line(batch.output))

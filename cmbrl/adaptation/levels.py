@@ -8,17 +8,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from cmbrl.adaptation.calibration import fit_line
 from cmbrl.inputs.dataset import Array
+from cmbrl.utils.outputs import normal_scores
+from cmbrl.utils.privacy import pooled_quantiles
 
 BINS, KNOTS = 24, 33
-MOST_CORRELATION = 0.995
-
-
-def normal_scores(y: Array) -> Array:
-    return special.ndtri(stats.rankdata(y) / (len(y) + 1))
 
 
 @dataclass(frozen=True)
@@ -63,13 +60,13 @@ class NumberLevels:
     """They give the label's regression on the prediction."""
 
     @classmethod
-    def fit(cls, output: Array, y: Array) -> Self:
-        knots = np.quantile(output, _centres(KNOTS))
+    def fit(cls, output: Array, y: Array, person: Array) -> Self:
+        knots = pooled_quantiles(output[:, 0], person, _centres(KNOTS))
         scores = _scores_of(output, knots)
         correlation = np.mean(scores * normal_scores(y)) / max(scores.std(), 1e-6)
-        ordered = np.quantile(y, _centres(20 * BINS)).reshape(BINS, -1)
+        ordered = pooled_quantiles(y, person, _centres(20 * BINS)).reshape(BINS, -1)
         line = fit_line(output, y, np.full(2, 3.0)).line
-        bounded = float(np.clip(correlation, 0, MOST_CORRELATION))
+        bounded = float(np.clip(correlation, 0, 0.995))
         return cls(knots, bounded, ordered.mean(1), 1 + line.slope, float(line.intercept[0]))
 
     @property
@@ -95,9 +92,11 @@ class NumberLevels:
 Levels = ClassLevels | NumberLevels
 
 
-def fit_levels(output: Array, y: Array) -> Levels:
+def fit_levels(output: Array, y: Array, person: Array) -> Levels:
     """Calibrate on outputs for rows that the model did not train on."""
-    return (NumberLevels if y.dtype.kind == "f" else ClassLevels).fit(output, y)
+    return (
+        NumberLevels.fit(output, y, person) if y.dtype.kind == "f" else ClassLevels.fit(output, y)
+    )
 
 
 def _centres(count: int) -> Array:

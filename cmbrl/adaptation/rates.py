@@ -1,77 +1,103 @@
-"""Allow without labels for a changed class rate or, for numbers, a changed level.
+"""Allow without labels for a changed class rate (label shift).
 
 If only the rate has changed, the rows are a new mixture of the same classes, and the rate follows
-from the predictions (Saerens et al., 2002). Real domains differ in other ways too, and then that
-estimate overshoots. So it is used in full only where the rows pass a test for being such a
-mixture. Elsewhere the rehearsal decides what part of it is used, if any.
+from the predictions (Saerens et al., 2002). Where domains differ in other ways that estimate
+overshoots, so the rows must first pass a test for being such a mixture.
 """
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import numpy as np
+from scipy import special
 
+from cmbrl.adaptation.levels import ClassLevels
+from cmbrl.adaptation.step import Batch, Proposal, too_few
 from cmbrl.inputs.dataset import Array
-from cmbrl.shortcuts.check import chi2_tail
-from cmbrl.utils.outputs import expected, observed
+from cmbrl.inputs.profile import CLIP
+from cmbrl.utils.outputs import observed
+from cmbrl.utils.privacy import MIN_PEOPLE
 
-ROUNDS, PRIOR_ROWS = 100, 5
-COLUMNS, CLIP = 16, 3.0
-CHANGED, FITS, CLEARLY = 1e-3, 0.01, 2
+MAX_CLASSES, MAX_COLUMNS = 50, 16
 
 
-def rate_shift(p: Array, usual: Array) -> Array:
-    """Estimate each class's log rate over its usual one, from calibrated probabilities."""
+def rate_shift(p: Array, usual: Array, prior_rows: int = 5) -> Array:
+    """Estimate each class's log rate over its usual one, by EM on calibrated probabilities."""
     ratio = np.ones(len(usual))
-    for _ in range(ROUNDS):
+    for _ in range(100):
         counts = ratio * (p.T @ (1 / (p @ ratio)))
-        ratio, before = (counts / usual + PRIOR_ROWS) / (len(p) + PRIOR_ROWS), ratio
+        ratio, before = (counts / usual + prior_rows) / (len(p) + prior_rows), ratio
         if np.abs(ratio - before).max() < 1e-4:
             break
     return np.log(ratio)
 
 
-def level_shift(output: Array, usual: Array) -> Array:
-    """Estimate the change to add to the outputs. `usual` is their mean prediction in training."""
-    return output.mean(0) - usual if len(usual) == 1 else rate_shift(expected(output), usual)
-
-
 @dataclass(frozen=True)
-class Classes:
-    """The first two moments, in each class, of the inputs that say most about the class."""
-
+class ClassRate:
+    name: ClassVar[str] = "class rate"
+    effect: ClassVar[str] = "The rows are the training classes at other rates, which it follows."
+    levels: ClassLevels
     columns: list[int]
+    """The inputs that say most about the class."""
     means: Array
+    """Of those inputs and their squares, in each class."""
     precision: Array
     counts: Array
+    shift: Array | None = None
 
     @classmethod
-    def fit(cls, z: Array, y: Array, classes: int) -> Self:
+    def from_training(cls, rows: Batch, person: Array) -> Self | None:
+        """None unless there are a few classes, each with several people."""
+        z, y, classes = rows.inputs, rows.y, rows.output.shape[1]
+        if not (1 < classes <= MAX_CLASSES and z.shape[1]):
+            return None
+        if min(len(np.unique(person[y == k])) for k in range(classes)) < MIN_PEOPLE:
+            return None
         truth = observed(y, classes)
-        counts = truth.sum(0).clip(min=1)
+        counts = truth.sum(0)
         between = (np.square(truth.T @ (z - z.mean(0))) / counts[:, None]).sum(0)
-        columns = np.argsort(-between / (z.var(0) + 1e-9), kind="stable")[:COLUMNS].tolist()
+        columns = np.argsort(-between / (z.var(0) + 1e-9), kind="stable")[:MAX_COLUMNS].tolist()
         moments = _moments(z[:, columns])
         means = truth.T @ moments / counts[:, None]
         within = moments - means[y]
         covariance = within.T @ within / len(y) + 0.01 * np.eye(moments.shape[1])
-        return cls(columns, means, np.linalg.inv(covariance), counts)
+        levels = ClassLevels.fit(rows.output, y)
+        return cls(levels, columns, means, np.linalg.inv(covariance), counts)
 
-    def new_mixture(self, z: Array) -> bool:
-        """Whether the rows differ from training as another class rate would, and no otherwise."""
+    def fit(self, batch: Batch) -> Proposal | str:
+        if reason := too_few(batch, needs_labels=False):
+            return reason
         usual = self.counts / self.counts.sum()
+        if self.levels.slope > 0.1 and (rates := self._mixture(batch.inputs, usual)) is not None:
+            shift = rate_shift(self.levels.probabilities(batch.output), usual)
+            # The inputs and the predictions must tell of the same rates.
+            if 4 * np.abs(usual * np.exp(shift) - rates).max() < np.abs(rates - usual).max():
+                return Proposal(replace(self, shift=shift / self.levels.slope))
+        return "The rows do not show a change of the class rates alone."
+
+    def __call__(self, batch: Batch) -> Batch:
+        assert self.shift is not None
+        return batch.with_output(batch.output + self.shift)
+
+    def _mixture(self, z: Array, usual: Array) -> Array | None:
+        """Estimate the class rates from the inputs' moments, if other rates alone explain them."""
         gap = _moments(z[:, self.columns]).mean(0) - usual @ self.means
         ways = (self.means[1:] - self.means[0]).T
         change = np.linalg.pinv(ways.T @ self.precision @ ways) @ ways.T @ self.precision @ gap
-        along, rest = ways @ change, gap - ways @ change
-        rates = (usual + np.append(-change.sum(), change)).clip(0, 1)
-        noise = 1 / len(z) + (rates**2 / self.counts).sum()
-        explained, left = (part @ self.precision @ part / noise for part in (along, rest))
+        rates = usual + np.append(-change.sum(), change)
+        # The rival explanation is covariate shift: the inputs have moved, and kept their spread.
+        (moved, squares), centre = np.split(gap, 2), usual @ self.means[:, : len(self.columns)]
+        beyond_rival = np.append(0 * moved, squares - moved * (2 * centre + moved))
+        noise = 1 / len(z) + (rates.clip(0, 1) ** 2 / self.counts).sum()
+        explained, left, rival = (
+            max(part @ self.precision @ part / noise, 0)
+            for part in (ways @ change, gap - ways @ change, beyond_rival)
+        )
         degrees = max(len(gap) - len(change), 1)
-        changed = chi2_tail(explained, len(change)) < CHANGED
+        changed = special.chdtrc(len(change), explained) < 1e-3
         # Few rows would pass the test of the rest whatever it held, so the change must dwarf it.
-        clear = explained > CLEARLY * max(left, degrees)
-        return bool(changed and clear and chi2_tail(left, degrees) > FITS)
+        fits = special.chdtrc(degrees, left) > 0.01 and explained > 2 * max(left, degrees)
+        return rates if changed and fits and left - degrees < rival - len(moved) else None
 
 
 def _moments(z: Array) -> Array:

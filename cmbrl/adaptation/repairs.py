@@ -1,54 +1,69 @@
-"""Do without the columns, or the cells, that the audit finds broken."""
+"""Do without a column, or the cells of it, that the audit finds broken."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from cmbrl.adaptation.adaptation import Repair, Step
+from cmbrl.adaptation.step import Batch, Proposal
 from cmbrl.audit import faults
-from cmbrl.audit.findings import Problem, scaled_code
+from cmbrl.audit.batch import TargetBatch
+from cmbrl.audit.findings import Problem
 from cmbrl.inputs.dataset import Array
+from cmbrl.utils.privacy import MIN_PEOPLE
 
-if TYPE_CHECKING:
-    from cmbrl.model.trained import Model
+UNDECIDED = (
+    "Without labels a real difference cannot be told from a fault, so it is read as it is. If it "
+    "is a fault, mend the column or empty it. Labels would decide it too."
+)
 
-STEP = "broken column"
-MOSTLY = 0.9
 
+@dataclass(frozen=True)
+class Repair:
+    """Reads cells as empty."""
 
-def plan_repairs(model: "Model", problems: list[Problem]) -> tuple[list[Repair], list[Step]]:
-    repairs, steps = [], []
-    for problem in problems:
+    name: ClassVar[str] = "broken column"
+    columns: list[int]
+    code: float | None = None
+    """The scaled value of the cells that are broken. None if all are."""
+    weights: Array | None = None
+    """(all columns, these): fills the cells from the other columns, in place of the mean."""
+    doubt: str = ""
+
+    @classmethod
+    def of(cls, problem: Problem, new: TargetBatch) -> Self | None:
+        """Make the repair for a severe finding. None if its cells are read as empty already.
+
+        The user has decided by leaving a column out or empty, and a code like -999 speaks for
+        itself. Anything else may be real.
+        """
         field, fault = problem.field, problem.fault
-        if field is None or not problem.severe:
-            continue
-        if fault.problem == faults.RANGE and fault.share < 0.5:
-            steps.append(Step(STEP, False, None, f"{problem} Most values are sound, so it stays."))
-            continue
-        whole = not fault.by_cell or fault.share > MOSTLY
-        repairs.append(
-            Repair(field.name, field.columns, None if whole else scaled_code(model, field, fault))
-        )
-        action = "It is no longer read" if whole else "Those cells are no longer read"
-        advice = "Mending the data would be better."
-        steps.append(Step(STEP, True, None, f"{problem} {action}. {advice}"))
-    broken = {column for repair in repairs for column in repair.columns}
-    return [replace(r, weights=_regression(model, r.columns, broken)) for r in repairs], steps
+        assert field is not None
+        if fault.cells is None:
+            decided = fault.problem in (faults.ABSENT, faults.EMPTY) and fault.share == 1
+            return cls(field.columns) if decided else None
+        doubt = "" if fault.sentinel else UNDECIDED
+        if fault.problem == faults.CODE and fault.cells.sum() >= MIN_PEOPLE:
+            code = float(new.sample[int(fault.cells.argmax()), field.columns[0]])
+            return cls(field.columns, code, doubt=doubt)
+        return cls(field.columns, doubt=UNDECIDED)
 
+    @property
+    def effect(self) -> str:
+        return f"{'It is' if self.code is None else 'Those cells are'} no longer read."
 
-def _regression(model: "Model", columns: list[int], broken: set[int]) -> Array | None:
-    """Regress those columns on the sound ones that the model uses, from their covariance."""
-    covariance = model.rehearsal.covariance if model.rehearsal else None
-    if covariance is None or model.representation.vae is not None:
-        return None
-    position = {column: i for i, column in enumerate(model.blanket.selected)}
-    sound = [column for column in model.used if column not in broken]
-    rows = [position[column] for column in sound]
-    # Columns relate less closely in a new domain, so the regression is shrunk firmly.
-    gram = covariance[np.ix_(rows, rows)] + np.eye(len(rows))
-    weights = np.zeros((model.blanket.latents, len(columns)), dtype=np.float32)
-    for i, column in enumerate(columns):
-        if column in position:
-            weights[sound, i] = np.linalg.solve(gram, covariance[rows, position[column]])
-    return weights
+    def fit(self, batch: Batch) -> Proposal | str:
+        return Proposal(replace(self, doubt=""), self.doubt)
+
+    def __call__(self, batch: Batch) -> Batch:
+        assert batch.source is not None
+        x, predict = batch.source
+        return replace(predict(self.repaired(x)), y=batch.y)
+
+    def repaired(self, x: Tensor) -> Tensor:
+        own = x[:, self.columns]
+        filled = own * 0 if self.weights is None else x @ torch.from_numpy(self.weights)
+        if self.code is not None:
+            filled = torch.where(own[:, :1] == self.code, filled, own)
+        return x.index_copy(1, torch.tensor(self.columns), filled)

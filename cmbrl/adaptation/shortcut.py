@@ -1,7 +1,7 @@
 """The model of the shortcuts: what they said about the label in training.
 
-Its outputs are the features whose meaning `tilt` learns again in a new domain. So a shortcut of
-any form needs only a few new numbers there.
+Its outputs are the features whose meaning `Relearning` learns again in a new domain. So a shortcut
+of any form needs only a few new numbers there.
 """
 
 from dataclasses import dataclass, replace
@@ -10,21 +10,18 @@ from typing import Self
 import numpy as np
 import torch
 
-from cmbrl.adaptation.levels import Levels, fit_levels, normal_scores
-from cmbrl.adaptation.tilt import Tilt, fit_tilt
+from cmbrl.adaptation.levels import Levels, fit_levels
+from cmbrl.adaptation.step import Batch
 from cmbrl.inputs.dataset import Array
 from cmbrl.learners.boosting import BoostingLearner
-from cmbrl.learners.cross_validation import cross_validate
 from cmbrl.learners.protocol import Ensemble
 from cmbrl.predictor.predictor import Predictor
-from cmbrl.shortcuts.check import chi2_tail
-from cmbrl.utils.folds import Folds
-from cmbrl.utils.outputs import as_array, observed
+from cmbrl.shortcuts.findings import Finding
+from cmbrl.utils.folds import Splits
+from cmbrl.utils.outputs import as_array, normal_scores, observed
 from cmbrl.utils.rows import Rows
 
-MOST_CLASSES, MOST_SUSPECTS, MOST_RAW = 20, 12, 40
-LEVEL = 0.01
-LEARNT_SPREAD, RAW_SPREAD = 1.0, 0.2
+MAX_CLASSES, MAX_SUSPECTS = 20, 12
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,17 @@ class Suspect:
     inputs: list[int]
     """Its positions among the shortcuts' values."""
     relations: list[float]
-    """In each training domain, its correlation with the rest of the prediction."""
+    """In each domain that it was learnt for, its correlation with the rest of the prediction."""
+
+
+def suspects_of(predictor: Predictor, classes: int | None) -> list[list[int]]:
+    """List the positions of the findings that were removed, and apart those that were kept.
+
+    A marker of the domain says nothing within one, so it is in neither.
+    """
+    found = [(i, f.removed) for i, f in enumerate(predictor.findings) if f.kind != "marker"]
+    groups = ([i for i, removed in found if removed == wanted] for wanted in (False, True))
+    return [group for group in groups if group and (classes or 0) <= MAX_CLASSES]
 
 
 @dataclass(frozen=True)
@@ -53,88 +60,84 @@ class ShortcutModel:
 
     @classmethod
     def fit(
-        cls, predictor: Predictor, rows: Rows, output: Array, seed: int
-    ) -> tuple[Self, Array] | None:
-        """Learn from training rows and their held-out outputs. Also returns their features.
-
-        None if there is no shortcut. A marker of the domain says nothing within one, so it is none.
-        """
-        blanket, found = predictor.blanket or [], list(enumerate(predictor.findings))
-        named = {i: f.latents for i, f in found if f.kind == "column"}
-        direction = next((i for i, f in found if f.kind == "direction"), None)
+        cls,
+        predictor: Predictor,
+        findings: list[int],
+        rows: Rows,
+        others: Batch,
+        person: Array,
+        seed: int,
+    ) -> Self | None:
+        """Learn the features from `rows`, and how the model's outputs follow them from `others`."""
+        found = {i: predictor.findings[i] for i in findings}
+        named = {i: f.latents for i, f in found.items() if f.kind == "column"}
+        direction = next((i for i, f in found.items() if f.kind == "direction"), None)
         columns = sorted({latent for latents in named.values() for latent in latents})
         axes = np.zeros((rows.x.shape[1], 0 if direction is None else predictor.axes.shape[1]))
-        axes[blanket] = as_array(predictor.axes)[:, : axes.shape[1]]
-        if not (columns or axes.size) or (rows.classes or 0) > MOST_CLASSES:
+        axes[predictor.blanket or []] = as_array(predictor.axes)[:, : axes.shape[1]]
+        if not (columns or axes.size):
             return None
-        z, y = as_array(rows.x), as_array(rows.y)
-        values = np.hstack([z[:, columns], z @ axes])
+        values, y = _values(as_array(rows.x), columns, axes), as_array(rows.y)
         score = y if rows.classes else normal_scores(y)
         seen = replace(rows, x=torch.tensor(values).float(), y=torch.tensor(score).to(rows.y))
-        trees = cross_validate(
-            BoostingLearner(60, 0.25, 4, max_bin=32), seen, Folds(seen, 2, seed), seed
-        )
-        truth = observed(score, output.shape[1])
+        learner = BoostingLearner(30, 0.3, 4, max_bin=32)
+        trees = learner.fit(seen, Splits.whole(seen), seed).ensemble
+        truth = observed(score, others.output.shape[1])
         linear = _ridge(values - values.mean(0), truth, 10) * (2 if rows.classes else 1)
-        features = np.hstack([as_array(trees.out_of_fold), values @ linear])
-        given = truth if rows.classes else np.vander(score, 4)
-        leak = _ridge(_less(features, given), _less(output, given), len(y) / 100)
-        levels = fit_levels(output - features @ leak, y)
-        model = cls(columns, axes, trees.ensemble, linear, leak, levels, [])
+
+        features, y = _features(trees, linear, _values(others.z, columns, axes)), others.y
+        given = observed(y, rows.classes) if rows.classes else np.vander(normal_scores(y), 4)
+        leak = _ridge(_less(features, given), _less(others.output, given), len(y) / 100)
+        levels = fit_levels(others.output - features @ leak, y, person)
         inputs = {i: [columns.index(latent) for latent in own] for i, own in named.items()}
         if direction is not None:
             inputs = {direction: list(range(len(columns), values.shape[1]))} | inputs
-        suspects = [Suspect(i, own, []) for i, own in inputs.items()][:MOST_SUSPECTS]
-        return replace(model, suspects=suspects), features
+        suspects = [Suspect(i, own, []) for i, own in inputs.items()][:MAX_SUSPECTS]
+        return cls(columns, axes, trees, linear, leak, levels, suspects)
 
     @property
     def latents(self) -> list[int]:
         return sorted({*self.columns, *np.flatnonzero(self.axes.any(1)).tolist()})
 
+    def covers(self, finding: Finding) -> bool:
+        if finding.kind == "direction":
+            return bool(self.axes.size)
+        return finding.kind == "column" and set(finding.latents) <= set(self.columns)
+
     def values(self, z: Array) -> Array:
-        return np.hstack([z[:, self.columns], z @ self.axes])
+        return _values(z, self.columns, self.axes)
 
     def features(self, values: Array) -> Array:
-        return np.hstack([self._by_trees(values), values @ self.linear])
-
-    def _by_trees(self, values: Array) -> Array:
-        return as_array(self.trees.outputs(torch.tensor(values).float()))
+        return _features(self.trees, self.linear, values)
 
     def stable(self, output: Array, features: Array) -> Array:
         """Take out of the model's outputs what they still owe to the shortcuts."""
         return output - features @ self.leak
 
-    def relations(self, values: Array, output: Array) -> list[float]:
+    def relations(self, batch: Batch) -> list[float]:
         """Correlate each suspect's part in the shortcuts' prediction with the stable outputs."""
-        whole, rest = self._by_trees(values), self.stable(output, self.features(values))
-        rest = _centred(rest)
-        found = []
-        for suspect in self.suspects:
-            without = values * ~np.isin(np.arange(values.shape[1]), suspect.inputs)
-            own = _centred(whole - self._by_trees(without))
-            found.append((own * rest).sum() / (np.linalg.norm(own) * np.linalg.norm(rest) + 1e-9))
-        return [float(value) for value in found]
+        values = self.values(batch.z)
+        kept = [~np.isin(np.arange(values.shape[1]), own.inputs) for own in self.suspects]
+        stacked = self.features(np.concatenate([values, *(values * mask for mask in kept)]))
+        whole, *without = np.split(stacked, len(kept) + 1)
+        rest = _centred(self.stable(batch.output, whole))
+        parts = [_centred((whole - own)[:, : rest.shape[1]]) for own in without]
+        norm = np.linalg.norm(rest)
+        return [float((own * rest).sum() / (np.linalg.norm(own) * norm + 1e-9)) for own in parts]
 
-    def relearn(self, values: Array, features: Array, p: Array) -> Tilt | None:
-        """Learn what the shortcuts mean in some rows, given the probabilities of their levels.
+    def expecting(self, domains: list[Batch]) -> Self:
+        """Record the suspects' relations in those domains, for the audit to compare with."""
+        found = np.transpose([self.relations(domain) for domain in domains]).tolist()
+        pairs = zip(self.suspects, found, strict=True)
+        return replace(self, suspects=[replace(suspect, relations=own) for suspect, own in pairs])
 
-        The tilt reads the features and then the values. The values get a weight only if the
-        features are shown not to suffice. None if the shortcuts are not shown to mean anything.
-        """
-        codes = self.levels.codes
-        outcomes = max(len(codes) - 1, 1)
-        spreads = np.full(features.shape[1], LEARNT_SPREAD)
-        tilt, degrees = fit_tilt(features, p, codes, spreads), 2 * outcomes**2
-        tilt = replace(tilt, weights=np.pad(tilt.weights, ((0, values.shape[1]), (0, 0))))
-        if 1 < values.shape[1] <= MOST_RAW:
-            spreads = np.append(spreads, np.full(values.shape[1], RAW_SPREAD))
-            wider = fit_tilt(np.hstack([features, values]), p, codes, spreads)
-            if wider.gain - tilt.gain > 2 * (more := values.shape[1] * outcomes):
-                tilt, degrees = wider, degrees + more
-        if chi2_tail(2 * tilt.gain, degrees) > LEVEL:
-            return None
-        shrink = 1 - degrees / (2 * tilt.gain)
-        return Tilt(shrink * tilt.weights, shrink * tilt.bias, tilt.gain)
+
+def _values(z: Array, columns: list[int], axes: Array) -> Array:
+    return np.hstack([z[:, columns], z @ axes])
+
+
+def _features(trees: Ensemble, linear: Array, values: Array) -> Array:
+    return np.hstack([as_array(trees.outputs(torch.tensor(values).float())), values @ linear])
 
 
 def _ridge(x: Array, y: Array, penalty: float) -> Array:

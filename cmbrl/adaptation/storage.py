@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from cmbrl.adaptation.adaptation import Adaptation, Repair, Step
-from cmbrl.adaptation.calibration import Line
+from cmbrl.adaptation.adaptation import Adaptation, Decision
+from cmbrl.adaptation.calibration import Line, Recalibration
 from cmbrl.adaptation.levels import ClassLevels, NumberLevels
-from cmbrl.adaptation.rates import Classes
+from cmbrl.adaptation.rates import ClassRate
 from cmbrl.adaptation.refinement import Refinement
-from cmbrl.adaptation.rehearsal import Gains, Rehearsal
+from cmbrl.adaptation.rehearsal import Rehearsal, Rehearsed
+from cmbrl.adaptation.relearning import Relearning, Tilt
+from cmbrl.adaptation.repairs import Repair
 from cmbrl.adaptation.shortcut import ShortcutModel, Suspect
-from cmbrl.adaptation.tilt import Tilt
 from cmbrl.audit.expectations import Expectations
 from cmbrl.audit.novelty import Novelty
 from cmbrl.inputs.profile import PROFILE_CLASSES
@@ -21,20 +22,9 @@ from cmbrl.storage.parts import load_parts, save_parts
 
 RECORD = "deployment"
 _CLASSES = (
-    *(Expectations, Novelty, *PROFILE_CLASSES),
-    *(
-        Rehearsal,
-        Gains,
-        Classes,
-        ClassLevels,
-        NumberLevels,
-        ShortcutModel,
-        Suspect,
-        Trees,
-        Networks,
-        MLP,
-    ),
-    *(Adaptation, Step, Repair, Tilt, Line, Refinement),
+    *(Expectations, Novelty, *PROFILE_CLASSES, Rehearsal, Rehearsed, Adaptation, Decision),
+    *(Repair, ClassRate, Relearning, Recalibration, Refinement),
+    *(ClassLevels, NumberLevels, ShortcutModel, Suspect, Trees, Networks, MLP, Tilt, Line),
 )
 
 
@@ -43,5 +33,5 @@ def save_deployment(folder: Path, **parts: Any) -> None:
 
 
 def load_deployment(folder: Path) -> dict[str, Any]:
-    """Read the parts by their names. Format version 1 has none."""
+    """Read the parts by their names."""
     return load_parts(folder, RECORD, _CLASSES)

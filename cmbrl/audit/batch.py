@@ -1,8 +1,8 @@
-"""New rows as the audit and adaptation see them: every column that is there, read and scaled."""
+"""New rows as the audit and adaptation see them, and what the audit asks of a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -10,12 +10,22 @@ from torch import Tensor
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Inputs
-from cmbrl.inputs.reader import Reading
+from cmbrl.inputs.preprocessing import Preprocessing
+from cmbrl.inputs.reader import Field, Reading, Wanted
 
-if TYPE_CHECKING:
-    from cmbrl.model.trained import Model
+MAX_ROWS = 20_000
 
-MOST_ROWS = 20_000
+
+class Predicts(Protocol):
+    @property
+    def preprocessing(self) -> Preprocessing: ...
+
+    @property
+    def wanted(self) -> list[int] | None: ...
+
+    def needed_fields(self) -> list[Field]: ...
+
+    def outputs(self, x: Tensor, device: str) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -25,26 +35,44 @@ class TargetBatch:
     read: set[int] | None = None
     """The columns of the values that were read. None stands for all."""
     device: str = "auto"
+    empty_texts: dict[str, Array] = field(default_factory=dict)
+    """For each column of text that was read, the rows that have none."""
 
     @classmethod
-    def of(cls, model: "Model", inputs: Inputs, device: str) -> Self:
+    def of(cls, model: Predicts, inputs: Inputs, device: str) -> Self:
         """Read what the inputs have. They may lack some of the model's columns, though not most."""
         present = model.preprocessing.reader.present(inputs)
         if present is not None:
             fields, present = model.needed_fields(), set(present)
             if 2 * sum(field.columns[0] in present for field in fields) < len(fields):
                 present = model.wanted  # Reading fails, and names what is missing.
-        x, reading = model.preprocessing.inputs(inputs, device, present)
-        if len(x) == len(reading.problems):
+        new = cls.of_columns(model.preprocessing, inputs, device, present)
+        if not len(new.rows):
             raise InputError("There is no row that can be read.")
-        return cls(x, reading, None if present is None else set(present), device)
+        return new
+
+    @classmethod
+    def of_columns(
+        cls, preprocessing: Preprocessing, inputs: Inputs, device: str, wanted: Wanted
+    ) -> Self:
+        """Read the user's columns that the wanted values come from. Each is read whole."""
+        x, reading = preprocessing.inputs(inputs, device, wanted)
+        fields, read = preprocessing.reader.fields, None
+        if wanted is not None:
+            read = set(wanted)
+            fields = [field for field in fields if not read.isdisjoint(field.columns)]
+            read.update(column for field in fields for column in field.columns)
+        has_text = any(field.kind == "text" for field in fields)
+        texts = preprocessing.reader.excerpts(inputs) if has_text else {}
+        empty = {name: np.array([not text.strip() for text in own]) for name, own in texts.items()}
+        return cls(x, reading, read, device, empty)
 
     @cached_property
     def rows(self) -> Array:
         """The positions of the readable rows, or of a fixed sample of many."""
-        rows = np.setdiff1d(np.arange(len(self.x)), list(self.reading.problems))
-        if len(rows) > MOST_ROWS:
-            rows = np.sort(np.random.default_rng(0).choice(rows, MOST_ROWS, replace=False))
+        rows = np.delete(np.arange(len(self.x)), list(self.reading.problems))
+        if len(rows) > MAX_ROWS:
+            rows = np.sort(np.random.default_rng(0).choice(rows, MAX_ROWS, replace=False))
         return rows
 
     @cached_property
@@ -53,3 +81,15 @@ class TargetBatch:
 
     def has(self, columns: list[int]) -> bool:
         return self.read is None or self.read.issuperset(columns)
+
+    def rows_without(self, fields: list[Field]) -> Array:
+        """List the readable rows that have a value in none of those columns."""
+        rows = np.delete(np.arange(len(self.x)), list(self.reading.problems))
+        for column in fields:
+            if not len(rows):
+                break
+            if column.name in self.empty_texts:
+                rows = rows[self.empty_texts[column.name][rows]]
+            else:
+                rows = rows[np.logical_or(*self.reading.gaps(column, rows))]
+        return rows

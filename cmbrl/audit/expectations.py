@@ -1,24 +1,34 @@
 """What a model expects of new rows, and how much it relies on each column."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
 
-import numpy as np
 import torch
+from torch import Tensor
 
+from cmbrl.audit.batch import Predicts
+from cmbrl.audit.faults import CODE, EMPTY, UNKNOWN
 from cmbrl.audit.novelty import Novelty
+from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.profile import ColumnProfile
 from cmbrl.inputs.reader import Field
+from cmbrl.latent.representation import Representation
+from cmbrl.params.schema import Params
 from cmbrl.utils.outputs import blanked, expected
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
-if TYPE_CHECKING:
-    from cmbrl.model.trained import Model
-
 NOVELTY_ROWS, NOVELTY_VALUES = 3_000, 2**23
-RELIANCE_ROWS, FEWEST_ROWS, ALL_ROWS = 500, 50, 10_000
+RELIANCE_ROWS, MIN_ROWS = 500, 50
 ALL_INPUTS = "all inputs"
+
+
+class Trained(Predicts, Protocol):
+    @property
+    def params(self) -> Params: ...
+
+    @property
+    def representation(self) -> Representation: ...
 
 
 @dataclass(frozen=True)
@@ -30,44 +40,71 @@ class Expectations:
     """Of the predicted number or probabilities in training."""
     reliance: dict[str, float]
     """By how much the prediction moves when a column is emptied, as a share of that variance."""
+    empty_rows: float = 0.0
+    """The share of rows without a value that is to be expected, since training had such rows."""
+    confirmed: dict[str, tuple[str, float]] = field(default_factory=dict)
+    """The columns whose finding a new domain's labels showed to be real, with their mean there."""
 
     @classmethod
-    def of(cls, model: "Model", training: Rows, columns: list[ColumnProfile]) -> Self:
+    def of(cls, model: Trained, training: Rows, columns: list[ColumnProfile]) -> Self:
         seed, fields = model.params.seed, model.preprocessing.reader.fields
-        count = min(NOVELTY_ROWS, max(NOVELTY_VALUES // training.x.shape[1], FEWEST_ROWS))
+        count = min(NOVELTY_ROWS, max(NOVELTY_VALUES // training.x.shape[1], MIN_ROWS))
         rows = training.sample(count, torch_generator(seed, "expectations"))
-        texts = [field for field in fields if field.kind == "text"]
-        parts: dict[str, list[int] | None] = {field.name: field.columns for field in texts}
+        texts = [column for column in fields if column.kind == "text"]
+        parts: dict[str, list[int] | None] = {column.name: column.columns for column in texts}
         if model.representation.vae is not None or not (columns or texts):
             parts[ALL_INPUTS] = None
-        x, u = rows.x.numpy(), rows.u.numpy()
-        blocks = [Novelty.fit(name, own, x, u) for name, own in parts.items()]
-        sample = rows.sample(RELIANCE_ROWS, torch_generator(seed, "reliance"))
-        return cls(columns, blocks, *_reliance(model, sample, [c.field for c in columns] + texts))
+        blocks = [block for name, own in parts.items() if (block := Novelty.fit(name, own, rows))]
+        order = torch.randperm(len(rows), generator=torch_generator(seed, "reliance"))
+        x = rows.x[order[:RELIANCE_ROWS]]
+        variance, reliance = _reliance(model, x, [column.field for column in columns] + texts)
+        return cls(columns, blocks, variance, reliance, _empty_rows(model, training))
+
+    def confirming(self, column: Field, problem: str, x: Tensor) -> Self:
+        mean = round(float(x[:, column.columns[0]].mean()), 1)
+        return replace(self, confirmed=self.confirmed | {column.name: (problem, mean)})
+
+    def is_confirmed(self, column: Field, problem: str, x: Array) -> bool:
+        """Whether scaled rows are like those in which labels showed the finding to be real."""
+        known, mean = self.confirmed.get(column.name, (None, 0.0))
+        if known is None or (problem == CODE) != (known == CODE) or problem in (EMPTY, UNKNOWN):
+            return False
+        values = x[:, column.columns[0]]
+        return bool(abs(values.mean() - mean) < 0.2 + 4 / len(values) ** 0.5)
 
 
-def _reliance(model: "Model", rows: Rows, fields: list[Field]) -> tuple[float, dict[str, float]]:
+def _empty_rows(model: Trained, rows: Rows) -> float:
+    """Allow for 10% more than twice the share in the worst domain, rounded, and half at most."""
+    empty = torch.arange(len(rows))
+    for column in model.needed_fields():
+        blank = ~rows.x[empty[:, None], column.columns].any(1)
+        if column.missing is not None:
+            blank |= rows.x[empty, column.missing] > 0
+        if not len(empty := empty[blank]):
+            break
+    if len(empty) in (0, len(rows)):
+        return 0.0
+    sizes = rows.u.bincount().clamp(min=1)
+    worst = float((rows.u[empty].bincount(minlength=len(sizes)) / sizes).max())
+    return min(round(2 * worst + 0.1, 1), 0.5)
+
+
+def _reliance(model: Trained, x: Tensor, fields: list[Field]) -> tuple[float, dict[str, float]]:
     """Empty each column in turn. Behind a VAE, a linear stand-in for the model saves the time."""
     if not fields:
         return 1.0, {}
-
-    def predicted(x: torch.Tensor, fold: int | None = None) -> torch.Tensor:
-        latents = model.latents(x, model.params.device)
-        return expected(model.predictor.outputs(latents, fold))
-
-    whole = predicted(rows.x)
-    variance = max(float(whole.var(0, correction=0).sum()), 1e-12)
     if model.representation.vae is not None:
-        x = rows.x - rows.x.mean(0)
+        whole, x = expected(model.outputs(x, model.params.device)), x - x.mean(0)
         gram = x @ x.T + 0.1 * x.shape[1] * torch.eye(len(x))
         slopes = x.T @ torch.linalg.solve(gram, whole - whole.mean(0))
         moved = {f.name: x[:, f.columns] @ slopes[f.columns] for f in fields}
     else:
-        needed = {field.name for field in model.needed_fields()}
-        used = [field for field in fields if field.name in needed]
-        x = rows.x[: max(ALL_ROWS // max(len(used), 1), FEWEST_ROWS)]
-        changed = predicted(torch.cat([x, *(blanked(x, field.columns) for field in used)]), 0)
-        first, *others = changed.split(len(x))
-        moved = {field.name: part - first for field, part in zip(used, others, strict=True)}
+        used = model.needed_fields()
+        few = x[: max(10 * RELIANCE_ROWS // max(len(used), 1), MIN_ROWS)]
+        changed = torch.cat([x, *(blanked(few, column.columns) for column in used)])
+        found = expected(model.outputs(changed, model.params.device))
+        whole, *others = found.split([len(x)] + [len(few)] * len(used))
+        moved = {f.name: part - whole[: len(few)] for f, part in zip(used, others, strict=True)}
+    variance = max(float(whole.var(0, correction=0).sum()), 1e-12)
     shares = {name: float(part.square().sum(1).mean()) / variance for name, part in moved.items()}
-    return variance, {name: float(np.round(share, 6)) for name, share in shares.items()}
+    return variance, {name: round(share, 6) for name, share in shares.items()}

@@ -6,15 +6,18 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from cmbrl.audit.faults import Fault
+from cmbrl.audit.faults import LEVEL, Fault
 from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.profile import MIN_ROWS, Sample
+from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
+from cmbrl.utils.rows import Rows
 
 UNLIKE = "unlike training"
 COMPONENTS = 24
 TAIL = 0.005
 """A row is unusual if it lies nearer or further than all but this share at each end."""
-LEAST_SHARE, LEAST_SHIFT = 0.3, 0.5
-FOLDS, FEWEST_ROWS, EXAMPLES = 4, 10, 8
+MIN_SHARE, MIN_SHIFT = 0.3, 0.5
+FOLDS, EXAMPLES = 4, 8
 
 
 @dataclass(frozen=True)
@@ -34,30 +37,37 @@ class Novelty:
     """The most that a training domain showed when it was left out."""
 
     @classmethod
-    def fit(cls, name: str, columns: list[int] | None, x: Array, u: Array) -> Self:
-        """Measure each training domain against the others. One domain is split at random."""
+    def fit(cls, name: str, columns: list[int] | None, rows: Rows) -> Self | None:
+        """Measure each training domain against the others. One domain is split at random.
+
+        None if too few people stand behind the rows.
+        """
+        x, u, person = rows.x.numpy(), rows.u.numpy(), rows.group.numpy()
+        if (people := len(np.unique(person))) < MIN_PEOPLE:
+            return None
         x, several = x if columns is None else x[:, columns], len(np.unique(u)) > 1
         fold = np.unique(u, return_inverse=True)[1] % FOLDS if several else np.arange(len(x)) % 2
         distances, shifts = np.empty(len(x)), [0.0]
         for number in np.unique(fold):
-            others, here = cls._of(name, x[fold != number]), fold == number
+            others, here = cls._of(name, x[fold != number], people), fold == number
             distances[here] = others.distances(x[here])
             shifts += [others.shift(x[here & (u == domain)]) for domain in np.unique(u[here])]
-        quantiles = np.quantile(distances, [TAIL, 0.05, 0.25, 0.5, 0.75, 0.95, 1 - TAIL])
-        whole = cls._of(name, x)
+        levels = [TAIL, 0.05, 0.25, 0.5, 0.75, 0.95, 1 - TAIL]
+        quantiles, whole = pooled_quantiles(distances, person, levels), cls._of(name, x, people)
         # The whole model has seen every domain, so an ordinary row lies nearer than those did.
-        quantiles[0] = min(quantiles[0], np.quantile(whole.distances(x), TAIL))
+        quantiles[0] = min(quantiles[0], *pooled_quantiles(whole.distances(x), person, [TAIL]))
+        domains = [own for d in np.unique(u) if len(own := (u == d).nonzero()[0]) >= MIN_ROWS]
         unusual = (distances < quantiles[0]) | (distances > quantiles[-1])
-        shares = [unusual[u == d].mean() for d in np.unique(u) if (u == d).sum() >= FEWEST_ROWS]
+        worst = Sample(person, domains).share(unusual).worst
         whole = replace(whole, columns=columns, quantiles=quantiles)
-        return replace(whole, worst_share=float(max(shares, default=0)), worst_shift=max(shifts))
+        return replace(whole, worst_share=worst, worst_shift=max(shifts))
 
     @classmethod
-    def _of(cls, name: str, x: Array) -> Self:
+    def _of(cls, name: str, x: Array, people: int) -> Self:
         from sklearn.utils.extmath import randomized_svd
 
         centred = x - x.mean(0)
-        count = max(min(COMPONENTS, x.shape[1] - 1, len(x) // 4), 1)
+        count = max(min(COMPONENTS, x.shape[1] - 1, min(len(x), people) // MIN_PEOPLE), 1)
         _, singular, components = randomized_svd(centred, count, n_iter=2, random_state=0)
         total = np.square(centred).sum() + 1e-6
         variances = np.append(singular**2, max(total - singular @ singular, 0)) + 1e-3 * total
@@ -84,9 +94,9 @@ class Novelty:
         low, usual, high = self.quantiles[[0, 3, -1]]
         unusual = (distances < low) | (distances > high)
         expected = min(2 * self.worst_share + 2 * TAIL, 0.9)
-        many = unusual.mean() >= LEAST_SHARE + self.worst_share
-        many = many and special.bdtrc(unusual.sum() - 1, len(x), expected) < 1e-3
-        extreme = bool(many or self.shift(x) > 3 * self.worst_shift + LEAST_SHIFT)
+        many = unusual.mean() >= MIN_SHARE + self.worst_share
+        many = many and special.bdtrc(unusual.sum() - 1, len(x), expected) < LEVEL
+        extreme = bool(many or self.shift(x) > 3 * self.worst_shift + MIN_SHIFT)
         evidence = (
             f"The typical row lies {np.median(distances) / max(usual, 1e-6):.1f} times as far from "
             f"training as one of a left-out training domain did. {unusual.mean():.0%} of the rows "

@@ -7,12 +7,12 @@ adapted to the other, so the figure is on the same rows as the unadapted one.
 import numpy as np
 import torch
 
-from cmbrl.adaptation.adapt import adapt
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.reader import Reading
+from cmbrl.model.adapting import adapt
 from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import numpy_generator
@@ -22,11 +22,11 @@ def account(model: Model) -> Json:
     """Describe what adaptation saw and did."""
     found = model.adaptation
     assert found is not None
-    steps = [vars(step) for step in found.steps]
+    steps = [vars(step) for step in found.decisions]
     return {
         "rows": found.rows,
         "labels": found.labels,
-        "threshold": found.threshold,
+        "threshold": model.threshold,
         "steps": steps,
     }
 
@@ -42,7 +42,7 @@ def adapted_to_unseen(model: Model, prepared: Prepared, rows: Array | None = Non
     y[revealed] = truth[revealed]
     x, raw = test.x[torch.from_numpy(rows)], prepared.test_reading
     reading = Reading(x.numpy()) if raw is None else raw.take(rows)
-    return adapt(model, TargetBatch(x, reading, None, params.device), y)
+    return adapt(model, TargetBatch(x, reading, None, params.device), y, hidden_at_random=True)
 
 
 def adapted_scores(model: Model, prepared: Prepared) -> Json | None:

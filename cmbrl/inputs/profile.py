@@ -1,10 +1,10 @@
 """Summarise each column of the training rows, and how much it differs between their domains.
 
-The audit of new rows compares with these summaries. They hold no row.
+The audit of new rows compares with these summaries. Several people stand behind each of them.
 """
 
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -13,17 +13,34 @@ from scipy import special
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.outliers import looks_like_code
 from cmbrl.inputs.reader import Field, Reader, Reading
+from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
 from cmbrl.utils.rows import Rows
 
-MAX_COLUMNS = 2_048
-SAMPLE_ROWS = 10_000
-MOST_DOMAINS, FEWEST_ROWS = 50, 10
+MAX_COLUMNS, MAX_ROWS = 2_048, 10_000
+MAX_DOMAINS, MIN_ROWS = 50, 10
 """The largest domains are compared, if they have this many rows."""
-QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
-FURTHEST = 0.7
-"""A span ends this far beyond the training domains at most. For a size that is a factor of 2."""
+QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 1)
+TAIL = 0.01
 CLIP = 3.0
-MANY_VALUES = 10
+"""Standard deviations, at which a value is cut off before it enters a mean."""
+
+
+class Sample(NamedTuple):
+    """The rows that are summarised."""
+
+    person: Array
+    domains: list[Array]
+    """The positions of each domain's rows."""
+
+    def enough(self, trait: Array) -> bool:
+        """Whether so many people have a trait that a model may store it."""
+        return len(pd.unique(self.person[trait])) >= MIN_PEOPLE
+
+    def share(self, trait: Array) -> "Share":
+        if not self.enough(trait):
+            return Share()
+        usual = float(trait.mean())
+        return Share(usual, max([usual, *(float(trait[rows].mean()) for rows in self.domains)]))
 
 
 @dataclass(frozen=True)
@@ -33,11 +50,6 @@ class Share:
     usual: float = 0.0
     worst: float = 0.0
     """In the training domain that has most."""
-
-    @classmethod
-    def of(cls, trait: Array, domains: list[Array]) -> Self:
-        usual = float(trait.mean())
-        return cls(usual, max([usual, *(float(trait[rows].mean()) for rows in domains)]))
 
 
 @dataclass(frozen=True)
@@ -50,15 +62,19 @@ class Span:
 
     @classmethod
     def of(cls, usual: float, by_domain: list[float | None]) -> Self:
-        """Take a 99% prediction interval of at most six deviations, which holds all the values."""
+        """Take a 99% prediction interval that holds all the values, and ends within 0.7 of them.
+
+        For a logarithm that is a factor of 2. The ends are rounded outward, since a domain may be
+        one person.
+        """
         values = [value for value in by_domain if value is not None]
         if len(values) < 2:
             return cls(usual, usual, usual)
         factor = min(special.stdtrit(len(values) - 1, 0.995) * (1 + 1 / len(values)) ** 0.5, 6)
         mean, reach = float(np.mean(values)), float(factor * np.std(values, ddof=1))
         low, high = min(usual, *values), max(usual, *values)
-        ends = np.clip([mean - reach, mean + reach], [low - FURTHEST, high], [low, high + FURTHEST])
-        return cls(usual, *ends.tolist())
+        low, high = np.clip([mean - reach, mean + reach], [low - 0.7, high], [low, high + 0.7])
+        return cls(usual, float(np.floor(20 * low)) / 20, float(np.ceil(20 * high)) / 20)
 
     def beyond(self, value: float) -> float:
         return max(self.low - value, value - self.high, 0)
@@ -68,20 +84,25 @@ class Span:
 class Numbers:
     """The summaries that only a column of numbers has."""
 
-    low: float
-    high: float
     quantiles: list[float]
+    """At the levels `QUANTILES`. Each is the mean of several people."""
+    bounds: list[float]
+    """A coarse range that holds all the values."""
     outside: Share
-    """The rows that lie outside the range of the other domains."""
+    """The rows that lie well outside the range of the other domains."""
+    tails: list[float]
+    """Where the lowest and the highest `TAIL` of the values that are not zero begin."""
+    in_tails: list[Share]
+    """The rows that lie in each of the other domains' tails."""
     graded: bool
     """Whether it has many distinct values."""
     whole: bool
-    codes: dict[str, Share] = field(default_factory=dict)
+    codes: dict[str, Share]
     """The values in it that could be taken for a code for "missing"."""
-    size: Span | None = None
-    size_noise: list[float] = field(default_factory=list)
-    """The standard deviation of one row's log size, and its furthest distance from the median."""
-    spread: Span | None = None
+    size: Span | None
+    size_deviation: float
+    """The standard deviation of one row's log size."""
+    spread: Span | None
 
 
 @dataclass(frozen=True)
@@ -96,31 +117,33 @@ class ColumnProfile:
     numbers: Numbers | None
 
 
-def log_sizes(values: Array) -> Array:
-    return np.log(np.abs(values[values != 0]))
-
-
 def size_of(values: Array) -> float | None:
-    """Compute the median logarithm of the values that are not zero. A change of unit adds to it."""
-    return float(np.median(sizes)) if len(sizes := log_sizes(values)) else None
+    """Compute the interquartile mean of the log sizes of values that are not zero."""
+    sizes = np.sort(np.abs(values))
+    cut = len(sizes) // 4
+    return float(np.log(sizes[cut : len(sizes) - cut]).mean()) if len(sizes) else None
 
 
 def spread_of(values: Array) -> float | None:
-    """Compute the logarithm of the range of the middle 80% of the values that are not zero."""
-    if len(ordered := np.sort(values[values != 0])) < 2 * FEWEST_ROWS:
+    """Compute the logarithm of the range of the middle 80% of the values."""
+    if len(ordered := np.sort(values)) < 2 * MIN_ROWS:
         return None
     width = ordered[-1 - len(ordered) // 10] - ordered[len(ordered) // 10]
     return float(np.log(width)) if width > 0 else None
 
 
-def possible_codes(values: Array) -> list[float]:
+def nonzero(values: Array) -> Array:
+    """Mark the known values other than zero, which is the same in every unit and often a code."""
+    return np.abs(values) > 0
+
+
+def possible_codes(distinct: Array, counts: Array) -> list[float]:
     """List the common or extreme values that are spelt like a code for "missing"."""
-    distinct, counts = np.unique(values, return_counts=True)
-    candidates = {*distinct[:3], *distinct[-3:], *distinct[counts >= max(3, len(values) / 100)]}
+    candidates = {*distinct[:3], *distinct[-3:], *distinct[counts >= max(3, counts.sum() / 100)]}
     return sorted(float(v) + 0.0 for v in candidates if v in (0, -1) or looks_like_code(v))
 
 
-def outside(values: Array, low: float, high: float, margin: float = 0.25) -> Array:
+def outside(values: Array, low: float, high: float, margin: float = 0.0) -> Array:
     """Mark the values that lie beyond a range by more than that share of it."""
     return (values < low - margin * (high - low)) | (values > high + margin * (high - low))
 
@@ -130,28 +153,30 @@ def profile_columns(reader: Reader, reading: Reading, rows: Rows) -> list[Column
     columns = [column for column in reader.fields if column.kind != "text"]
     if rows.hints.channels is not None or len(columns) > MAX_COLUMNS:
         return []
-    sample = _sample(rows.u.numpy())
-    u, scaled = rows.u.numpy()[sample], rows.x[sample].clamp(-CLIP, CLIP).numpy()
-    counts = pd.Series(u).value_counts(sort=True)[:MOST_DOMAINS]
-    domains = [(u == number).nonzero()[0] for number in counts.index[counts >= FEWEST_ROWS]]
+    chosen = _choose_rows(rows.u.numpy())
+    u, scaled = rows.u.numpy()[chosen], rows.x[chosen].clamp(-CLIP, CLIP).numpy()
+    counts = pd.Series(u).value_counts(sort=True)[:MAX_DOMAINS]
+    domains = [(u == number).nonzero()[0] for number in counts.index[counts >= MIN_ROWS]]
+    sample = Sample(rows.group.numpy()[chosen], domains)
     means = np.stack([scaled.mean(0), *(scaled[part].mean(0) for part in domains)]).T.tolist()
     profiles = []
     for column in columns:
-        empty, unknown = reading.gaps(column, sample)
+        empty, unknown = reading.gaps(column, chosen)
         if column.kind == "category" and len(domains) > 1:
-            unknown = unknown | _own_categories(reading.values[sample[:, None], column.columns], u)
+            unknown = unknown | _own_categories(reading.values[chosen[:, None], column.columns], u)
         numbers = None
-        if column.kind != "category":
-            numbers = _numbers(reading.values[:, column.columns[0]].astype(float), sample, domains)
+        if column.kind == "number" and scaled[:, column.columns[0]].any():
+            values = reading.values[:, column.columns[0]].astype(float)
+            numbers = _numbers(values, chosen, sample)
         spans = [Span.of(means[i][0], means[i][1:]) for i in column.columns]
-        shares = Share.of(empty, domains), Share.of(unknown, domains)
-        profiles.append(ColumnProfile(column, len(sample), *shares, spans, numbers))
+        shares = sample.share(empty), sample.share(unknown)
+        profiles.append(ColumnProfile(column, len(chosen), *shares, spans, numbers))
     return profiles
 
 
-def _sample(u: Array) -> Array:
+def _choose_rows(u: Array) -> Array:
     """Take evenly spaced rows, and fewer of a large domain."""
-    each = max(SAMPLE_ROWS // len(np.unique(u)), 5 * FEWEST_ROWS)
+    each = max(MAX_ROWS // len(np.unique(u)), 5 * MIN_ROWS)
     parts = pd.Series(u).groupby(u).indices.values()
     return np.concatenate([part[:: -(-len(part) // each)] for part in parts])
 
@@ -162,30 +187,59 @@ def _own_categories(indicators: Array, u: Array) -> Array:
     return (indicators[:, present.sum().to_numpy() == 1] == 1).any(1)
 
 
-def _numbers(whole: Array, sample: Array, domains: list[Array]) -> Numbers | None:
-    values = whole[sample]
-    known = values[~np.isnan(values)]
-    if not len(known):
+def _numbers(every_row: Array, chosen: Array, sample: Sample) -> Numbers | None:
+    values = every_row[chosen]
+    order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+    if not sample.enough(order):
         return None
-    parts = [part[~np.isnan(part)] for part in (values[rows] for rows in domains)]
-    beyond = np.zeros(len(values), dtype=bool)
-    for rows in domains:
-        others = np.delete(values, rows)
-        if not np.isnan(others).all():
-            beyond[rows] = outside(values[rows], np.nanmin(others), np.nanmax(others))
-    size, spread, sizes = size_of(known), spread_of(known), log_sizes(known)
-    return Numbers(
-        float(np.nanmin(whole)),
-        float(np.nanmax(whole)),
-        np.quantile(known, QUANTILES).tolist(),
-        Share.of(beyond, domains),
-        len(np.unique(known)) > MANY_VALUES,
-        not (known % 1).any(),
-        {repr(code): Share.of(values == code, domains) for code in possible_codes(known)},
-        None if size is None else Span.of(size, [size_of(part) for part in parts]),
-        [] if size is None else [float(sizes.std()), float(np.abs(sizes - size).max())],
-        None if spread is None else Span.of(spread, [spread_of(part) for part in parts]),
+    quantiles = pooled_quantiles(values[order], sample.person[order], QUANTILES).tolist()
+    distinct, counts = np.unique(values[order], return_counts=True)
+    codes = {repr(code): sample.share(values == code) for code in possible_codes(distinct, counts)}
+    numbers = Numbers(
+        quantiles=quantiles,
+        bounds=_bounds(every_row, quantiles[0], quantiles[-1]),
+        outside=Share(),
+        tails=[quantiles[0], quantiles[-1]],
+        in_tails=[Share(), Share()],
+        graded=len(distinct) > 10,
+        whole=not (distinct % 1).any(),
+        codes={code: share for code, share in codes.items() if share.usual},
+        size=None,
+        size_deviation=0.0,
+        spread=None,
     )
+    sized = nonzero(values)
+    if not sample.enough(order := order[sized[order]]):
+        return numbers
+    low, high = pooled_quantiles(values[order], sample.person[order], [TAIL, 1 - TAIL]).tolist()
+    below, above, beyond = values < low, values > high, np.zeros(len(values), dtype=bool)
+    for rows in sample.domains:
+        elsewhere = np.ones(len(values), dtype=bool)
+        elsewhere[rows] = False
+        if len(others := values[order[elsewhere[order]]]):
+            cut = int(TAIL * len(others))
+            below[rows] |= values[rows] < others[cut]
+            above[rows] |= values[rows] > others[-1 - cut]
+            beyond[rows] = outside(values[rows], others[0], others[-1], 0.25)
+    parts = [values[rows[sized[rows]]] for rows in sample.domains]
+    size, spread = size_of(values[order]), spread_of(values[order])
+    return replace(
+        numbers,
+        outside=sample.share(beyond & sized),
+        tails=[low, high],
+        in_tails=[sample.share(below & sized), sample.share(above & sized)],
+        size=None if size is None else Span.of(size, [size_of(part) for part in parts]),
+        size_deviation=float(np.log(np.abs(values[order])).std()),
+        spread=None if spread is None else Span.of(spread, [spread_of(part) for part in parts]),
+    )
+
+
+def _bounds(values: Array, low: float, high: float) -> list[float]:
+    """Widen a range at each end by 1/4, 1, 4, 16... times its width, until it holds the values."""
+    width = high - low or abs(high) or 1.0
+    needed = np.array([low - np.nanmin(values), np.nanmax(values) - high]) / width
+    margins = 4 ** np.ceil(np.emath.logn(4, needed.clip(min=0.25)))
+    return [float(low - margins[0] * width), float(high + margins[1] * width)]
 
 
 PROFILE_CLASSES = (ColumnProfile, Field, Numbers, Share, Span)

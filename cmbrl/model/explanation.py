@@ -32,7 +32,7 @@ def contributions(model: Model, x: Tensor, device: str) -> pd.DataFrame:
     else:
         latents = model.latent_names()
         parts = {latents[i]: [i] for i in model.blanket.selected}
-        z = model.all_latents(model.adaptation.repaired(x) if model.adaptation else x, device)
+        z = model.all_latents(model.repaired(x), device)
         names, values = list(parts), _shapley(model.outputs_of_latents, z, list(parts.values()))
     table = pd.DataFrame(
         values.double().numpy() * model.preprocessing.target.std, columns=list(parts)

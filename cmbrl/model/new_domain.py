@@ -7,11 +7,13 @@ from typing import Any, Self
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from cmbrl.adaptation.adapt import adapt
+from cmbrl.adaptation.repairs import UNDECIDED
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.audit.findings import as_frame, audit
 from cmbrl.errors import InputError
+from cmbrl.inputs.arguments import refuse_other_order
 from cmbrl.inputs.conversion import from_other_libraries
+from cmbrl.model.adapting import adapt
 from cmbrl.model.trained import Model
 from cmbrl.utils.progress import show_progress
 
@@ -24,7 +26,7 @@ class Deployed:
     def _adopt(self, model: Model) -> Self:
         raise NotImplementedError
 
-    def _arrival(self, X: Any) -> TargetBatch:
+    def _target_batch(self, X: Any) -> TargetBatch:
         check_is_fitted(self)
         with show_progress(self.verbose):
             new = TargetBatch.of(
@@ -49,7 +51,7 @@ class Deployed:
         pandas.DataFrame
             A row for each finding: the `column`, the `problem`, the `severity`, the number of
             `rows` that have it, and the `evidence` in words. The severity is "high" if the training
-            domains show nothing like it and it moves the predictions, and otherwise "low".
+            domains show nothing like it and it moves those rows' predictions, and otherwise "low".
 
         Examples
         --------
@@ -60,16 +62,16 @@ class Deployed:
         >>> model.audit(X / 38.67)[["column", "problem", "severity"]].to_numpy().tolist()
         [['cholesterol', 'unit or scale', 'high']]
         """
-        new = self._arrival(X)
+        new = self._target_batch(X)
         return as_frame(audit(self._model, new))
 
     def adapt(self, X: Any, y: Any = None, *, sensitivity: float | None = None) -> Self:
         """Make a model for the domain that these rows come from. This one stays as it is.
 
-        Without labels it does without broken columns, allows for another class rate, and learns
-        what each shortcut means there. With labels it also recalibrates, and learns more as they
-        grow. It takes only steps that helped when `fit` rehearsed them, or that the labels clearly
-        call for. Score the result on other rows than these.
+        Without labels it does without empty columns and codes like -999, allows for another class
+        rate, and learns what each removed shortcut means there. With labels it also recalibrates,
+        and learns more as they grow. Labels judge every step. Without them it takes only those that
+        helped when `fit` rehearsed them. Score the result on other rows than these.
 
         Parameters
         ----------
@@ -85,10 +87,16 @@ class Deployed:
         estimator
             A new fitted estimator, whose `adaptation_` says what changed and why.
 
+        Raises
+        ------
+        InputError
+            If the model is adapted already, the blanks in `y` seem to stand for a class, or the
+            rows are too few for the sensitivity.
+
         Warns
         -----
         UserWarning
-            If nothing was changed, with the reason.
+            If nothing was changed, or a column with a severe finding is still read.
 
         Examples
         --------
@@ -98,7 +106,8 @@ class Deployed:
         >>> model.adapt(X, range(30, 130)).predict([[50.0]]).round().tolist()
         [80.0]
         """
-        new, labels = self._arrival(X), None
+        refuse_other_order(X=X, y=y)
+        new, labels = self._target_batch(X), None
         if y is not None:
             given = pd.DataFrame(from_other_libraries(y), dtype=object)
             if given.shape != (len(new.x), 1):
@@ -108,8 +117,12 @@ class Deployed:
                 )
             labels = self._model.preprocessing.target.encode_some(given.to_numpy()[:, 0])
         model = adapt(self._model, new, labels, sensitivity)
-        steps = model.adaptation.steps if model.adaptation else []
-        if not any(step.taken for step in steps):
-            reasons = " ".join(f"{step.step.capitalize()}: {step.reason}" for step in steps)
+        decisions = model.adaptation.decisions if model.adaptation else []
+        if not any(decision.taken for decision in decisions):
+            reasons = " ".join(f"{own.step.capitalize()}: {own.reason}" for own in decisions)
             warnings.warn(f"Nothing was changed. {reasons}", stacklevel=2)
+        else:
+            for own in decisions:
+                if own.reason.endswith(UNDECIDED):
+                    warnings.warn(own.reason, stacklevel=2)
         return copy.copy(self)._adopt(model)  # noqa: SLF001

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.audit.faults import UNKNOWN
-from cmbrl.audit.findings import audit
+from cmbrl.audit.findings import audit, empty_rows
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.reader import Reading
 from cmbrl.model.explanation import contributions
@@ -30,19 +30,15 @@ def scaled_inputs(
 
     The audit looks at the whole batch, but changes no prediction.
     """
-    wanted = model.wanted
-    scaled, reading = model.preprocessing.inputs(x, device, wanted)
-    for note in reading.notes.values():
+    new = TargetBatch.of_columns(model.preprocessing, x, device, model.wanted)
+    notes = new.reading.notes
+    for note in notes.values():
         warn(note)
-    if model.expectations is not None:
-        new = TargetBatch(scaled, reading, None if wanted is None else set(wanted), device)
-        for problem in audit(model, new, severe_only=True):
-            if (
-                problem.fault.problem != UNKNOWN
-                or f"categories of {problem.column}" not in reading.notes
-            ):
-                warn(f"These rows differ from training. {problem}")
-    return scaled, reading
+    found = audit(model, new, severe_only=True) if model.expectations else empty_rows(model, new)
+    for problem in found:
+        if problem.fault.problem != UNKNOWN or f"categories of {problem.column}" not in notes:
+            warn(f"These rows differ from training. {problem}")
+    return new.x, new.reading
 
 
 def prediction_table(

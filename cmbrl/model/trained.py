@@ -1,16 +1,23 @@
 """A trained model: its preprocessing, and the results of the three phases."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path, PureWindowsPath
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from cmbrl.adaptation.adaptation import Adaptation
 from cmbrl.adaptation.rehearsal import Rehearsal
-from cmbrl.adaptation.shortcut import ShortcutModel
+from cmbrl.adaptation.relearning import Relearning
+from cmbrl.adaptation.step import Batch
 from cmbrl.adaptation.storage import load_deployment, save_deployment
+from cmbrl.audit.batch import TargetBatch
 from cmbrl.audit.expectations import Expectations
+from cmbrl.audit.relations import Relation
 from cmbrl.blanket.verification import Blanket
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
@@ -19,7 +26,7 @@ from cmbrl.inputs.reader import Field
 from cmbrl.latent.representation import Representation
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import flatten, override
-from cmbrl.params.schema import Params
+from cmbrl.params.schema import PATH_KEYS, Params
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.findings import Finding
 from cmbrl.storage.ownership import MODEL, Output
@@ -32,9 +39,12 @@ from cmbrl.storage.records import (
     write_record,
 )
 from cmbrl.storage.upgrades.outputs import mixes_versions
+from cmbrl.utils.outputs import as_array
 from cmbrl.utils.runtime import one_thread, resolve_device
 
-_DEPLOYMENT = ("expectations", "rehearsal", "adaptation")
+_DEPLOYMENT = ("expectations", "rehearsal", "adaptation", "threshold")
+RELATION_ROWS = (100, 3_000)
+"""The fewest rows in which the audit checks the suspects, and the most that it looks at."""
 
 
 @dataclass(frozen=True)
@@ -50,27 +60,31 @@ class Model:
     rehearsal: Rehearsal | None = None
     """A model of format version 1 has neither."""
     adaptation: Adaptation | None = None
+    threshold: float | None = None
+    """The probability of the second class from which it is predicted."""
 
     @property
     def used(self) -> list[int]:
-        """The latents that decide a prediction: the blanket's, less any removed as a shortcut."""
-        left_out = self.predictor.left_out
-        return [latent for i, latent in enumerate(self.blanket.selected) if i not in left_out]
+        """The latents that decide a prediction: the blanket's, less any that the model ignores."""
+        selected, changed = self.blanket.selected, self.adaptation
+        ignored = {selected[i] for i in self.predictor.left_out}
+        if changed and self.representation.vae is None:
+            ignored.difference_update(*(shortcut.latents for shortcut in changed.relearnt))
+            ignored |= changed.ignored
+        return [latent for latent in selected if latent not in ignored]
 
-    @property
-    def shortcut(self) -> ShortcutModel | None:
-        return self.rehearsal.shortcut if self.rehearsal else None
+    def relearnt(self, finding: Finding) -> bool:
+        """Whether adaptation has learnt what a suspect means, so that the model uses it."""
+        return any(s.covers(finding) for s in (self.adaptation.relearnt if self.adaptation else []))
 
     @property
     def wanted(self) -> list[int] | None:
         """The columns of the reader's values that the model reads. None stands for all."""
-        changed, identity = self.adaptation, self.representation.vae is None
-        if changed is None or not (identity or changed.ignored):
-            return self.used if identity else None
-        columns = set(self.used if identity else range(len(self.preprocessing.reader.names)))
-        if identity and changed.tilt and self.shortcut:
-            columns.update(self.shortcut.latents)
-        return sorted(columns - changed.ignored)
+        if self.representation.vae is None:
+            return self.used
+        if self.adaptation is None or not (ignored := self.adaptation.ignored):
+            return None
+        return [i for i in range(len(self.preprocessing.reader.names)) if i not in ignored]
 
     def needed_fields(self) -> list[Field]:
         """List the user's columns that the model reads."""
@@ -89,15 +103,51 @@ class Model:
     @one_thread()
     def outputs(self, x: Tensor, device: str) -> Tensor:
         """Compute logits, or a standardised y, for scaled inputs."""
-        x = x if self.adaptation is None else self.adaptation.repaired(x)
-        return self.outputs_of_latents(self.all_latents(x, device))
+        return self.outputs_of_latents(self.all_latents(self.repaired(x), device))
+
+    def repaired(self, x: Tensor) -> Tensor:
+        for repair in self.adaptation.repairs if self.adaptation else []:
+            x = repair.repaired(x)
+        return x
 
     def outputs_of_latents(self, z: Tensor) -> Tensor:
-        own, shortcut = z[:, self.blanket.selected], self.shortcut
-        if self.adaptation is None:
-            return self.predictor.outputs(own)
-        parts = self.predictor.outputs(own), self.predictor.inputs(own), z
-        return self.adaptation.outputs(*parts, shortcut)
+        if not (self.adaptation and self.adaptation.steps):
+            return self.predictor.outputs(z[:, self.blanket.selected])
+        batch = self._batch_of_latents(z)
+        for step in self.adaptation.steps:
+            batch = step(batch)
+        return torch.from_numpy(batch.output).float()
+
+    def batch(self, x: Tensor, device: str) -> Batch:
+        """Predict scaled inputs as the model was trained, for the steps of adaptation."""
+        batch = self._batch_of_latents(self.all_latents(x, device))
+        return replace(batch, source=(x, partial(self.batch, device=device)))
+
+    def _batch_of_latents(self, z: Tensor) -> Batch:
+        own = z[:, self.blanket.selected]
+        inputs, output = self.predictor.inputs(own), self.predictor.outputs(own)
+        return Batch(as_array(z), as_array(inputs), as_array(output))
+
+    def relations(self, new: TargetBatch, used_only: bool) -> Iterator[tuple[str, bool, Relation]]:
+        """Give each suspect's name, whether the model uses it, and its relation in these rows."""
+        if self.rehearsal is None or len(new.rows) < RELATION_ROWS[0]:
+            return
+        steps = [own.step for own in self.rehearsal.steps if isinstance(own.step, Relearning)]
+        relearnt = {
+            s.suspects[0].finding: s for s in (self.adaptation.relearnt if self.adaptation else [])
+        }
+        for step in steps:
+            shortcut = relearnt.get(step.shortcut.suspects[0].finding, step.shortcut)
+            findings = [self.predictor.findings[suspect.finding] for suspect in shortcut.suspects]
+            used = [not finding.removed or self.relearnt(finding) for finding in findings]
+            if used_only and not any(used):
+                continue
+            x = self.repaired(new.sample[:: len(new.rows) // RELATION_ROWS[1] + 1])
+            now = shortcut.relations(self.batch(x, new.device))
+            for i, (suspect, finding) in enumerate(zip(shortcut.suspects, findings, strict=True)):
+                if self.representation.vae is not None or new.has(finding.latents):
+                    relation = Relation(suspect.relations, now[i], len(x))
+                    yield self.name_of(finding), used[i], relation
 
     def all_latents(self, x: Tensor, device: str) -> Tensor:
         """Compute a column for every latent. Those of a VAE that are outside the blanket stay 0."""
@@ -108,11 +158,11 @@ class Model:
         return z
 
     def decode(self, output: Tensor) -> Array:
-        """Give the number, or the most likely class unless adaptation set a threshold."""
+        """Give the number, or the most likely class unless there is a threshold."""
         target = self.preprocessing.target
-        if self.adaptation is None or self.adaptation.threshold is None:
+        if self.threshold is None:
             return target.decode(output)
-        positive = output.double().softmax(1)[:, 1] >= self.adaptation.threshold
+        positive = output.double().softmax(1)[:, 1] >= self.threshold
         return target.label_array()[positive.long().numpy()]
 
     def latent_names(self) -> list[str]:
@@ -150,7 +200,7 @@ class Model:
             for part in (self.preprocessing, self.representation, self.blanket, self.predictor):
                 part.save(new)
             save_deployment(new, **{name: getattr(self, name) for name in _DEPLOYMENT})
-            fields = {"params": flatten(self.params), "validation": self.validation}
+            fields = {"params": _without_folders(self.params), "validation": self.validation}
             fields["interface"] = self.interface()
             write_record(new, "model", {**fields, "checksums": checksums(new)})
 
@@ -179,3 +229,14 @@ class Model:
         if sizes != (model.blanket.latents, len(model.blanket.selected)):
             raise InputError(f"{folder} holds files of two models. Copy the whole folder again.")
         return model
+
+
+def _without_folders(params: Params) -> Json:
+    """List the parameters, with only the last part of each path. A name on a hub stays whole."""
+    values = flatten(params) | {"data.folder": None}
+    for key in PATH_KEYS:
+        if value := values[key]:
+            on_hub = "backbone" in key and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", value)
+            if not on_hub or Path(value).exists():
+                values[key] = PureWindowsPath(value).name or "data"  # It splits at / and at \.
+    return values

@@ -50,8 +50,9 @@ def render_audit(
             pictures = thumbnails(reader.pictures(take(x, rows)) or [])
             if not pictures and reader.image_shape:
                 pictures = pixel_pictures(model, new.x[rows], new.x[rows])
-        elif number < PLOTTED and problem.field and new.has(problem.field.columns):
-            plot = _column(profiles[problem.column], problem, new)
+        elif number < PLOTTED and problem.column in profiles and problem.field:
+            present = new.has(problem.field.columns)
+            plot = _column(profiles[problem.column], problem, new) if present else None
         cards.append(Card(problem, plot, pictures, texts))
     severe = any(problem.severe for problem in problems)
     return render(
@@ -70,10 +71,10 @@ def _column(profile: ColumnProfile, problem: Problem, new: TargetBatch) -> str |
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         return data_url(png(figure))
     values = new.reading.values[new.rows, profile.field.columns[0]].astype(float)
-    if numbers is None or profile.field.kind != "number" or np.isnan(values).all():
+    if numbers is None or np.isnan(values).all():
         return None
     figure, axes = single_plot(SIZE, "value", "")
-    _boxes(axes, [numbers.low, *numbers.quantiles, numbers.high], values[~np.isnan(values)])
+    _boxes(axes, numbers.quantiles, values[~np.isnan(values)])
     return data_url(png(figure))
 
 
@@ -85,7 +86,7 @@ def _distances(block: Novelty, new: TargetBatch) -> str:
 
 def _boxes(axes: Axes, training: list[float], values: Array) -> None:
     """Draw the range, the middle 90% and 50%, and the median of each."""
-    rows = (np.quantile(values, [0, *QUANTILES, 1]).tolist(), ORANGE), (training, BLUE)
+    rows = (np.quantile(values, QUANTILES).tolist(), ORANGE), (training, BLUE)
     for height, (quantiles, colour) in enumerate(rows):
         for depth, width in enumerate((1, 4, 12)):
             axes.hlines(

@@ -2,13 +2,13 @@
 
 import argparse
 
-from cmbrl.adaptation.adapt import adapt
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.errors import InputError
 from cmbrl.flows import servers
 from cmbrl.flows.loading import load_model
 from cmbrl.flows.stages.adapting import conclude_adaptation
 from cmbrl.inputs.new_rows import open_new_rows
+from cmbrl.model.adapting import adapt
 from cmbrl.storage.ownership import Output
 
 

@@ -35,6 +35,13 @@ def clinic_model():
     return model.fit(x, y, np.repeat([0, 1, 2], 1_000))
 
 
+def flats(rows, seed, size=1.0):
+    """Returns the columns and the price, whose noise has a variance of 25."""
+    rng = np.random.default_rng(seed)
+    x = pd.DataFrame({"area": size * rng.uniform(40, 120, rows), "view": rng.normal(size=rows)})
+    return x, (3 * x["area"] + 10 * x["view"] + 5 * rng.normal(size=rows)).to_numpy()
+
+
 def with_shortcut(strength, classes, seed):
     """Two causes, and a column that follows the label with each row's strength."""
     rng, rows = np.random.default_rng(seed), len(strength)

@@ -1,3 +1,4 @@
+import copy
 import json
 from pathlib import Path
 
@@ -6,23 +7,25 @@ import pandas as pd
 import pytest
 from scipy import special
 
-from cmbrl import CMBRLClassifier, InputError, load
+from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, load
 from cmbrl.adaptation.calibration import fit_line
 from cmbrl.adaptation.rates import rate_shift
-from cmbrl.adaptation.tilt import fit_tilt
+from cmbrl.adaptation.relearning import fit_tilt
 from cmbrl.flows.cli import main
+from cmbrl.serving import predictor_of
 from cmbrl.steps.job import Job
 from tests.new_domain.cases import (
     PARAMS,
     STRENGTHS,
     clinic_model,
     error,
+    flats,
     patients,
     shortcut_model,
     taken,
     with_shortcut,
 )
-from tests.support import local_store_named, notes_of, predicted, quick
+from tests.support import QUICK, local_store_named, notes_of, predicted, quick
 
 RELEASE = Path(__file__).parents[1] / "releases/v1"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -116,23 +119,68 @@ def test_a_few_rows_that_merely_look_sicker_do_not_change_the_class_rate():
     assert all(taken(model.adapt(rows + 0.08)) == [] for rows in np.split(x[:1_500], 10))
 
 
-@pytest.mark.parametrize("fault", ["unit", "code", "absent"])
+@pytest.mark.parametrize("fault", ["unit", "code", "empty", "absent"])
 def test_it_does_without_what_is_broken(fault):
+    """Only a wrong unit takes labels to tell."""
     model, (x, y) = clinic_model(), patients(2_000, 7)
-    chol = x["chol"] / 38.67 if fault == "unit" else x["chol"].mask(x.index % 4 == 0, -999)
-    broken = x.drop(columns="chol") if fault == "absent" else x.assign(chol=chol)
-    adapted = model.adapt(broken[:500])
-    emptied = x.assign(chol=chol.where((chol > 0) & (fault == "code")))
-    assert error(adapted, broken, y) == pytest.approx(error(model, emptied, y), rel=0.03)
+    chol = {"unit": x["chol"] / 38.67, "code": x["chol"].mask(x.index % 4 == 0, -999)}
+    broken = x.drop(columns="chol") if fault == "absent" else x.assign(chol=chol.get(fault, np.nan))
+    adapted = model.adapt(broken[:500], y[:500] if fault == "unit" else None)
+    emptied = x.assign(chol=x["chol"].where((x.index % 4 > 0) & (fault == "code")))
+    assert error(adapted, broken, y) < 1.03 * error(model, emptied, y)
     assert notes_of(lambda: adapted.predict(broken)) == ""
+    names = adapted.get_feature_names_out().tolist()
+    assert ("chol" in names) == (fault == "code")
+    assert adapted.transform(broken).shape == (2_000, len(names))
 
 
-def test_labels_move_the_level_even_if_all_are_of_one_class_and_most_are_missing():
+@pytest.mark.parametrize("dearer", [0, 130])
+def test_a_town_of_smaller_flats_keeps_its_column_with_or_without_labels(dearer):
+    """In the dearer town, dropping the column would mend the level."""
+    x, y = flats(1_200, 0)
+    model = CMBRLRegressor(params=QUICK, random_state=0).fit(x, y, np.arange(1_200) % 4)
+    (x, y), (new, truth) = flats(400, 1, size=0.45), flats(1_000, 2, size=0.45)
+    assert "high" in set(model.audit(x)["severity"])
+    with pytest.warns(UserWarning, match="'area'.*mend the column or empty it"):
+        np.testing.assert_array_equal(model.adapt(x).predict(new), model.predict(new))
+    adapted = model.adapt(x, y + dearer)
+    assert "area" in adapted.get_feature_names_out()
+    assert notes_of(lambda: adapted.predict(new)) == ""
+    assert "'area', unit or scale" in notes_of(lambda: adapted.predict(new * [10.76, 1]))
+    assert error(adapted, new, truth + dearer) < min(1.05 * error(model, new, truth), 50)
+
+
+def test_labels_overrule_a_shortcut_that_the_rehearsal_trusts():
+    """Here the column follows a cause and not the label, so using it counts that cause twice."""
+    model, (x, y) = shortcut_model(None), with_shortcut(np.zeros(2_000), None, 1)
+    x["s"] = 0.5 * x["s"] + x["a"] + x["b"]
+    assert "shortcut" in taken(model.adapt(x))
+    adapted = model.adapt(x, np.where(x.index < 50, y, np.nan))
+    assert "shortcut" not in taken(adapted)
+    assert error(adapted, x, y) < 1.05 * error(model, x, y)
+
+
+def test_labels_of_one_class_move_the_level():
     model, (x, y) = clinic_model(), patients(2_000, 7, level=4)
-    labels = [label if i < 25 and label == "ill" else None for i, label in enumerate(y[:300])]
-    adapted = model.adapt(x[:300], labels)
+    adapted = model.adapt(x[y == "ill"][:25], ["ill"] * 25)
     assert taken(adapted) == ["recalibration"]
     assert error(adapted, x[300:], y[300:]) < 0.5 * error(model, x[300:], y[300:])
+
+
+def test_blanks_that_stand_for_a_class_are_refused():
+    x, y = patients(300, 7)
+    with pytest.raises(InputError, match="labels are the same and the other rows are blank"):
+        clinic_model().adapt(x, np.where(y == "ill", y, None))
+    x, y = with_shortcut(np.zeros(300), 3, 1)
+    with pytest.raises(InputError, match="No row is labelled '0'"):
+        shortcut_model(3).adapt(x, np.where(y > 0, y, np.nan))
+
+
+@pytest.mark.parametrize("method", ["adapt", "score"])
+def test_labels_in_another_order_are_refused(method):
+    x, y = patients(100, 7)
+    with pytest.raises(InputError, match="y has the index of X in another order"):
+        getattr(clinic_model(), method)(x.sort_values("age"), pd.Series(y))
 
 
 def test_labels_do_no_harm_where_nothing_has_changed():
@@ -183,9 +231,68 @@ def test_an_adapted_model_is_an_ordinary_one_and_its_parent_is_unchanged(tmp_pat
     np.testing.assert_allclose(
         adapted.predict_proba(x[5:6]), adapted.predict_proba(x)[5:6], atol=1e-5
     )
-    np.testing.assert_array_equal(
-        adapted.adapt(x).predict_proba(x), model.adapt(x).predict_proba(x)
-    )
+    with pytest.raises(InputError, match="adapted already"):
+        adapted.adapt(x)
+
+
+def test_an_adapted_model_says_that_it_uses_the_shortcut():
+    site, (x, _) = np.arange(3_000) % 3, with_shortcut(np.full(1_000, -1), 2, 1)
+    model = CMBRLClassifier(params=QUICK, random_state=0)
+    model.fit(*with_shortcut(STRENGTHS[site], 2, 0), site)
+    for own, removed in ((model, True), (model.adapt(x), False)):
+        assert own.shortcuts_.set_index("name").loc["s", "removed"] == removed
+        assert own.invariance_["left_out"] == ["s"] * removed
+        assert own.invariance_["status"] == ("corrected" if removed else "differs")
+        assert own.get_feature_names_out().tolist() == ["a", "b", "s"][: 3 - removed]
+        assert own.transform(x).shape == (1_000, 3 - removed)
+        assert (own.predict(x) == own.predict(x.assign(s=-x["s"]))).all() == removed
+
+
+def test_an_assigned_threshold_is_used_stored_served_and_kept_by_adapting(tmp_path):
+    model, (x, y) = copy.copy(clinic_model()), patients(300, 7, level=2)
+    model.threshold_ = 0.1
+    wanted = np.where(model.predict_proba(x)[:, 1] >= 0.1, "well", "ill")
+    model.save(tmp_path)
+    served = predictor_of(str(tmp_path), ())(x)["prediction"]
+    assert all((found == wanted).all() for found in (load(tmp_path).predict(x), served))
+    assert (model.adapt(x, y).threshold_, clinic_model().threshold_) == (0.1, None)
+    model.threshold_ = None
+    assert (model.predict(x) == clinic_model().predict(x)).all()
+    with pytest.raises(InputError, match="between 0 and 1"):
+        model.threshold_ = 10
+    with pytest.raises(InputError, match="two classes"):
+        shortcut_model(3).threshold_ = 0.5
+
+
+def test_a_sensitivity_that_cannot_be_met_is_refused():
+    with pytest.raises(InputError, match="5 rows are too few to set a threshold"):
+        clinic_model().adapt(patients(5, 7)[0], sensitivity=0.9)
+
+
+def test_kept_suspects_are_relearnt_only_with_labels_unless_they_have_reversed():
+    model = shortcut_model(3, ("s",))
+    (x, y), scored = (with_shortcut(np.full(2_000, 0.3), 3, seed) for seed in (1, 2))
+    assert "shortcut" not in taken(model.adapt(x))
+    adapted = model.adapt(x, np.where(x.index < 200, y, np.nan))
+    assert "shortcut" in taken(adapted)
+    assert error(adapted, *scored) < error(model, *scored)
+
+
+def test_causes_that_have_moved_are_not_taken_for_another_class_rate():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(8_000, 2))
+    model = CMBRLClassifier("linear", random_state=0).fit(x, x.sum(1) > rng.logistic(size=8_000))
+    assert all(taken(model.adapt(rng.normal(0.4, size=(1_000, 2)))) == [] for _ in range(10))
+
+
+def test_a_model_of_the_second_release_still_audits_and_adapts():
+    folder = RELEASE.with_name("v2")
+    model, table = load(folder / "run"), pd.read_csv(folder / "patients.csv")
+    assert "high" not in set(model.audit(table)["severity"])
+    found = model.audit(table.assign(age=12 * table["age"])).iloc[0]
+    assert found[["column", "problem", "severity"]].tolist() == ["age", "unit or scale", "high"]
+    assert "recalibration" in taken(model.adapt(table[:40], ["yes"] * 40))
+    assert "672" not in " ".join(load(folder / "models/adapted").adaptation_["reason"])
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 import logging
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from cmbrl import CMBRLClassifier, InputError, load
+from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, load
+from cmbrl.audit.batch import TargetBatch
 from cmbrl.flows.cli import main
+from cmbrl.model.trained import Model
 from cmbrl.serving import predictor_of
 from tests.new_domain.cases import clinic_model, patients, shortcut_model, with_shortcut
 from tests.support import notes_of
@@ -14,6 +17,10 @@ from tests.support import notes_of
 RELEASE = Path(__file__).parents[1] / "releases/v1"
 FAULTS = {
     "mmol/L": ("chol", lambda c: c / 38.67, "unit or scale"),
+    "mmol/L in 70%": ("chol", lambda c: c.where(c.index % 10 < 3, c / 38.67), "unit or scale"),
+    "mmol/L in 10%": ("chol", lambda c: c.where(c.index % 10 > 0, c / 38.67), "out of range"),
+    "all zero": ("chol", lambda c: 0 * c, "code for missing"),
+    "one typing error": ("chol", lambda c: c.mask(c.index == 7, 100 * c), "out of range"),
     "months": ("age", lambda c: c * 12, "unit or scale"),
     "-999": ("chol", lambda c: c.mask(c.index % 5 == 0, -999), "code for missing"),
     "zeros": ("chol", lambda c: c.mask(c.index % 3 == 0, 0), "code for missing"),
@@ -33,6 +40,62 @@ def severe(model, x):
 def test_a_fault_is_named_with_its_cause(name):
     (column, change, problem), x = FAULTS[name], patients(300, 9)[0]
     assert severe(clinic_model(), x.assign(**{column: change(x[column])})) == [[column, problem]]
+
+
+@cache
+def laboratory():
+    """Columns of many shapes, which all matter. One site writes 0 for a quarter of `gappy`."""
+    rng, rows = np.random.default_rng(0), 3_000
+    site = np.arange(rows) % 3
+    x = pd.DataFrame(
+        {
+            "systolic": rng.normal(130, 20, rows),
+            "glucose": rng.normal(110, 20, rows),
+            "skewed": rng.lognormal(0, 1, rows),
+            "centred": rng.normal(size=rows),
+            "flag": 1 * (rng.random(rows) < 0.4),
+            "gappy": rng.normal(240, 45, rows) * ((site > 0) | (rng.random(rows) > 0.25)),
+        }
+    )
+    y = ((x - x.mean()) / x.std()).sum(axis=1) + rng.normal(size=rows)
+    return CMBRLRegressor("linear", random_state=0).fit(x, y, site), x[:500]
+
+
+@pytest.mark.parametrize("column", ["systolic", "skewed", "centred", "flag", "gappy"])
+def test_a_column_of_any_shape_that_is_zero_or_partly_too_small_is_severe(column):
+    model, x = laboratory()
+    assert severe(model, x.assign(**{column: 0})) == [[column, "code for missing"]]
+    broken = x.assign(**{column: x[column].where(x.index % 10 < 3, x[column] / 38)})
+    assert severe(model, broken) == [[column, "unit or scale"]]
+    assert f"{column!r}, unit or scale" in notes_of(lambda: model.predict(broken))
+
+
+@pytest.mark.parametrize("other", ["glucose", "skewed"])
+def test_swapped_columns_are_named_even_if_their_values_overlap(other):
+    model, x = laboratory()
+    swapped = x.rename(columns={"systolic": other, other: "systolic"})
+    assert sorted(severe(model, swapped)) == [[other, "swapped"], ["systolic", "swapped"]]
+    assert "'systolic', swapped" in notes_of(lambda: model.predict(swapped))
+
+
+@pytest.mark.parametrize("rows", [1, 25_000])
+def test_a_row_without_any_value_is_named(rows):
+    x = patients(rows, 9)[0]
+    x.loc[rows - 1] = np.nan
+    assert severe(clinic_model(), x) == [["all inputs", "empty row"]]
+    assert f"counting from 0: {rows - 1}." in notes_of(lambda: clinic_model().predict(x))
+
+
+def test_a_column_of_which_the_model_reads_a_part_is_not_called_absent(tmp_path):
+    x = patients(300, 9)[0]
+    x["ward"] = np.resize(list("abcdefghijkl"), 300)
+    model = CMBRLRegressor("linear", random_state=0).fit(x, 1.0 * (x["ward"] == "a"))
+    model.save(tmp_path)
+    preprocessing = Model.load(tmp_path).preprocessing
+    ward = next(field for field in preprocessing.reader.fields if field.name == "ward")
+    assert TargetBatch.of_columns(preprocessing, x, "cpu", ward.columns[:1]).has(ward.columns)
+    assert notes_of(lambda: model.predict(x)) == ""
+    assert "'ward', empty" in notes_of(lambda: model.predict(x.assign(ward=None)))
 
 
 def test_a_scaled_value_that_is_spelt_like_a_code_is_not_taken_for_one():
@@ -111,6 +174,7 @@ def test_unlike_pixels_and_texts_are_found_with_their_examples():
     params = {"data.text": ["review"], "data.text_backbone": "none"}
     model = CMBRLClassifier("linear", params=params, random_state=0).fit(texts[:300], y[:300])
     assert severe(model, texts[300:]) == []
+    assert severe(model, [*texts[300:], " "]) == [["all inputs", "empty row"]]
     assert severe(model, ["das war sehr gut"] * 50) == [["review", "unlike training"]]
 
 
