@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from uuid import UUID
 
-from cmbrl.flows.watching import deliver_events, prefect_client
+from cmbrl.flows.watching import prefect_client
 
 POLL_SECONDS, RECORDING_SECONDS = 2, 2
 CANCELLED = ("CANCELLING", "CANCELLED")
@@ -58,7 +58,6 @@ def mark_cancelled(url: str, sweep: str) -> None:
 
     message = "The sweep was stopped. The same command resumes it."
     with suppress(Exception), prefect_client(url) as client:
-        deliver_events(url)
         runs = [UUID(sweep), *(run.id for run in _cells(client, sweep, (*UNFINISHED, "CANCELLED")))]
         for run in runs:
             client.set_flow_run_state(run, Cancelled(message=message), force=True)

@@ -36,6 +36,9 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("data", metavar="DATA", help=DATA_HELP)
     run.add_argument("--out", type=Path, required=True, metavar="DIR", help="the output folder")
     run.add_argument("--method", metavar="NAME", help=f"one of {methods}")
+    run.add_argument(
+        "--prefect", action="store_true", help="record it in Prefect, even if no server is up"
+    )
     add_data_options(run)
 
     predict = command("predict", "Predict with a trained model.")

@@ -1,4 +1,4 @@
-"""Make sure that Ctrl-C, or a cancel from Prefect, stops the work, and at a safe moment."""
+"""Make sure that Ctrl-C, or a cancel from Prefect, stops the work."""
 
 import signal
 import sys
@@ -27,7 +27,7 @@ def lost_interrupts_repeated() -> Iterator[None]:
     """Send a signal again if Python dropped the exception that it raised.
 
     A signal that comes during a garbage collection is handled in the next finaliser or callback of
-    a weak reference, and no exception can leave those.
+    a weak reference, and no exception can leave those. Only this hook of Python's learns of it.
     """
     usual = sys.unraisablehook
 
@@ -43,26 +43,3 @@ def lost_interrupts_repeated() -> Iterator[None]:
         yield
     finally:
         sys.unraisablehook = usual
-
-
-@contextmanager
-def interrupt_put_off() -> Iterator[None]:
-    """Let a first interrupt wait until the block has ended. A second one does not wait."""
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers, waiting = _interrupting_signals() if in_main else [], False
-
-    def wait(*_: object) -> None:
-        nonlocal waiting
-        if waiting:
-            raise KeyboardInterrupt
-        waiting = True
-
-    try:
-        for number in numbers:
-            signal.signal(number, wait)
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.default_int_handler)
-        if waiting:
-            raise KeyboardInterrupt

@@ -31,6 +31,11 @@ SWITCHES = {
         True,
         "also score after adapting to the unseen domain's inputs",
     ),
+    "--share-examples": (
+        "evaluation.share_examples",
+        True,
+        "let the report in MLflow show training texts and images, and the notes on the data",
+    ),
     "--no-references": ("evaluation.references", False, "skip the linear model and boosting"),
 }
 REPEATED = ("--drop", "--categorical", "--text", "--keep")

@@ -1,5 +1,6 @@
 """Package a model for MLflow with what serving it elsewhere takes: code, packages, signature."""
 
+import json
 import shutil
 import sys
 import tempfile
@@ -17,7 +18,6 @@ from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
 import cmbrl
-from cmbrl.storage.records import Json, read_record, types_to_trust
 
 ALWAYS = (
     *("fsspec", "mlflow", "numpy", "pandas", "pillow", "platformdirs", "pyarrow", "safetensors"),
@@ -36,7 +36,7 @@ FOR_FILES = {
 @contextmanager
 def packaged(folder: Path, run_id: str, model_id: str) -> Iterator[Path]:
     """Yield a folder in MLflow's format. cmbrl is on no package index, so its code goes along."""
-    trust = sorted({name for file in folder.glob("*.skops") for name in types_to_trust(file)})
+    trust = sorted({name for file in folder.glob("*.skops") for name in _types_to_trust(file)})
     packages = {
         *ALWAYS,
         *(p for files, own in FOR_FILES.items() if any(folder.glob(files)) for p in own),
@@ -59,11 +59,17 @@ def packaged(folder: Path, run_id: str, model_id: str) -> Iterator[Path]:
             artifacts={"model": str(folder)},
             code_paths=[str(library), *modules],
             pip_requirements=pins,
-            signature=_signature(read_record(folder, "model")[0]["interface"]),
+            signature=_signature(json.loads((folder / "model.json").read_bytes())["interface"]),
             model_config={"trust": trust},
         )
         _forget_this_machine(Path(scratch, "package"))
         yield Path(scratch, "package")
+
+
+def _types_to_trust(file: Path) -> list[str]:
+    from cmbrl.storage.records import types_to_trust  # It imports torch, which takes seconds.
+
+    return types_to_trust(file)
 
 
 def _forget_this_machine(package: Path) -> None:
@@ -96,7 +102,7 @@ def _origins(modules: set[str]) -> tuple[set[str], list[str]]:
     return packages, paths
 
 
-def _signature(interface: Json) -> ModelSignature:
+def _signature(interface: dict[str, Any]) -> ModelSignature:
     """Let columns take any type, so that the model reads their cells as it does those of a file.
 
     MLflow would refuse whole numbers or a "?" under `double`, and all numbers under `string`.

@@ -1,46 +1,46 @@
-"""Log a finished training to MLflow, with a child run for each phase, and say how it went."""
+"""What MLflow gets of a finished training, with a child run for each phase, and its summary."""
 
-import tempfile
+import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from cmbrl.blanket.verification import Blanket
-from cmbrl.flows.tracking import Tracker, tolerating_outage
+from cmbrl.flows.run_record import RunRecord
+from cmbrl.flows.tracking_process import Tracking
 from cmbrl.flows.watching import run_name
-from cmbrl.nn.crossfit import Curve
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
 from cmbrl.report.answer import answer
-from cmbrl.report.figures import curves_figure, information_figure
+from cmbrl.report.sharing import loss_plots, without_examples, without_notes
 from cmbrl.report.verdict import summary_lines
 from cmbrl.steps.graph import STAGES
-from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json, read_record
+
+if TYPE_CHECKING:
+    from cmbrl.nn.crossfit import Curve
+    from cmbrl.steps.job import Job
 
 NOTHING_TRAINED = (
     "This phase trained no network, so it has no curve. A table's columns need no VAE."
 )
 PHASES = {
-    "Phase I: latents": (["train_vae"], "representation.*"),
-    "Phase II: blanket": (["mi_tests", "verify"], "blanket.*"),
-    "Phase III: predictor": (["train_predictor"], "predictor*"),
+    1: ("Phase I: latents", ["train_vae"], "representation.*"),
+    2: ("Phase II: blanket", ["mi_tests", "verify"], "blanket.*"),
+    3: ("Phase III: predictor", ["train_predictor"], "predictor*"),
 }
 """Each with its steps, and its files in the model."""
 
 
-def conclude(job: Job, out: Path) -> str | None:
+def conclude(job: "Job", out: Path, tracking: Tracking) -> str | None:
     """Log a job whose outputs are in `out`, print its summary, and return its link in MLflow."""
-    metrics, record, link = job.evaluation.metrics, job.record(), None
+    metrics = job.evaluation.metrics
     lines = [*summary_lines(metrics, job.params.method), f"Outputs: {out} (open report.html)"]
     name = run_name(job.params, next(iter((metrics["test"] or {}).get("per_domain", [])), None))
-    with tolerating_outage():
-        tracker = Tracker()
-        with tracker.run(name, None, sum(record["step_seconds"].values())) as run_id:
-            tracker.log(run_id, flatten(job.evaluation.model.params), {})
-            log_training(tracker, run_id, name, job.params, out, record)
+    record = training_record(name, job.params, out, job.record())
+    run_id, link = tracking.call(record.log) or (None, None)
+    if run_id:
         lines.append(f"MLflow: runs:/{run_id}/model (`cmbrl ui` shows the run)")
-        link = tracker.link(run_id)
     print("", *(f"Note: {note}" for note in metrics["data"]["notes"]), *lines, sep="\n")
     return link
 
@@ -59,50 +59,44 @@ def _worth_logging(metrics: Json, detailed: bool = True) -> Json:
     return kept
 
 
-def log_training(
-    tracker: Tracker,
-    run_id: str,
-    name: str,
-    params: Params,
-    out: Path,
-    record: Json,
-    with_model: bool = True,
-) -> None:
-    """Log the outputs in `out` and a `Job.record`, alike for a run, a DVC stage and a cell."""
+def training_record(
+    name: str, params: Params, out: Path, record: Json, with_model: bool = True
+) -> RunRecord:
+    """Describe the outputs in `out` and a `Job.record`, alike for a run, a DVC stage and a cell."""
     metrics, seconds, model = record["metrics"], record["step_seconds"], out / "model"
-    rest = {**_worth_logging(metrics), "seconds": sum(seconds.values())}
-    if with_model:  # The model's metrics are the run's too.
-        tracker.log_model(
-            run_id, model, name, {key: rest.pop(key) for key in ("validation", "test")}
-        )
-    tracker.log(run_id, {}, rest)
-    tracker.client.set_tag(run_id, "verdict", answer(metrics).colour)
-    tracker.client.set_tag(run_id, "invariance", metrics["invariance"]["status"])
-    for file in ("metrics.json", "report.html", "tests.csv"):
-        tracker.client.log_artifact(run_id, str(out / file))
+    params, page = apply_method(params), (out / "report.html").read_text("utf-8")
+    plots = loss_plots(page)
 
-    def phase(name: str, curves: Mapping[str, Curve], summary: Json) -> None:
-        steps, files = PHASES[name]
+    def phase(number: int, curves: Mapping[str, "Curve"], summary: Json) -> RunRecord:
+        title, steps, pattern = PHASES[number]
         spent = sum(map(seconds.get, steps))
-        with tracker.run(name, run_id, spent) as child, tempfile.TemporaryDirectory() as scratch:
-            read = {
-                k: v for step in steps for k, v in STAGES[step].values(apply_method(params)).items()
-            }
-            tracker.log(child, read, {**summary, "seconds": spent}, curves)
-            if any(curves.values()):
-                Path(scratch, "curves.png").write_bytes(curves_figure(dict(curves)))
-            else:
-                tracker.client.set_tag(child, "mlflow.note.content", NOTHING_TRAINED)
-            if summary.get("blanket", {}).get("tests"):
-                Path(scratch, "information.png").write_bytes(
-                    information_figure(Blanket.load(model))
-                )
-            tracker.client.log_artifacts(child, scratch)
-            for file in model.glob(files) if with_model else []:
-                tracker.client.log_artifact(child, str(file), "model")
+        read = {key: value for step in steps for key, value in STAGES[step].values(params).items()}
+        files: dict[str, bytes | Path] = {"curves.png": plots[number]} if number in plots else {}
+        tags = {} if files else {"mlflow.note.content": NOTHING_TRAINED}
+        files |= {f"model/{file.name}": file for file in model.glob(pattern) if with_model}
+        return RunRecord(title, read, spent, {**summary, "seconds": spent}, curves, tags, files)
 
-    first, second, third = PHASES
     vae, predictor = (read_record(model, name)[0] for name in ("representation", "predictor"))
-    phase(first, {"vae": vae["curve"]}, {"latents": metrics["blanket"]["candidates"]})
-    phase(second, {"tests": record["tests_curve"]}, {"blanket": metrics["blanket"]})
-    phase(third, predictor["curves"], {"invariance": metrics["invariance"]})
+    if not params.evaluation.share_examples:
+        page, metrics = without_examples(page), without_notes(metrics)
+    figures = {**_worth_logging(metrics), "seconds": sum(seconds.values())}
+    scores = {key: figures.pop(key) for key in ("validation", "test") if with_model}
+    return RunRecord(
+        name,
+        flatten(params),
+        figures["seconds"],
+        figures,
+        tags={"verdict": answer(metrics).colour, "invariance": metrics["invariance"]["status"]},
+        files={
+            "metrics.json": f"{json.dumps(metrics, indent=2)}\n".encode(),
+            "report.html": page.encode(),
+            "tests.csv": out / "tests.csv",
+        },
+        model=model if with_model else None,
+        model_metrics=scores,
+        children=[
+            phase(1, {"vae": vae["curve"]}, {"latents": metrics["blanket"]["candidates"]}),
+            phase(2, {"tests": record["tests_curve"]}, {"blanket": metrics["blanket"]}),
+            phase(3, predictor["curves"], {"invariance": metrics["invariance"]}),
+        ],
+    )

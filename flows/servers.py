@@ -1,12 +1,15 @@
 """Start, find and stop the Prefect and MLflow servers. Those started here bind to loopback."""
 
+import atexit
 import json
 import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -21,6 +24,11 @@ from cmbrl.flows.stores import create_mlflow_store, create_prefect_store
 HOST = "127.0.0.1"
 START_SECONDS = 300
 UI_FILE = "ui.json"
+ONLY_WITH_UI = (
+    *("REGISTER_BLOCKS_ON_START", "MEMOIZE_BLOCK_AUTO_REGISTRATION"),
+    *(f"SERVICES_{name}_ENABLED" for name in ("FOREMAN", "LATE_RUNS", "PAUSE_EXPIRATIONS")),
+    *(f"SERVICES_{name}_ENABLED" for name in ("REPOSSESSOR", "SCHEDULER", "TRIGGERS")),
+)
 
 
 def answers(url: str, **tls: Any) -> bool:
@@ -114,6 +122,8 @@ def prefect_server(port: int, *, ui: bool) -> Server:
         # By default any web page may call the API.
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://{HOST}:{port},http://localhost:{port}",
     }
+    if not ui:  # It only records runs.
+        settings |= {f"PREFECT_SERVER_{name}": "false" for name in ONLY_WITH_UI}
     return Server("Prefect", url, [*arguments, "--ui" if ui else "--no-ui"], settings)
 
 
@@ -143,6 +153,29 @@ def ui_address(name: str) -> str | None:
 
 def running_prefect() -> str | None:
     return os.environ.get("PREFECT_API_URL") or ui_address("prefect")
+
+
+def prefect_address() -> Callable[[], str]:
+    """Find a server that is up, or else start a temporary one. Calling the result waits for it."""
+    if url := running_prefect():
+        return lambda: url
+    starting = _temporary_prefect(os.environ["PREFECT_HOME"])
+    return lambda: starting.result().wait()
+
+
+@cache
+def _temporary_prefect(_home: str) -> Future[Server]:
+    """It lasts until Python exits. Just before that, Prefect's client sends it what is left."""
+
+    def start() -> Server:
+        server = prefect_server(free_port(), ui=False)
+        atexit.register(server.__exit__)
+        return server
+
+    pool = ThreadPoolExecutor(1)
+    starting = pool.submit(start)
+    pool.shutdown(wait=False)
+    return starting
 
 
 def check_configured_servers() -> None:

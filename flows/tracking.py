@@ -1,15 +1,20 @@
-"""Write runs to MLflow, under the same parameter and metric names everywhere."""
+"""Write runs to MLflow, under the same parameter and metric names everywhere.
 
+This runs in the tracking process, and imports no torch.
+"""
+
+import json
 import os
 import re
-import sys
+import shutil
+import tempfile
 import time
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 import mlflow
@@ -18,11 +23,11 @@ from mlflow.entities import LoggedModelOutput, Metric, Param
 
 from cmbrl.flows import packaging, servers
 from cmbrl.flows.environment import created_home
-from cmbrl.flows.interrupts import interrupt_put_off
 from cmbrl.flows.stores import create_mlflow_store, follow_move
-from cmbrl.nn.crossfit import Curve
 from cmbrl.storage.files import sha256_of
-from cmbrl.storage.records import read_record
+
+if TYPE_CHECKING:
+    from cmbrl.nn.crossfit import Curve
 
 EXPERIMENT = "cmbrl"
 PARENT, MODEL_TAG = "mlflow.parentRunId", "cmbrl.model"
@@ -91,11 +96,6 @@ class Tracker:
         begun = int(1_000 * (time.time() - seconds))
         return str(self.client.create_run(self.experiment, begun, tags, name).info.run_id)
 
-    def finish(self, run_id: str, seconds: float) -> None:
-        """End a run so that its duration is that of the work, and not of the logging."""
-        end = self.client.get_run(run_id).info.start_time + int(1_000 * seconds)
-        self.client.set_terminated(run_id, end_time=end)
-
     def run_of_model(self, folder: Path) -> str | None:
         """Find the latest run that logged the model in that folder."""
         query = f"tags.`{MODEL_TAG}` = '{sha256_of(folder / 'model.json')}'"
@@ -118,29 +118,33 @@ class Tracker:
             self.client.delete_run(child.info.run_id)
 
     @contextmanager
-    def run(
-        self, name: str, parent: str | None = None, seconds: float = 0, /, **tags: str
-    ) -> Iterator[str]:
-        run_id = self.start(name, parent, seconds, **tags)
+    def ending(self, run_id: str, seconds: float) -> Iterator[None]:
+        """End a run after the block. Its duration is that of the work, and not of the logging."""
         try:
-            yield run_id
-        except BaseException as error:
+            yield
+        except Exception:
             with suppress(Exception):
-                self.client.set_terminated(
-                    run_id, "FAILED" if isinstance(error, Exception) else "KILLED"
-                )
+                self.client.set_terminated(run_id, "FAILED")
             raise
-        if seconds:
-            self.finish(run_id, seconds)
-        else:
-            self.client.set_terminated(run_id)
+        end = self.client.get_run(run_id).info.start_time + int(1_000 * seconds)
+        self.client.set_terminated(run_id, end_time=end if seconds else None)
+
+    def log_files(self, run_id: str, files: Mapping[str, bytes | Path]) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, content in files.items():
+                (path := Path(scratch, name)).parent.mkdir(exist_ok=True)
+                if isinstance(content, Path):
+                    shutil.copy(content, path)
+                else:
+                    path.write_bytes(content)
+            self.client.log_artifacts(run_id, scratch)
 
     def log(
         self,
         run_id: str,
         params: Mapping[str, Any],
         metrics: Mapping[str, Any],
-        curves: Mapping[str, Curve] | None = None,
+        curves: Mapping[str, "Curve"] | None = None,
     ) -> None:
         now = int(time.time() * 1_000)
         points = [Metric(key, value, now, 0) for key, value in flat_metrics(metrics).items()]
@@ -163,7 +167,8 @@ class Tracker:
         copy goes there.
         """
         now, name = int(time.time() * 1_000), re.sub(r"""[/:.%"']""", "_", name)[:200]
-        params = {k: str(v) for k, v in read_record(folder, "model")[0]["params"].items()}
+        stored = json.loads((folder / "model.json").read_bytes())
+        params = {key: str(value) for key, value in stored["params"].items()}
         logged = self.client.create_logged_model(self.experiment, name, run_id, params=params)
         with packaging.packaged(folder, run_id, logged.model_id) as package:
             self.client.log_model_artifacts(logged.model_id, str(package))
@@ -173,17 +178,3 @@ class Tracker:
         points = flat_metrics(metrics or {}).items()
         self.client.log_batch(run_id, [Metric(k, v, now, 0, logged.model_id) for k, v in points])
         self.client.set_tag(run_id, MODEL_TAG, sha256_of(folder / "model.json"))
-
-
-@contextmanager
-def tolerating_outage() -> Iterator[None]:
-    """Results are on disk before they are logged, so a failure to log costs only a warning.
-
-    Ctrl-C waits for the logging: within a write, it can leave the local store locked.
-    """
-    try:
-        with interrupt_put_off():
-            yield
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:300]
-        print(f"warning: The results are saved, but not in MLflow: {reason}", file=sys.stderr)

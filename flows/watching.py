@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 from uuid import UUID
 
+from tenacity import Retrying, retry_if_result, stop_after_attempt
+
+from cmbrl.errors import InputError
 from cmbrl.flows import servers
 from cmbrl.params.schema import Params
 from cmbrl.utils.progress import map_in_threads, progress
@@ -17,6 +19,7 @@ T = TypeVar("T")
 STARTS = 4
 """Tries to start a flow or a deployment. On SQLite, a server refuses either during another write,
 and the client's own retries are kept few so that a server that is down holds nothing up."""
+WITHHELD = "The input was refused. The reason may quote the data, so it is shown only locally."
 
 
 class Watcher:
@@ -53,7 +56,11 @@ class PrefectWatcher(Watcher):
         self.logger.info("%s", line)
 
     def step(self, name: str, work: Callable[[], T]) -> T:
-        return named_task(lambda: work(), name, name)()
+        errors: list[BaseException] = []
+        try:
+            return named_task(lambda: withholding(work, errors), name, name)()
+        except InputError:
+            raise errors[0] from None
 
     def map(self, test: Callable[[int], T], latents: Sequence[int]) -> list[T]:
         task = named_task(
@@ -73,6 +80,17 @@ class PrefectWatcher(Watcher):
         )
         with suppress(Exception), prefect_client(self.url) as client:
             client.create_artifact(artifact)
+
+
+def withholding(work: Callable[[], T], errors: list[BaseException]) -> T:
+    """Run work in Prefect's sight. Its error goes to the list, and to Prefect without the data."""
+    try:
+        return work()
+    except BaseException as error:
+        errors.append(error)
+        if not isinstance(error, InputError):
+            raise
+    raise InputError(WITHHELD)
 
 
 def _pointed_at(url: str) -> AbstractContextManager[object]:
@@ -125,12 +143,16 @@ def as_flow(
     threads: int = 1,
 ) -> T:
     """Run `work` exactly once, as a flow if that server answers."""
-    for _ in range(STARTS):
-        if url is None or not servers.answers(url, **servers.prefect_tls()):
-            break
-        if results := _try_flow(url, name, label, work, threads):
-            return results[0]
-    return work(Watcher())
+
+    def attempt() -> list[T] | None:
+        is_up = url and servers.answers(url, **servers.prefect_tls())
+        return _try_flow(url, name, label, work, threads) if url and is_up else None
+
+    refused = retry_if_result(lambda results: results == [])
+    tries = Retrying(
+        stop=stop_after_attempt(STARTS), retry=refused, retry_error_callback=lambda _: None
+    )
+    return results[0] if (results := tries(attempt)) else work(Watcher())
 
 
 def _try_flow(
@@ -144,11 +166,7 @@ def _try_flow(
     errors: list[BaseException] = []
 
     def body() -> None:
-        try:
-            results.append(work(PrefectWatcher()))
-        except BaseException as error:
-            errors.append(error)
-            raise
+        results.append(withholding(lambda: work(PrefectWatcher()), errors))
 
     token = _body.set(body)
     flow: Any = Flow(
@@ -171,32 +189,3 @@ def _try_flow(
     if errors:
         raise errors[0]
     return results
-
-
-@contextmanager
-def prefect_address() -> Iterator[Callable[[], str]]:
-    """A server that is up, or else a temporary one. That starts in the background, and calling
-    what is yielded waits for it."""
-    if url := servers.running_prefect():
-        yield lambda: url
-        return
-
-    def start() -> servers.Server:
-        server = stack.enter_context(servers.prefect_server(servers.free_port(), ui=False))
-        stack.callback(deliver_events, server.url)
-        return server
-
-    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
-        starting = pool.submit(start)
-        yield lambda: starting.result().wait()
-
-
-def deliver_events(url: str) -> None:
-    """Tasks and logs are reported in the background, and must arrive before the server stops."""
-    if "prefect" not in sys.modules or not servers.answers(url, **servers.prefect_tls()):
-        return
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    EventsWorker.drain_all(timeout=10)
-    APILogWorker.drain_all(timeout=10)

@@ -6,9 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from cmbrl.blanket.verification import Blanket
 from cmbrl.nn.crossfit import Curve
 
 BLUE, GREY, ORANGE = "#2563a8", "#a3abb5", "#c2571a"
@@ -67,16 +65,4 @@ def curves_figure(curves: dict[str, Curve]) -> bytes:
         axes.plot(losses, color=BLUE, marker="." if len(losses) < 5 else None)
         axes.set_title(title, fontsize=9, y=1, pad=10)
         axes.locator_params(nbins=4, steps=[1, 2, 5, 10])
-    return png(figure)
-
-
-def information_figure(blanket: Blanket) -> bytes:
-    tests = blanket.last_tests()
-    figure, axes = single_plot((7, 2.8), "latent", "I(y; z | rest of blanket), nats", 0.8)
-    for member, label, colour in ((True, "in the blanket", BLUE), (False, "not in it", GREY)):
-        if shown := [test for test in tests if (test.latent in blanket.selected) == member]:
-            heights = [test.estimate for test in shown]
-            axes.bar([test.latent for test in shown], heights, color=colour, label=label)
-            axes.legend(frameon=False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return png(figure)

@@ -56,9 +56,16 @@ def render_report(
         selected=selected,
         asked=prepared.training.hints.keep,
         names=model.latent_names(),
-        losses=data_url(curves_figure(curves)) if any(curves.values()) else None,
+        losses=_losses(curves),
         params=flatten(model.params),
     )
+
+
+def _losses(curves: dict[str, Curve]) -> dict[int, str]:
+    """Plot each phase that trained a network. The curves are those of Phases I, II, and III on."""
+    named = list(curves.items())
+    phases = {1: dict(named[:1]), 2: dict(named[1:2]), 3: dict(named[2:])}
+    return {n: data_url(curves_figure(own)) for n, own in phases.items() if any(own.values())}
 
 
 def _forests(metrics: Json, names: tuple[str, ...]) -> dict[str, Axis]:

@@ -2,13 +2,9 @@
 
 import argparse
 
-from cmbrl.audit.batch import TargetBatch
 from cmbrl.errors import InputError
 from cmbrl.flows import servers
-from cmbrl.flows.loading import load_model
-from cmbrl.flows.stages.adapting import conclude_adaptation
-from cmbrl.inputs.new_rows import open_new_rows
-from cmbrl.model.adapting import adapt
+from cmbrl.flows.tracking_process import Tracking
 from cmbrl.storage.ownership import Output
 
 
@@ -18,7 +14,15 @@ def main(args: argparse.Namespace) -> None:
         raise InputError(f"{args.out} holds the model that is adapted. Choose another folder.")
     Output(args.out, "cmbrl adapt").check()
     servers.check_configured_servers()
-    model = load_model(args)
-    x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)
-    adapted = adapt(model, TargetBatch.of(model, x, args.device), y, args.sensitivity)
-    conclude_adaptation(adapted, parent, args.input.name, args.out)
+    with Tracking() as tracking:
+        tracking.start()
+        from cmbrl.audit.batch import TargetBatch
+        from cmbrl.flows.loading import load_model
+        from cmbrl.flows.stages.adapting import conclude_adaptation
+        from cmbrl.inputs.new_rows import open_new_rows
+        from cmbrl.model.adapting import adapt
+
+        model = load_model(args)
+        x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)
+        adapted = adapt(model, TargetBatch.of(model, x, args.device), y, args.sensitivity)
+        conclude_adaptation(adapted, parent, args.input.name, args.out, tracking)

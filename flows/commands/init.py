@@ -3,14 +3,16 @@
 import argparse
 import shutil
 import subprocess
+from contextlib import chdir, suppress
 from pathlib import Path
 
 from cmbrl.errors import InputError
 from cmbrl.flows.options import params_from
-from cmbrl.flows.stages.dvc_file import render_dvc
+from cmbrl.flows.stages.dependencies import files_read, unwatched
+from cmbrl.flows.stages.dvc_file import SOURCE, render_dvc
 from cmbrl.params.file import render_params
 from cmbrl.params.parse import override, value_of
-from cmbrl.params.schema import BENCHMARKS, PATH_KEYS
+from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, Params
 
 DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 EXAMPLE = {"source": "example.csv", "target": "label", "domain": "site", "test_domain": "site-3"}
@@ -27,14 +29,14 @@ def main(args: argparse.Namespace) -> None:
     for key in PATH_KEYS[args.data is None :]:
         if (given := value_of(params, key)) and (path := Path(given).expanduser()).exists():
             params = override(params, {key: _from_project(path, folder)})
-    own_data = params.data.source not in BENCHMARKS
-    pipeline = render_dvc(checkout=False, data=own_data, adapt=params.evaluation.adapts)
-    files |= {"params.yaml": render_params(params), "dvc.yaml": pipeline}
-    for name in files:
+    for name in (*files, "params.yaml", "dvc.yaml"):
         if (folder / name).exists():
             raise InputError(f"{folder / name} exists already. Choose another folder.")
 
     (folder / ".dvc").mkdir(parents=True, exist_ok=True)
+    with chdir(folder):
+        pipeline = render_dvc(checkout=False, files=_deps(params), adapt=params.evaluation.adapts)
+    files |= {"params.yaml": render_params(params), "dvc.yaml": pipeline}
     optional = {
         ".dvc/config": DVC_CONFIG + "    no_scm = true\n" * (not _use_git(folder)),
         ".dvc/.gitignore": "/config.local\n/tmp\n/cache\n",
@@ -47,6 +49,24 @@ def main(args: argparse.Namespace) -> None:
     print(
         f"Wrote params.yaml and dvc.yaml. Check the section `data`, then: cd {folder} && dvc repro"
     )
+
+
+def _deps(params: Params) -> dict[str, list[str]]:
+    """List each stage's files. What cannot be read yet, the stage adds when it runs."""
+    deps = {"prepare": [] if params.data.source in BENCHMARKS else [SOURCE], "train_predictor": []}
+    for stage, own in deps.items():
+        with suppress(InputError):
+            images = _images(params) if stage == "prepare" else None
+            own += unwatched(files_read(stage, params, images), own, params)
+    return deps
+
+
+def _images(params: Params) -> list[str] | None:
+    if params.data.image_column is None and not Path(params.data.source).is_dir():
+        return None
+    from cmbrl.datasets.sources import load_dataset
+
+    return list(getattr(load_dataset(params.data, params.seed).x, "paths", ()))
 
 
 def _from_project(path: Path, folder: Path) -> str:

@@ -1,67 +1,79 @@
-"""`cmbrl stage`: one stage of dvc.yaml."""
+"""`cmbrl stage`: one stage of dvc.yaml. Each is a process, and imports only what it needs."""
 
 import argparse
 import shutil
-import sys
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from cmbrl.flows import servers
+from cmbrl.flows.stages.dependencies import complete_pipeline
 from cmbrl.flows.stages.dvc_file import RUN_FILES, output_of, stage_folder
-from cmbrl.flows.stores import stores_created_meanwhile
-from cmbrl.flows.watching import Watcher, as_flow, prefect_address, run_name
+from cmbrl.flows.stores import create_prefect_store
+from cmbrl.flows.tracking_process import Tracking
+from cmbrl.flows.watching import Watcher, as_flow, run_name
 from cmbrl.params.file import read_params
 from cmbrl.params.methods import runs_tests
+from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
 from cmbrl.storage.files import SCRATCH_PREFIX
 
 
 def main(args: argparse.Namespace) -> None:
-    params = read_params(Path("params.yaml"))
+    name, params = args.name, read_params(Path("params.yaml"))
     servers.check_configured_servers()
-    if args.name == "adapt":
-        from cmbrl.flows.stages.adapting import run_adapt_stage
+    with Tracking() as tracking, ThreadPoolExecutor(1) as meanwhile:
+        if name in ("evaluate", "adapt"):
+            tracking.open_store()
+        if name == "adapt":
+            from cmbrl.flows.stages.adapting import run_adapt_stage
 
-        return run_adapt_stage(params)
-    names = (*RUN_FILES, "metrics.json", "model/model.json") if args.name == "evaluate" else ()
-    output_of(args.name, Path(stage_folder(args.name))).check(*names)
-    if args.name == "prepare":
-        _warn_if_untracked(params.data.source)
-    # Without a server that is up, only the stage with parallel tasks is worth starting one for.
-    fans_out = args.name == "mi_tests" and runs_tests(params)
-    is_long = args.name == "train_vae"
-    with (
-        prefect_address() if fans_out else nullcontext(servers.running_prefect) as address,
-        stores_created_meanwhile(prefect=runs_tests(params)) if is_long else nullcontext(),
-    ):
-        from cmbrl.flows.stages.running import check_learner, run_step, save_step
-        from cmbrl.steps.job import Job
+            return run_adapt_stage(params, tracking)
+        names = (*RUN_FILES, "metrics.json", "model/model.json") if name == "evaluate" else ()
+        output_of(name, Path(stage_folder(name))).check(*names)
+        # Without a server that is up, only the parallel tests are worth starting one for.
+        needs_server = runs_tests(params) and not servers.running_prefect()
+        if needs_server and name == "train_vae":
+            meanwhile.submit(create_prefect_store)  # An error comes again where it is needed.
+        address = servers.prefect_address() if needs_server and name == "mi_tests" else None
+        _run(name, params, tracking, address)
 
-        folders = {name: Path(stage_folder(name)) for name in STAGES}
-        job = Job(params, with_baseline=True, folders=folders)
-        _remove_unfinished(folders["prepare"].parent)
-        if fans_out:
-            _import_for_training()
 
-        def work(watcher: Watcher) -> None:
-            run_step(job, args.name, watcher)
-            if args.name == "prepare":
-                check_learner(job)
-            save_step(job, args.name, folders[args.name])
+def _run(name: str, params: Params, tracking: Tracking, address: Callable[[], str] | None) -> None:
+    """`address` waits for a server that is starting, for the tests alone."""
+    from cmbrl.flows.stages.running import check_learner, run_step, save_step
+    from cmbrl.steps.job import Job
 
-        as_flow(address(), args.name, f"{args.name}: {run_name(params)}", work, params.workers)
-    if args.name == "evaluate":
+    folders = {step: Path(stage_folder(step)) for step in STAGES}
+    job = Job(params, with_baseline=True, folders=folders)
+    label = f"{name}: {run_name(params)}"
+    _remove_unfinished(folders["prepare"].parent)
+
+    def tests_as_flow(test: Callable[[int], Any], latents: Sequence[int]) -> list[Any]:
+        assert address is not None
+        import_module("prefect.flow_engine")  # While the server starts.
+        return as_flow(address(), name, label, lambda own: own.map(test, latents), params.workers)
+
+    def work(watcher: Watcher) -> None:
+        if address:
+            replace(job, map=tests_as_flow).run(name)
+        else:
+            run_step(job, name, watcher)
+        complete_pipeline(
+            name, params, job.product(name).summary.paths if name == "prepare" else []
+        )
+        if name == "prepare":
+            check_learner(job)
+        save_step(job, name, folders[name])
+
+    as_flow(servers.running_prefect(), name, label, work, params.workers)
+    if name == "evaluate":
         from cmbrl.flows.reproduction import conclude
 
-        conclude(job, folders["evaluate"])
-
-
-def _import_for_training() -> None:
-    """Spend the wait for Prefect's server on the imports that the first training step causes."""
-    import sklearn.model_selection  # noqa: F401
-    import torch
-
-    torch.optim.AdamW([torch.zeros(1)])
+        conclude(job, folders[name], tracking)
 
 
 def _remove_unfinished(stages: Path) -> None:
@@ -69,15 +81,3 @@ def _remove_unfinished(stages: Path) -> None:
     stages.mkdir(parents=True, exist_ok=True)
     for scratch in list(stages.rglob(f"{SCRATCH_PREFIX}*")):
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _warn_if_untracked(source: str) -> None:
-    pipeline = Path("dvc.yaml")
-    if Path(source).exists() and pipeline.exists():
-        text = pipeline.read_text("utf-8")
-        if "${data.source}" not in text and source not in text:
-            print(
-                f"warning: dvc.yaml does not depend on {source}, so DVC will not notice when it "
-                "changes. `cmbrl init` makes a project that does.",
-                file=sys.stderr,
-            )

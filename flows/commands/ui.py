@@ -11,7 +11,6 @@ from cmbrl.errors import InputError
 from cmbrl.flows import servers
 from cmbrl.flows.environment import created_home
 from cmbrl.flows.links import point_links_at
-from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.storage.files import staged_folder, write_json
 
 
@@ -34,10 +33,9 @@ def main(args: argparse.Namespace) -> None:
         (home / servers.UI_FILE).unlink(missing_ok=True)
         ports = _port(args.prefect_port, 4200), _port(args.mlflow_port, 5000)
         print("Starting Prefect and MLflow...", flush=True)
-        with stores_created_meanwhile(prefect=True):
-            prefect = stack.enter_context(servers.prefect_server(ports[0], ui=True))
-            mlflow = stack.enter_context(servers.mlflow_server(ports[1]))
-            addresses = {"prefect": prefect.wait(), "mlflow": mlflow.wait()}
+        prefect = stack.enter_context(servers.prefect_server(ports[0], ui=True))
+        mlflow = stack.enter_context(servers.mlflow_server(ports[1]))
+        addresses = {"prefect": prefect.wait(), "mlflow": mlflow.wait()}
         point_links_at(prefect.url, mlflow.url)
         with staged_folder(home) as new:
             write_json(new / servers.UI_FILE, addresses)

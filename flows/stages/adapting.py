@@ -5,7 +5,9 @@ from pathlib import Path
 
 from cmbrl.errors import InputError
 from cmbrl.evaluation.adapted import account, adapted_scores, adapted_to_unseen
+from cmbrl.flows.run_record import RunRecord
 from cmbrl.flows.stages.dvc_file import ADAPTED, OUTPUTS, stage_folder
+from cmbrl.flows.tracking_process import Tracking
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.model.trained import Model
 from cmbrl.params.parse import flatten
@@ -15,7 +17,7 @@ from cmbrl.storage.ownership import Output
 from cmbrl.storage.records import OWN_FILES, Json
 
 
-def run_adapt_stage(params: Params) -> None:
+def run_adapt_stage(params: Params, tracking: Tracking) -> None:
     """Adapt the project's model to all the rows of its unseen domain."""
     Output(Path(ADAPTED), "cmbrl adapt", exclusive=False).check("adaptation.json")
     parent, prepared = Path(OUTPUTS, "model"), Prepared.load(Path(stage_folder("prepare")))
@@ -25,11 +27,16 @@ def run_adapt_stage(params: Params) -> None:
     model = replace(model, params=replace(model.params, evaluation=params.evaluation))
     scores = {"adapted": adapted_scores(model, prepared)}
     adapted = adapted_to_unseen(model, prepared)
-    conclude_adaptation(adapted, parent, prepared.test.domains[0], Path(ADAPTED), scores)
+    conclude_adaptation(adapted, parent, prepared.test.domains[0], Path(ADAPTED), tracking, scores)
 
 
 def conclude_adaptation(
-    model: Model, parent: Path, domain: str, out: Path, scores: Json | None = None
+    model: Model,
+    parent: Path,
+    domain: str,
+    out: Path,
+    tracking: Tracking,
+    scores: Json | None = None,
 ) -> None:
     content = account(model) | (scores or {})
     with Output(out, "cmbrl adapt", exclusive=False).writing() as new:
@@ -42,13 +49,14 @@ def conclude_adaptation(
     if not any(step["taken"] for step in content["steps"]):
         print("Nothing was changed, so the model predicts as before.")
     print(f"Model: {out / 'model'}", flush=True)
-    from cmbrl.flows.tracking import Tracker, tolerating_outage
-
-    with tolerating_outage():
-        tracker = Tracker()
-        name = f"{model.params.method} adapted to {domain}"
-        with tracker.run(name, tracker.run_of_model(parent), protocol="adapted") as run_id:
-            tracker.log(run_id, flatten(model.params), {})
-            tracker.log_model(run_id, out / "model", name, content)
-            tracker.client.log_artifact(run_id, str(out / "adaptation.json"))
-        print(f"MLflow: runs:/{run_id}/model")
+    record = RunRecord(
+        f"{model.params.method} adapted to {domain}",
+        flatten(model.params),
+        tags={"protocol": "adapted"},
+        files={"adaptation.json": out / "adaptation.json"},
+        model=out / "model",
+        model_metrics=content,
+        below_model=parent,
+    )
+    if logged := tracking.call(record.log):
+        print(f"MLflow: runs:/{logged[0]}/model")

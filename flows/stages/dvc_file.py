@@ -1,6 +1,7 @@
 """The text of dvc.yaml, for this repository and for a user's project."""
 
 import io
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from cmbrl.steps.graph import SHARED_CODE, STAGES, Stage
 from cmbrl.storage.ownership import MANIFEST, Output
 
 OUTPUTS, ADAPTED = "outputs", "outputs/adapted"
+SOURCE = "${data.source}"
 PLOTS = {
     "vae": {
         "x": "step",
@@ -39,13 +41,12 @@ def stage_folder(name: str) -> str:
     return OUTPUTS if name == "evaluate" else f"{OUTPUTS}/stages/{name}"
 
 
-def _entry(stage: Stage, checkout: bool, data: bool) -> dict[str, Any]:
+def _entry(stage: Stage, checkout: bool, files: Sequence[str]) -> dict[str, Any]:
     deps = [stage_folder(need) for need in stage.needs]
     if checkout:
         deps += [f"cmbrl/steps/{stage.name}.py"]
         deps += [f"cmbrl/{path}" for path in sorted({*stage.code, *SHARED_CODE})]
-    if data and stage.name == "prepare":
-        deps += ["${data.source}"]
+    deps += files
     entry: dict[str, Any] = {"cmd": f"cmbrl stage {stage.name}", "deps": deps}
     if stage.name != "evaluate":
         return entry | {"params": list(stage.params), "outs": [stage_folder(stage.name)]}
@@ -69,24 +70,27 @@ ADAPT_STAGE = {
 
 def render_adapt_dvc() -> str:
     """Write the checkout's adapt/dvc.yaml, which a plain `dvc repro` does not run."""
-    return _as_yaml({"stages": {"adapt": {"wdir": "..", **ADAPT_STAGE}}})
+    return as_yaml({"stages": {"adapt": {"wdir": "..", **ADAPT_STAGE}}})
 
 
-def render_dvc(*, checkout: bool, data: bool, adapt: bool = False) -> str:
+def render_dvc(
+    *, checkout: bool, files: Mapping[str, Sequence[str]] | None = None, adapt: bool = False
+) -> str:
     """Write the text of dvc.yaml.
 
-    In the checkout, stages depend on their code. In a user's project, on the data.
+    In the checkout, stages depend on their code. In a user's project, each on its `files`.
     """
-    stages = {name: _entry(stage, checkout, data) for name, stage in STAGES.items()}
+    stages = {name: _entry(s, checkout, (files or {}).get(name, ())) for name, s in STAGES.items()}
     content = {
         "stages": stages | ({"adapt": ADAPT_STAGE} if adapt else {}),
         "plots": [{f"{OUTPUTS}/plots/{name}.csv": plot} for name, plot in PLOTS.items()],
     }
-    return _as_yaml(content)
+    return as_yaml(content)
 
 
-def _as_yaml(content: dict[str, Any]) -> str:
+def as_yaml(content: dict[str, Any]) -> str:
     text, yaml = io.StringIO(), YAML()
+    yaml.width = 4_096
     yaml.indent(sequence=4, offset=2)
     yaml.dump(content, text)
     return text.getvalue()

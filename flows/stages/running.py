@@ -6,7 +6,6 @@ from pathlib import Path
 from cmbrl.flows.stages.dvc_file import output_of
 from cmbrl.flows.watching import Watcher
 from cmbrl.params.methods import apply_method
-from cmbrl.predictor.choice import choose_learner
 from cmbrl.steps.job import Job
 
 
@@ -16,6 +15,8 @@ def run_step(job: Job, step: str, watcher: Watcher) -> None:
 
 def check_learner(job: Job) -> None:
     """Refuse a learner that cannot work, as soon as the data has shown the task."""
+    from cmbrl.predictor.choice import choose_learner
+
     choose_learner(
         apply_method(job.params).predictor, job.product("prepare").preprocessing.target.task
     )

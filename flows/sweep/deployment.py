@@ -1,5 +1,6 @@
 """A sweep as a Prefect deployment, which is started from the UI."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,14 @@ from prefect.deployments.runner import DeploymentApplyError
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
 from cmbrl.flows.interrupts import lost_interrupts_repeated
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.running import run_sweep
-from cmbrl.flows.watching import STARTS, PrefectWatcher
+from cmbrl.flows.watching import STARTS, PrefectWatcher, withholding
 from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import Params
 
@@ -54,8 +56,13 @@ def served_sweep(
     """
     rest = methods, seeds, grid, workers, scheduler, select, select_on
     sweep = Sweep(override(Params(), params), Path(out), *rest)
-    with lost_interrupts_repeated():  # Prefect starts this process, and not the command line.
-        failed = run_sweep(sweep, PrefectWatcher()).failed
+    errors: list[BaseException] = []
+    try:
+        with lost_interrupts_repeated():  # Prefect starts this process, and not the command line.
+            failed = withholding(lambda: run_sweep(sweep, PrefectWatcher()), errors).failed
+    except InputError:
+        sys.stderr.write(f"error: {errors[0]}\n")  # What is printed goes to Prefect's log.
+        raise
     if failed:
         raise TrainingError(f"{failed} cells failed. results.csv says why.")
 
@@ -71,13 +78,12 @@ def serve(sweep: Sweep) -> None:
     params = {key: value for key, value in flatten(sweep.params).items() if value != defaults[key]}
     parameters = {**vars(sweep), "out": str(sweep.out), "params": params}
     name = sweep.out.resolve().name.translate(str.maketrans("/%&><", "-----"))
-    for _ in range(STARTS):
-        try:
-            with temporary_settings({PREFECT_API_URL: url}):
-                served_sweep.serve(
-                    name, parameters=parameters, limit=1, entrypoint_type=EntrypointType.MODULE_PATH
-                )
-            return
-        except DeploymentApplyError as error:
-            reason = str(error).partition("\n")[0]
-    raise InputError(f"Prefect refused the deployment {STARTS} times: {reason}")
+    refused = retry_if_exception_type(DeploymentApplyError)
+    tries = Retrying(stop=stop_after_attempt(STARTS), retry=refused, reraise=True)
+    options = {"parameters": parameters, "limit": 1, "entrypoint_type": EntrypointType.MODULE_PATH}
+    try:
+        with temporary_settings({PREFECT_API_URL: url}):
+            tries(served_sweep.serve, name, **options)
+    except DeploymentApplyError as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"Prefect refused the deployment {STARTS} times: {reason}") from None

@@ -14,7 +14,7 @@ from cmbrl.flows import servers
 from cmbrl.flows.garbage import collect_seldom
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.computing import compute
-from cmbrl.flows.watching import Watcher, as_flow, named_task
+from cmbrl.flows.watching import WITHHELD, Watcher, as_flow, named_task
 from cmbrl.utils.progress import show_progress
 
 CONNECT_SECONDS = 10
@@ -31,9 +31,15 @@ _one_cell = threading.Lock()
 
 
 class Ending(NamedTuple):
-    error: str
+    error: str = ""
     """Empty if the cell finished."""
     flow_run: str | None = None
+    withheld: bool = False
+    """Whether the error may quote the data, and must not reach Prefect or MLflow."""
+
+    @property
+    def shared_error(self) -> str:
+        return WITHHELD if self.withheld else self.error
 
 
 def attempt(cell: Cell, prefect_url: str | None) -> Ending:
@@ -50,7 +56,8 @@ def attempt(cell: Cell, prefect_url: str | None) -> Ending:
             as_flow(prefect_url, "cell", cell.name, work)
     except Exception as error:
         plain = isinstance(error, InputError | TrainingError)
-        return Ending(str(error) if plain else f"{type(error).__name__}: {error}", flow_run)
+        message = str(error) if plain else f"{type(error).__name__}: {error}"
+        return Ending(message, flow_run, isinstance(error, InputError))
     finally:
         gc.collect(1)  # A cell's tests hold its rows in reference cycles.
         torch.cuda.empty_cache()  # Other workers may share the GPU.
@@ -60,10 +67,14 @@ def attempt(cell: Cell, prefect_url: str | None) -> Ending:
 class CellFailed(Exception):
     """Fails the task that carried a cell to a worker, which Prefect would show as completed."""
 
+    ending: Ending
+
 
 def _attempt_as_task(cell: Cell, prefect_url: str | None) -> Ending:
     if (ending := attempt(cell, prefect_url)).error:
-        raise CellFailed(*ending)
+        failure = CellFailed(ending.shared_error)
+        failure.ending = ending
+        raise failure
     return ending
 
 
@@ -141,7 +152,7 @@ def endings(
         try:
             ending = future.result()
         except CellFailed as failure:
-            ending = Ending(*failure.args)
+            ending = failure.ending
         except KilledWorker:
             ending = Ending("Each worker that ran this cell died. Did it run out of memory?")
         except Exception as error:

@@ -29,6 +29,7 @@ from cmbrl.utils import limits
 
 Grid = dict[str, list[Any]]
 
+FILES = ("report.html", "results.csv", "table.md", "table.tex", "results.png")
 MAX_CELLS = 50_000
 NOT_IN_A_GRID = (
     *("method", "seed", "workers", "device"),

@@ -3,11 +3,10 @@
 import gc
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
@@ -15,59 +14,20 @@ from cmbrl.errors import InputError
 from cmbrl.flows import servers
 from cmbrl.flows.cancelling import mark_cancelled, stopping_on_cancel
 from cmbrl.flows.links import publish_link
-from cmbrl.flows.stores import stores_created_meanwhile
 from cmbrl.flows.sweep.cell import Cell
-from cmbrl.flows.sweep.ledger import FILES, Ledger
-from cmbrl.flows.sweep.plan import Sweep, plan
+from cmbrl.flows.sweep.computing import compute_stage
+from cmbrl.flows.sweep.executors import Ending, dask_client, endings
+from cmbrl.flows.sweep.ledger import Ledger
+from cmbrl.flows.sweep.plan import FILES, Sweep, plan
+from cmbrl.flows.sweep.progress import Progress
 from cmbrl.flows.sweep.rendering import as_markdown, as_text, write_summary
-from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results_table
-from cmbrl.flows.watching import Watcher, as_flow, prefect_address
-from cmbrl.inputs.tables.output import write_csv
+from cmbrl.flows.sweep.results import Summary
+from cmbrl.flows.tracking_process import Tracking
+from cmbrl.flows.watching import Watcher, as_flow
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import resolve_device
 
-if TYPE_CHECKING:
-    from cmbrl.flows.sweep.executors import Ending
-
 WRITE_SECONDS = 5
-
-
-class _Progress:
-    """The rows of the cells that have ended, in the order of the plan."""
-
-    def __init__(self, cells: Sequence[Cell], sweep: Sweep) -> None:
-        self.cells, self.sweep, self.written = cells, sweep, 0.0
-        self.grid = list(dict.fromkeys(key for cell in cells for key in cell.grid))
-        self.rows: dict[str, Json] = {}
-        self.inner: dict[str, Json] = {}
-        self.inner_errors: dict[str, str] = {}
-
-    def add(self, cell: Cell, error: str, run_id: str | None) -> Json:
-        row = result_row(cell, error, run_id)
-        if cell.excluded is None:
-            self.rows[cell.name] = row
-        elif error:
-            self.inner_errors[cell.name] = (
-                f"When {cell.params.data.test_domain} was left out too: {error}"
-            )
-        return row
-
-    def _row(self, cell: Cell) -> Json:
-        """Build a cell's row of results.csv.
-
-        A cell whose grid values could not be scored has failed, whatever its own scores.
-        """
-        self.inner[cell.name] = self.inner.get(cell.name) or inner_scores(cell)
-        row = self.rows[cell.name] | self.inner[cell.name]
-        errors = [self.inner_errors[c.name] for c in cell.inner if c.name in self.inner_errors]
-        return row | {"status": "failed", "error": row["error"] or errors[0]} if errors else row
-
-    def write(self) -> Summary:
-        table = results_table([self._row(cell) for cell in self.cells if cell.name in self.rows])
-        with self.sweep.output.writing(keep_rest=True) as new:
-            write_csv(table, new / "results.csv")
-        self.written = time.monotonic()
-        return Summary(table, self.grid, self.sweep.select, self.sweep.select_on)
 
 
 def run_sweep(sweep: Sweep, served: Watcher | None = None) -> Summary:
@@ -78,45 +38,46 @@ def run_sweep(sweep: Sweep, served: Watcher | None = None) -> Summary:
     cells = plan(sweep)
     planned = [*cells, *(inner for cell in cells for inner in cell.inner)]
     identity = repr((sorted(cell.folder.name for cell in planned), sweep.select))
-    with _claimed(sweep):
-        ledger, progress = Ledger(sweep.out, sweep.name, identity), _Progress(cells, sweep)
+    with _claimed(sweep), Tracking() as tracking:
+        progress = Progress(cells, sweep, Ledger(sweep.out, sweep.name, identity), tracking)
         missing = [cell for cell in planned if not cell.folder.exists()]
         print(f"{len(planned)} cells, of which {len(missing)} are still to run.", flush=True)
         if others := len(list(sweep.out.glob("cells/*"))) - len(planned) + len(missing):
             print(f"{others} cells from other settings, data or code stay in cells/.", flush=True)
         if missing:
             servers.check_configured_servers()
+            tracking.start()
             _refuse_bad_data(missing, sweep)
+            tracking.open_store()
         try:
             for cell in cells:
                 if cell.folder.exists():
-                    progress.add(cell, "", ledger.adopt(cell))
+                    progress.add_finished(cell)
             if missing:
-                _run(missing, sweep, ledger, progress, served)
+                _run(missing, sweep, progress, served)
             summary = progress.write()
-            if missing:
-                ledger.log_choices(progress.inner, cells)
             with sweep.output.writing(keep_rest=True) as new:
                 write_summary(summary, sweep.out, new, Path(sweep.params.data.source).name)
-            ledger.close(summary)
+            progress.close(summary)
         except BaseException as error:
-            ledger.abandon("FAILED" if isinstance(error, Exception) else "KILLED")
+            progress.abandon("FAILED" if isinstance(error, Exception) else "KILLED")
             if progress.rows and not isinstance(error, Exception):
                 progress.write()
             raise
     print("", as_text(summary), "", f"Outputs in {sweep.out}: {', '.join(FILES)}", sep="\n")
-    if ledger.used and ledger.working:
-        print(f"In MLflow, which `cmbrl ui` serves: {ledger.tracker.link(ledger.parent)}")
+    if progress.opened and tracking.working:
+        print(f"In MLflow, which `cmbrl ui` serves: {progress.link()}")
     return summary
 
 
 @contextmanager
 def _claimed(sweep: Sweep) -> Iterator[None]:
-    out = sweep.out
     try:
-        lock = FileLock(out / ".lock").acquire(timeout=0)
+        lock = FileLock(sweep.out / ".lock").acquire(timeout=0)
     except Timeout:
-        raise InputError(f"Another sweep is running in {out}. Wait for it, or stop it.") from None
+        raise InputError(
+            f"Another sweep is running in {sweep.out}. Wait for it, or stop it."
+        ) from None
     with lock:
         with sweep.output.writing(keep_rest=True):
             pass  # The manifest alone marks the folder as a sweep's.
@@ -125,8 +86,6 @@ def _claimed(sweep: Sweep) -> Iterator[None]:
 
 def _refuse_bad_data(cells: Sequence[Cell], sweep: Sweep) -> None:
     """Data is bad if no cell can be prepared. This also extracts features, on all cores."""
-    from cmbrl.flows.sweep.computing import compute_stage
-
     if sweep.scheduler is not None or any(cell.params.images.finetune_steps for cell in cells):
         return
     errors = []
@@ -143,68 +102,64 @@ class _CellsFailed(Exception):
     """Fails the sweep's flow run."""
 
 
-def _run(
-    cells: Sequence[Cell], sweep: Sweep, ledger: Ledger, progress: _Progress, served: Watcher | None
-) -> None:
-    from cmbrl.flows.sweep.executors import dask_client, endings
-
-    flow_run = None
+def _run(cells: Sequence[Cell], sweep: Sweep, progress: Progress, served: Watcher | None) -> None:
+    flow_run, address = None, servers.prefect_address()
 
     def work(watcher: Watcher) -> None:
         nonlocal flow_run
         flow_run = watcher.run_id
         with stopping_on_cancel(url, flow_run, bool(served)) if flow_run else nullcontext():
-            _follow(endings(cells, client, flow_run and url), len(cells), watcher, ledger, progress)
+            _follow(endings(cells, client, flow_run and url), len(cells), watcher, progress)
 
-    with prefect_address() as address, stores_created_meanwhile(prefect=False):
-        try:
-            with dask_client(sweep.workers, sweep.scheduler) as client, suppress(_CellsFailed):
-                for module in ("prefect.flow_engine", "cmbrl.flows.tracking"):
-                    import_module(module)  # While the server starts.
-                url = address()
-                if served:
-                    work(served)
-                else:
-                    as_flow(url, "cmbrl sweep", ledger.name, work)
-        except BaseException as error:
-            if flow_run and not isinstance(error, Exception):
-                mark_cancelled(url, flow_run)
-            raise
+    try:
+        with dask_client(sweep.workers, sweep.scheduler) as client, suppress(_CellsFailed):
+            import_module("prefect.flow_engine")  # While the server starts.
+            url = address()
+            if served:
+                work(served)
+            else:
+                as_flow(url, "cmbrl sweep", sweep.name, work)
+    except BaseException as error:
+        if flow_run and not isinstance(error, Exception):
+            mark_cancelled(url, flow_run)
+        raise
 
 
 def _follow(
-    endings: Iterator[tuple[Cell, "Ending"]],
-    count: int,
-    watcher: Watcher,
-    ledger: Ledger,
-    progress: _Progress,
+    endings: Iterable[tuple[Cell, Ending]], count: int, watcher: Watcher, progress: Progress
 ) -> None:
     """Record each cell as it ends, in the terminal, Prefect, MLflow and results.csv."""
+
+    def link_cells(wait: bool) -> None:
+        for ending, link in progress.logged(wait):
+            if ending.flow_run:
+                publish_link(watcher, "cell", link, ending.flow_run)
+
     watcher.log(f"{count} cells are to run.")
-    if link := ledger.link():
+    if link := progress.link():
         publish_link(watcher, "sweep", link)
     for number, (cell, ending) in enumerate(endings, start=1):
-        error = "" if cell.folder.exists() else ending.error
-        run_id = ledger.log_cell(cell, error) if cell.excluded is None else None
-        row = progress.add(cell, error, run_id)
+        ending = Ending(flow_run=ending.flow_run) if cell.folder.exists() else ending
+        row = progress.add(cell, ending)
         if number == 1:
             gc.freeze()  # All is imported by now, and each full collection would walk it.
-        if run_id and ending.flow_run:
-            publish_link(watcher, "cell", ledger.tracker.link(run_id), ending.flow_run)
-        line = f"[{number}/{count}] {cell.name}: {f'failed: {error}' if error else _score(row)}"
-        sys.stderr.write(
-            f"{line}\n"
-        )  # A served sweep logs what is printed, and would have it twice.
-        watcher.log(line)
+        start = f"[{number}/{count}] {cell.name}: "
+        # A served sweep logs what is printed, and would have it twice.
+        sys.stderr.write(f"{start}{_outcome(row, ending.error)}\n")
+        watcher.log(start + _outcome(row, ending.shared_error))
+        link_cells(wait=False)
         if progress.rows and time.monotonic() - progress.written > WRITE_SECONDS:
             progress.write()
+    link_cells(wait=True)
     summary = progress.write()
     watcher.publish("sweep-results", as_markdown(summary))
     if summary.failed:
         raise _CellsFailed(f"{summary.failed} cells failed. results.csv says why.")
 
 
-def _score(row: Json) -> str:
+def _outcome(row: Json, error: str) -> str:
+    if error:
+        return f"failed: {error}"
     found = [
         f"{name} {row[name]:.3f}"
         for name in ("accuracy", "auroc", "r2")

@@ -1,5 +1,7 @@
 """Read what a command left in Prefect, in MLflow and in a sweep's folder."""
 
+from pathlib import Path
+
 import mlflow
 import pandas as pd
 import requests
@@ -23,6 +25,15 @@ def prefect_items(url, kind, **filters):
     return prefect_post(url, f"{kind}/filter", filters)
 
 
+def deliver_events():
+    """A command's process does this as it exits, and a test's outlives the server."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all(timeout=10)
+    APILogWorker.drain_all(timeout=10)
+
+
 def mlflow_client(uri=None):
     return mlflow.MlflowClient(uri or local_mlflow_uri())
 
@@ -30,6 +41,15 @@ def mlflow_client(uri=None):
 def children(client, parent):
     query = f"tags.mlflow.parentRunId = '{parent}'"
     return client.search_runs([client.get_run(parent).info.experiment_id], query)
+
+
+def everything_logged(run_id):
+    """The parameters, tags and files of a run in the local store, and of all runs below it."""
+    run = (client := mlflow_client()).get_run(run_id)
+    files = Path(run.info.artifact_uri.removeprefix("file://")).rglob("*")
+    parts = [repr(run.data).encode(), *(file.read_bytes() for file in files if file.is_file())]
+    below = [everything_logged(child.info.run_id) for child in children(client, run_id)]
+    return b"".join([*parts, *below])
 
 
 def results(out):

@@ -13,9 +13,9 @@ import pytest
 from cmbrl.flows.cli import main
 from cmbrl.flows.links import point_links_at
 from cmbrl.flows.servers import answers, free_port
-from cmbrl.flows.watching import STARTS, as_flow, deliver_events
+from cmbrl.flows.watching import STARTS, as_flow
 from tests.flows.conftest import started
-from tests.flows.stores import children, mlflow_client, prefect_items, prefect_post
+from tests.flows.stores import children, deliver_events, mlflow_client, prefect_items, prefect_post
 from tests.flows.test_report import opened
 from tests.support import CMBRL, ROLE_OPTIONS, call, hospital_table, wait_until
 
@@ -193,7 +193,7 @@ def test_links_to_the_local_store_follow_its_port_and_others_stay(study):
         )
     before = psutil.Process().children()
     point_links_at(study.prefect, "http://127.0.0.1:5001")
-    deliver_events(study.prefect)
+    deliver_events()
     assert set(psutil.Process().children()) <= set(before), "Prefect started a second server."
     links = {str(artifact["data"]) for artifact in prefect_items(study.prefect, "artifacts")}
     assert {f"{old}local)".replace("5000", "5001"), f"{old}own)"} <= links
@@ -212,7 +212,7 @@ def test_work_runs_once_and_is_shown_unless_the_server_stays_busy(busy, study, m
 
     monkeypatch.setattr(SyncPrefectClient, "create_flow_run", refusing)
     as_flow(study.prefect, "cell", f"in {study.out}:", lambda watcher: runs.append(watcher.run_id))
-    deliver_events(study.prefect)
+    deliver_events()
     assert runs == [None if busy == "always" else study.flow()["id"]]
 
 

@@ -1,9 +1,12 @@
 import signal
 import sys
+import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
-from cmbrl.flows.tracking import tolerating_outage
+from cmbrl.flows.tracking_process import Tracking
 from tests.support import call
 
 SCRIPT = """
@@ -57,20 +60,31 @@ def test_another_error_in_a_finaliser_is_shown_and_stops_nothing():
     assert "It broke." in call(sys.executable, "-c", script)
 
 
-@pytest.mark.parametrize(("presses", "written"), [(1, ["a", "b"]), (2, ["a"])])
-def test_only_the_first_ctrl_c_waits_for_the_logging(presses, written):
-    def log():
-        with tolerating_outage():
-            done.append("a")
-            for _ in range(presses):
-                signal.raise_signal(signal.SIGINT)
-            done.append("b")
+@pytest.mark.parametrize("presses", [1, 2])
+def test_only_the_first_ctrl_c_waits_for_the_logging(presses, monkeypatch):
+    noticed, stopped, order = threading.Event(), threading.Event(), []
 
-    done, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            log()
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert done == written
+    def write(_):
+        for _ in range(presses):
+            time.sleep(0.3)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            noticed.wait(60)
+        stopped.wait(0.3 if presses == 1 else 60)
+        order.append("written")
+
+    def stop():
+        order.append("stopped")
+        stopped.set()
+
+    def log():
+        with Tracking() as tracking:
+            try:
+                tracking.call(write)
+            finally:
+                noticed.set()
+
+    worker = SimpleNamespace(call=lambda work: (work(None), None), stop=stop)
+    monkeypatch.setattr("cmbrl.flows.tracking_process.Worker", lambda: worker)
+    with pytest.raises(KeyboardInterrupt):
+        log()
+    assert order[0] == ("written" if presses == 1 else "stopped")

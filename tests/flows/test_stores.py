@@ -1,12 +1,36 @@
+import sqlite3
+import sys
+from contextlib import closing
+
 import pytest
 
 from cmbrl import InputError
 from cmbrl.flows import stores
 
+MIGRATION = """
+import os, sqlite3
+path = os.environ["PREFECT_SERVER_DATABASE_CONNECTION_URL"].partition(":///")[2]
+sqlite3.connect(path).executescript("PRAGMA journal_mode = WAL; CREATE TABLE runs (id)")
+{end}
+"""
+
+
+def create(folder, monkeypatch, end):
+    command = [sys.executable, "-c", MIGRATION.format(end=end)]
+    monkeypatch.setattr(stores, "module_command", lambda *_: command)
+    monkeypatch.setenv("CMBRL_CACHE", str(folder.with_name("cache")))
+    monkeypatch.setenv("PREFECT_HOME", str(folder))
+    stores.create_prefect_store()
+
 
 def test_a_migration_that_stops_halfway_leaves_no_database(tmp_path, monkeypatch):
-    monkeypatch.setenv("CMBRL_HOME", str(tmp_path))
-    monkeypatch.setattr(stores, "_MLFLOW", "open('mlflow.db', 'w'); raise SystemExit('stopped')")
-    with pytest.raises(InputError, match=r"Cannot create .*mlflow\.db: stopped"):
-        stores.create_mlflow_store()
-    assert not (tmp_path / "mlflow.db").exists()
+    with pytest.raises(InputError, match=r"Cannot create .*prefect\.db: stopped"):
+        create(tmp_path / "home", monkeypatch, "raise SystemExit('stopped')")
+    assert not list(tmp_path.rglob("*.db"))
+
+
+def test_a_second_project_copies_the_empty_database(tmp_path, monkeypatch):
+    create(tmp_path / "first", monkeypatch, "os._exit(0)")
+    create(tmp_path / "second", monkeypatch, "raise SystemExit('migrated again')")
+    with closing(sqlite3.connect(tmp_path / "second/prefect.db")) as store:
+        assert store.execute("SELECT * FROM runs").fetchall() == []

@@ -81,12 +81,12 @@ def test_a_renamed_project_keeps_its_models_and_its_sweeps_runs(tmp_path, monkey
     (old / ".cmbrl").mkdir(parents=True)
     monkeypatch.setenv("CMBRL_HOME", str(old / ".cmbrl"))
     model = CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10)
-    address, parent = logged(model, tmp_path), Ledger(old / "sweep", "sweep").parent
+    address, parent = logged(model, tmp_path), Ledger(old / "sweep", "sweep").open(Tracker())
     with local_store_named():
         mlflow.register_model(address, "kept")
     old.rename(new)
     monkeypatch.setenv("CMBRL_HOME", str(new / ".cmbrl"))
-    assert Ledger(new / "sweep", "sweep").parent == parent
+    assert Ledger(new / "sweep", "sweep").open(Tracker()) == parent
     for uri in (logged(model, tmp_path), address, "models:/kept/1"):
         assert loaded(uri).predict(np.ones((1, 1)))["prediction"].tolist() == [1]
     assert not old.exists()

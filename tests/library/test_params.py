@@ -18,7 +18,7 @@ def read(tmp_path, content):
 
 def test_the_committed_files_mirror_the_schema_and_the_stages():
     assert (PROJECT / "params.yaml").read_text() == render_params(Params())
-    assert (PROJECT / "dvc.yaml").read_text() == render_dvc(checkout=True, data=False)
+    assert (PROJECT / "dvc.yaml").read_text() == render_dvc(checkout=True)
     assert (PROJECT / "adapt/dvc.yaml").read_text() == render_adapt_dvc()
 
 

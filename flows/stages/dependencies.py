@@ -1,0 +1,119 @@
+"""The user's files that a stage reads, which DVC must watch. Paths start at the project."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from cmbrl.flows.stages.dvc_file import SOURCE, as_yaml
+from cmbrl.params.parse import value_of
+from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, Params
+from cmbrl.storage.files import staged_folder
+from cmbrl.utils.plugins import import_object, is_import_path
+
+KEYS = {
+    "prepare": PATH_KEYS,
+    "train_predictor": ("method", "predictor.learner", "predictor.objective"),
+}
+"""The parameters by which a stage may read a file, a folder or a module."""
+
+
+def files_read(stage: str, params: Params, images: Iterable[str] | None = None) -> list[Path]:
+    """List them, with the folders of those images. The working directory is the project."""
+    found = []
+    for key in KEYS.get(stage, ()):
+        name = value_of(params, key) or ""
+        if is_import_path(name):
+            found += _own_modules(name)
+        elif name and key in PATH_KEYS and (path := Path(name).expanduser()).exists():
+            found += [path, *_beside_weights(path)]
+    if params.data.source not in BENCHMARKS:
+        found += _folders_of(images or ())
+    apart = (path for path in found if not Path.cwd().is_relative_to(path.resolve()))
+    return list(dict.fromkeys(map(_from_project, apart)))
+
+
+def _beside_weights(path: Path) -> list[Path]:
+    config = path.with_name("config.json") if path.suffix == ".safetensors" else None
+    return [config] if config and config.exists() else []
+
+
+def _own_modules(name: str) -> list[Path]:
+    """List the module's file, and those beside it or in the project that have been imported."""
+    import_object(name)
+    files = {
+        key: Path(file).absolute()
+        for key, module in list(sys.modules.items())
+        if (file := getattr(module, "__dict__", {}).get("__file__"))
+        and key.partition(".")[0] not in ("cmbrl", "__main__", *sys.stdlib_module_names)
+        and not {"site-packages", "dist-packages"} & set(Path(file).parts)
+    }
+    module = name.partition(":")[0]
+    if (file := files.get(module)) is None:
+        return []
+    root = file.parents[module.count(".") + (file.stem == "__init__")]
+    near = (f for f in files.values() if f.is_relative_to(root) or f.is_relative_to(Path.cwd()))
+    return sorted(filter(Path.is_file, near))
+
+
+def _folders_of(images: Iterable[str]) -> list[Path]:
+    """Cover the images with few folders. One that holds the project would hold its outputs too."""
+    project, by_folder = Path.cwd(), defaultdict(list)
+    for image in images:
+        if not image.startswith("data:"):
+            by_folder[os.path.dirname(image)].append(image)
+    branches = defaultdict(list)
+    for name, own in by_folder.items():
+        folder = Path(name).resolve()  # DVC does not follow a link to a folder.
+        if project.is_relative_to(folder):
+            paths = list(filter(Path.is_file, (folder / os.path.basename(image) for image in own)))
+        else:
+            paths = [folder] if folder.is_dir() else []
+        for path in paths:
+            shared = len(Path(os.path.commonpath([project, path])).parts)
+            branches[path.parts[: shared + 1]].append(path)
+    return [Path(os.path.commonpath(paths)) for paths in branches.values()]
+
+
+def _from_project(path: Path) -> Path:
+    """Spell a path outside the project in full, since `dvc exp run --temp` works in a copy."""
+    path = Path(os.path.abspath(path))
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def unwatched(paths: Iterable[Path], deps: Sequence[str], params: Params) -> list[str]:
+    """Spell, as dvc.yaml must, those of the paths that lie in none of the dependencies."""
+    watched = {
+        _real(Path(dep.replace(SOURCE, params.data.source).replace("\\$", "$"))) for dep in deps
+    }
+    missing = []
+    for path in paths:
+        if watched.isdisjoint([real := _real(path), *real.parents]):
+            watched.add(real)
+            missing.append(path.as_posix().replace("${", "\\${"))
+    return missing
+
+
+def _real(path: Path) -> Path:
+    path = path.expanduser()
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def complete_pipeline(stage: str, params: Params, images: Iterable[str] | None) -> None:
+    """Add to dvc.yaml what a stage has read, if params.yaml or the data has come to name more."""
+    pipeline, paths = Path("dvc.yaml"), files_read(stage, params, images)
+    if not (paths and pipeline.exists()):
+        return
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    content = yaml.load(pipeline.read_text("utf-8-sig"))
+    entry = content.get("stages", {}).get(stage)
+    if entry is not None and (missing := unwatched(paths, entry.get("deps", []), params)):
+        entry["deps"] = entry.get("deps", [])
+        entry["deps"].extend(missing)
+        with staged_folder(Path()) as new:
+            (new / pipeline).write_text(as_yaml(content), "utf-8")
+        print(f"Added to the deps of {stage} in dvc.yaml: {', '.join(missing[:10])}")

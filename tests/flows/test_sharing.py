@@ -1,0 +1,46 @@
+"""What MLflow gets shows no row of the data, unless the user asks."""
+
+import re
+
+import numpy as np
+import pytest
+
+from cmbrl.flows.cli import main
+from tests.flows.stores import everything_logged
+from tests.support import QUICK_OPTIONS, ROLE_OPTIONS, hospital_table, write_images
+
+
+def run(source, out, capsys, *options):
+    """The local report, and all that MLflow holds of the run."""
+    fixed = ["--learner=linear", "--no-references", "--backbone=none", f"--out={out}"]
+    assert main(["run", str(source), *QUICK_OPTIONS, *fixed, *options]) == 0
+    run_id = re.search(r"runs:/(\w+)", capsys.readouterr().out)[1]
+    return (out / "report.html").read_bytes(), everything_logged(run_id)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_texts_and_quoted_cells_reach_mlflow_only_if_asked(asked, tmp_path, capsys):
+    table = hospital_table().astype({"dose": object})
+    words = np.where(table["disease"] == "yes", "coughs", "sleeps")
+    table["notes"] = [f"Surname{row}x {word} <!-- end -->" for row, word in enumerate(words)]
+    table.loc[0, "dose"] = "ask Dr Quoted"
+    table.to_csv(source := tmp_path / "t.csv", index=False)
+    options = [*ROLE_OPTIONS, "--text=notes", *["--share-examples"] * asked]
+    local, shared = run(source, tmp_path / "out", capsys, *options)
+    for private in (b"Surname", b"Dr Quoted"):
+        assert private in local
+        assert (private in shared) == asked
+
+
+@pytest.mark.parametrize("pixels", [False, True])
+def test_images_and_their_names_stay_in_the_output_folder(pixels, backbone_file, tmp_path, capsys):
+    folder = write_images(tmp_path / "photos")
+    (folder / "day/dark/Surname.png").write_text("no image")
+    options = [] if pixels else [f"--backbone={backbone_file}"]
+    options += ["--set=images.side=16", "--set=latent.encoder=x"]
+    local, shared = run(folder, tmp_path / "out", capsys, *options)
+    strips = re.findall(rb'<div class="strip.*?</div>', local, re.DOTALL)
+    pictures = re.findall(rb'src="([^"]+)"', b"".join(strips))
+    assert len(pictures) >= 8
+    assert b"Surname.png" in local
+    assert not [part for part in (*pictures, b"Surname", b"dark/0.png") if part in shared]
