@@ -83,6 +83,8 @@ def _copied_share(rows: Rows, sources: list[int] | None) -> float:
     distinct = sample.drop_duplicates().nunique()
     if (distinct > MANY_VALUES).sum() < 2:
         return 0.0
+    if len(rows.x[:, columns[distinct.argmax()]].unique()) > (1 - REPEATED_SHARE) * len(rows):
+        return 0.0
     table = pd.DataFrame(rows.x[:, columns].numpy())
     share = float(pd.util.hash_pandas_object(table, index=False).duplicated().mean())
     if share < REPEATED_SHARE:

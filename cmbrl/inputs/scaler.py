@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.outliers import find_outliers, looks_like_code, spelt
+from cmbrl.inputs.outliers import FENCE, find_outliers, looks_like_code, spelt
 from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
 
 CHUNK_VALUES = 2**19
@@ -95,11 +95,13 @@ def _summary(values: Array) -> Array:
 
 def _worth_a_look(sample: Array, summary: Array) -> list[int]:
     """List the columns with few values or possible outliers, so that only those are sorted."""
-    mean, variance, low, high = summary
-    steps = np.nan_to_num(np.diff(np.sort(sample, axis=0), axis=0))
+    low, high, ordered = *summary[2:], np.sort(sample, axis=0)
+    steps = np.nan_to_num(np.diff(ordered, axis=0))
     few = np.count_nonzero(steps, axis=0) < MIN_PEOPLE
     split = steps.max(0, initial=0) > (high - low) / 2
-    extreme = np.maximum(high - mean, mean - low) > 4 * np.sqrt(variance)
+    last = np.count_nonzero(~np.isnan(ordered), axis=0) - 1
+    middle = np.take_along_axis(ordered, np.stack([last // 20, last - last // 20]), 0)
+    extreme = high - low > FENCE / 2 * np.ptp(middle, axis=0)
     flagged = (few | split | extreme).tolist()
     ends = enumerate(zip(low.tolist(), high.tolist(), strict=True))
     return [i for i, pair in ends if flagged[i] or any(map(looks_like_code, pair))]

@@ -28,7 +28,7 @@ def _named_as_identifier(cells: pd.Series) -> bool:
 def _is_measured(cells: pd.Series) -> bool:
     """Whether these are times, or numbers with a fraction."""
     if cells.dtype.kind == "f":
-        return bool(has_fraction(cells.iloc[:100].astype(float)).any())
+        return bool(has_fraction(cells.array[:100].to_numpy(float, na_value=np.nan)).any())
     return bool(cells.dtype.kind in "mM")
 
 
@@ -39,9 +39,9 @@ def _has_few_rows_each(filled: pd.Series) -> bool:
 
 def is_row_number(numbers: pd.Series) -> bool:
     """A rank is as dense as a row number, but does not follow the order of the rows."""
-    if len(numbers) < MIN_SUBJECTS or not numbers.iloc[:1_000].is_unique or _is_measured(numbers):
+    if len(numbers) < MIN_SUBJECTS or _is_measured(numbers) or not numbers.iloc[:1_000].is_unique:
         return False
-    if has_fraction(numbers).any() or not numbers.is_unique:
+    if has_fraction(numbers.to_numpy()).any() or not numbers.is_unique:
         return False
     dense = len(numbers) ** 2 > 30 * np.ptp(numbers)
     in_order = abs(np.sign(np.diff(numbers)).mean()) > 0.8
@@ -72,7 +72,7 @@ def _holds_emails(cells: pd.Series) -> bool:
 
 def people_of(table: pd.DataFrame, group: Array) -> pd.Series:
     """Number the person of each row: its group, or else by a column that names people."""
-    if len(np.unique(group)) == len(group):
+    if pd.Index(group).is_unique:
         for _, cells in table.items():
             with suppress(InputError):  # Binary data in a column that is not read.
                 if names_people(cells) and _has_few_rows_each(

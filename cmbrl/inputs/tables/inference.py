@@ -68,7 +68,7 @@ def fit_column(
         if as_seconds(cells).nunique() < 2:
             raise LeftOut("constant")
         return DurationColumn(name)
-    if len(column.words) > column.rough.count() and (unit := _common_unit(column.words, person)):
+    if len(column.words) and len(column.words) > column.rough.count() and (unit := _common_unit(column.words, person)):
         column = NumberCells(cells, unit)
     if holds_codes(column):
         context.notes[f"codes in {name}"] = f"Column {name!r} is read as codes, and not as numbers."
@@ -123,8 +123,7 @@ def _is_nested(cells: pd.Series) -> bool:
 
 def holds_codes(column: NumberCells) -> bool:
     """Whether cells that are mostly digits are codes: 428 beside V58, or 042 beside 0042."""
-    count = column.rough.count()
-    if not column.is_text or not count:
+    if not column.is_text or not (count := column.rough.count()):
         return False
     lettered = column.words.str.fullmatch(_CODE).sum()
     if lettered >= max(2, 0.01 * count, len(column.words) / 2):

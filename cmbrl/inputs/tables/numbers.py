@@ -60,8 +60,7 @@ def count_distinct(values: pd.Series) -> int:
     return int(found if found > 2 * FEW_VALUES else values.nunique())
 
 
-def has_fraction(values: pd.Series) -> Array:
-    numbers = values.to_numpy()
+def has_fraction(numbers: Array) -> Array:
     return np.floor(numbers) < numbers
 
 
@@ -79,9 +78,9 @@ class NumberCells:
             kind == "V" or pd.api.types.infer_dtype(cells) not in _NUMERIC_OBJECTS
         )
         if not self.is_text:
-            numbers = cells.to_numpy(float, na_value=np.nan)
+            numbers = np.ascontiguousarray(cells.to_numpy(float, na_value=np.nan))
             values = pd.Series(numbers, cells.index, name=cells.name, copy=False)
-            self._read_plainly(values, has_fraction(values))
+            self._read_plainly(values, has_fraction(numbers))
             return
         text = filled_text(cells)
         if (values := cast(text)) is not None:
