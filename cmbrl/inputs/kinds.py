@@ -7,28 +7,35 @@ import numpy as np
 import pandas as pd
 
 from cmbrl.inputs.arrays.reader import ArrayReader, checked_array
-from cmbrl.inputs.arrays.sparse import SparseReader, fits_densely
 from cmbrl.inputs.conversion import as_strings, from_other_libraries, is_sparse
 from cmbrl.inputs.dataset import ImageFiles, Inputs
-from cmbrl.inputs.images.reader import ImageReader, image_files
 from cmbrl.inputs.reader import Reader
 from cmbrl.inputs.tables.reader import TableReader
 from cmbrl.params.schema import DataParams
 
-READERS: dict[str, type[Reader]] = {
-    "array": ArrayReader,
-    "sparse": SparseReader,
-    "table": TableReader,
-    "images": ImageReader,
-}
+READER_KINDS = ("array", "sparse", "table", "images")
+
+
+def reader_class(kind: str) -> type[Reader]:
+    """Import a reader only when it is needed, since SciPy and Pillow take long."""
+    if kind == "sparse":
+        from cmbrl.inputs.arrays.sparse import SparseReader
+
+        return SparseReader
+    if kind == "images":
+        from cmbrl.inputs.images.reader import ImageReader
+
+        return ImageReader
+    readers: dict[str, type[Reader]] = {"array": ArrayReader, "table": TableReader}
+    return readers[kind]
 
 
 def reader_for(x: Inputs) -> type[Reader]:
-    if isinstance(x, ImageFiles):
-        return ImageReader
-    if isinstance(x, pd.DataFrame):
-        return TableReader
-    return SparseReader if is_sparse(x) and not fits_densely(x) else ArrayReader
+    if isinstance(x, ImageFiles | pd.DataFrame):
+        return reader_class("images" if isinstance(x, ImageFiles) else "table")
+    from cmbrl.inputs.arrays.sparse import fits_densely
+
+    return reader_class("sparse" if is_sparse(x) and not fits_densely(x) else "array")
 
 
 def training_inputs(x: Any, params: DataParams) -> Inputs:
@@ -44,6 +51,8 @@ def training_inputs(x: Any, params: DataParams) -> Inputs:
     if strings is not None and params.text:
         return strings.to_frame(params.text[0])
     if strings is not None or isinstance(x, str | os.PathLike | ImageFiles):
+        from cmbrl.inputs.images.reader import image_files
+
         return image_files(x)
     names_columns = params.drop or params.categorical or params.text or params.keep
     if not is_sparse(x) and (names_columns or _holds_words(x)) and np.ndim(x) == 2:

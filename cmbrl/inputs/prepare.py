@@ -12,7 +12,7 @@ from torch import nn
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array, Dataset, take
 from cmbrl.inputs.inspection import training_notes, zero_notes
-from cmbrl.inputs.kinds import READERS, reader_for
+from cmbrl.inputs.kinds import READER_KINDS, reader_class, reader_for
 from cmbrl.inputs.labels import domain_names, find_domain, fit_labels, seen_rows
 from cmbrl.inputs.missing import empty_cells, missing_by_domain
 from cmbrl.inputs.preprocessing import Preprocessing
@@ -154,7 +154,9 @@ def _labelled(dataset: Dataset, origin: Array, target: Target) -> Rows:
 def _idle_options(reader: Reader, setup: Setup) -> list[str]:
     """Name the parameters that were set for another kind of input."""
     given, defaults = flatten(setup.params), flatten(Params())
-    others = {key for kind in READERS.values() for key in kind.options}.difference(reader.options)
+    others = {key for kind in READER_KINDS for key in reader_class(kind).options} - {
+        *reader.options
+    }
     idle = sorted(key for key in others if given[key] != defaults[key])
     idle += ["data.drop"] * bool(setup.ignored and reader.given_names is None)
     return [f"These have no effect on this kind of input: {listing(idle)}."] if idle else []

@@ -7,7 +7,7 @@ from typing import Self
 from torch import Tensor
 
 from cmbrl.inputs.dataset import Inputs
-from cmbrl.inputs.kinds import READERS
+from cmbrl.inputs.kinds import reader_class
 from cmbrl.inputs.reader import Reader, Reading, Wanted
 from cmbrl.inputs.scaler import Scaler
 from cmbrl.inputs.target import Target
@@ -34,5 +34,5 @@ class Preprocessing:
     @classmethod
     def load(cls, folder: Path, trust: Trust) -> Self:
         fields, tensors = read_record(folder, RECORD)
-        reader = READERS[fields["kind"]].load(folder, fields["reader"], trust)
+        reader = reader_class(fields["kind"]).load(folder, fields["reader"], trust)
         return cls(reader, Scaler(**tensors), Target(**fields["target"]))

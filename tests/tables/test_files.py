@@ -1,5 +1,6 @@
 """A file as people save it gives the same numbers as a clean one, or a message with the cause."""
 
+import csv
 from functools import partial
 
 import numpy as np
@@ -52,6 +53,7 @@ SAME = {
     "na.csv": TABLE.to_csv(index=False, na_rep="NA"),
     "title.csv": f"Patients, 2021\n\n{CLEAN}\nSource: the registry\n",
     "excel-hint.csv": "sep=;\n" + TABLE.to_csv(index=False, sep=";"),
+    "quoted-below-title.csv": "Patients\r\n\r\n" + TABLE.to_csv(index=False, quoting=csv.QUOTE_ALL),
     "upper-header.csv": "\n".join([HEADER.upper(), *LINES]),
     "header-twice.csv": "\n".join([HEADER, *LINES[:9], HEADER, *LINES[9:]]),
     "yes-and-Yes.csv": CLEAN.replace(",yes", ",Yes", 3).replace("mild", "Mild", 2),
@@ -92,6 +94,7 @@ def test_the_same_numbers_as_from_a_clean_file(name, tmp_path):
         (respelt(dose=TABLE["dose"].fillna(np.inf)), {}, "'dose', line 5.*infinite"),
         (respelt(visit=np.resize(["01/02/2021", "03/04/2021"], 60)), {}, "day or the month first"),
         (CLEAN + "north,1,2,3,4,5,6\n", {}, "Line 62 has 7 cells"),
+        (CLEAN + 'north,50,2,"mi"ld,,no\n', {}, "Line 62.*quotation mark"),
         (CLEAN + 'north,"50,2\n', {}, "Line 62.*quotation mark"),
         (
             respelt(disease=TABLE["disease"].mask(TABLE["hospital"] == "east")),

@@ -16,11 +16,14 @@ from pathlib import Path
 from typing import IO, Any
 from xml.etree.ElementTree import ParseError
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.tables.layout import HEAD_ROWS, Line, columns_below_header, names_found
+from cmbrl.inputs.tables.layout import HEAD_ROWS, Body, Line, columns_below_header, names_found
 from cmbrl.inputs.tables.numbers import SEMICOLONS, UNCLEAR, cast
 from cmbrl.utils import limits
 
@@ -34,7 +37,7 @@ COMPRESSIONS: dict[str, Any] = {
 }
 DELIMITERS = "\t;|,"
 """The comma comes last, since a file with any of the others may hold decimal commas."""
-_DAMAGE = (OSError, EOFError, KeyError, ParseError, pa.ArrowException)
+_DAMAGE = (OSError, EOFError, LookupError, ParseError, pa.ArrowException)
 _BAD_COMPRESSION = (zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
@@ -71,8 +74,15 @@ def read_table(
             with io.TextIOWrapper(stream, "utf-8-sig", newline="") as file:
                 head = list(islice(file, HEAD_ROWS))
                 delimiter = _delimiter(head, expected)
-                lines = _lines(chain(head, file), delimiter, _is_padded(head, delimiter), path)
-                columns = columns_below_header(lines, expected, training_notes)
+                padded = _is_padded(head, delimiter)
+                lines = _lines(chain(head, file), delimiter, padded, path)
+                plain = not padded and suffix not in COMPRESSIONS
+                columns = columns_below_header(
+                    lines,
+                    expected,
+                    training_notes,
+                    lambda header: _read_regular(path, delimiter, header) if plain else None,
+                )
     except UnicodeDecodeError:
         raise InputError(f"The encoding of {path} is not UTF-8. Save it as 'CSV UTF-8'.") from None
     except (*_DAMAGE, *_BAD_COMPRESSION) as error:
@@ -114,6 +124,40 @@ def _lines(text: Iterable[str], delimiter: str, padded: bool, path: Path) -> Ite
         raise InputError(
             f"Line {start} of {path} has a quotation mark out of place ({error})."
         ) from None
+
+
+def _read_regular(path: Path, delimiter: str, header: Line) -> Body | None:
+    """Read with Arrow, several times faster, if each line is one whole row of data.
+
+    Arrow forgives a stray quotation mark, so those are dealt with here.
+    """
+    line, names = header
+    keys = [str(position) for position in range(len(names))]
+    try:
+        with pa.OSFile(str(path)) as file:
+            columns = arrow_csv.read_csv(
+                file,
+                arrow_csv.ReadOptions(skip_rows=line - 1, column_names=keys, block_size=2**23),
+                arrow_csv.ParseOptions(
+                    delimiter=delimiter, quote_char=False, ignore_empty_lines=False
+                ),
+                arrow_csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string())),
+            ).columns
+    except pa.ArrowInvalid:
+        return None
+    filled = np.zeros(max(len(columns[0]) - 1, 0), dtype=int)
+    for position, name in enumerate(names):
+        top, cells = columns[position][0].as_py(), columns[position][1:]
+        if pc.any(quoted := pc.starts_with(cells, '"')).as_py():
+            if not pc.all(pc.match_substring_regex(cells.filter(quoted), '^"[^"]*"$')).as_py():
+                return None
+            cells = pc.if_else(quoted, pc.utf8_trim(cells, '"'), cells)
+        if top not in (name, f'"{name}"') or (position == 1 and pc.index(cells, name).as_py() >= 0):
+            return None
+        if filled.min(initial=2) < 2:
+            filled += pc.not_equal(pc.utf8_trim_whitespace(cells), "").to_numpy()
+        columns[position] = cells
+    return None if filled.min(initial=2) < 2 else (range(line + 1, line + 1 + len(filled)), columns)
 
 
 def _delimiter(head: list[str], expected: Collection[str]) -> str:

@@ -68,7 +68,11 @@ def fit_column(
         if as_seconds(cells).nunique() < 2:
             raise LeftOut("constant")
         return DurationColumn(name)
-    if len(column.words) and len(column.words) > column.rough.count() and (unit := _common_unit(column.words, person)):
+    if (
+        len(column.words)
+        and len(column.words) > column.rough.count()
+        and (unit := _common_unit(column.words, person))
+    ):
         column = NumberCells(cells, unit)
     if holds_codes(column):
         context.notes[f"codes in {name}"] = f"Column {name!r} is read as codes, and not as numbers."
@@ -154,7 +158,7 @@ def _fit_category(
     if not keep and distinct > max(2 * FEW_VALUES, len(filled) / 2):
         raise LeftOut("free text or an identifier (--text reads free text)")
     if names_people(cells):
-        raise LeftOut("names of people, which a model does not store")
+        raise LeftOut("names of people, which a model does not store (rename it if it has none)")
     what = f"categories in column {name!r}"
     limits.refuse_above(limits.CATEGORIES, distinct, what, "Leave it out, or merge some.")
     blank = [""] * (len(filled) < len(keys))

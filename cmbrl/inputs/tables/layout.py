@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, dropwhile, islice
 
 import pandas as pd
@@ -14,6 +14,8 @@ from cmbrl.utils import limits
 
 Line = tuple[int, list[str]]
 """A row's line number and cells."""
+Body = tuple[Sequence[int], list[pa.ChunkedArray]]
+"""The line numbers of a table's rows, and its columns."""
 
 HEAD_ROWS = 50
 CHUNK_CELLS = 200_000
@@ -31,9 +33,15 @@ def _filled(cells: list[str]) -> list[str]:
 
 
 def columns_below_header(
-    lines: Iterable[Line], expected: Collection[str], training_notes: list[str] | None
+    lines: Iterable[Line],
+    expected: Collection[str],
+    training_notes: list[str] | None,
+    read_at_once: Callable[[Line], Body | None] = lambda header: None,
 ) -> dict[str, pd.Series]:
-    """Read columns of text, indexed by line number. `read_table` explains the arguments."""
+    """Read columns of text, indexed by line number. `read_table` explains the arguments.
+
+    `read_at_once` may give the rows below a header by a faster way, if none is to be passed over.
+    """
     lines = dropwhile(lambda line: not _filled(line[1]), lines)
     head = list(islice(lines, HEAD_ROWS))
     widest = max((len(_filled(cells)) for _, cells in head), default=0)
@@ -51,28 +59,33 @@ def columns_below_header(
     header = head[at][1]
     limits.refuse_above(limits.COLUMNS, len(header), "columns", "Keep the ones that matter.")
 
-    numbers: list[int] = []
-    chunks: list[list[pa.Array]] = []
-    below = dropwhile(lambda line: line[1] == header, chain(head[at + 1 :], lines))
-    body = _rows(below, len(header))
-    if training_notes is not None:
-        body = _data_rows(body, header, training_notes)
-    while chunk := list(islice(body, max(CHUNK_CELLS // len(header), 100))):
-        numbers += (number for number, _ in chunk)
-        columns = zip(*(cells for _, cells in chunk), strict=True)
-        chunks.append([pa.array(column, pa.large_string()) for column in columns])
+    below = chain(head[at + 1 :], lines)
+    numbers, columns = read_at_once(head[at]) or _read_by_row(below, header, training_notes)
     if not numbers:
         raise InputError(f"The table has no rows below its header on line {head[at][0]}.")
     index = pd.Index(numbers, name="line")
     table = {}
-    for name, parts in zip(_unique(header, expected), zip(*chunks, strict=True), strict=True):
-        table[name] = pd.Series(pa.chunked_array(parts), index, dtype="str", name=name)
+    for name, cells in zip(_unique(header, expected), columns, strict=True):
+        table[name] = pd.Series(cells, index, dtype="str", name=name)
     # Spreadsheets pad a table with columns that have neither a name nor a value.
     unnamed = [name for name, cell in zip(table, header, strict=True) if not cell.strip()]
     for name in unnamed:
         if not table[name].str.strip().any():
             del table[name]
     return table if training_notes is None else _without_totals(table, training_notes)
+
+
+def _read_by_row(lines: Iterator[Line], header: list[str], notes: list[str] | None) -> Body:
+    body = _rows(dropwhile(lambda line: line[1] == header, lines), len(header))
+    if notes is not None:
+        body = _data_rows(body, header, notes)
+    numbers: list[int] = []
+    chunks: list[list[pa.Array]] = []
+    while chunk := list(islice(body, max(CHUNK_CELLS // len(header), 100))):
+        numbers += (number for number, _ in chunk)
+        columns = zip(*(cells for _, cells in chunk), strict=True)
+        chunks.append([pa.array(column, pa.large_string()) for column in columns])
+    return numbers, [pa.chunked_array(parts) for parts in zip(*chunks, strict=True)]
 
 
 def _rows(lines: Iterator[Line], width: int) -> Iterator[Line]:
