@@ -78,7 +78,10 @@ class NumberCells:
             kind == "V" or pd.api.types.infer_dtype(cells) not in _NUMERIC_OBJECTS
         )
         if not self.is_text:
-            numbers = np.ascontiguousarray(cells.to_numpy(float, na_value=np.nan))
+            try:
+                numbers = np.ascontiguousarray(cells.to_numpy(float, na_value=np.nan))
+            except OverflowError:
+                raise InputError(f"Column {cells.name!r} holds a number above 1e308.") from None
             values = pd.Series(numbers, cells.index, name=cells.name, copy=False)
             self._read_plainly(values, has_fraction(numbers))
             return
