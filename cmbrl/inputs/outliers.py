@@ -6,9 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cmbrl.inputs.dataset import Array
+from cmbrl.utils.privacy import pooled_quantiles
 
 FENCE = 10.0
 """An outlier lies this many times the range of the middle 90% of distinct values beyond it."""
+MARGIN = 0.25
+"""Outliers are moved to this share of the other values' range beyond them, and so stay apart."""
 ZERO_GAP = 3.0
 """Standard deviations between zero and the mean of a column's other values."""
 _CODE = re.compile(r"-9+[789]?(\.9+)?|9{2,}[789]?(\.9+)?|9\.9{2,}|-?(8{3,}|7{3,})")
@@ -45,6 +48,13 @@ def find_outliers(values: Array) -> Outliers:
         far |= (distinct < low - FENCE * (high - low)) | (distinct > high + FENCE * (high - low))
     sides = bool(far[:1].any()), bool(far[-1:].any())
     return Outliers(distinct[codes].tolist(), distinct[far & ~codes].tolist(), *sides)
+
+
+def pooled_bounds(values: Array, person: Array) -> tuple[float, float]:
+    """Give two bounds just beyond the values, which show nobody's own value."""
+    low, high = pooled_quantiles(values, person, [0, 1])
+    margin, mean, reach = MARGIN * (high - low), values.mean(), 3 * values.std()
+    return float(np.fmin(low - margin, mean - reach)), float(np.fmax(high + margin, mean + reach))
 
 
 def label_limits(y: Array) -> Array | None:

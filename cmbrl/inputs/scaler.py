@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.outliers import FENCE, find_outliers, looks_like_code, spelt
-from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
+from cmbrl.inputs.outliers import FENCE, find_outliers, looks_like_code, pooled_bounds, spelt
+from cmbrl.utils.privacy import MIN_PEOPLE
 
 CHUNK_VALUES = 2**19
 SAMPLE_PEOPLE = 200
 CLIP = 20.0
 """Standard deviations. A typing error further out would decide a prediction alone."""
-MARGIN = 0.25
-"""Outliers are moved to this share of the other values' range beyond them, and so stay apart."""
 NEARLY_CONSTANT = (
     f"fewer than {MIN_PEOPLE} people differ from the rest. A model would give their values away, "
     "so it is not read."
@@ -128,12 +126,8 @@ def _clean(column: Array, person: Array) -> tuple[tuple[float, float], str]:
         return (-np.inf, np.inf), NEARLY_CONSTANT * (len(distinct) > 1)
     if not is_far.any():
         return (-np.inf, np.inf), ""
-    low, high = pooled_quantiles(column[usual], person[usual], [0, 1])
-    mean, reach = column[usual].mean(), 3 * column[usual].std()
-    bounds = (
-        np.fmin(low - MARGIN * (high - low), mean - reach) if found.below else -np.inf,
-        np.fmax(high + MARGIN * (high - low), mean + reach) if found.above else np.inf,
-    )
+    low, high = pooled_bounds(column[usual], person[usual])
+    bounds = low if found.below else -np.inf, high if found.above else np.inf
     column.clip(*bounds, out=column)
     remark = (
         f"{spelt(found.codes)} lies far from all other values, and may be a code for 'missing'. "

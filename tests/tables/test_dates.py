@@ -110,7 +110,7 @@ def test_two_digits_are_a_year_only_where_the_century_is_known():
     for work in (
         lambda: fitted(born.dt.strftime("%d-%b-%y")),
         lambda: fitted(TIMES[TIMES.dt.day.between(13, 28)].dt.strftime("%y-%m-%d")),
-        lambda: read(fitted(born)[0], ["15-Mar-25"]),
+        lambda: read(fitted(TIMES)[0], ["15-Mar-55"]),
         lambda: read(fitted(old.to_numpy())[0], ["15-Mar-22"]),
     ):
         with pytest.raises(InputError, match="has a year of two digits"):
@@ -133,9 +133,12 @@ def test_sparks_timestamps_keep_their_year(with_schema, local, tmp_path):
     table = pa.table({"a": [datetime.datetime(9999, 12, 31), datetime.datetime(1, 1, 1), None]})
     options = {"use_deprecated_int96_timestamps": True, "store_schema": with_schema}
     parquet.write_table(table, tmp_path / "t.parquet", **options)
-    values = local.read(read_table(tmp_path / "t.parquet", ["a"]), "cpu").values
-    assert values[:2, 0] == days("9999-12-31", "0001-01-01")
-    assert np.isnan(values[2]).all()
+    table = read_table(tmp_path / "t.parquet", ["a"])
+    assert table["a"].dt.year.tolist()[:2] == [9999, 1]
+    never, always, unknown = local.read(table, "cpu").values[:, 0]
+    first, last = read(local, TIMES)[[0, -1], 0]
+    assert first - 100 < always < first < last < never < last + 100
+    assert np.isnan(unknown)
 
 
 def test_each_site_keeps_its_hour_and_utc_cannot_stand_in_for_it():

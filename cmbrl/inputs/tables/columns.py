@@ -12,10 +12,10 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.names import MAX_DIGITS, PADDED
 from cmbrl.inputs.reader import Unknown
 from cmbrl.inputs.tables.cells import as_text, count_cells, examples, first_cell, keys_of
-from cmbrl.inputs.tables.dates import DateFormat, as_seconds
+from cmbrl.inputs.tables.dates import YEAR, DateFormat, as_seconds
 from cmbrl.inputs.tables.numbers import NumberCells, TableSpelling
 
-CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
+CYCLES = {"year": YEAR, "week": 7.0, "day": 1.0}
 SPREADSHEET_ERROR = r"#(?:DIV/0!|VALUE!|REF!|NUM!|NULL!|SPILL!|CALC!|NAME\?|#*)"
 
 

@@ -14,10 +14,12 @@ import pyarrow.compute as pc
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.outliers import pooled_bounds
 from cmbrl.inputs.tables.cells import MIN_EVIDENCE, filled_text, first_cell
-from cmbrl.utils.privacy import pooled_quantiles
 
 HOUR, DAY = 3_600, 86_400
+YEAR = 365.2425
+"""In days."""
 LOCAL, MIXED = "local", "mixed"
 AGREED_YEARS = [1969, 2029]
 """Excel and POSIX read a two-digit year alike in this range, and in no other."""
@@ -72,6 +74,8 @@ class DateFormat:
     """The one zone of all its times, or else LOCAL, or MIXED if only some were in UTC."""
     years: list[int]
     """The first and last year that two digits may stand for."""
+    ends: list[float] | None = None
+    """The days that "always" and "never" are read as, just beyond the training dates."""
 
     @classmethod
     def fit(cls, cells: pd.Series, person: Array) -> tuple[Self, Array]:
@@ -87,12 +91,14 @@ class DateFormat:
             zone = f"{'-' if offsets.iloc[0] < 0 else '+'}{hours:02}:{seconds // 60:02}"
         else:
             zone = MIXED if times["utc"].eq(1).any() else LOCAL
-        ordinary = np.where(days == days.clip(*OPEN_ENDED), days, np.nan)
-        first, last = 1970 + pooled_quantiles(ordinary, person, [0, 1]) // 3_652.5 * 10
-        years = AGREED_YEARS if np.isnan(first) else [int(first) - 10, int(last) + 19]
+        years, ends = AGREED_YEARS, None
+        if (ordinary := days == days.clip(*OPEN_ENDED)).any():
+            low, high = pooled_bounds(days[ordinary], person[ordinary])
+            ends = [float(np.floor(low) - 1), float(np.ceil(high) + 1)]
+            years = [int(1970 + low / YEAR) - 5, int(1970 + high / YEAR) + 5]
         if times["two_digits"].eq(1).any():
             years = [AGREED_YEARS[0], max(AGREED_YEARS[1], years[1])]
-        return cls(orders, zone, years), days
+        return cls(orders, zone, years, ends), days
 
     def days(self, cells: pd.Series, hour_matters: bool) -> Array:
         """Read dates on training's clock. A time without a zone is on it already."""
@@ -116,7 +122,10 @@ class DateFormat:
             )
         if hour_matters and unclear.any():
             raise InputError(f"{first_cell(cells[unclear.to_numpy()])} {why}")
-        return clock.to_numpy() / DAY
+        days = clock.to_numpy() / DAY
+        if self.ends is None:
+            return days
+        return np.where(days == days.clip(*OPEN_ENDED), days, days.clip(*self.ends))
 
 
 def looks_like_dates(cells: pd.Series) -> bool:
