@@ -97,7 +97,7 @@ class DateFormat:
             ends = [float(np.floor(low) - 1), float(np.ceil(high) + 1)]
             years = [int(1970 + low / YEAR) - 5, int(1970 + high / YEAR) + 5]
         if times["two_digits"].eq(1).any():
-            years = [AGREED_YEARS[0], max(AGREED_YEARS[1], years[1])]
+            years = AGREED_YEARS
         return cls(orders, zone, years, ends), days
 
     def days(self, cells: pd.Series, hour_matters: bool) -> Array:
