@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import numpy_generator
@@ -21,7 +22,10 @@ def label_parents(rows: Rows, level: float, seed: int) -> list[int]:
 
     Of many latents, PC gets those that correlate most with the label.
     """
-    from causallearn.search.ConstraintBased.PC import pc  # Takes seconds to import.
+    try:
+        from causallearn.search.ConstraintBased.PC import pc
+    except ModuleNotFoundError:
+        raise InputError('The method icarl needs causal-learn: pip install ".[icarl]".') from None
 
     labels = _label_columns(rows)
     data = np.hstack([labels, rows.x.double().cpu().numpy()])
