@@ -76,7 +76,8 @@ def _open(
         raise InputError(f"{path} is not a table, so it has no column {names[0]!r}.")
     # A table of image files. The reader's own names find the same header again.
     own = [name for name, _ in reader.interface(wanted, [])["inputs"]["columns"]]
-    return x, files.read_table(path, own, numeric=[], training_notes=None if notes is None else [])
+    skipped: list[str] | None = None if notes is None else []
+    return x, files.read_table(path, own, numeric=[], verbatim=names, training_notes=skipped)
 
 
 def _labels(

@@ -71,6 +71,15 @@ def test_the_sheet_is_chosen_as_a_person_would(titles, active, hidden, error, tm
             assert others.to_dict("list") == {name: ["a", "b"] for name in names}
 
 
+def test_a_copied_column_does_not_choose_the_header_and_may_not_be_there_twice(tmp_path):
+    (tmp_path / "t.csv").write_text("age,ward\n1,a\nage,id\n2,b\n")
+    with pytest.raises(InputError, match="no column 'id'"):
+        copied(tmp_path / "t.csv")
+    (tmp_path / "t.csv").write_text("age,id,id\n1,a,b\n")
+    with pytest.raises(InputError, match="Two columns are named 'id'"):
+        copied(tmp_path / "t.csv")
+
+
 def test_a_merged_cell_covers_its_rows_and_a_title_is_no_header(tmp_path):
     rows = [
         ["Visits"],

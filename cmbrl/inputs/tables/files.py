@@ -67,7 +67,7 @@ def read_table(
         if suffix in (".parquet", ".pq"):
             return _read_parquet(path)
         if suffix == ".xlsx":
-            columns = _read_workbook(path, expected, training_notes)
+            columns = _read_workbook(path, expected, verbatim, training_notes)
         else:
             csv.field_size_limit(max(csv.field_size_limit(), limits.CELL_CHARACTERS))
             stream = COMPRESSIONS.get(suffix, open)(path, "rb")
@@ -80,6 +80,7 @@ def read_table(
                 columns = columns_below_header(
                     lines,
                     expected,
+                    verbatim,
                     training_notes,
                     lambda header: _read_regular(path, delimiter, header) if plain else None,
                 )
@@ -176,12 +177,16 @@ def _delimiter(head: list[str], expected: Collection[str]) -> str:
 
 
 def _read_workbook(
-    path: Path, expected: Collection[str], training_notes: list[str] | None
+    path: Path,
+    expected: Collection[str],
+    verbatim: Collection[str],
+    training_notes: list[str] | None,
 ) -> dict[str, pd.Series]:
     from cmbrl.inputs.tables.workbook import workbook_lines  # openpyxl takes long to import.
 
     notes = [] if training_notes is None else training_notes
-    columns = columns_below_header(workbook_lines(path, expected, notes), expected, training_notes)
+    lines = workbook_lines(path, [*expected, *verbatim], notes)
+    columns = columns_below_header(lines, expected, verbatim, training_notes)
     for note in notes if training_notes is None else []:
         warnings.warn(note, stacklevel=2)
     return columns

@@ -35,6 +35,7 @@ def _filled(cells: list[str]) -> list[str]:
 def columns_below_header(
     lines: Iterable[Line],
     expected: Collection[str],
+    verbatim: Collection[str],
     training_notes: list[str] | None,
     read_at_once: Callable[[Line], Body | None] = lambda header: None,
 ) -> dict[str, pd.Series]:
@@ -65,7 +66,7 @@ def columns_below_header(
         raise InputError(f"The table has no rows below its header on line {head[at][0]}.")
     index = pd.Index(numbers, name="line")
     table = {}
-    for name, cells in zip(_unique(header, expected), columns, strict=True):
+    for name, cells in zip(_unique(header, [*expected, *verbatim]), columns, strict=True):
         table[name] = pd.Series(cells, index, dtype="str", name=name)
     # Spreadsheets pad a table with columns that have neither a name nor a value.
     unnamed = [name for name, cell in zip(table, header, strict=True) if not cell.strip()]

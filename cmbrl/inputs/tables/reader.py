@@ -115,9 +115,9 @@ class TableReader(Reader):
     def read_file(
         self, path: Path, wanted: Wanted, others: Sequence[str], notes: list[str] | None
     ) -> pd.DataFrame:
-        """Read a table file, in which the `others` columns stay as they are written."""
+        """Read a table file, in which the `others` stay as written. They do not choose its header."""
         numeric = [column.name for column in self.columns if isinstance(column, NumberColumn)]
-        names = [*(self.needed(wanted) or self.given), *others]
+        names = self.needed(wanted) or self.given
         return files.read_table(path, names, numeric=numeric, verbatim=others, training_notes=notes)
 
     def read(self, x: pd.DataFrame, device: str, wanted: Wanted = None) -> Reading:
