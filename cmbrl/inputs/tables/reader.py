@@ -115,7 +115,7 @@ class TableReader(Reader):
     def read_file(
         self, path: Path, wanted: Wanted, others: Sequence[str], notes: list[str] | None
     ) -> pd.DataFrame:
-        """Read a table file, in which the `others` stay as written. They do not choose its header."""
+        """Read a table file. The `others` stay as written, and do not choose its header."""
         numeric = [column.name for column in self.columns if isinstance(column, NumberColumn)]
         names = self.needed(wanted) or self.given
         return files.read_table(path, names, numeric=numeric, verbatim=others, training_notes=notes)
