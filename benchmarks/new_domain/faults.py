@@ -9,6 +9,8 @@ OF_NUMBERS = {
     "times 2.2": faults.SCALE,
     "times 1,000": faults.SCALE,
     "over 38.7": faults.SCALE,
+    "70% over 38.7": faults.SCALE,
+    "all zero": faults.CODE,
     "code -999": faults.CODE,
     "out of range": faults.RANGE,
     "empty": faults.EMPTY,
@@ -28,6 +30,10 @@ def broken(
             return cells * 1_000
         case "over 38.7":
             return cells / 38.7
+        case "70% over 38.7":
+            return cells.where(rng.random(len(cells)) > 0.7, cells / 38.7)
+        case "all zero":
+            return cells * 0
         case "code -999":
             return cells.mask(rng.random(len(cells)) < 0.2, -999)
         case "out of range":

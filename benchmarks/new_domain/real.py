@@ -1,4 +1,7 @@
-"""On each real table: adaptation, the audit, and whether the forecast for a new domain holds."""
+"""On each real table: adaptation, the audit, and whether the forecast for a new domain holds.
+
+A row also holds all that the benchmark `real` reports, since the model is the same.
+"""
 
 import tempfile
 import time
@@ -8,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.new_domain import faults
@@ -19,16 +23,18 @@ from benchmarks.new_domain.protocol import (
     labelled_draws,
     predicted,
 )
+from benchmarks.own_data.real import verdict
 from benchmarks.own_data.splits import Split, real_splits
 from cmbrl import load
-from cmbrl.inputs.dataset import Dataset
+from cmbrl.audit.findings import MIN_IMPACT
+from cmbrl.inputs.dataset import Array, Dataset
 from cmbrl.steps.evaluate import Evaluation
 from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import numpy_generator
 
-MATTERS, PLANTED_COLUMNS, AUDITED_ROWS = 0.01, 2, 1_000
-BATCHES, AUDITED_DOMAINS = (1, 20, 1_000), 5
+AUDITED_ROWS, AUDITED_DOMAINS = 500, 2
+BATCHES = (1, 20, AUDITED_ROWS)
 
 
 def _case(split: Split, bench: Bench, seed: int) -> Json:
@@ -37,52 +43,61 @@ def _case(split: Split, bench: Bench, seed: int) -> Json:
     job = Job(bench.params(seed, {"data.task": task}), lambda: dataset).run_all()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         job.evaluation.model.save(Path(folder))
-        model = load(folder)
+        model, seconds = load(folder), sum(job.seconds.values())
+        plain = predicted(model, split.x[~split.seen], split.classes)
         return {
-            **_adapted(model, split, seed),
-            "fit_seconds": sum(job.seconds.values()),
+            **split.scores(plain),
+            **verdict(model),
+            "seconds": seconds,
+            "fit_seconds": seconds,
+            **_adapted(model, plain, split, seed),
             **_audited(model, job.evaluation, split, seed),
             **_covered(job.evaluation.metrics),
         }
 
 
-def _adapted(model: Estimator, split: Split, seed: int) -> Json:
-    x, y, classes, new = split.x, split.y, split.classes, ~split.seen
-    adapted = cross_fitted(
-        split, seed, lambda seen, rest: predicted(model.adapt(seen), rest, classes)
-    )
-    found = {"error": error(predicted(model, x[new], classes), y[new], classes)}
-    found["without_labels"], pairs = error(adapted, y[new], classes), []
+def _adapted(model: Estimator, plain: Array, split: Split, seed: int) -> Json:
+    x, y, classes, new = split.x, split.y, split.classes, (~split.seen).nonzero()[0]
+    seconds, pairs = [], []
+
+    def without_labels(seen: pd.DataFrame, rest: pd.DataFrame) -> Array:
+        started = time.perf_counter()
+        adapted = model.adapt(seen)
+        seconds.append(time.perf_counter() - started)
+        return predicted(adapted, rest, classes)
+
+    found = {"without_labels": error(cross_fitted(split, seed, without_labels), y[new], classes)}
     for seen, scored in labelled_draws(split, seed):
         known = np.arange(len(seen)) < LABELS
         known &= classes is None or np.isin(y[seen], model.classes_)
+        if len(np.unique(y[seen[known]])) == 1:  # Blanks beside one class are refused.
+            seen, known = seen[known], known[known]
         own = model.adapt(x.iloc[seen], np.where(known, y[seen], np.nan))
-        pairs.append(
-            [error(predicted(m, x.iloc[scored], classes), y[scored], classes) for m in (model, own)]
-        )
+        both = plain[np.searchsorted(new, scored)], predicted(own, x.iloc[scored], classes)
+        pairs.append([error(prediction, y[scored], classes) for prediction in both])
     if pairs:
         found["before_labels"], found["with_labels"] = np.mean(pairs, 0).tolist()
-    many, started = x.iloc[np.resize(new.nonzero()[0], 10_000)], time.perf_counter()
-    model.adapt(many)
-    return found | {"adapt_seconds": time.perf_counter() - started}
+    return found | {"adapt_seconds": float(np.mean(seconds))}
 
 
 def _audited(model: Estimator, evaluation: Evaluation, split: Split, seed: int) -> Json:
-    """Plant each fault in the columns that matter most, if the new domain fills them."""
+    """Plant each fault in the column of its kind that matters most, of those that are filled."""
     rng, x = numpy_generator(seed, "faults"), split.x[~split.seen][:AUDITED_ROWS]
     assert evaluation.model.expectations is not None
     reliance, counts = evaluation.model.expectations.reliance, dict[str, int]()
     fields = sorted(evaluation.model.needed_fields(), key=lambda field: -reliance[field.name])
     for kind, planted in (("number", faults.OF_NUMBERS), ("category", faults.OF_CATEGORIES)):
         names = [
-            field.name for field in fields if field.kind == kind and reliance[field.name] >= MATTERS
+            field.name
+            for field in fields
+            if field.kind == kind and reliance[field.name] >= MIN_IMPACT
         ]
         names = [
             n
             for n in names
             if x[n].notna().mean() > 0.5 and x[n].nunique() > 2 * (kind == "number")
         ]
-        for name in names[:PLANTED_COLUMNS]:
+        for name in names[:1]:
             for fault, problem in planted.items():
                 cells = faults.broken(x[name], fault, split.x[name][split.seen], rng)
                 own = model.audit(x.assign(**{name: cells})).query("column == @name")

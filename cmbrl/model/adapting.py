@@ -55,7 +55,7 @@ def adapt(
             "This model is adapted already, and its steps rest on the rows that it saw then. "
             "Adapt the model that it came from, with all the rows and labels together."
         )
-    for note in new.reading.notes.values():
+    for note in new.reading.warnings:
         warnings.warn(note, stacklevel=2)
     y = np.full(len(new.x), np.nan) if y is None else y.copy()
     y[list(new.reading.problems)] = np.nan

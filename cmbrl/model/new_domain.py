@@ -11,8 +11,7 @@ from cmbrl.adaptation.repairs import UNDECIDED
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.audit.findings import as_frame, audit
 from cmbrl.errors import InputError
-from cmbrl.inputs.arguments import refuse_other_order
-from cmbrl.inputs.conversion import from_other_libraries
+from cmbrl.inputs.arguments import as_column, refuse_other_order
 from cmbrl.model.adapting import adapt
 from cmbrl.model.trained import Model
 from cmbrl.utils.progress import show_progress
@@ -109,13 +108,12 @@ class Deployed:
         refuse_other_order(X=X, y=y)
         new, labels = self._target_batch(X), None
         if y is not None:
-            given = pd.DataFrame(from_other_libraries(y), dtype=object)
-            if given.shape != (len(new.x), 1):
+            if len(given := as_column(y)) != len(new.x):
                 raise InputError(
-                    f"X has {len(new.x):,} rows, and y the shape {given.shape}. Give a label for "
-                    "each row, with None where it is unknown."
+                    f"X has {len(new.x):,} rows, and y {len(given):,}. Give a label for each row, "
+                    "with None where it is unknown."
                 )
-            labels = self._model.preprocessing.target.encode_some(given.to_numpy()[:, 0])
+            labels = self._model.preprocessing.target.encode_some(given)
         model = adapt(self._model, new, labels, sensitivity)
         decisions = model.adaptation.decisions if model.adaptation else []
         if not any(decision.taken for decision in decisions):

@@ -32,7 +32,7 @@ def scaled_inputs(
     """
     new = TargetBatch.of_columns(model.preprocessing, x, device, model.wanted)
     notes = new.reading.notes
-    for note in notes.values():
+    for note in new.reading.warnings:
         warn(note)
     found = audit(model, new, severe_only=True) if model.expectations else empty_rows(model, new)
     for problem in found:
