@@ -198,12 +198,12 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
         self.invariance_, shortcuts = invariance_summary(model), shortcuts_summary(model)
         if model.adaptation:  # What training removed may be in use again.
             for shortcut, finding in zip(shortcuts, model.predictor.findings, strict=False):
-                shortcut["removed"] &= not model.relearnt(finding)
+                shortcut["removed"] = model.ignores(finding)
             used = {self.latent_names_[latent] for latent in model.used}
             self.invariance_["left_out"] = [
                 n for n in self.invariance_["left_out"] if n not in used
             ]
-            if any(f.removed and model.relearnt(f) for f in model.predictor.findings):
+            if any(f.removed and not model.ignores(f) for f in model.predictor.findings):
                 self.invariance_["status"] = "differs"
         self.shortcuts_ = pd.DataFrame(shortcuts, columns=SHORTCUT_FIELDS).astype(
             {"p_value": float, "removed": bool, "cost": float}

@@ -89,7 +89,7 @@ def real(results: Results) -> str:
     rows.append(["Tables", *ratios.count()])
     shares = own["adapt_seconds"] / own["fit_seconds"]
     note = (
-        f"Adapting to 10,000 rows without labels took {shares.median():.0%} of the fit's time on "
+        f"Adapting to half a domain without labels took {shares.median():.0%} of the fit's time on "
         f"the median table, and at most {shares.max():.0%}."
     )
     return f"{table(['Table', *ratios], rows)}\n\n{note}"

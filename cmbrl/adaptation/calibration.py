@@ -12,7 +12,7 @@ from scipy import special
 
 from cmbrl.adaptation.step import Batch, Proposal, too_few
 from cmbrl.inputs.dataset import Array
-from cmbrl.utils.outputs import expected, observed
+from cmbrl.utils.outputs import observed
 
 PRIOR = {(0.1, 0.1): 0.6, (1, 1): 0.3, (3, 1): 0.075, (10, 3): 0.02, (30, 30): 0.005}
 """A few domains give only rough widths, so the prior mixes these multiples of them, with these
@@ -51,22 +51,23 @@ def fit_line(
     prior = np.append(np.full(width, spread[0]), spread[1]) ** -2.0
     noise = _noise(centred[:, 0], y - output[:, 0]) if width == 1 else 1.0
 
-    def loss(theta: Array) -> float:
-        moved = output + theta[:-1] + theta[-1] * centred
-        fit = np.square(moved - truth).sum() / (2 * noise)
-        if width > 1:
-            fit = -(special.log_softmax(moved, axis=1) * truth).sum()
-        return float(fit + prior @ theta**2 / 2)
+    def loss(theta: Array) -> tuple[float, Array]:
+        """Also returns the expected labels."""
+        moved, penalty = output + theta[:-1] + theta[-1] * centred, prior @ theta**2 / 2
+        if width == 1:
+            return float(np.square(moved - truth).sum() / (2 * noise) + penalty), moved
+        moved -= np.logaddexp.reduce(moved, 1, keepdims=True)
+        return float(penalty - np.vdot(moved, truth)), np.exp(moved)
 
-    theta, current = np.zeros(width + 1), np.inf
+    theta = np.zeros(width + 1)
+    current, p = loss(theta)
     for _ in range(30):
-        p = expected(output + theta[:-1] + theta[-1] * centred)
-        gradient = np.append((p - truth).sum(0), ((p - truth) * centred).sum()) / noise
+        gradient = np.append((p - truth).sum(0), np.vdot(p - truth, centred)) / noise
         curvature = _curvature(p, centred) / noise + np.diag(prior)
         step = np.linalg.solve(curvature, gradient + prior * theta)
-        while (tried := loss(theta - step)) > current + 1e-9:
+        while (tried := loss(theta - step))[0] > current + 1e-9:
             step = step / 2
-        theta, gain, current = theta - step, current - tried, tried
+        theta, gain, (current, p) = theta - step, current - tried[0], tried
         if gain < tolerance or width == 1:
             break
     covariance = np.linalg.inv(curvature)
@@ -90,8 +91,10 @@ def _curvature(p: Array, centred: Array) -> Array:
     else:
         by_intercept = np.diag(p.sum(0)) - p.T @ p
         weighted = p * (centred - (p * centred).sum(1, keepdims=True))
-    shared = weighted.sum(0)
-    return np.block([[by_intercept, shared[:, None]], [shared, (weighted * centred).sum()]])
+    found = np.empty((p.shape[1] + 1,) * 2)
+    found[:-1, :-1], found[-1, -1] = by_intercept, np.vdot(weighted, centred)
+    found[-1, :-1] = found[:-1, -1] = weighted.sum(0)
+    return found
 
 
 @dataclass(frozen=True)

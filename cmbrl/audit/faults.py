@@ -173,18 +173,23 @@ def _scale(numbers: Numbers, values: Array) -> Fault | None:
     sure = odd_size and abs(moved) > SURE_FACTOR
     if spread is not None and numbers.spread is not None:
         widened = (spread - numbers.spread.usual) * np.sign(moved)
-        odd_spread = numbers.spread.beyond(spread) > 3 * chance and widened > MIN_FACTOR
+        noise = 3 * chance * max(numbers.size_deviation, 1)
+        odd_spread = numbers.spread.beyond(spread) > noise and widened > MIN_FACTOR
         odd = (odd and widened > MIN_FACTOR / 2) or (odd_spread and abs(moved) > widened / 2)
         sure = sure or (odd and min(abs(moved), widened) > SURE_FACTOR)
     if not (odd or sure):
         return None
     times, way = np.exp(abs(moved)), "larger" if moved > 0 else "smaller"
     evidence = (
-        f"Its values are about {times:,.{int(times < 10)}f} times {way} than in training: the "
-        f"median is {np.nanmedian(values):.4g}, and was {numbers.quantiles[3]:.4g}. Some or all "
-        "may be in another unit."
+        f"Its values are about {times:,.{int(times < 10)}f} times {way} than in training. "
+        f"{_medians(numbers, values)}Some or all may be in another unit."
     )
     return Fault(SCALE, float(cells.mean()), bool(sure), evidence, cells)
+
+
+def _medians(numbers: Numbers, values: Array) -> str:
+    now, before = np.nanmedian(values), numbers.quantiles[3]
+    return f"The median is {now:.4g}, and was {before:.4g}. " if now and before else ""
 
 
 def _range(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
@@ -218,8 +223,8 @@ def _tails(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
         if _excess(cells, least, 0.15, training_rows)[1]:
             evidence = (
                 f"{cells.mean():.0%} of the rows lie {where}, where training had hardly any. "
-                f"The median is {np.nanmedian(values):.4g}, and was {numbers.quantiles[3]:.4g}."
-            )
+                f"{_medians(numbers, values)}"
+            ).strip()
             return Fault(SHIFT, float(cells.mean()), True, evidence, cells)
     return None
 

@@ -34,7 +34,8 @@ class Sample(NamedTuple):
 
     def enough(self, trait: Array) -> bool:
         """Whether so many people have a trait that a model may store it."""
-        return len(pd.unique(self.person[trait])) >= MIN_PEOPLE
+        people = self.person[trait]
+        return any(len(set(part.tolist())) >= MIN_PEOPLE for part in (people[:50], people))
 
     def share(self, trait: Array) -> "Share":
         if not self.enough(trait):

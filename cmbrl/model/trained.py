@@ -66,16 +66,18 @@ class Model:
     @property
     def used(self) -> list[int]:
         """The latents that decide a prediction: the blanket's, less any that the model ignores."""
-        selected, changed = self.blanket.selected, self.adaptation
-        ignored = {selected[i] for i in self.predictor.left_out}
-        if changed and self.representation.vae is None:
-            ignored.difference_update(*(shortcut.latents for shortcut in changed.relearnt))
-            ignored |= changed.ignored
-        return [latent for latent in selected if latent not in ignored]
+        left_out, changed = self.predictor.left_out, self.adaptation
+        used = [latent for i, latent in enumerate(self.blanket.selected) if i not in left_out]
+        if changed is None or self.representation.vae is not None:
+            return used
+        return sorted(set(used).union(*(own.latents for own in changed.relearnt)) - changed.ignored)
 
-    def relearnt(self, finding: Finding) -> bool:
-        """Whether adaptation has learnt what a suspect means, so that the model uses it."""
-        return any(s.covers(finding) for s in (self.adaptation.relearnt if self.adaptation else []))
+    def ignores(self, finding: Finding) -> bool:
+        """Whether a suspect has no part in the predictions. Adaptation may have changed that."""
+        if finding.kind != "direction":
+            return set(self.used).isdisjoint(finding.latents)
+        relearnt = self.adaptation.relearnt if self.adaptation else []
+        return finding.removed and not any(shortcut.covers(finding) for shortcut in relearnt)
 
     @property
     def wanted(self) -> list[int] | None:
@@ -139,7 +141,7 @@ class Model:
         for step in steps:
             shortcut = relearnt.get(step.shortcut.suspects[0].finding, step.shortcut)
             findings = [self.predictor.findings[suspect.finding] for suspect in shortcut.suspects]
-            used = [not finding.removed or self.relearnt(finding) for finding in findings]
+            used = [not self.ignores(finding) for finding in findings]
             if used_only and not any(used):
                 continue
             x = self.repaired(new.sample[:: len(new.rows) // RELATION_ROWS[1] + 1])
