@@ -173,8 +173,8 @@ def _scale(numbers: Numbers, values: Array) -> Fault | None:
     sure = odd_size and abs(moved) > SURE_FACTOR
     if spread is not None and numbers.spread is not None:
         widened = (spread - numbers.spread.usual) * np.sign(moved)
-        noise = 3 * chance * max(numbers.size_deviation, 1)
-        odd_spread = numbers.spread.beyond(spread) > noise and widened > MIN_FACTOR
+        odd_spread = numbers.spread.beyond(spread) > 3 * chance and widened > MIN_FACTOR
+        odd_spread = odd_spread and numbers.size.beyond(size) > 0
         odd = (odd and widened > MIN_FACTOR / 2) or (odd_spread and abs(moved) > widened / 2)
         sure = sure or (odd and min(abs(moved), widened) > SURE_FACTOR)
     if not (odd or sure):

@@ -16,7 +16,7 @@ from cmbrl.inputs.kinds import READER_KINDS, reader_class, reader_for
 from cmbrl.inputs.labels import domain_names, find_domain, fit_labels, seen_rows
 from cmbrl.inputs.missing import empty_cells, missing_by_domain
 from cmbrl.inputs.preprocessing import Preprocessing
-from cmbrl.inputs.profile import PROFILE_CLASSES, ColumnProfile, profile_columns
+from cmbrl.inputs.profile import PROFILE_CLASSES, ColumnProfile, covering, profile_columns
 from cmbrl.inputs.reader import Reader, Reading, Setup, Unknown
 from cmbrl.inputs.scaler import Scaler
 from cmbrl.inputs.splits import group_numbers, validation_mask
@@ -122,7 +122,9 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
         return replace(rows, x=x, hints=hints), reading
 
     unseen = np.setdiff1d(np.arange(len(dataset.y)), seen.origin.numpy())
-    validation, (test, reading) = scaled(validation)[0], scaled(_labelled(dataset, unseen, target))
+    validation, reading = scaled(validation)
+    columns = covering(columns, reading)
+    test, reading = scaled(_labelled(dataset, unseen, target))
     notes = [*dataset.notes, *_idle_options(reader, setup), *remarks.values()]
     notes += [*zeros, *training_notes(training, reader, codes)]
     if len(seen.domains) == 1:

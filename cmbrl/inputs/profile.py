@@ -175,6 +175,20 @@ def profile_columns(reader: Reader, reading: Reading, rows: Rows) -> list[Column
     return profiles
 
 
+def covering(profiles: list[ColumnProfile], reading: Reading) -> list[ColumnProfile]:
+    """Widen the bounds to hold more rows of the training domains, such as the validation rows."""
+
+    def widened(profile: ColumnProfile) -> ColumnProfile:
+        values = reading.values[:, profile.field.columns[0]].astype(float)
+        if (numbers := profile.numbers) is None or np.isnan(values).all():
+            return profile
+        low, high = _bounds(values, numbers.quantiles[0], numbers.quantiles[-1])
+        bounds = [min(low, numbers.bounds[0]), max(high, numbers.bounds[1])]
+        return replace(profile, numbers=replace(numbers, bounds=bounds))
+
+    return list(map(widened, profiles))
+
+
 def _choose_rows(u: Array) -> Array:
     """Take evenly spaced rows, and fewer of a large domain."""
     each = max(MAX_ROWS // len(np.unique(u)), 5 * MIN_ROWS)
