@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 from torch import nn
 
 from cmbrl.blanket.search import Map, in_threads
-from cmbrl.inputs.dataset import Dataset
 from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
 from cmbrl.storage.records import Json, read_record, write_record
@@ -18,6 +17,7 @@ from cmbrl.utils.rows import Rows
 
 if TYPE_CHECKING:
     from cmbrl.evaluation.references import References
+    from cmbrl.inputs.dataset import Dataset
     from cmbrl.inputs.prepare import Prepared
     from cmbrl.steps.evaluate import Evaluation
 
@@ -30,7 +30,7 @@ def module_of(step: str) -> Any:
 @dataclass(frozen=True)
 class Job:
     params: Params
-    dataset: Callable[[], Dataset] | None = None
+    dataset: "Callable[[], Dataset] | None" = None
     """Gives the data, in place of data.source."""
     learner: Any = None
     backbone: nn.Module | None = None
