@@ -62,11 +62,11 @@ def _binned(axes: Axes, predicted: Array, observed: Array, group: Array, kind: R
 
 
 def _roc(p: Array, y: Array, classes: list[int]) -> Picture:
-    from sklearn.metrics import roc_curve
-
     figure, axes = single_plot(SIZE, "false alarms (1 - specificity)", "caught (sensitivity)")
     for k in classes:
-        axes.plot(*roc_curve(y == k, p[:, k])[:2], color=BLUE, linewidth=1 + (len(classes) == 1))
+        threshold = np.unique(-p[:, k], return_inverse=True)[1] + 1
+        counts = (np.bincount(threshold, side).cumsum() for side in (y != k, y == k))
+        axes.plot(*(n / n[-1] for n in counts), color=BLUE, linewidth=1 + (len(classes) == 1))
     axes.plot([0, 1], [0, 1], "--", color="black", linewidth=1)
     caption = "ROC: what each threshold would catch, and at what price. The dashed line is chance."
     caption += " Each line is one class against the rest." * (len(classes) > 1)

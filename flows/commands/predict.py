@@ -8,7 +8,7 @@ import pandas as pd
 
 from cmbrl.errors import InputError
 from cmbrl.flows.loading import load_model
-from cmbrl.inputs.new_rows import other_columns
+from cmbrl.inputs.new_rows import open_with_columns
 from cmbrl.inputs.tables.output import write_csv
 from cmbrl.model.prediction import prediction_table
 from cmbrl.storage.ownership import Output
@@ -20,8 +20,7 @@ def main(args: argparse.Namespace) -> None:
     path = args.out.resolve() if args.out.is_symlink() else args.out
     output = _checked_output(path, args.input)
     model = load_model(args)
-    x = model.preprocessing.reader.open(args.input, model.wanted)
-    copied = other_columns(args.input, model.preprocessing.reader, model.wanted, args.id)
+    x, copied = open_with_columns(args.input, model.preprocessing.reader, model.wanted, args.id)
     table = prediction_table(model, x, args.device, explain=args.explain)
     if clashing := [name for name in copied if name in table and name != "path"]:
         raise InputError(

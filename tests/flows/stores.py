@@ -1,5 +1,7 @@
 """Read what a command left in Prefect, in MLflow and in a sweep's folder."""
 
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import mlflow
@@ -23,6 +25,13 @@ def prefect_post(url, path, body):
 
 def prefect_items(url, kind, **filters):
     return prefect_post(url, f"{kind}/filter", filters)
+
+
+def recorded_tasks(prefect_home):
+    """The names of the completed tasks that a temporary server has left in its store."""
+    with closing(sqlite3.connect(prefect_home / "prefect.db")) as store:
+        rows = store.execute("SELECT name FROM task_run WHERE state_type = 'COMPLETED'")
+        return {name for (name,) in rows}
 
 
 def deliver_events():

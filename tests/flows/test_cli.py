@@ -7,10 +7,8 @@ import pytest
 from cmbrl import CMBRLClassifier, load
 from cmbrl.flows import servers
 from cmbrl.flows.cli import main
-from tests.flows.stores import children, mlflow_client
-from tests.support import CMBRL, PROJECT, QUICK, QUICK_OPTIONS, ROLE_OPTIONS, call, hospital_table
-
-RELEASE = PROJECT / "tests/releases/v1"
+from tests.flows.stores import children, mlflow_client, recorded_tasks
+from tests.support import CMBRL, QUICK, QUICK_OPTIONS, ROLE_OPTIONS, call, hospital_table
 
 
 def test_help_imports_no_torch():
@@ -27,7 +25,9 @@ print("torch" in sys.modules)
 @pytest.mark.slow
 def test_run_and_predict_agree_with_the_estimator_and_reach_mlflow(hospitals, tmp_path):
     options = [*ROLE_OPTIONS, *QUICK_OPTIONS, "--test-domain", "East", "--out", "run"]
-    output = call(*CMBRL, "run", hospitals, *options, cwd=tmp_path)
+    home = tmp_path / "prefect"
+    output = call(*CMBRL, "run", hospitals, *options, "--prefect", cwd=tmp_path, PREFECT_HOME=home)
+    assert {"train_vae", "test-latent-0", "evaluate"} <= recorded_tasks(home)
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_bytes())
     assert f"unseen domain 'east': cmbrl {metrics['test']['accuracy']:.1%}, ERM" in output
     assert {"validation", "test", "blanket", "invariance", "data", "baseline"} < set(metrics)
@@ -110,7 +110,12 @@ def test_a_server_that_is_down_at_the_start_is_named(
     assert "secret" not in error
 
 
-@pytest.mark.slow
+def test_a_run_starts_no_prefect_server_unasked(hospitals, monkeypatch):
+    monkeypatch.delattr(servers, "prefect_address")
+    options = [*ROLE_OPTIONS, *QUICK_OPTIONS, "--learner=linear", "--no-references"]
+    assert main(["run", str(hospitals), *options, f"--out={hospitals.with_name('out')}"]) == 0
+
+
 def test_a_nan_loss_leaves_no_output(hospitals, capsys):
     options = [
         "--method",

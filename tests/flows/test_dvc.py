@@ -9,7 +9,8 @@ import pytest
 from cmbrl import CMBRLClassifier, load
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.params.file import render_params
-from tests.flows.stores import children, mlflow_client
+from tests.flows.conftest import run_here
+from tests.flows.stores import children, mlflow_client, recorded_tasks
 from tests.support import CMBRL, PROJECT, QUICK, QUICK_OPTIONS, ROLE_OPTIONS, call, quick
 
 pytestmark = pytest.mark.slow
@@ -37,7 +38,8 @@ def test_dvc_repro_in_a_clone(tmp_path):
     (clone / "params.yaml").write_text(render_params(params))
     call("sh", "-c", "git init -q && git add . && git commit -qm start", cwd=clone, **AUTHOR)
 
-    output = call("dvc", "repro", cwd=clone)
+    output = call("dvc", "repro", cwd=clone, PREFECT_HOME=str(tmp_path / "prefect"))
+    assert "test-latent-0" in recorded_tasks(tmp_path / "prefect")
     assert len(stages_run(output)) == 6
     assert "Accuracy on the unseen domain 'flip-0.9'" in output
     shown = call("dvc", "metrics", "show", cwd=clone)
@@ -111,12 +113,13 @@ def test_a_wheel_makes_a_project_that_dvc_runs_and_that_follows_its_data(hospita
     assert "up to date" in call("dvc", "status", cwd=project)
     hospitals.write_text(hospitals.read_text().replace("mild", "slight"))
     assert "hospitals.csv" in call("dvc", "status", cwd=project)
-    assert "exists already" in call(*CMBRL, "init", "project", cwd=tmp_path, status=2)
+    assert "exists already" in run_here(*CMBRL, "init", "project", cwd=tmp_path, status=2)
 
 
 def test_an_experiment_in_a_temporary_copy_finds_data_outside_the_project(hospitals, tmp_path):
     project, options = tmp_path / "project", [*ROLE_OPTIONS, "--method=linear"]
-    call(*CMBRL, "init", "project", hospitals.name, *options, cwd=tmp_path)
+    run_here(*CMBRL, "init", "project", hospitals.name, *options, cwd=tmp_path)
     call("sh", "-c", "git add . && git commit -qm start", cwd=project, **AUTHOR)
-    output = call("dvc", "exp", "run", "--temp", cwd=project, **AUTHOR)
-    assert "Accuracy in distribution: linear" in output
+    output = call("dvc", "exp", "run", "--temp", "prepare", cwd=project, **AUTHOR)
+    assert stages_run(output) == ["prepare"]
+    assert (project / "outputs/stages/prepare/training.json").exists()

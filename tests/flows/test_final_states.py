@@ -1,8 +1,7 @@
-"""What Prefect and MLflow show once a sweep has stopped. Their own commands start the servers."""
+"""What Prefect and MLflow show once a sweep has stopped. Variables name the servers."""
 
 import os
 import signal
-import subprocess
 from itertools import count
 
 import httpx2
@@ -10,12 +9,19 @@ import pandas as pd
 import psutil
 import pytest
 
+from cmbrl import InputError
 from cmbrl.flows.cli import main
 from cmbrl.flows.links import point_links_at
-from cmbrl.flows.servers import answers, free_port
-from cmbrl.flows.watching import STARTS, as_flow
-from tests.flows.conftest import started
-from tests.flows.stores import children, deliver_events, mlflow_client, prefect_items, prefect_post
+from cmbrl.flows.watching import STARTS, WITHHELD, as_flow
+from tests.flows.conftest import run_here
+from tests.flows.stores import (
+    children,
+    deliver_events,
+    everything_logged,
+    mlflow_client,
+    prefect_items,
+    prefect_post,
+)
 from tests.flows.test_report import opened
 from tests.support import CMBRL, ROLE_OPTIONS, call, hospital_table, wait_until
 
@@ -34,22 +40,6 @@ class Failing(LogisticRegression):
         raise ValueError("It broke.")
 """
 NAMES = (f"out{number}" for number in count())
-
-
-@pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    home, (first, second) = tmp_path_factory.mktemp("servers"), (free_port(), free_port())
-    own = {"PREFECT_HOME": str(home), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    options = {"cwd": home, "env": os.environ | own, "stdout": subprocess.DEVNULL}
-    prefect = ["prefect", "server", "start", "--no-ui", f"--port={first}"]
-    mlflow = ["mlflow", "server", "--workers=1", f"--port={second}"]
-    with (
-        started(*prefect, **options),
-        started(*mlflow, "--backend-store-uri=sqlite:///m.db", **options),
-    ):
-        urls = f"http://127.0.0.1:{first}/api", f"http://127.0.0.1:{second}"
-        wait_until(lambda: all(map(answers, urls)), pause=0.5)
-        yield dict(zip(("PREFECT_API_URL", "MLFLOW_TRACKING_URI"), urls, strict=True))
 
 
 class Study:
@@ -99,8 +89,8 @@ class Study:
 
 
 @pytest.fixture
-def study(tmp_path, servers):
-    return Study(tmp_path, servers)
+def study(tmp_path, ui):
+    return Study(tmp_path, {"PREFECT_API_URL": ui["prefect"], "MLFLOW_TRACKING_URI": ui["mlflow"]})
 
 
 @pytest.mark.parametrize(("how", "workers"), [("Ctrl-C", 2), ("cancel", 1), ("served", 1)])
@@ -161,13 +151,37 @@ def test_a_failed_cell_fails_the_sweep_whose_log_and_link_say_so(study):
     assert {"test_auroc", "test_auroc_low"} <= {metric.key for metric in model.metrics}
 
 
-def test_a_second_sweep_into_a_folder_keeps_the_firsts_table_and_each_gets_a_page(study, page):
+def test_an_error_that_may_quote_the_data_is_shown_only_locally(study, monkeypatch):
+    def refuse(job):
+        raise InputError(" ".join(["Private", "cell"]))
+
+    monkeypatch.setattr("cmbrl.steps.train_vae.run", refuse)
+    command = study.command("linear", "--test-domain=east")
+    assert "Private cell" in run_here(*command, cwd=study.folder, status=1, **study.servers)
+    assert "Private cell" in (study.folder / study.out / "results.csv").read_text()
+    deliver_events()
+    wait_until(lambda: "FAILED" in study.states()[2])
+    shared = [
+        prefect_items(study.prefect, kind, **{kind: {"state": {"type": {"any_": ["FAILED"]}}}})
+        for kind in ("flow_runs", "task_runs")
+    ]
+    shared += prefect_items(
+        study.prefect, "logs", logs={"level": {"ge_": 20}}, sort="TIMESTAMP_DESC"
+    )
+    assert WITHHELD in str(shared)
+    assert "Private cell" not in str(shared)
+    logged = everything_logged(study.parents()[0].info.run_id)
+    assert WITHHELD.encode() in logged
+    assert b"Private cell" not in logged
+
+
+def test_a_second_sweep_into_a_folder_keeps_the_firsts_table_and_each_gets_a_page(study, request):
     first, second = (
         study.command("linear", "--adapt"),
         study.command("linear", "--adapt", "--test-domain=east"),
     )
     for command in (first, second, first):
-        call(*command, cwd=study.folder, **study.servers)
+        run_here(*command, cwd=study.folder, **study.servers)
     table = pd.read_csv(study.folder / study.out / "results.csv").set_index("test_domain")
     whole, part = sorted(study.parents(), key=lambda run: len(run.info.run_name))
     means = [run.data.metrics["mean_test_accuracy_linear"] for run in (whole, part)]
@@ -178,7 +192,7 @@ def test_a_second_sweep_into_a_folder_keeps_the_firsts_table_and_each_gets_a_pag
     ]
     assert len(children(study.mlflow, whole.info.run_id)) == 3
     assert {"auroc_low", "boosting_brier", "adapted_accuracy", "sensitivity"} <= set(table)
-    opened(page, study.folder / study.out / "report.html")
+    opened(page := request.getfixturevalue("page"), study.folder / study.out / "report.html")
     assert "linear is clearly better than guessing" in page.inner_text("#verdict")
     assert page.locator(".metric").first.locator(".forest").count() == 4
     assert "cannot be compared" in page.inner_text("#adapted")

@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 
 from cmbrl.flows import servers
+from tests.flows.conftest import run_here
 from tests.flows.stores import finished_cells
-from tests.support import CMBRL, QUICK_OPTIONS, ROLE_OPTIONS, call, wait_until
+from tests.support import CMBRL, QUICK_OPTIONS, ROLE_OPTIONS, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +34,6 @@ def test_servers_that_go_down_lose_no_result_and_mlflow_catches_up(hospitals, st
     assert len(done) == 6
 
     with servers.mlflow_server(port) as mlflow:
-        call(*sweep, MLFLOW_TRACKING_URI=mlflow.wait())
+        run_here(*sweep, MLFLOW_TRACKING_URI=mlflow.wait())
     assert pd.read_csv(out / "results.csv")["mlflow_run_id"].nunique() == 6
     assert finished_cells(out) == done

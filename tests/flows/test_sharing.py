@@ -20,14 +20,14 @@ def run(source, out, capsys, *options):
 
 @pytest.mark.parametrize("asked", [False, True])
 def test_texts_and_quoted_cells_reach_mlflow_only_if_asked(asked, tmp_path, capsys):
-    table = hospital_table().astype({"dose": object})
+    table = hospital_table().replace("north", "QUOTED")
     words = np.where(table["disease"] == "yes", "coughs", "sleeps")
     table["notes"] = [f"Surname{row}x {word} <!-- end -->" for row, word in enumerate(words)]
-    table.loc[0, "dose"] = "ask Dr Quoted"
+    table.loc[0, "hospital"] = "Quoted"
     table.to_csv(source := tmp_path / "t.csv", index=False)
     options = [*ROLE_OPTIONS, "--text=notes", *["--share-examples"] * asked]
     local, shared = run(source, tmp_path / "out", capsys, *options)
-    for private in (b"Surname", b"Dr Quoted"):
+    for private in (b"Surname", b"Quoted"):
         assert private in local
         assert (private in shared) == asked
 

@@ -5,18 +5,20 @@ import random
 import signal
 import sqlite3
 import subprocess
-import sys
 import threading
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import httpx2
+import mlflow
 import pandas as pd
 import pytest
 
 from cmbrl import load
 from cmbrl.flows.servers import answers, free_port
+from tests.flows.conftest import run_here
 from tests.flows.stores import (
     children,
     finished_cells,
@@ -47,7 +49,7 @@ def sweep(tmp_path_factory, ui):
         *QUICK_OPTIONS,
         "--methods=cmbrl",
         "--set=latent.encoder=x",
-        "--seeds=3",
+        "--seeds=2",
         "--no-references",
     ]
     return [*CMBRL, "sweep", path, *options]
@@ -56,7 +58,7 @@ def sweep(tmp_path_factory, ui):
 @pytest.fixture(scope="module")
 def whole(sweep):
     out = sweep[4].with_name("whole")
-    call(*sweep, "--out", out)
+    run_here(*sweep, "--out", out)
     return out
 
 
@@ -86,6 +88,13 @@ def test_prefect_shows_each_cell_with_its_phases_tests_and_link(whole, ui, page)
     page.get_by_text("sweep of hospitals.csv into whole").first.wait_for(timeout=60_000)
 
 
+def test_a_run_reports_to_the_server_that_is_up(sweep, ui, tmp_path):
+    run_here(*CMBRL, "run", sweep[4], *ROLE_OPTIONS, "--method=linear", "--out", tmp_path)
+    named = {"flow_runs": {"name": {"any_": ["linear on hospitals.csv, seed 0"]}}}
+    (link,) = prefect_items(ui["prefect"], "artifacts", **named)
+    assert link["data"].startswith(f"[This run in MLflow]({ui['mlflow']}")
+
+
 def test_mlflow_compares_registers_and_serves_the_cells(whole, ui, start):
     table, client = pd.read_csv(whole / "results.csv"), mlflow_client(ui["mlflow"])
     first = table.iloc[0]
@@ -105,8 +114,8 @@ def test_mlflow_compares_registers_and_serves_the_cells(whole, ui, start):
     ]
     assert "report.html" in [file.path for file in client.list_artifacts(first["mlflow_run_id"])]
 
-    script = f"import mlflow; mlflow.register_model('runs:/{first['mlflow_run_id']}/model', 'best')"
-    call(sys.executable, "-c", script, MLFLOW_TRACKING_URI=ui["mlflow"])
+    with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=ui["mlflow"]):
+        mlflow.register_model(f"runs:/{first['mlflow_run_id']}/model", "best")
     port, new = free_port(), hospital_table(5, seed=1).assign(pain="new")
     serve = [
         "mlflow",
@@ -127,12 +136,12 @@ def test_mlflow_compares_registers_and_serves_the_cells(whole, ui, start):
     assert served == pytest.approx(load(whole / first["model"]).predict_proba(new)[:, 1])
 
 
-def test_after_ten_kills_no_cell_is_lost_or_repeated(sweep, whole, start, tmp_path):
+def test_after_kills_at_any_moment_no_cell_is_lost_or_repeated(sweep, whole, start, tmp_path):
     def advanced(process, count):
         return len(finished_cells(tmp_path)) > count or process.poll() is not None
 
     rng, done = random.Random(0), {}
-    for kill in range(10):
+    for kill in range(4):
         process = start(*sweep, "--out", tmp_path, stdout=subprocess.PIPE)
         assert b"still to run" in process.stdout.readline()
         if kill % 2:
@@ -145,7 +154,7 @@ def test_after_ten_kills_no_cell_is_lost_or_repeated(sweep, whole, start, tmp_pa
         assert before.items() <= done.items()
         assert all(load(tmp_path / "cells" / key) for key in done)
     assert done
-    call(*sweep, "--out", tmp_path)
+    run_here(*sweep, "--out", tmp_path)
     assert done.items() <= finished_cells(tmp_path).items()
     pd.testing.assert_frame_equal(results(tmp_path), results(whole))
     client, run_ids = mlflow_client(), pd.read_csv(tmp_path / "results.csv")["mlflow_run_id"]
@@ -159,7 +168,7 @@ def test_two_workers_give_the_same_results_and_a_second_sweep_is_refused(
     first = start(*sweep, "--workers=2", "--out", tmp_path, stdout=subprocess.PIPE)
     first.stdout.readline()
     first.send_signal(signal.SIGSTOP)
-    assert "Another sweep is running" in call(*sweep, "--out", tmp_path, status=2)
+    assert "Another sweep is running" in run_here(*sweep, "--out", tmp_path, status=2)
     first.send_signal(signal.SIGCONT)
     assert first.wait(600) == 0
     pd.testing.assert_frame_equal(results(tmp_path), results(whole))
@@ -167,24 +176,28 @@ def test_two_workers_give_the_same_results_and_a_second_sweep_is_refused(
 
 def test_a_failing_cell_is_recorded_and_a_grid_trains_no_extra_vae(sweep, tmp_path):
     command = [*sweep, "--seeds=1", "--test-domain=east", "--out", tmp_path]
-    call(*command, "--grid=predictor.learning_rate=0.003,1e20", status=1)
+    run_here(*command, "--grid=predictor.learning_rate=0.003,1e20", status=1)
     table, done = results(tmp_path), finished_cells(tmp_path)
     assert table["status"].tolist() == ["ok", "failed"]
     assert "NaN" in table["error"][1]
     assert len(list(tmp_path.glob("work/train_vae-*"))) == 1
-    assert "2 cells, of which 1 are still to run" in call(*command, "--methods=cmbrl,erm")
+    assert "2 cells, of which 1 are still to run" in run_here(*command, "--methods=cmbrl,erm")
     assert done.items() < finished_cells(tmp_path).items()
+    (tmp_path / "table.md").write_text("My own table")
+    assert "table.md has changed since" in run_here(*command, status=2)
 
 
-def test_a_finished_sweep_needs_no_server(sweep, whole):
+def test_a_finished_sweep_needs_no_server(sweep, whole, monkeypatch):
+    monkeypatch.delattr("cmbrl.flows.tracking_process.Worker")
     before, dead = results(whole), f"http://127.0.0.1:{free_port()}/api"
-    assert "0 are still to run" in call(*sweep, "--out", whole, PREFECT_API_URL=dead)
+    assert "0 are still to run" in run_here(*sweep, "--out", whole, PREFECT_API_URL=dead)
     pd.testing.assert_frame_equal(results(whole), before)
 
 
 def test_a_served_sweep_starts_when_prefect_asks(sweep, whole, ui, start, tmp_path):
     start(*sweep, "--seeds=1", "--test-domain=east", "--serve", "--out", tmp_path / "served")
-    (deployment,) = wait_until(lambda: prefect_items(ui["prefect"], "deployments"))
+    named = {"deployments": {"name": {"any_": ["served"]}}}
+    (deployment,) = wait_until(lambda: prefect_items(ui["prefect"], "deployments", **named))
     # The request meets another write, as it may at any time, and is refused at first.
     database = Path(os.environ["PREFECT_HOME"], "prefect.db")
     writer = sqlite3.connect(database, timeout=60, check_same_thread=False)

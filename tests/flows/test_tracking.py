@@ -12,12 +12,15 @@ import httpx2
 import mlflow
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
 from cmbrl import CMBRLClassifier, InputError
 from cmbrl.flows import servers
+from cmbrl.flows.run_record import RunRecord
 from cmbrl.flows.sweep.ledger import Ledger
 from cmbrl.flows.tracking import Tracker
+from cmbrl.flows.tracking_process import Worker
 from tests.support import (
     call,
     local_store_named,
@@ -49,6 +52,19 @@ def test_logging_a_model_does_not_choose_the_store_of_later_work(tmp_path, monke
     logged(CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10), tmp_path)
     assert "MLFLOW_TRACKING_URI" not in os.environ
     assert os.listdir() == ["model"]
+
+
+@pytest.mark.slow
+def test_the_tracking_process_logs_without_torch_and_ends_with_its_input(tmp_path):
+    CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10).save(tmp_path)
+    worker = Worker()
+    (run_id, _), error = worker.call(RunRecord("test", {}, model=tmp_path).log)
+    assert (Tracker().client.get_run(run_id).info.status, error) == ("FINISHED", None)
+    assert "No such file" in worker.call(RunRecord("test", {}, model=tmp_path / "none").log)[1]
+    assert not [m for m in psutil.Process(worker.process.pid).memory_maps() if "libtorch" in m.path]
+    worker.process.stdin.close()
+    assert worker.process.wait(60) == 0
+    assert worker.call(bool) == (None, "Its process was stopped.")
 
 
 def test_domains_with_any_names_get_a_metric_each():
