@@ -78,7 +78,9 @@ class Tracker:
                     self.client.restore_experiment(found.experiment_id)
                 self.experiment: str = found.experiment_id
             else:
-                place = None if given else (created_home() / "artifacts" / "runs").as_uri()
+                # `cmbrl ui` serves the local store, which must work without it too.
+                is_local = not given or given.rstrip("/") == servers.ui_address("mlflow")
+                place = (created_home() / "artifacts" / "runs").as_uri() if is_local else None
                 kind = {"mlflow.experimentKind": "custom_model_development"}
                 self.experiment = self.client.create_experiment(name, place, kind)
 

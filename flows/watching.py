@@ -12,6 +12,7 @@ from tenacity import Retrying, retry_if_result, stop_after_attempt
 
 from cmbrl.errors import InputError
 from cmbrl.flows import servers
+from cmbrl.flows.withholding import withholding
 from cmbrl.params.schema import Params
 from cmbrl.utils.progress import map_in_threads, progress
 
@@ -19,7 +20,6 @@ T = TypeVar("T")
 STARTS = 4
 """Tries to start a flow or a deployment. On SQLite, a server refuses either during another write,
 and the client's own retries are kept few so that a server that is down holds nothing up."""
-WITHHELD = "The input was refused. The reason may quote the data, so it is shown only locally."
 
 
 class Watcher:
@@ -80,17 +80,6 @@ class PrefectWatcher(Watcher):
         )
         with suppress(Exception), prefect_client(self.url) as client:
             client.create_artifact(artifact)
-
-
-def withholding(work: Callable[[], T], errors: list[BaseException]) -> T:
-    """Run work in Prefect's sight. Its error goes to the list, and to Prefect without the data."""
-    try:
-        return work()
-    except BaseException as error:
-        errors.append(error)
-        if not isinstance(error, InputError):
-            raise
-    raise InputError(WITHHELD)
 
 
 def _pointed_at(url: str) -> AbstractContextManager[object]:

@@ -1,16 +1,19 @@
 """Run the steps of a job as Prefect's tasks, and write their products to folders."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from cmbrl.flows.stages.dvc_file import output_of
 from cmbrl.flows.watching import Watcher
+from cmbrl.flows.withholding import reading_data
 from cmbrl.params.methods import apply_method
 from cmbrl.steps.job import Job
 
 
 def run_step(job: Job, step: str, watcher: Watcher) -> None:
-    replace(job, map=watcher.map).run(step)
+    with reading_data() if step == "prepare" else nullcontext():
+        replace(job, map=watcher.map).run(step)
 
 
 def check_learner(job: Job) -> None:

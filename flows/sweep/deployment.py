@@ -16,7 +16,8 @@ from cmbrl.flows import servers
 from cmbrl.flows.interrupts import lost_interrupts_repeated
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.running import run_sweep
-from cmbrl.flows.watching import STARTS, PrefectWatcher, withholding
+from cmbrl.flows.watching import STARTS, PrefectWatcher
+from cmbrl.flows.withholding import withholding
 from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import Params
 

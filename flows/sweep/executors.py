@@ -14,7 +14,8 @@ from cmbrl.flows import servers
 from cmbrl.flows.garbage import collect_seldom
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.computing import compute
-from cmbrl.flows.watching import WITHHELD, Watcher, as_flow, named_task
+from cmbrl.flows.watching import Watcher, as_flow, named_task
+from cmbrl.flows.withholding import WITHHELD, may_quote_data
 from cmbrl.utils.progress import show_progress
 
 CONNECT_SECONDS = 10
@@ -57,7 +58,7 @@ def attempt(cell: Cell, prefect_url: str | None) -> Ending:
     except Exception as error:
         plain = isinstance(error, InputError | TrainingError)
         message = str(error) if plain else f"{type(error).__name__}: {error}"
-        return Ending(message, flow_run, isinstance(error, InputError))
+        return Ending(message, flow_run, may_quote_data(error))
     finally:
         gc.collect(1)  # A cell's tests hold its rows in reference cycles.
         torch.cuda.empty_cache()  # Other workers may share the GPU.

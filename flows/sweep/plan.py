@@ -13,6 +13,7 @@ from cmbrl.errors import InputError, unknown_name
 from cmbrl.flows.options import assignment
 from cmbrl.flows.sweep.cell import Cell, outside_digest, source_digest
 from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
+from cmbrl.flows.withholding import reading_data
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.digest import digest_of
 from cmbrl.inputs.kinds import reader_for
@@ -188,6 +189,7 @@ def _with_absolute_paths(params: Params) -> Params:
     return override(params, {key: str(p.absolute()) for key, p in found.items() if p.exists()})
 
 
+@reading_data()
 def _read(params: DataParams, seed: int) -> _Data:
     dataset = load_dataset(params, seed)
     has_images = "images.backbone" in reader_for(dataset.x).options

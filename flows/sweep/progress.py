@@ -14,7 +14,7 @@ from cmbrl.flows.sweep.ledger import Ledger
 from cmbrl.flows.sweep.plan import FILES, Sweep
 from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results_table
 from cmbrl.flows.tracking_process import Tracking
-from cmbrl.flows.watching import WITHHELD
+from cmbrl.flows.withholding import WITHHELD
 from cmbrl.inputs.tables.output import write_csv
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import flatten

@@ -56,7 +56,10 @@ def everything_logged(run_id):
     """The parameters, tags and files of a run in the local store, and of all runs below it."""
     run = (client := mlflow_client()).get_run(run_id)
     files = Path(run.info.artifact_uri.removeprefix("file://")).rglob("*")
-    parts = [repr(run.data).encode(), *(file.read_bytes() for file in files if file.is_file())]
+    parts = [
+        str(run.data.to_dictionary()).encode(),
+        *(file.read_bytes() for file in files if file.is_file()),
+    ]
     below = [everything_logged(child.info.run_id) for child in children(client, run_id)]
     return b"".join([*parts, *below])
 

@@ -9,10 +9,11 @@ import pandas as pd
 import psutil
 import pytest
 
-from cmbrl import InputError
 from cmbrl.flows.cli import main
 from cmbrl.flows.links import point_links_at
-from cmbrl.flows.watching import STARTS, WITHHELD, as_flow
+from cmbrl.flows.watching import STARTS, as_flow
+from cmbrl.flows.withholding import WITHHELD
+from cmbrl.steps import prepare
 from tests.flows.conftest import run_here
 from tests.flows.stores import (
     children,
@@ -152,11 +153,15 @@ def test_a_failed_cell_fails_the_sweep_whose_log_and_link_say_so(study):
 
 
 def test_an_error_that_may_quote_the_data_is_shown_only_locally(study, monkeypatch):
-    def refuse(job):
-        raise InputError(" ".join(["Private", "cell"]))
+    def refuse_east(job):
+        if job.params.data.test_domain == "east":
+            raise ValueError(" ".join(["Private", "cell"]))
+        return usual(job)
 
-    monkeypatch.setattr("cmbrl.steps.train_vae.run", refuse)
-    command = study.command("linear", "--test-domain=east")
+    usual = prepare.run
+    monkeypatch.setattr(prepare, "run", refuse_east)
+    monkeypatch.setattr("cmbrl.flows.sweep.running._refuse_bad_data", lambda *_: None)
+    command = study.command("linear", "--no-references")
     assert "Private cell" in run_here(*command, cwd=study.folder, status=1, **study.servers)
     assert "Private cell" in (study.folder / study.out / "results.csv").read_text()
     deliver_events()
