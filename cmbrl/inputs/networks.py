@@ -29,7 +29,7 @@ def model_folder(name: str) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path
     from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     cached = None
     try:
@@ -130,7 +130,7 @@ def refuse_pickles(folder: Path) -> None:
             raise ValueError(f"{file} is a pickle, which could run code. Convert it to safetensors")
 
 
-def load_weights(kind: Any, folder: Path, config: Any) -> tuple[nn.Module, bool]:
+def load_weights(kind: Any, folder: Path, config: Any) -> tuple[Any, bool]:
     """Load a transformers model, and say whether its pooler is trained. All else must be."""
     refuse_pickles(folder)
     network, report = kind.from_pretrained(

@@ -74,7 +74,7 @@ def published_inputs(folder: Path, config: Any) -> tuple[int, list[float], list[
     try:
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     except ValueError:  # It names no class of transformers. This one has the common settings.
-        settings = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
+        settings: dict[str, Any] = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
         settings |= BitImageProcessor.get_image_processor_dict(folder)[0]
         processor = BitImageProcessor(**{"do_center_crop": "crop_size" in settings, **settings})
     colours = [Image.new("RGB", (USUAL_SIDE,) * 2, name) for name in ("black", "white", "red")]
