@@ -1,7 +1,7 @@
 """The time and memory of what users wait for. Run it on an idle machine.
 
-Each piece of work runs in a new process and an empty folder, through the public interface alone.
-So CMBRL_BENCHMARK_PYTHON can name the Python of another checkout's environment, to measure that.
+Each piece of work runs in a new process, with an empty folder and cache, through the public
+interface alone. So CMBRL_BENCHMARK_PYTHON can name the Python of another checkout, to measure that.
 """
 
 import json
@@ -66,6 +66,7 @@ def _checkout(empty: Path) -> Path:
 def _measure(folder: Path, *arguments: str, **variables: str) -> Json:
     """Run Python with those arguments. The memory is the peak of the sum over its processes."""
     env = {name: value for name, value in os.environ.items() if name not in STORES} | variables
+    env["CMBRL_CACHE"] = str(folder / ".cache")
     env["PATH"] = os.pathsep.join([os.path.dirname(_python()), env["PATH"]])
     peak, started, before = 0, time.perf_counter(), os.times()
     with tempfile.TemporaryFile("w+") as log:
