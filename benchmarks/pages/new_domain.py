@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from benchmarks.new_domain.real import BATCHES
 from benchmarks.pages.real import SPLIT
 from benchmarks.pages.tables import NOT_MEASURED, Results, mean, seeds, table
 from cmbrl.datasets.celeba import SOUND_SETTINGS
@@ -89,7 +88,7 @@ def real(results: Results) -> str:
     rows.append(["Tables", *ratios.count()])
     shares = own["adapt_seconds"] / own["fit_seconds"]
     note = (
-        f"Adapting to half a domain without labels took {shares.median():.0%} of the fit's time on "
+        f"One adaptation without labels took {shares.median():.0%} of the fit's time on "
         f"the median table, and at most {shares.max():.0%}."
     )
     return f"{table(['Table', *ratios], rows)}\n\n{note}"
@@ -107,11 +106,12 @@ def audit(results: Results) -> str:
     ]
     batches = found["batches"].sum()
     alarms = ", ".join(
-        f"{found[f'alarms: {size}'].sum()} at up to {size:,} rows" for size in BATCHES[1:]
+        f"{count} at one row" if size == "1" else f"{count} at up to {int(size):,} rows"
+        for size, count in _columns(found, "alarms").sum().items()
     )
     note = (
         f"Of {batches} batches of held-out rows of a training domain, the number with a severe "
-        f"finding was {found['alarms: 1'].sum()} at one row, {alarms}. Of the {len(found)} unseen "
+        f"finding was {alarms}. Of the {len(found)} unseen "
         f"domains as they are, {found['alarm_in_new_domain'].sum()} had one."
     )
     header = ["Fault", "Cases", "Column named", "With that cause", "As severe"]
