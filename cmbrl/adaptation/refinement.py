@@ -91,7 +91,8 @@ def _newton_step(features: Array, output: Array, y: Array) -> tuple[Array, Array
     root, target = np.sqrt(variance / variance.mean()), residual / variance
     left, singular, right = np.linalg.svd(features * root, full_matrices=False)
     projected, before, squares = left.T @ (target * root), _losses(output, y), left**2
-    scores, steps, held_out = [], [], []
+    scores: list[float] = []
+    steps, held_out = [], []
     for penalty in PENALTIES:
         kept = singular**2 / (singular**2 + penalty)
         fitted, leverage = left @ (kept[:, None] * projected) / root, (squares @ kept)[:, None]

@@ -64,7 +64,7 @@ def rehearse(fitted: Fitted, seed: int) -> Rehearsal:
     rng, person = numpy_generator(seed, "rehearsal"), within.rows.group.numpy()
     suspects = suspects_of(predictor, within.rows.classes)
     # The shortcuts' features learn from other people than those that the steps are tried on.
-    apart = rng.permutation(np.unique(person))[::3] if suspects else []
+    apart = rng.permutation(np.unique(person))[::3] if suspects else person[:0]
     shuffled, tried = (rng.permutation(len(held.rows)) for held in (within, across))
     is_apart = np.isin(person[shuffled], apart)
     spare, pooled = shuffled[is_apart][:MAX_ROWS], shuffled[~is_apart][:MAX_ROWS]

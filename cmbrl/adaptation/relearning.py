@@ -9,7 +9,7 @@ P(s | y) = q(y | s) P(s) / q(y), a logistic model q, and the rows' own distribut
 """
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 from scipy import special
@@ -93,7 +93,7 @@ class Relearning:
         # A few labels only judge the result. More are learnt from too, and judge it by halves.
         labelled = np.arange(len(batch.y) * (len(batch.y) > MIN_ROWS))
 
-        def fitted(rows: Array) -> Self:
+        def fitted(rows: Array) -> Relearning:
             known = p.copy()
             if len(rows):
                 known[rows] = shortcut.levels.known(batch.y[rows])

@@ -68,7 +68,7 @@ def swapped(
     if not names:
         return {}
     distances = np.abs(np.array(now)[:, None] - before).sum(2)
-    nearest, found = distances.argmin(1), {}
+    nearest, found = distances.argmin(1), dict[str, str]()
     resembles = 4 * distances.min(1) < distances.diagonal()
     for i, j in enumerate(nearest):
         if names[i] in suspects and resembles[i] and resembles[j] and nearest[j] == i:
@@ -142,7 +142,7 @@ def _code(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
 
 def _among(distinct: Array, code: float, ends: list[float]) -> bool:
     """Whether other values lie further from the training range than the code does."""
-    distances = np.abs(distinct - distinct.clip(*ends))
+    distances = np.abs(distinct - distinct.clip(ends[0], ends[1]))
     return any(
         not looks_like_code(value) for value in distinct[distances > distances[distinct == code]]
     )

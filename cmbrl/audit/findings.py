@@ -19,6 +19,7 @@ from cmbrl.audit.expectations import ALL_INPUTS, Expectations
 from cmbrl.audit.faults import Fault
 from cmbrl.audit.relations import Relation
 from cmbrl.errors import InputError
+from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.reader import Field
 from cmbrl.utils.outputs import blanked, expected
 from cmbrl.utils.runtime import one_thread
@@ -89,12 +90,13 @@ def audit(model: Audited, new: TargetBatch, severe_only: bool = False) -> list[P
 def empty_rows(model: Predicts, new: TargetBatch, usual: float = 0.0) -> list[Problem]:
     """Find the rows in which the model can read nothing. More than the usual share are severe."""
     fields = model.needed_fields()
+    rows: Array = np.empty(0, dtype=int)
     if not model.preprocessing.reader.fields:
-        rows = np.isnan(new.reading.values[:, :1]).nonzero()[0]
-        rows = rows[np.isnan(new.reading.values[rows]).all(1)]
-        rows = np.setdiff1d(rows, list(new.reading.problems))
-    else:
-        rows = new.rows_without(fields) if fields else np.empty(0)
+        blank = np.isnan(new.reading.values[:, :1]).nonzero()[0]
+        blank = blank[np.isnan(new.reading.values[blank]).all(1)]
+        rows = np.setdiff1d(blank, list(new.reading.problems)).astype(int)
+    elif fields:
+        rows = new.rows_without(fields)
     if not len(rows):
         return []
     evidence = (
