@@ -47,7 +47,6 @@ class NetworkLearner(Learner):
     params: PredictorParams
     objective: type[Objective] | None = None
     patience: int = Schedule.patience
-    tolerance: float = Schedule.tolerance
     steps: int | None = None
     """Takes the place of `params.max_steps`, and leaves an objective's warm-up as long."""
     name = "network"
@@ -68,7 +67,6 @@ class NetworkLearner(Learner):
             params.learning_rate,
             params.weight_decay,
             patience=self.patience,
-            tolerance=self.tolerance,
         )
         if self.objective is not None and rows.offset is None:
             trained, curve = train_with_objective(

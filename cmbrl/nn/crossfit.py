@@ -38,9 +38,7 @@ class Schedule:
     """No weights up to this step are scored or averaged."""
     averages: bool = True
     patience: int = 300
-    """Training stops this many steps after one and a half times the step of the last gain."""
-    tolerance: float = 0.0
-    """A gain counts if it exceeds this share of all that the held-out loss has fallen."""
+    """Training stops this many steps after one and a half times the best step."""
 
 
 class Trainer(NamedTuple, Generic[Net]):
@@ -118,7 +116,7 @@ def best_checkpoint(
 
     curve: Curve = []
     take, best, best_loss = replayed(step_and_average, generator), average, math.inf
-    gain_step, gain_loss, next_score = 0, math.inf, 0
+    next_score = 0
     for step in progress(range(1, schedule.max_steps + 1), schedule.label):
         take()
         if (counted := step - schedule.warm_up) == 0:
@@ -134,9 +132,7 @@ def best_checkpoint(
         curve.append({"step": step, "held_out_loss": loss})
         if loss < best_loss:
             best, best_loss = copy.deepcopy(average), loss
-        if loss < gain_loss - schedule.tolerance * max(curve[0]["held_out_loss"] - loss, 0):
-            gain_step, gain_loss = step, loss
-        elif step > 1.5 * gain_step + schedule.patience:
+        elif step > 1.5 * best_step(curve) + schedule.patience:
             break
     if not all(weight.isfinite().all() for weight in best.parameters()):
         raise _diverged(schedule, schedule.max_steps)

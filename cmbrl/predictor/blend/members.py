@@ -98,20 +98,20 @@ def members_for(rows: Rows, params: PredictorParams, quick: bool = False) -> lis
     if quick and has_trees and rows.hints.removable:
         return [trees, linear]
     if has_trees and rows.hints.removable:
-        small = NetworkLearner(_smaller(params, 8), patience=100, tolerance=0.01)
         ranks = Member("linear on ranks", _Linear(), "ranks")
-        return [trees, linear, ranks, Member("network", small, "squashed", 2)]
-    network = NetworkLearner(params)
-    if quick:
-        network = NetworkLearner(_smaller(params, 12), patience=100, tolerance=0.01)
+        return [trees, linear, ranks, Member("network", _small_network(params), "squashed", 2)]
+    network = _small_network(params) if quick else NetworkLearner(params)
     return [trees] * has_trees + [linear, Member("network", network, restarts=2)]
 
 
-def _smaller(params: PredictorParams, fewer_steps: int) -> PredictorParams:
-    return replace(
+def _small_network(params: PredictorParams) -> NetworkLearner:
+    """It takes a few large steps, which a strong decay keeps from overfitting."""
+    smaller = replace(
         params,
-        hidden=-(-params.hidden // 2),
-        max_steps=-(-params.max_steps // fewer_steps),
+        hidden=-(-params.hidden // 3),
+        max_steps=-(-params.max_steps // 10),
         batch_size=2 * params.batch_size,
-        learning_rate=3 * params.learning_rate,
+        learning_rate=6 * params.learning_rate,
+        weight_decay=5 * params.weight_decay,
     )
+    return NetworkLearner(smaller, patience=100)
