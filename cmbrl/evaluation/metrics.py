@@ -69,7 +69,6 @@ def _average(parts: list[Estimate], joined: bool = False) -> Estimate | None:
 
 def _auroc(positive: Array, score: Array) -> Estimate:
     """Compute DeLong's placements: the share of the other class that each row is ranked against."""
-    from sklearn.metrics import roc_auc_score
 
     def below(values: Array, others: Array) -> Array:
         ordered = np.sort(others)
@@ -77,8 +76,8 @@ def _auroc(positive: Array, score: Array) -> Estimate:
             (ordered.searchsorted(values) + ordered.searchsorted(values, "right")) / 2 / len(others)
         )
 
-    value, influence = float(roc_auc_score(positive, score)), np.empty(len(score))
     high, low = score[positive], score[~positive]
+    value, influence = float(below(high, low).mean()), np.empty(len(score))
     influence[positive] = (below(high, low) - value) / len(high)
     influence[~positive] = (1 - below(low, high) - value) / len(low)
     return Estimate(value, influence, "share", positive if len(high) < len(low) else ~positive)
@@ -86,13 +85,11 @@ def _auroc(positive: Array, score: Array) -> Estimate:
 
 def _average_precision(positive: Array, score: Array) -> Estimate:
     """A row adds its own precision if it is positive, and moves that of each positive below it."""
-    from sklearn.metrics import average_precision_score
-
-    value = float(average_precision_score(positive, score))
     level = np.unique(score, return_inverse=True)[1]
     hits = np.bincount(level, positive)
     caught, flagged = (count[::-1].cumsum()[::-1] for count in (hits, np.bincount(level)))
     precision = caught / flagged
+    value = float(hits @ precision / positive.sum())
     raised, lowered = (hits / flagged).cumsum(), (hits * precision / flagged).cumsum()
     influence = positive * (precision - value + raised)[level] - lowered[level]
     return Estimate(value, influence / positive.sum(), "share", positive)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import scipy
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from cmbrl.errors import InputError
@@ -118,7 +118,10 @@ class _Problem:
 
         options = {"maxiter": MAX_ITERATIONS, "ftol": tolerance, "gtol": 0, "maxls": 5}
         zero = torch.zeros(start.numel()).numpy()
-        move(optimize.minimize(objective, zero, jac=True, method="L-BFGS-B", options=options).x)
+        found = scipy.optimize.minimize(
+            objective, zero, jac=True, method="L-BFGS-B", options=options
+        )
+        move(found.x)
 
     def network(self) -> MLP:
         return MLP.of_layers([(self.slopes.mT, self.intercepts.mT)])

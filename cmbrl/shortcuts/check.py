@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize, special
+from scipy import special
 from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
@@ -141,7 +142,7 @@ def _fit_slope(domains: list[_Domain], weights: list[float]) -> tuple[float, Arr
 
     start = np.concatenate([*(np.log(np.bincount(y)) for _, y, _ in domains), [0.0]])
     tolerances = {"ftol": 1e-12, "gtol": 1e-8}
-    fit = optimize.minimize(
+    fit = scipy.optimize.minimize(
         loss_and_gradient, start, jac=True, method="L-BFGS-B", options=tolerances
     )
     return fit.fun * rows, fit.x

@@ -55,7 +55,9 @@ class ShiftExpert:
 
         inputs, generator = inputs_of(rows), torch_generator(fitter.seed, "shift expert")
         sizes = [inputs.shape[1], HIDDEN, HIDDEN, likelihood.outputs]
-        schedule = Schedule("shift expert", min(MAX_STEPS, max_steps), 256, 0.01, 0.01)
+        schedule = Schedule(
+            "shift expert", min(MAX_STEPS, max_steps), 256, 0.01, 0.01, patience=100
+        )
         start = MLP(sizes, generator, members=folds.count)
         network, _ = crossfit(start, row_loss, folds, schedule, fitter.seed)
         outputs = out_of_fold(network, inputs.__getitem__, folds)

@@ -42,7 +42,7 @@ def search_shortcuts(fitter: Fitter, params: PredictorParams) -> Search:
     if fitter.rows.hints.removable:
         removal = remove_shortcuts(plain, fitter, params)
         tried = removal.refused if removal.result is plain else removal.result
-        p_value, after = min(check.p_value, removal.p_value), tried and tried.outcome.check
+        p_value, after = min(check.p_value, removal.p_value), tried.outcome.check if tried else None
         return Search(plain, removal.result, p_value, after, removal.findings)
     found = Search(plain, plain, check.p_value)
     return found if check.p_value >= params.check_level else _with_offset(found, fitter, params)

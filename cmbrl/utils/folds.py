@@ -6,10 +6,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cmbrl.utils.rows import Rows
-from cmbrl.utils.runtime import derive_seed, numpy_generator, torch_generator
+from cmbrl.utils.runtime import numpy_generator, torch_generator
 
-MAX_BUNDLES = 200
-"""StratifiedGroupKFold places one group at a time, so many groups are first bundled at random."""
 LARGEST_FOLD = 0.9
 
 
@@ -76,22 +74,11 @@ def domain_folds(rows: Rows, count: int, seed: int) -> Folds | None:
 def _assign(
     groups: NDArray[np.int64], strata: NDArray[np.int64], count: int, seed: int
 ) -> NDArray[np.int64]:
-    """Give each row the number of its fold."""
-    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
-
-    shuffled = numpy_generator(seed, "folds").permutation(groups.max() + 1)[groups]
-    if count < 2:
-        return shuffled
-    # A stratum needs a row for each fold, so the small ones join the largest.
-    sizes = np.bincount(strata)
-    strata = np.where(sizes[strata] < count, sizes.argmax(), strata)
-    if groups.max() + 1 == len(groups):
-        state = derive_seed(seed, "folds") % 2**32
-        splits = StratifiedKFold(count, shuffle=True, random_state=state).split(strata, strata)
-    else:
-        splits = StratifiedGroupKFold(count).split(strata, strata, shuffled % MAX_BUNDLES)
-    fold = np.empty_like(groups)
-    for number, (_, held_out) in enumerate(splits):
-        fold[held_out] = number
-    # With very few groups, the best balance can leave a fold empty.
-    return fold if len(np.unique(fold)) == count else shuffled % count
+    """Deal the groups out in turn: by their rarest stratum, then by size, and else at random."""
+    sizes, rank = np.bincount(groups), np.bincount(strata).argsort(kind="stable").argsort()
+    rarest = np.full(len(sizes), len(rank))
+    np.minimum.at(rarest, groups, rank[strata])
+    order = np.lexsort((numpy_generator(seed, "folds").random(len(sizes)), -sizes, rarest))
+    # Dealing back and forth evens out groups of falling size.
+    turn = order.argsort() % (2 * count)
+    return np.minimum(turn, 2 * count - 1 - turn)[groups]

@@ -32,7 +32,7 @@ def pooled_quantiles(values: NDArray[Any], person: NDArray[Any], levels: ArrayLi
 
 def _block_starts(people: NDArray[Any]) -> NDArray[np.int64]:
     """Cut a sequence into blocks of `MIN_PEOPLE` distinct people. The rest joins the last block."""
-    if len(np.unique(people)) == len(people):
+    if np.diff(np.sort(people)).all():
         return np.arange(0, len(people) - MIN_PEOPLE + 1, MIN_PEOPLE)
     ends, seen = [0], set()
     for position, someone in enumerate(people.tolist(), start=1):

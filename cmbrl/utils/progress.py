@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from threading import Event
 from typing import TypeVar
 
-from joblib import cpu_count
 from tqdm import tqdm
 
 T = TypeVar("T")
@@ -40,6 +39,8 @@ def run_in_background(work: Callable[[], T]) -> Iterator[Future[T]]:
 
 def map_in_threads(work: Callable[[T], R], items: Sequence[T], label: str, unit: str) -> list[R]:
     """Work on the items in a thread for each core. That pays where the work frees Python's lock."""
+    from joblib import cpu_count
+
     pool = ThreadPoolExecutor(cpu_count())
     try:
         futures = [pool.submit(work, item) for item in items]

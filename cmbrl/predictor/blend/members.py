@@ -100,7 +100,10 @@ def members_for(rows: Rows, params: PredictorParams, quick: bool = False) -> lis
     if has_trees and rows.hints.removable:
         ranks = Member("linear on ranks", _Linear(), "ranks")
         return [trees, linear, ranks, Member("network", _small_network(params), "squashed", 2)]
-    network = _small_network(params) if quick else NetworkLearner(params)
+    faster = replace(
+        params, max_steps=-(-params.max_steps // 3), learning_rate=2 * params.learning_rate
+    )
+    network = _small_network(params) if quick else NetworkLearner(faster, patience=150)
     return [trees] * has_trees + [linear, Member("network", network, restarts=2)]
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from cmbrl.learners.protocol import base_rate
@@ -77,7 +77,7 @@ def _weights(errors: Tensor, hedged: bool) -> list[float]:
     own = np.square(columns).sum(0) + 1e-12
     # With the errors as columns, a row of ones turns non-negative least squares into the simplex's.
     system = np.vstack([np.linalg.qr(columns / own.mean() ** 0.5, "r"), np.ones(len(own))])
-    best = optimize.nnls(system, np.eye(len(system))[-1])[0]
+    best = scipy.optimize.nnls(system, np.eye(len(system))[-1])[0]
     alone = (own.min() / own) ** SHARPNESS
     weights = (best / best.sum() + hedged * alone / alone.sum()) / (1 + hedged)
     weights[weights < LEAST_WEIGHT] = 0

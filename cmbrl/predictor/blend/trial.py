@@ -23,7 +23,7 @@ from cmbrl.utils.folds import Folds, domain_folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
 
-TRIAL_ROWS = 30_000
+TRIAL_ROWS = 50_000
 
 
 class LeftOutModels(NamedTuple):
@@ -69,7 +69,7 @@ class Stacking:
         # Beside a model of the shortcut, a row's target depends on its domain.
         is_plain = rows.offset is None and rows.weight is None
         by_domain = domain_folds(sample, count, seed) if is_plain else None
-        folds = by_domain or Folds(sample, count, seed)
+        folds = by_domain or Folds(sample, 2 if len(sample) > TRIAL_ROWS / 2 else count, seed)
         trial = _Trial(members_for(sample, self.params), sample, folds, seed)
 
         position = {column: i for i, column in enumerate(widest)}
