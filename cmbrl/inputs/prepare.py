@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array, Dataset, take
@@ -59,11 +59,14 @@ class Prepared:
     """For the audit. None if release 0.1.0 prepared the data."""
     test_reading: Reading | None
     """The unseen rows before they were scaled, if they have columns to audit."""
+    without_domain: list[Tensor] = field(default_factory=list)
+    """`Reading.without_domain` of the training rows, scaled."""
 
     def save(self, folder: Path) -> None:
         write_record(folder, "summary", asdict(self.summary))
         self.preprocessing.save(folder)
         save_parts(folder, "profile", columns=self.columns, test_reading=self.test_reading)
+        save_parts(folder, "without_domain", columns=self.without_domain)
         for part in PARTS:
             getattr(self, part).save(folder, part)
 
@@ -74,7 +77,8 @@ class Prepared:
         parts = load_parts(folder, "profile", (*PROFILE_CLASSES, Reading, Unknown))
         profile = parts.get("columns"), parts.get("test_reading")
         preprocessing = Preprocessing.load(folder, OWN_FILES)
-        return cls(preprocessing, training, validation, test, summary, *profile)
+        learnt = load_parts(folder, "without_domain", ()).get("columns", [])
+        return cls(preprocessing, training, validation, test, summary, *profile, learnt)
 
 
 def excerpt_rows(training: Rows) -> slice:
@@ -108,6 +112,7 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     scaler, codes = Scaler.fit(reading.values, hints.channels is not None, training.group.numpy())
     preprocessing = Preprocessing(reader, scaler, target)
     training = replace(training, x=scaler(reading.values), hints=hints)
+    learnt = [_scaled_as_last(own, reading.values, scaler) for own in reading.without_domain]
     zeros = zero_notes(reading.values, training, reader)
     columns = profile_columns(reader, reading, training)
     empty = [empty_cells(reader, reading, training)]
@@ -135,7 +140,13 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     about = reader.pictures(dataset.x), missing_by_domain(empty), texts
     summary = DataSummary(len(dataset.y), dataset.skipped, notes, *about)
     raw = reading.take(np.arange(len(test))) if columns else None
-    return Prepared(preprocessing, training, validation, test, summary, columns, raw)
+    return Prepared(preprocessing, training, validation, test, summary, columns, raw, learnt)
+
+
+def _scaled_as_last(columns: Array, values: Array, scaler: Scaler) -> Tensor:
+    """Scale columns that take the place of the last ones of these values."""
+    start = values.shape[1] - columns.shape[1]
+    return scaler(np.hstack([values[:, :start], columns]))[:, start:].clone()
 
 
 def _labelled(dataset: Dataset, origin: Array, target: Target) -> Rows:

@@ -1,7 +1,8 @@
 """Reduce a very wide matrix to a few columns: linear scores for the label, and main directions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -41,6 +42,20 @@ class Projection:
         return [stem] if count == 1 else [f"{stem} {number + 1}" for number in range(count)]
 
 
+class Projected(NamedTuple):
+    projection: Projection
+    values: Array
+    """Of the training rows, as new rows of the same domains will have them."""
+    without_domain: list[Array]
+    """The same for each of `domain_folds`, from fits that saw nothing of that fold."""
+
+
+def side_by_side(parts: Sequence[Projected]) -> tuple[Array, list[Array]]:
+    """Join the parts' `values`, and their `without_domain`."""
+    by_fold = zip(*(part.without_domain for part in parts), strict=True)
+    return np.hstack([part.values for part in parts]), [*map(np.hstack, by_fold)]
+
+
 def people_of(matrix: csr_array, labels: Rows) -> Array:
     """Number the person behind each row, from 0: its group, if the user named groups.
 
@@ -68,12 +83,11 @@ def common_columns(matrix: csr_array, person: Array) -> Array:
 
 
 @one_thread()
-def fit_scores(matrix: Any, labels: Rows, seed: int) -> tuple[Projection, Array]:
+def fit_scores(matrix: Any, labels: Rows, seed: int) -> Projected:
     """Fit ridge regression to the label, or to an indicator of each class.
 
-    Returns the fit to all rows, and each row's score from a fit that saw nothing of its domain, or
-    with one domain, of its group. Scores of seen rows would be too good: the predictor would learn
-    to trust them, and a domain that it leaves out would bring its own labels along.
+    The training rows' scores are cross-fitted. Scores of seen rows would be too good, and the
+    predictor would learn to trust them.
     """
     from sklearn.linear_model import Ridge
 
@@ -81,37 +95,36 @@ def fit_scores(matrix: Any, labels: Rows, seed: int) -> tuple[Projection, Array]
     if labels.classes is not None:
         commonest = np.argsort(-np.bincount(labels.y, minlength=labels.classes), kind="stable")
         y = 1.0 * (y == ([1] if labels.classes == 2 else np.sort(commonest[:MAX_SCORES])))
-    if not matrix.shape[1]:
-        return Projection.of(np.zeros((0, y.shape[1])), np.zeros(y.shape[1])), 0 * y
-    seed = derive_seed(seed, "scores")
-    folds = domain_folds(labels, FOLDS, seed) or Folds(labels, FOLDS, seed)
     length = max((matrix * matrix).sum() / len(y), 1e-12)
+    fold = Folds(labels, FOLDS, derive_seed(seed, "scores")).fold.numpy()
 
-    # Every fit scores the typical row as 0. An intercept of its own would hold the other domains'
-    # mean label, from which the predictor could work out that of the domain left out.
-    typical = matrix.mean(axis=0) * ((matrix != 0).mean(axis=0) > 0.5)
+    def fit(seen: Array, penalty: float) -> Projection:
+        if not (seen.any() and matrix.shape[1]):
+            return Projection.of(np.zeros((matrix.shape[1], y.shape[1])), np.zeros(y.shape[1]))
+        model = Ridge(penalty * length).fit(matrix[seen], y[seen])
+        return Projection.of(model.coef_.reshape(y.shape[1], -1).T, np.ravel(model.intercept_))
 
-    def fitted(rows: Array, penalty: float) -> tuple[Projection, Array]:
-        """Return the score, and what must be added to it to predict the label."""
-        model = Ridge(penalty * length).fit(matrix[rows], y[rows])
-        weights = model.coef_.reshape(y.shape[1], -1).T
-        return Projection.of(weights, -typical @ weights), model.intercept_ + typical @ weights
+    def cross_fitted(seen: Array, penalty: float) -> Array:
+        scores = np.empty_like(y)
+        for number in np.unique(fold):
+            scores[fold == number] = fit(seen & (fold != number), penalty)(matrix[fold == number])
+        return scores
 
-    least_error, chosen, best = np.inf, PENALTIES[0], y
+    everyone, least_error, chosen, best = np.ones(len(y), bool), np.inf, PENALTIES[0], y
     for penalty in PENALTIES:
-        scores, error = np.empty_like(y), 0.0
-        for training, held_out in zip(folds.training, folds.held_out, strict=True):
-            (score, offset), rows = fitted(training.numpy(), penalty), held_out.numpy()
-            scores[rows] = score(matrix[rows])
-            error += np.square(scores[rows] + offset - y[rows]).sum()
-        if error > least_error:
+        scores = cross_fitted(everyone, penalty)
+        if (error := np.square(scores - y).mean()) > least_error:
             break
         least_error, chosen, best = error, penalty, scores
-    return fitted(np.arange(len(y)), chosen)[0], best
+    without_domain = [
+        np.where(seen[:, None], cross_fitted(seen, chosen), fit(seen, chosen)(matrix))
+        for seen in _other_domains(labels, seed)
+    ]
+    return Projected(fit(everyone, chosen), best, without_domain)
 
 
 @one_thread()
-def fit_components(matrix: Any, person: Array, seed: int) -> Projection:
+def fit_components(matrix: Any, labels: Rows, person: Array, seed: int) -> Projected:
     """Find the directions in which the rows vary most.
 
     Every person weighs the same, and there are `MIN_PEOPLE` for each direction. With as many
@@ -123,4 +136,19 @@ def fit_components(matrix: Any, person: Array, seed: int) -> Projection:
     count = min(COMPONENTS, len(rows_of) // MIN_PEOPLE, matrix.shape[1])
     weighted = diags_array(rows_of[person] ** -0.5) @ matrix
     state = derive_seed(seed, "components") % 2**32
-    return Projection.of(randomized_svd(weighted, count, random_state=state)[2].T, np.zeros(count))
+    projection = Projection.of(
+        randomized_svd(weighted, count, random_state=state)[2].T, np.zeros(count)
+    )
+
+    # The directions need no label to learn that a domain's own word for praise goes with "good".
+    without_domain = []
+    for seen in _other_domains(labels, seed):
+        basis = randomized_svd(weighted[seen], count, random_state=state)[2]
+        without_domain.append(matrix @ basis.T @ (basis @ projection.weights))
+    return Projected(projection, projection(matrix), without_domain)
+
+
+def _other_domains(labels: Rows, seed: int) -> list[Array]:
+    """Mark the rows outside each of `domain_folds`, if domains can be left out."""
+    folds = domain_folds(labels, FOLDS, seed)
+    return [folds.fold.numpy() != number for number in range(folds.count)] if folds else []

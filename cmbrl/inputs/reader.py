@@ -69,6 +69,8 @@ class Reading:
     unknown: dict[str, Unknown] = field(default_factory=dict)
     examples: dict[str, str] = field(default_factory=dict)
     """The cells that a note is about, by its topic."""
+    without_domain: list[Array] = field(default_factory=list)
+    """From `fit`: the last columns, if they are learnt, as without each of `domain_folds`."""
 
     @property
     def warnings(self) -> list[str]:

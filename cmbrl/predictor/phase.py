@@ -4,6 +4,7 @@ Only the training rows choose anything. The models of their folds give the valid
 the validation rows then join the final fit.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,9 +13,9 @@ import torch
 
 from cmbrl.learners.cross_validation import CrossValidated, cross_validate, refit
 from cmbrl.learners.network import NetworkLearner
-from cmbrl.learners.protocol import Learner
+from cmbrl.learners.protocol import Ensemble, Learner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.blend.trial import Stacking, Tuned
+from cmbrl.predictor.blend.trial import TRIAL_ROWS, LeftOutModels, Stacking, Tuned
 from cmbrl.predictor.held_out import HeldOut
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.predictor.pruning import whole_columns
@@ -22,7 +23,7 @@ from cmbrl.shortcuts.attempts import Fitter
 from cmbrl.shortcuts.check import compare_slopes
 from cmbrl.shortcuts.expert import intercept_after_offset
 from cmbrl.shortcuts.search import NO_OFFSET, Search, search_shortcuts
-from cmbrl.utils.folds import Folds
+from cmbrl.utils.folds import Folds, domain_folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -51,11 +52,13 @@ def fit_predictor(
     seed: int,
     selections: list[list[int]] | None = None,
     validation: Rows | None = None,
+    without_domain: Sequence[Rows] = (),
 ) -> Fitted:
     """Learn on the device of the rows, from one of the `selections` of latents or from all.
 
     Each selection holds the one before it, and the first is the blanket. Without `params.refit`
     the folds' models are the final one, and there must be no `validation` rows.
+    `without_domain` holds the rows as read without each of `domain_folds`, if that changes them.
     """
     selections = [whole_columns(own, rows) for own in selections or [[*range(rows.x.shape[1])]]]
     # The blend's folds choose nothing, and before a refit they only score.
@@ -95,7 +98,30 @@ def fit_predictor(
         final = replace(predictor, ensemble=refit(tuned.learner, tried, labelled, seed))
     within = HeldOut.within_domains(predictor, scored, tried.folds.fold)
     across = tuned.left_out and HeldOut.across_domains(predictor, rows, tuned.left_out)
+    if across and without_domain:
+
+        def fit(own: Rows) -> Ensemble:
+            return refit(
+                tuned.learner, tried, _cleaned(own, search).with_columns(tuned.reads), seed
+            )
+
+        across = HeldOut.across_domains(predictor, *_refitted_by_domain(fit, without_domain, seed))
     return Fitted(final, within, across or within, predictor)
+
+
+def _refitted_by_domain(
+    fit: Callable[[Rows], Ensemble], without_domain: Sequence[Rows], seed: int
+) -> tuple[Rows, LeftOutModels]:
+    """Leave each fold of domains out of a reader's learnt columns too, which the trial cannot.
+
+    A text's score carries every domain's labels, even in the other domains' rows.
+    """
+    folds = domain_folds(without_domain[0], len(without_domain), seed)
+    assert folds is not None
+    parts = list(zip(without_domain, folds.training, folds.held_out, strict=True))
+    models = [fit(own.take(training[:TRIAL_ROWS])) for own, training, _ in parts]
+    rows = without_domain[0].with_x(folds.in_row_order([own.x[held] for own, _, held in parts]))
+    return rows, LeftOutModels(rows.origin.cpu(), folds.fold, lambda z, k: models[k].outputs(z))
 
 
 def _limited_by_all_latents(

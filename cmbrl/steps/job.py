@@ -7,11 +7,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from torch import nn
 
 from cmbrl.blanket.search import Map, in_threads
 from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
+from cmbrl.storage.parts import load_parts
 from cmbrl.storage.records import Json, read_record, write_record
 from cmbrl.utils.rows import Rows
 
@@ -94,6 +96,17 @@ class Job:
         if "prepare" in self.products:
             return getattr(self.products["prepare"], part)
         return Rows.load(self.folders["prepare"], part)
+
+    def without_domain(self) -> list[Rows]:
+        """Get the training rows as read without each of `domain_folds`, if that changes them."""
+        if "prepare" in self.products:
+            learnt = self.products["prepare"].without_domain
+        else:
+            learnt = load_parts(self.folders["prepare"], "without_domain", ()).get("columns", [])
+        if not learnt:
+            return []
+        rows = self.rows("training")
+        return [rows.with_x(torch.cat([rows.x[:, : -own.shape[1]], own], 1)) for own in learnt]
 
     def latents(self) -> Rows:
         """Get the training rows' latents, which without a VAE are the training rows themselves."""

@@ -52,8 +52,9 @@ def run(job: Job) -> Predictors:
     blanket, representation = job.product("verify"), job.product("train_vae").representation
     selections = blanket.widenings() if job.params.blanket.lenient else [blanket.selected]
     more = representation.training_latents(validation, device).to(device) if params.refit else None
+    reread = [representation.training_latents(r, device).to(device) for r in job.without_domain()]
     with run_in_background(fit_baseline) as baseline:
-        fitted = fit_predictor(latents, learner, params, seed, selections, more)
+        fitted = fit_predictor(latents, learner, params, seed, selections, more, reread)
         rehearsal = None if job.scores_only else rehearse(fitted, seed)
         held_out = fitted.across.rows.with_x(fitted.across.outputs)
         by_domain = fitted.across.by_domain and not latents.hints.fine_tuned

@@ -20,8 +20,9 @@ from cmbrl.inputs.projection import fit_components
 from cmbrl.inputs.reader import Setup
 from cmbrl.inputs.text.encoder import SentenceEncoder
 from cmbrl.inputs.text.features import TextFeatures, word_counts
+from cmbrl.params.methods import apply_method
 from cmbrl.utils.runtime import CPU
-from tests.support import QUICK, predicted, quick, rows_of
+from tests.support import QUICK, predicted, quick, rows_of, run_stages
 
 WORDS = ["calm", "cough", "fever", *(f"word{letter}" for letter in "abcdefghijklmnopqrstuvwxyz")]
 RNG = np.random.default_rng(0)
@@ -251,14 +252,14 @@ def test_a_word_of_fewer_than_five_people_is_not_stored(groups_named):
 
 def test_a_stock_answer_is_learnt_and_a_few_texts_are_refused():
     texts, y = ["dry cough", "well"] * 30, np.array([1, 0] * 30)
-    assert np.corrcoef(fitted_text(texts, y)[1][:, 0], y)[0, 1] > 0.99
+    assert np.corrcoef(fitted_text(texts, y)[1][0].values[:, 0], y)[0, 1] > 0.99
     with pytest.raises(InputError, match="No word of the text column 'notes' is used by 5"):
         fitted_text(texts[:20], y[:20])
 
 
 def test_the_topics_do_not_span_the_rows_of_a_few_people():
     vectors = np.random.default_rng(0).normal(size=(12, 64))
-    directions = fit_components(vectors, np.arange(12), 0).weights
+    directions = fit_components(vectors, rows_of(vectors, [0, 1] * 6), np.arange(12), 0)[0].weights
     assert directions.shape == (64, 2)
     assert (
         np.linalg.norm(vectors @ directions, axis=1) < 0.9 * np.linalg.norm(vectors, axis=1)
@@ -274,18 +275,24 @@ def test_a_sparse_matrix_leaves_no_column_or_value_of_one_person():
     assert not np.isclose(values * reader.factor, 1, rtol=1e-6).any()
 
 
-def test_no_score_has_seen_the_labels_of_its_own_domain():
-    """Each shop praises in words of its own."""
-    rng, shop = np.random.default_rng(0), np.arange(1_200) % 3
+@pytest.mark.parametrize("backbone", ["none", pytest.param("folder", marks=pytest.mark.slow)])
+def test_the_forecast_does_not_profit_from_a_left_out_domains_own_words(
+    backbone, encoder, tmp_path
+):
+    """Each shop has words of its own, which are right 90% of the time. Shared ones give 65%."""
+    rng, shop = np.random.default_rng(0), np.arange(1_200) % 4
     y = rng.integers(2, size=1_200)
-    texts = [f"word{s}{label} w{rng.integers(20)}" for s, label in zip(shop, y, strict=True)]
-    features, values = fitted_text(texts, y, shop)
-    assert abs(np.corrcoef(values[:, 0], y)[0, 1]) < 0.15
-    assert np.corrcoef(features(texts, None)[:, 0], y)[0, 1] > 0.9
-
-
-def test_nor_does_a_score_tell_its_domains_share_of_a_label():
-    rng, shop = np.random.default_rng(0), np.arange(1_200) % 3
-    y = 1 * (rng.random(1_200) < np.array([0.2, 0.5, 0.8])[shop])
-    texts = [" ".join(rng.choice(WORDS, 4)) for _ in y]
-    assert abs(np.corrcoef(fitted_text(texts, y, shop)[1][:, 0], y)[0, 1]) < 0.15
+    own, shared = (np.where(rng.random(1_200) < share, y, 1 - y) for share in (0.9, 0.65))
+    words = np.array(WORDS)
+    rows = zip(
+        words[shared], words[2 + 2 * shop + own], *rng.choice(words[10:], (3, 1_200)), strict=True
+    )
+    table = pd.DataFrame({"notes": map(" ".join, rows), "shop": shop, "y": y})
+    table.to_csv(tmp_path / "t.csv", index=False)
+    data = {"source": str(tmp_path / "t.csv"), "target": "y", "domain": "shop", "text": ["notes"]}
+    data["text_backbone"] = "none" if backbone == "none" else str(encoder)
+    run = run_stages(apply_method(quick({"data": data})), tmp_path / "run")
+    metrics = json.loads((run / "metrics.json").read_bytes())
+    assert metrics["validation"]["accuracy"] > 0.83
+    assert metrics["next_domain"]["left_out"]
+    assert metrics["next_domain"]["accuracy"] < 0.76

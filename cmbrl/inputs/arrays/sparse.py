@@ -17,6 +17,7 @@ from cmbrl.inputs.projection import (
     fit_components,
     fit_scores,
     people_of,
+    side_by_side,
 )
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
 from cmbrl.storage.parts import load_parts, save_parts
@@ -63,10 +64,13 @@ class SparseReader(Reader):
         size = np.sqrt((used * used).sum(axis=0) / (used != 0).sum(axis=0))
         reader = replace(self, columns=columns, factor=1 / size.clip(1e-12))
         matrix = reader.scaled(x)
-        score, scores = fit_scores(matrix, labels, seed)
-        components = fit_components(matrix, person, seed)
-        reader = replace(reader, projections={"score": score, "direction": components})
-        return reader, Reading(np.hstack([scores, components(matrix)]))
+        parts = {
+            "score": fit_scores(matrix, labels, seed),
+            "direction": fit_components(matrix, labels, person, seed),
+        }
+        reader = replace(reader, projections={k: part.projection for k, part in parts.items()})
+        values, without_domain = side_by_side(list(parts.values()))
+        return reader, Reading(values, without_domain=without_domain)
 
     def scaled(self, x: Any) -> csr_array:
         return csr_array(_filled(csr_array(x)[:, self.columns]) * self.factor)

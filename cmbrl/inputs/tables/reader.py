@@ -79,11 +79,10 @@ class TableReader(Reader):
         )
 
         reading = reader.read(table, setup.params.device)
-        text, values = TextColumns.fit({name: _texts(table[name]) for name in texts}, labels, setup)
-        values = np.hstack([reading.values, values]) if texts else reading.values
-        return replace(reader, text=text), replace(
-            reading, values=values, notes=reading.notes | notes
-        )
+        text, learnt = TextColumns.fit({n: _texts(table[n]) for n in texts}, labels, setup)
+        values = np.hstack([reading.values, learnt.values]) if texts else reading.values
+        reading = replace(reading, values=values, without_domain=learnt.without_domain)
+        return replace(reader, text=text), replace(reading, notes=reading.notes | notes)
 
     def _parts(self) -> list[tuple[str, list[str]]]:
         """Pair each column that is read with the names of its values."""

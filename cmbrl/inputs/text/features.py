@@ -14,6 +14,7 @@ from scipy.sparse import csr_array
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.projection import (
+    Projected,
     Projection,
     common_columns,
     fit_components,
@@ -59,8 +60,8 @@ class TextFeatures:
     @classmethod
     def fit(
         cls, name: str, texts: Sequence[str], vectors: Array | None, labels: Rows, seed: int
-    ) -> tuple[Self, Array]:
-        """Return the features, and their cross-fitted values for these texts."""
+    ) -> tuple[Self, list[Projected]]:
+        """Return the features, and their values for these texts, in the order of `names`."""
         counts = word_counts(texts)
         person = people_of(counts, labels)
         buckets = common_columns(counts, person)
@@ -73,14 +74,17 @@ class TextFeatures:
         counts = counts[:, buckets]
         idf = 1 + np.log(len(texts) / np.bincount(counts.indices))
         matrix = _tf_idf(counts, idf)
-        words, scores = fit_scores(matrix, labels, seed)
-        meaning, values = None, [scores]
-        if vectors is not None:
-            meaning, scores = fit_scores(vectors, labels, seed)
-            matrix = vectors
-            values.append(scores)
-        topics = fit_components(matrix, person, seed)
-        return cls(buckets, idf, words, meaning, topics), np.hstack([*values, topics(matrix)])
+        words = fit_scores(matrix, labels, seed)
+        meaning = None if vectors is None else fit_scores(vectors, labels, seed)
+        topics = fit_components(matrix if vectors is None else vectors, labels, person, seed)
+        features = cls(
+            buckets,
+            idf,
+            words.projection,
+            meaning.projection if meaning else None,
+            topics.projection,
+        )
+        return features, [part for part in (words, meaning, topics) if part]
 
     def __call__(self, texts: Sequence[str], vectors: Array | None) -> Array:
         matrix = _tf_idf(word_counts(texts)[:, self.buckets], self.idf)

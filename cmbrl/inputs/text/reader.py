@@ -9,8 +9,8 @@ import numpy as np
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.projection import Projection
-from cmbrl.inputs.reader import Setup
+from cmbrl.inputs.projection import Projection, side_by_side
+from cmbrl.inputs.reader import Reading, Setup
 from cmbrl.inputs.text.encoder import SentenceEncoder
 from cmbrl.inputs.text.features import TextFeatures
 from cmbrl.storage.parts import load_parts, save_parts
@@ -28,8 +28,8 @@ class TextColumns:
     @classmethod
     def fit(
         cls, columns: Mapping[str, list[str]], labels: Rows, setup: Setup
-    ) -> tuple[Self, Array]:
-        """Return the columns' features, and their cross-fitted values side by side."""
+    ) -> tuple[Self, Reading]:
+        """Return the columns' features, and their values for these rows."""
         params, encoder = setup.params, None
         if blank := [name for name, texts in columns.items() if len(set(texts)) < 2]:
             raise InputError(f"The text column {blank[0]!r} is empty or constant. Leave it out.")
@@ -37,14 +37,17 @@ class TextColumns:
             encoder = SentenceEncoder.of_module(setup.backbone)
         elif columns and params.data.text_backbone.strip().lower() != "none":
             encoder = SentenceEncoder.named(params.data.text_backbone)
-        fitted, values = cls({}, encoder), [np.empty((len(labels), 0))]
+        fitted, parts = cls({}, encoder), []
         for name, texts in columns.items():
             vectors = fitted.vectors(texts, params.device)
             fitted.features[name], found = TextFeatures.fit(
                 name, texts, vectors, labels, params.seed
             )
-            values.append(found)
-        return fitted, np.hstack(values)
+            parts += found
+        if not parts:
+            return fitted, Reading(np.empty((len(labels), 0)))
+        values, without_domain = side_by_side(parts)
+        return fitted, Reading(values, without_domain=without_domain)
 
     def vectors(self, texts: list[str], device: str) -> Array | None:
         if self.encoder is None:
