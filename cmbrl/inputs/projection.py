@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array, diags_array
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.folds import Folds, domain_folds
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import derive_seed, one_thread
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 FOLDS = 4
 PENALTIES = (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.01)
@@ -56,7 +58,7 @@ def side_by_side(parts: Sequence[Projected]) -> tuple[Array, list[Array]]:
     return np.hstack([part.values for part in parts]), [*map(np.hstack, by_fold)]
 
 
-def people_of(matrix: csr_array, labels: Rows) -> Array:
+def people_of(matrix: "csr_array", labels: Rows) -> Array:
     """Number the person behind each row, from 0: its group, if the user named groups.
 
     Otherwise rows that use the same columns may be copies of one person's note, or a stock answer
@@ -73,8 +75,10 @@ def people_of(matrix: csr_array, labels: Rows) -> Array:
     return (people.cumsum() - people)[pattern] + copy % people[pattern]
 
 
-def common_columns(matrix: csr_array, person: Array) -> Array:
+def common_columns(matrix: "csr_array", person: Array) -> Array:
     """List the commonest columns of those that `MIN_PEOPLE` people or more use."""
+    from scipy.sparse import csr_array
+
     rows = np.arange(len(person))
     by_person = csr_array((np.ones(len(rows), bool), (person, rows))) @ (matrix != 0)
     columns, users = np.unique(by_person.indices, return_counts=True)
@@ -130,6 +134,7 @@ def fit_components(matrix: Any, labels: Rows, person: Array, seed: int) -> Proje
     Every person weighs the same, and there are `MIN_PEOPLE` for each direction. With as many
     directions as people, they would span those people's rows exactly.
     """
+    from scipy.sparse import diags_array
     from sklearn.utils.extmath import randomized_svd
 
     rows_of = np.bincount(person)

@@ -6,10 +6,9 @@ the sentence vectors. That leaves few enough columns to stand beside a table's o
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
@@ -24,13 +23,17 @@ from cmbrl.inputs.projection import (
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.rows import Rows
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 BUCKETS = 2**22
 TOKENS = r"[^\W\u3040-\u30ff\u3400-\u9fff]+|\S"
 """Words, punctuation marks, and single characters of Chinese and Japanese, which have no spaces."""
 
 
-def word_counts(texts: Sequence[str]) -> csr_array:
+def word_counts(texts: Sequence[str]) -> "csr_array":
     """Count words and pairs of words, by their hashes. Whoever guesses a word can look it up."""
+    from scipy.sparse import csr_array
     from sklearn.feature_extraction.text import HashingVectorizer
 
     settings = {"ngram_range": (1, 2), "alternate_sign": False, "norm": None}
@@ -39,7 +42,7 @@ def word_counts(texts: Sequence[str]) -> csr_array:
     )
 
 
-def _tf_idf(counts: csr_array, idf: Array) -> csr_array:
+def _tf_idf(counts: "csr_array", idf: Array) -> "csr_array":
     matrix = counts.copy()
     matrix.data = (1 + np.log(matrix.data)) * idf[matrix.indices]
     lengths = np.sqrt((matrix * matrix).sum(axis=1))
