@@ -1,6 +1,6 @@
 """Training rows, each with a model that did not train on it. They exist only during a fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -8,8 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cmbrl.predictor.blend.trial import LeftOutModels
+from cmbrl.learners.protocol import Ensemble
+from cmbrl.predictor.blend.trial import TRIAL_ROWS, LeftOutModels
 from cmbrl.predictor.predictor import Predictor
+from cmbrl.utils.folds import domain_folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU
 
@@ -55,3 +57,18 @@ class HeldOut:
     @cached_property
     def outputs(self) -> Tensor:
         return self.outputs_for(self.rows.x)
+
+
+def refitted_by_domain(
+    fit: Callable[[Rows], Ensemble], without_domain: Sequence[Rows], seed: int
+) -> tuple[Rows, LeftOutModels]:
+    """Leave each fold of domains out of a reader's learnt columns too, which the trial cannot.
+
+    A text's score carries every domain's labels, even in the other domains' rows.
+    """
+    folds = domain_folds(without_domain[0], len(without_domain), seed)
+    assert folds is not None
+    parts = list(zip(without_domain, folds.training, folds.held_out, strict=True))
+    models = [fit(own.take(training[:TRIAL_ROWS])) for own, training, _ in parts]
+    rows = without_domain[0].with_x(folds.in_row_order([own.x[held] for own, _, held in parts]))
+    return rows, LeftOutModels(rows.origin.cpu(), folds.fold, lambda z, k: models[k].outputs(z))

@@ -4,7 +4,7 @@ Only the training rows choose anything. The models of their folds give the valid
 the validation rows then join the final fit.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,15 +15,15 @@ from cmbrl.learners.cross_validation import CrossValidated, cross_validate, refi
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.learners.protocol import Ensemble, Learner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.blend.trial import TRIAL_ROWS, LeftOutModels, Stacking, Tuned
-from cmbrl.predictor.held_out import HeldOut
+from cmbrl.predictor.blend.trial import Stacking, Tuned
+from cmbrl.predictor.held_out import HeldOut, refitted_by_domain
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.predictor.pruning import whole_columns
 from cmbrl.shortcuts.attempts import Fitter
 from cmbrl.shortcuts.check import compare_slopes
 from cmbrl.shortcuts.expert import intercept_after_offset
 from cmbrl.shortcuts.search import NO_OFFSET, Search, search_shortcuts
-from cmbrl.utils.folds import Folds, domain_folds
+from cmbrl.utils.folds import Folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -105,23 +105,8 @@ def fit_predictor(
                 tuned.learner, tried, _cleaned(own, search).with_columns(tuned.reads), seed
             )
 
-        across = HeldOut.across_domains(predictor, *_refitted_by_domain(fit, without_domain, seed))
+        across = HeldOut.across_domains(predictor, *refitted_by_domain(fit, without_domain, seed))
     return Fitted(final, within, across or within, predictor)
-
-
-def _refitted_by_domain(
-    fit: Callable[[Rows], Ensemble], without_domain: Sequence[Rows], seed: int
-) -> tuple[Rows, LeftOutModels]:
-    """Leave each fold of domains out of a reader's learnt columns too, which the trial cannot.
-
-    A text's score carries every domain's labels, even in the other domains' rows.
-    """
-    folds = domain_folds(without_domain[0], len(without_domain), seed)
-    assert folds is not None
-    parts = list(zip(without_domain, folds.training, folds.held_out, strict=True))
-    models = [fit(own.take(training[:TRIAL_ROWS])) for own, training, _ in parts]
-    rows = without_domain[0].with_x(folds.in_row_order([own.x[held] for own, _, held in parts]))
-    return rows, LeftOutModels(rows.origin.cpu(), folds.fold, lambda z, k: models[k].outputs(z))
 
 
 def _limited_by_all_latents(
@@ -170,8 +155,10 @@ def _predictor(
     left_out, curves = [position[i] for i in dropped], {"plain": tried.curve}
     axes = torch.zeros(len(blanket), len(left_out))
     axes[left_out, range(len(left_out))] = 1
-    if (shifting := projection.axes if projection else search and search.axes) is not None:
-        axes = shifting[blanket]
+    if projection:
+        axes = projection.axes[blanket]
+    elif search and search.axes is not None:
+        axes = search.axes[blanket]
     if search and search.result is not search.plain:
         curves = {"plain": search.plain.fit.curve, "corrected": tried.curve}
     return Predictor(

@@ -74,6 +74,16 @@ class _Linear(LinearLearner):
     tolerance = 1e-5
 
 
+@dataclass
+class _Network(NetworkLearner):
+    """It is tried for a part of its steps, and takes them all if it is still learning then."""
+
+    def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:
+        if fit.curve and best_step(fit.curve) == self.steps:
+            return replace(self, steps=None)
+        return super().fixed_at(fit, growth)
+
+
 @dataclass(frozen=True)
 class Member:
     name: str
@@ -100,11 +110,9 @@ def members_for(rows: Rows, params: PredictorParams, quick: bool = False) -> lis
     if has_trees and rows.hints.removable:
         ranks = Member("linear on ranks", _Linear(), "ranks")
         return [trees, linear, ranks, Member("network", _small_network(params), "squashed", 2)]
-    faster = replace(
-        params, max_steps=-(-params.max_steps // 3), learning_rate=2 * params.learning_rate
-    )
-    network = _small_network(params) if quick else NetworkLearner(faster, patience=150)
-    return [trees] * has_trees + [linear, Member("network", network, restarts=2)]
+    network: NetworkLearner = _Network(params, patience=150, steps=-(-params.max_steps // 3))
+    network = _small_network(params) if quick else network
+    return [trees] * has_trees + [linear, Member("network", network, restarts=3)]
 
 
 def _small_network(params: PredictorParams) -> NetworkLearner:

@@ -27,15 +27,14 @@ def _rows(fields: Json, tensors: Tensors, version: int) -> None:
     _name_tensors(fields, tensors, *tensors)
     if version == 1:
         channels, named = fields.pop("channels"), fields.pop("named")
-        hints = {"direct_limit": 512} if named else {"channels": channels}
+        hints: Json = {"direct_limit": 512} if named else {"channels": channels}
         if not fields.pop("own_columns"):
             pixels = channels is not None and not named
             hints = {"removable": False}
             hints |= {"jitter": 0.25} if pixels else {"blend": 0.1, "many_faint": True}
         fields["hints"] = hints
     renamed = {"blend": "mixup", "many_faint": "many_weak_features"}
-    hints = {renamed.get(key, key): value for key, value in fields["hints"].items()}
-    fields["hints"] = _object("Hints", **hints)
+    fields["hints"] = _object("Hints", **{renamed.get(k, k): v for k, v in fields["hints"].items()})
 
 
 def _representation(fields: Json, tensors: Tensors, version: int) -> None:
