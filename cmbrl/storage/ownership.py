@@ -45,9 +45,7 @@ class Output:
 
     def check(self, *names: str) -> Checksums:
         """Refuse unless writing those files would lose nothing. Return the earlier output."""
-        nearest = next(p for p in (self.folder, *self.folder.absolute().parents) if p.exists())
-        if not nearest.is_dir():
-            raise InputError(f"{nearest} is a file, so {self.folder} cannot be the output folder.")
+        self._refuse_file()
         command, recorded = self._earlier()
         files = {name: sums for name, sums in recorded.items() if (self.folder / name).exists()}
         if command != self.command:
@@ -72,6 +70,7 @@ class Output:
     @contextmanager
     def writing(self, *, keep_rest: bool = False) -> Iterator[Path]:
         """Yield an empty folder whose files replace the earlier output if the block succeeds."""
+        self._refuse_file()
         with scratch_near(self.folder) as new:
             yield new
             written: Checksums = {n.as_posix(): [checksum_of(new / n)] for n in files_below(new)}
@@ -96,6 +95,11 @@ class Output:
             return content["command"], {name: files[name] for name in files if _is_below(name)}
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{path} is damaged. Choose another place for the output.") from None
+
+    def _refuse_file(self) -> None:
+        nearest = next(p for p in (self.folder, *self.folder.absolute().parents) if p.exists())
+        if not nearest.is_dir():
+            raise InputError(f"{nearest} is a file, so {self.folder} cannot be the output folder.")
 
     def _refuse_foreign(self, names: Iterable[str]) -> None:
         for path in (self.folder / name for name in names):

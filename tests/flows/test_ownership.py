@@ -125,7 +125,11 @@ def test_a_model_is_saved_over_an_unchanged_model_alone(study):
     model.save("run/model")
     assert run("run") == 2
     Path("saved/model.json").write_text("{}")
-    for folder, message in (("saved", "has changed"), ("audit", "output of cmbrl audit")):
+    for folder, message in (
+        ("saved", "has changed"),
+        ("audit", "cmbrl audit"),
+        ("t.csv", "a file"),
+    ):
         with pytest.raises(InputError, match=message):
             model.save(folder)
 

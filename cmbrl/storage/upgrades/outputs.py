@@ -77,7 +77,8 @@ def _records(folder: Path) -> list[Path]:
 
 def _as_they_are(folder: Path, stems: list[str]) -> dict[str, list[str] | None]:
     """List those records with the files beside them, which no person would edit."""
-    own = re.compile(rf"({'|'.join(map(re.escape, stems))})(-.*)?\.(json|safetensors|cbm|skops)")
+    records = rf"({'|'.join(map(re.escape, stems))})(-.*)?\.(json|safetensors|cbm|skops)"
+    own = re.compile(f"{records}|(backbone|encoder)/.*")
     names = [name.as_posix() for name in files_below(folder)]
     return {name: [checksum_of(folder / name)] for name in names if own.fullmatch(name)}
 
