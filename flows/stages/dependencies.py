@@ -91,7 +91,8 @@ def unwatched(paths: Iterable[Path], deps: Sequence[str], params: Params) -> lis
     }
     missing = []
     for path in paths:
-        if watched.isdisjoint([real := _real(path), *real.parents]):
+        real = _real(path)
+        if watched.isdisjoint([real, *real.parents]):
             watched.add(real)
             missing.append(path.as_posix().replace("${", "\\${"))
     return missing
