@@ -6,6 +6,7 @@ within a write could leave the local store locked.
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -43,6 +44,7 @@ class Tracking:
         _ = self._worker
 
     def submit(self, work: Work[T]) -> "Future[T | None]":
+        signal.siginterrupt(signal.SIGINT, True)  # Importing Polars makes a wait deaf to Ctrl-C.
         return self._queue.submit(self._attempt, self._worker, work)
 
     def call(self, work: Work[T]) -> T | None:

@@ -200,7 +200,7 @@ def _read(params: DataParams, seed: int) -> _Data:
 
 def _local_weights(backbone: str) -> str:
     path = Path(backbone)
-    files = sorted(file for pattern in HUB_FILES for file in path.glob(pattern))
+    files = sorted(file for pattern in HUB_FILES for file in path.rglob(pattern))
     if path.is_file():
         files = [path, path.with_name("config.json")]
     return source_digest(backbone) + "".join(sha256_of(file) for file in files if file.is_file())

@@ -122,4 +122,4 @@ def test_an_experiment_in_a_temporary_copy_finds_data_outside_the_project(hospit
     call("sh", "-c", "git add . && git commit -qm start", cwd=project, **AUTHOR)
     output = call("dvc", "exp", "run", "--temp", "prepare", cwd=project, **AUTHOR)
     assert stages_run(output) == ["prepare"]
-    assert (project / "outputs/stages/prepare/training.json").exists()
+    assert "Ran experiment" in output

@@ -83,6 +83,7 @@ def test_only_the_first_ctrl_c_waits_for_the_logging(presses, monkeypatch):
             finally:
                 noticed.set()
 
+    signal.siginterrupt(signal.SIGINT, False)  # As Polars does.
     worker = SimpleNamespace(call=lambda work: (work(None), None), stop=stop)
     monkeypatch.setattr("cmbrl.flows.tracking_process.Worker", lambda: worker)
     with pytest.raises(KeyboardInterrupt):
