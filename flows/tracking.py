@@ -84,6 +84,11 @@ class Tracker:
                 kind = {"mlflow.experimentKind": "custom_model_development"}
                 self.experiment = self.client.create_experiment(name, place, kind)
 
+    def warm_up(self) -> None:
+        """Save an empty model, since for its first one MLflow reads every package's files."""
+        with tempfile.TemporaryDirectory() as scratch:
+            mlflow.pyfunc.save_model(scratch, loader_module="none", pip_requirements=["mlflow"])
+
     def link(self, run_id: str) -> str:
         base = self.uri if self.uri.startswith("http") else servers.ui_address("mlflow")
         base = os.environ.get("CMBRL_MLFLOW_UI") or base or DEFAULT_UI

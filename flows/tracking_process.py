@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from cmbrl.flows.garbage import module_command
@@ -51,8 +52,8 @@ class Tracking:
         return self.submit(work).result()
 
     def open_store(self) -> None:
-        """Create the store meanwhile. An error comes again when something is logged."""
-        self._queue.submit(self._worker.call, bool)
+        """Get ready to log meanwhile. An error comes again when something is logged."""
+        self._queue.submit(self._worker.call, methodcaller("warm_up"))
 
     def _attempt(self, worker: "Worker", work: Work[T]) -> T | None:
         result, error = worker.call(work) if self.working else (None, None)

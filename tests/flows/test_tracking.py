@@ -58,6 +58,7 @@ def test_logging_a_model_does_not_choose_the_store_of_later_work(tmp_path, monke
 def test_the_tracking_process_logs_without_torch_and_ends_with_its_input(tmp_path):
     CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10).save(tmp_path)
     worker = Worker()
+    assert worker.call(Tracker.warm_up) == (None, None)
     (run_id, _), error = worker.call(RunRecord("test", {}, model=tmp_path).log)
     assert (Tracker().client.get_run(run_id).info.status, error) == ("FINISHED", None)
     assert "No such file" in worker.call(RunRecord("test", {}, model=tmp_path / "none").log)[1]
