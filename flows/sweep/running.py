@@ -3,9 +3,10 @@
 import gc
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
+from itertools import takewhile
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -25,6 +26,7 @@ from cmbrl.flows.sweep.results import Summary
 from cmbrl.flows.tracking_process import Tracking
 from cmbrl.flows.watching import Watcher, as_flow
 from cmbrl.storage.records import Json
+from cmbrl.utils.progress import run_in_background
 from cmbrl.utils.runtime import resolve_device
 
 WRITE_SECONDS = 5
@@ -84,18 +86,33 @@ def _claimed(sweep: Sweep) -> Iterator[None]:
         yield
 
 
+def _prepared_here(cells: Sequence[Cell], sweep: Sweep) -> list[Cell]:
+    """List a cell for each split of the data that this process may prepare ahead of the workers."""
+    if sweep.scheduler is not None or any(cell.params.images.finetune_steps for cell in cells):
+        return []
+    return list({cell.stage_folder("prepare"): cell for cell in cells}.values())
+
+
 def _refuse_bad_data(cells: Sequence[Cell], sweep: Sweep) -> None:
     """Data is bad if no cell can be prepared. This also extracts features, on all cores."""
-    if sweep.scheduler is not None or any(cell.params.images.finetune_steps for cell in cells):
-        return
     errors = []
-    for cell in {cell.stage_folder("prepare"): cell for cell in cells}.values():
+    for cell in _prepared_here(cells, sweep):
         try:
             return compute_stage(cell, "prepare", Watcher())
         except InputError as error:
             errors.append(error)
-    if not any(sweep.out.glob("cells/*")):
+    if errors and not any(sweep.out.glob("cells/*")):
         raise errors[0]
+
+
+def _preparing_meanwhile(address: Callable[[], str], cells: Sequence[Cell]) -> str:
+    """Wait for Prefect's server, and spend that time on the cells' data."""
+    with run_in_background(address) as waiting:
+        import_module("prefect.flow_engine")
+        for cell in takewhile(lambda _: not waiting.done(), cells):
+            with suppress(Exception):  # It comes again in the cell, which records it.
+                compute_stage(cell, "prepare", Watcher())
+        return waiting.result()
 
 
 class _CellsFailed(Exception):
@@ -113,8 +130,7 @@ def _run(cells: Sequence[Cell], sweep: Sweep, progress: Progress, served: Watche
 
     try:
         with dask_client(sweep.workers, sweep.scheduler) as client, suppress(_CellsFailed):
-            import_module("prefect.flow_engine")  # While the server starts.
-            url = address()
+            url = _preparing_meanwhile(address, _prepared_here(cells, sweep))
             if served:
                 work(served)
             else:
