@@ -41,7 +41,13 @@ def out_of_fold(ensemble: Ensemble, rows: Rows, folds: Folds) -> Tensor:
 
 
 def refit(learner: Learner, tried: CrossValidated, rows: Rows, seed: int) -> Ensemble:
-    """Fit on all these rows, at the complexity that cross-validation chose."""
+    """Fit on all these rows, at the complexity that cross-validation chose.
+
+    A learner that cannot do without held-out rows is fitted on folds of them, whose average has
+    then learnt from every row too.
+    """
+    if learner.needs_held_out:
+        return fit_or_constant(learner, rows, Folds(rows, tried.folds.count, seed), seed).ensemble
     growth = len(rows) * tried.folds.count / sum(map(len, tried.folds.training))
     fixed = learner.fixed_at(Fit(tried.ensemble, tried.curve), growth)
     return fit_or_constant(fixed, rows, Splits.whole(rows, fixed.restarts), seed).ensemble

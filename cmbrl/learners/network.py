@@ -48,12 +48,12 @@ class NetworkLearner(Learner):
     objective: type[Objective] | None = None
     patience: int = Schedule.patience
     steps: int | None = None
-    """Takes the place of `params.max_steps`, and leaves an objective's warm-up as long."""
+    """Takes the place of `params.max_steps`."""
     name = "network"
 
     def __post_init__(self) -> None:
         self.needs_domains = self.objective is not None and self.objective.needs_domains
-        self.restarts = self.params.folds
+        self.restarts, self.needs_held_out = self.params.folds, self.objective is not None
 
     def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
         params = self.params

@@ -38,6 +38,8 @@ class Learner(ABC):
     needs_domains = False
     """Whether it does no more than ordinary training when there is one domain."""
     takes_offset = True
+    needs_held_out = False
+    """Whether its best step in one fit says nothing of the next, as in an adversarial game."""
     restarts = 1
     """How many models to average in a fit on all rows."""
 

@@ -169,7 +169,7 @@ def _predictor(
         curves,
         left_out=left_out,
         blanket=blanket,
-        moves=projection.moves[:, blanket] if projection else None,
+        moves=projection.moves[:, blanket].contiguous() if projection else None,
     )
 
 

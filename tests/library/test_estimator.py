@@ -39,7 +39,12 @@ def test_every_method_learns_and_predicts_the_same_after_loading(method, regress
 
 def test_the_blanket_names_a_tables_columns_and_nothing_else_reaches_the_prediction():
     model = classifier(**{"blanket.lenient": False}).fit(X, Y, DOMAIN)
-    assert set(model.get_feature_names_out()) == {"age", "pain = severe"}
+    assert set(model.get_feature_names_out()) == {
+        "age",
+        "pain = mild",
+        "pain = none",
+        "pain = severe",
+    }
     np.testing.assert_array_equal(model.predict_proba(X.assign(dose=99)), model.predict_proba(X))
 
 

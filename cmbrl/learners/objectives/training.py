@@ -145,8 +145,6 @@ def train_with_objective(
             forget_moments(optimizer)
 
     schedule = replace(schedule, warm_up=setting.warm_up, averages=kind._averages_weights)
-    if not folds.held_out:
-        schedule = replace(schedule, max_steps=max(schedule.max_steps, setting.warm_up + 1))
-    trainer = Trainer(step, held_out_loss if folds.held_out else None, after_warm_up)
+    trainer = Trainer(step, held_out_loss, after_warm_up)
     best, curve = best_checkpoint(network, trainer, schedule, generator)
     return objective._stored(best, rows), curve
