@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from cmbrl.learners.objectives.objective import Objective
     from cmbrl.selector import MarkovBlanketSelector
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CMBRLClassifier",
     "CMBRLRegressor",

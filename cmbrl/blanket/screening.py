@@ -20,7 +20,8 @@ from cmbrl.utils.folds import Folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
-FOLDS = 4
+FOLDS, MANY_ROWS = 4, 6_000
+"""From so many rows on, half of them train a predictor well enough, and two folds do."""
 TESTS: dict[str, type[HeldOutTest] | type[EntropyTest]] = {
     "heldout": HeldOutTest,
     "entropy": EntropyTest,
@@ -50,7 +51,7 @@ class Screening:
             distinct, group = rows.group.cpu().unique(return_inverse=True)
             shuffled = torch.randperm(len(distinct), generator=torch_generator(seed, "folds"))
             fold = (shuffled % FOLDS)[group]
-        folds = Folds(rows, FOLDS, seed, fold)
+        folds = Folds(rows, self.network.members, seed, fold)
         return TESTS[self.test](self.network.to(device), rows, folds, seed)
 
     def save(self, folder: Path) -> None:
@@ -70,7 +71,7 @@ def screen_latents(
         return Screening(test, search, max_rows, None, [], [])
     limits.refuse_above(limits.TESTED_LATENTS, count, "latents to test", "Set latent.encoder to x.")
     rows = _tested_rows(latents, max_rows, seed, device)
-    folds = Folds(rows, FOLDS, seed)
+    folds = Folds(rows, 2 if test == "heldout" and len(rows) >= MANY_ROWS else FOLDS, seed)
     network, curve = TESTS[test].train(rows, folds, params.max_steps, seed)
     evidence = []
     if search != "iamb":

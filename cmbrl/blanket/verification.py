@@ -23,8 +23,6 @@ from cmbrl.utils.runtime import torch_generator
 
 LENIENT_LEVELS = (0.25, 0.75)
 LENIENT_BELOW_ROWS = 10_000
-SEARCH_AGAIN_UP_TO = 128
-"""Among more latents, a search at each lenient level would take most of Phase II's time."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def _search(
     latents: Rows, screening: Screening, params: BlanketParams, seed: int, device: torch.device
 ) -> Blanket:
     """For prediction a missed member costs more than an extra one. So with `lenient` and few rows,
-    the search also runs at higher levels, and the lowest held-out loss picks the blanket."""
+    the tests are also judged at higher levels, and the lowest held-out loss picks the blanket."""
     count, level, max_rounds = latents.x.shape[1], params.level, params.max_rounds
     if screening.search == "pc" and count:
         rows = latents.sample(screening.max_rows, torch_generator(seed, "tested rows"))
@@ -113,8 +111,7 @@ def _search(
         levels += [higher for higher in LENIENT_LEVELS if higher > level]
     searches = {level: search(FalseDiscoveryRate(level, count))}
     for tried in levels[1:]:
-        rule, again = FalseDiscoveryRate(tried, count), count <= SEARCH_AGAIN_UP_TO
-        searches[tried] = search(rule) if again else widen(searches[level], rule)
+        searches[tried] = widen(searches[level], FalseDiscoveryRate(tried, count))
     best = min(levels, key=lambda tried: test.held_out_loss(frozenset(searches[tried].selected)))
     decisions = [decision for found in searches.values() for decision in found.decisions]
     return Blanket(searches[best].selected, count, best, searches[best].converged, decisions)

@@ -109,7 +109,7 @@ def members_for(rows: Rows, params: PredictorParams, quick: bool = False) -> lis
         return [trees, linear]
     if has_trees and rows.hints.removable:
         ranks = Member("linear on ranks", _Linear(), "ranks")
-        return [trees, linear, ranks, Member("network", _small_network(params), "squashed", 2)]
+        return [trees, linear, ranks, Member("network", _small_network(params), "squashed")]
     network: NetworkLearner = _Network(params, patience=150, steps=-(-params.max_steps // 3))
     network = _small_network(params) if quick else network
     return [trees] * has_trees + [linear, Member("network", network, restarts=3)]
