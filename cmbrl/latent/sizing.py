@@ -65,6 +65,6 @@ def architecture_for(
 
 
 def steps_for(rows: Rows, params: LatentParams) -> int:
-    """About twelve epochs. Features start from PCA, and so need fewer steps than pixels."""
+    """About eight epochs. Features start from PCA, and so need fewer steps than pixels."""
     fewest, most = (200, 2_000) if rows.hints.channels is None else (1_500, 6_000)
-    return _unless_auto(params.steps, min(max(12 * len(rows) // params.batch_size, fewest), most))
+    return _unless_auto(params.steps, min(max(8 * len(rows) // params.batch_size, fewest), most))
