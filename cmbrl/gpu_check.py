@@ -29,7 +29,7 @@ SMALL = {
     "predictor.hidden": 32,
     "predictor.weight": 0.2,
 }
-LEAST_SCORE, MOST_DIFFERENCE = 0.6, 0.03
+MIN_SCORE, MAX_DIFFERENCE = 0.6, 0.03
 
 
 class CheckFailed(Exception):
@@ -56,8 +56,8 @@ def trains_and_loads(method: str, numbers: bool, device: str) -> None:
         model, score = _fitted(method, numbers, device)
         model.save(folder)
         own, loaded = score(model), score(load(folder, "cpu"))
-    _require(own > LEAST_SCORE, f"it scores only {own:.2f}")
-    _require(abs(own - loaded) < MOST_DIFFERENCE, f"it scores {own:.2f}, and loaded {loaded:.2f}")
+    _require(own > MIN_SCORE, f"it scores only {own:.2f}")
+    _require(abs(own - loaded) < MAX_DIFFERENCE, f"it scores {own:.2f}, and loaded {loaded:.2f}")
 
 
 def graphs_change_nothing(method: str, device: str) -> None:
@@ -66,7 +66,7 @@ def graphs_change_nothing(method: str, device: str) -> None:
         with cuda_graphs(wanted):
             model, score = _fitted(method, True, device)
         scores.append(score(model))
-    _require(np.ptp(scores) < MOST_DIFFERENCE, "it scores {:.2f}, and {:.2f}".format(*scores))
+    _require(np.ptp(scores) < MAX_DIFFERENCE, "it scores {:.2f}, and {:.2f}".format(*scores))
 
 
 def fine_tunes(swad: bool, device: str) -> None:

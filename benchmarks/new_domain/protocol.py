@@ -11,7 +11,7 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.utils.runtime import numpy_generator
 
 Estimator = CMBRLClassifier | CMBRLRegressor
-LABELS, DRAWS, FEWEST_SCORED = 50, 5, 15
+LABELS, DRAWS, MIN_SCORED = 50, 5, 15
 
 
 def halves(count: int, seed: int) -> list[tuple[Array, Array]]:
@@ -33,7 +33,7 @@ def labelled_draws(split: Split, seed: int) -> Iterator[tuple[Array, Array]]:
     """Draw rows to adapt to, of which the first `LABELS` are labelled, and rows to score."""
     rows, rng = (~split.seen).nonzero()[0], numpy_generator(seed, "labelled")
     count = max(len(rows) // 2, LABELS)
-    for _ in range(DRAWS * (len(rows) - count >= FEWEST_SCORED)):
+    for _ in range(DRAWS * (len(rows) - count >= MIN_SCORED)):
         order = rng.permutation(rows)
         yield order[:count], order[count:]
 

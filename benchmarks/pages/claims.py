@@ -9,7 +9,7 @@ from benchmarks.paper.table3 import DINOV2
 from benchmarks.paper.tuning import SETTINGS
 
 BASELINES = [name for name in SETTINGS if not name.startswith("cmbrl")]
-LEAST_CLAIMED = 74.1 - 1.5
+MIN_CLAIMED = 74.1 - 1.5
 
 
 def _claim(
@@ -49,7 +49,7 @@ def claims(results: Results) -> str:
     rows = [
         _claim(
             "CMBRL reaches 74.1 ± 1.5 on Colored MNIST",
-            [(means["cmbrl-paper"], LEAST_CLAIMED) for means in digits],
+            [(means["cmbrl-paper"], MIN_CLAIMED) for means in digits],
             margin=0,
         ),
         _claim("It beats the baselines there", _lead(digits, BASELINES)),

@@ -8,7 +8,7 @@ from cmbrl.evaluation.intervals import Estimate
 from cmbrl.inputs.dataset import Array
 
 Estimates = dict[str, Estimate | None]
-MOST_CALIBRATED = 50
+MAX_CALIBRATED = 50
 FLAT = np.array([1e3, 1e3])
 
 
@@ -100,7 +100,7 @@ def _calibration_slope(logits: Array, y: Array) -> Estimate | None:
     present, y = np.unique(y, return_inverse=True)
     logits = logits[:, present] - logits[:, present].mean(0)
     logits -= logits.mean(1, keepdims=True)
-    if not 1 < len(present) <= MOST_CALIBRATED or np.ptp(logits, axis=0).max() < 1e-6:
+    if not 1 < len(present) <= MAX_CALIBRATED or np.ptp(logits, axis=0).max() < 1e-6:
         return None
     line = fit_line(logits, y, FLAT, tolerance=1e-8).line
     if (line(logits).argmax(1) == y).all():

@@ -15,7 +15,7 @@ from cmbrl.utils.outputs import as_array
 from cmbrl.utils.rows import Rows
 
 METRICS = ("accuracy", "auroc", "brier", "rmse", "r2", "mae")
-FEWEST_ROWS = 10
+MIN_ROWS = 10
 
 
 def next_domain(held_out: Rows, by_domain: bool, target: Target) -> Json | None:
@@ -24,7 +24,7 @@ def next_domain(held_out: Rows, by_domain: bool, target: Target) -> Json | None:
     If no domain was really left out there is no interval, since it would promise too much.
     """
     scorer, output = Scorer(held_out, target), as_array(held_out.x)
-    domains = {name: rows for name, rows in scorer.domains().items() if len(rows) >= FEWEST_ROWS}
+    domains = {name: rows for name, rows in scorer.domains().items() if len(rows) >= MIN_ROWS}
     if len(domains) < 2:
         return None
     per_domain: Json = {}

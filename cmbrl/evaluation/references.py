@@ -19,10 +19,10 @@ from cmbrl.utils.outputs import as_array
 from cmbrl.utils.progress import run_in_background
 from cmbrl.utils.runtime import one_thread, torch_generator
 
-MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 30_000, 1_500_000, 1_000
-MOST_WORK, FEWEST_ROUNDS = 10_000_000, 50
+MAX_ROWS, MAX_VALUES, MIN_ROWS = 30_000, 1_500_000, 1_000
+MAX_WORK, MIN_ROUNDS = 10_000_000, 50
 """Rows times rounds, times the classes if there are more than two."""
-MOST_CLASSES = 100
+MAX_CLASSES = 100
 SPLITS = ("validation", "test")
 
 
@@ -38,14 +38,14 @@ class References:
 def fit_references(prepared: Prepared, seed: int, with_refit: bool) -> References:
     """As for the model, the folds' models score the validation rows, and a refit the rest."""
     training, usual = prepared.training, BoostingLearner()
-    count = min(MOST_ROWS, max(MOST_VALUES // training.x.shape[1], FEWEST_ROWS))
+    count = min(MAX_ROWS, max(MAX_VALUES // training.x.shape[1], MIN_ROWS))
     rows = labelled = training.sample(count, torch_generator(seed, "reference rows"))
     if with_refit:
         more = prepared.validation.clipped()
         labelled = rows.joined(more.sample(count - len(rows), torch_generator(seed, "more rows")))
     folds, classes = Folds(rows, PredictorParams().folds, seed), rows.classes or 1
     work = len(rows) * (classes if classes > 2 else 1)
-    rounds = min(max(MOST_WORK // work, FEWEST_ROUNDS), usual.n_estimators)
+    rounds = min(max(MAX_WORK // work, MIN_ROUNDS), usual.n_estimators)
     trees = BoostingLearner(rounds, usual.learning_rate * (usual.n_estimators / rounds) ** 0.5)
 
     def outputs_of(*ensembles: Ensemble) -> dict[str, Array]:
@@ -59,7 +59,7 @@ def fit_references(prepared: Prepared, seed: int, with_refit: bool) -> Reference
         return outputs_of(tried.ensemble, final)
 
     outputs = {"constant": outputs_of(*[Networks.constant(training)] * 2)}
-    with run_in_background(lambda: classes <= MOST_CLASSES and fit(trees)) as boosting:
+    with run_in_background(lambda: classes <= MAX_CLASSES and fit(trees)) as boosting:
         outputs["linear"] = fit(LinearLearner())
         outputs |= {"boosting": found} if (found := boosting.result()) else {}
     return References(outputs, len(labelled))

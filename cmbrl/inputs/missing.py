@@ -6,13 +6,13 @@ import pandas as pd
 from cmbrl.inputs.reader import Reader, Reading
 from cmbrl.utils.rows import Rows
 
-MOST_COLUMNS = 2_048
+MAX_COLUMNS = 2_048
 
 
 def empty_cells(reader: Reader, reading: Reading, rows: Rows) -> tuple[pd.DataFrame, pd.Series]:
     """Count by domain the empty cells of the columns that have any, and all the rows."""
     u, size, counts = rows.u.numpy(), len(rows.domains), {}
-    for field in reader.fields[:MOST_COLUMNS]:
+    for field in reader.fields[:MAX_COLUMNS]:
         if (empty := reading.gaps(field, slice(None))[0]).any():
             counts[field.name] = np.bincount(u[empty], minlength=size)
     return pd.DataFrame(counts, rows.domains), pd.Series(

@@ -32,12 +32,6 @@ def open_with_columns(
     return x, pd.DataFrame(text).reset_index(drop=True)
 
 
-def other_columns(
-    path: Path, reader: Reader, wanted: Wanted, names: Sequence[str], notes: list[str] | None = None
-) -> pd.DataFrame:
-    return open_with_columns(path, reader, wanted, names, notes)[1] if names else pd.DataFrame()
-
-
 def open_new_rows(
     path: Path, preprocessing: Preprocessing, wanted: Wanted, target: str | None = None
 ) -> tuple[Inputs, Array | None]:

@@ -16,9 +16,9 @@ from cmbrl.report.wording import (
     REFERENCES,
     against,
     comparison,
+    format_interval,
     joined,
     spelt,
-    spelt_interval,
     with_interval,
 )
 from cmbrl.storage.records import Json
@@ -203,7 +203,7 @@ class _Measured:
         if slope is not None and not (OFF_SLOPE[0] < slope < OFF_SLOPE[1] or low < 1 < high):
             way, interval = (
                 "sure" if slope < 1 else "timid",
-                spelt_interval(own, "calibration_slope"),
+                format_interval(own, "calibration_slope"),
             )
             yield Concern(
                 "amber",

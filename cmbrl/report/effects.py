@@ -21,9 +21,9 @@ from cmbrl.utils.outputs import as_array, expected, observed
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
-EXPLAINED_ROWS, FEWEST_EXPLAINED, EXPLAINED_VALUES = 300, 20, 5_000
+EXPLAINED_ROWS, MIN_EXPLAINED, EXPLAINED_VALUES = 300, 20, 5_000
 PLOTTED_ROWS, MODEL_ROWS = 20_000, 100
-CURVES, DOMAINS, BINS, FEWEST_IN_BIN = 6, 8, 6, 5
+CURVES, DOMAINS, BINS, MIN_IN_BIN = 6, 8, 6, 5
 SHOWN_COLUMNS = 15
 STEADY = 0.6
 """A contribution with this rank correlation to its column is called rising or falling."""
@@ -60,7 +60,7 @@ class Effects:
             return cls()
         rows = training.sample(PLOTTED_ROWS, torch_generator(0, "effects"))
         count = EXPLAINED_VALUES // max(len(model.needed_fields()), 1)
-        count = min(max(count, FEWEST_EXPLAINED), EXPLAINED_ROWS)
+        count = min(max(count, MIN_EXPLAINED), EXPLAINED_ROWS)
         x = rows.sample(count, torch_generator(0, "explained")).x
         parts, plotter = contributions(model, x, "cpu"), _Plotter(model, rows, x[:MODEL_ROWS])
         sizes = parts.abs().mean().sort_values(ascending=False, kind="stable")
@@ -113,7 +113,7 @@ class _Plotter:
 
     def _favoured(self, column: Field) -> str:
         """Name the class that gains most when the column goes from low to high."""
-        ends = self.x[:FEWEST_EXPLAINED].repeat(2, 1, 1)
+        ends = self.x[:MIN_EXPLAINED].repeat(2, 1, 1)
         ends[..., column.columns[0]] = torch.tensor([[-1.0], [1.0]])
         p = expected(as_array(self.model.outputs(ends.flatten(0, 1), "cpu")))
         low, high = p.reshape(2, ends.shape[1], -1).mean(1)
@@ -166,7 +166,7 @@ class _Plotter:
         for domain, colour in self.colours.items():
             here = (u == domain) & (bins >= 0)
             means = pd.Series(y[here]).groupby(bins[here]).agg(["mean", "size"])
-            means = means[means["size"] >= FEWEST_IN_BIN]
+            means = means[means["size"] >= MIN_IN_BIN]
             axes.plot(places[means.index], means["mean"], ".-", color=colour, linewidth=1.2)
         by_model = self._by_model(column, bins, shown) * self.target.std + self.target.mean
         axes.plot(places, by_model, "--", color="black")

@@ -16,7 +16,7 @@ from cmbrl.report.templates import data_url
 from cmbrl.utils.outputs import as_array, expected
 from cmbrl.utils.rows import Rows
 
-MOST_BINS, ROWS_PER_BIN, MOST_POINTS, MOST_CURVES = 10, 25, 2_000, 20
+MAX_BINS, ROWS_PER_BIN, MAX_POINTS, MAX_CURVES = 10, 25, 2_000, 20
 SIZE = (3.6, 3.2)
 
 
@@ -26,7 +26,7 @@ def performance_plots(output: Tensor, rows: Rows, target: Target) -> list[Pictur
     if target.classes is None:
         predicted, observed = (values * target.std + target.mean for values in (p[:, 0], y))
         figure, axes = single_plot(SIZE, "predicted", "observed")
-        step = len(y) // MOST_POINTS + 1
+        step = len(y) // MAX_POINTS + 1
         axes.plot(predicted[::step], observed[::step], ".", color=GREY, markersize=2, alpha=0.5)
         _binned(axes, predicted, observed, group, "any")
         caption = (
@@ -46,11 +46,11 @@ def performance_plots(output: Tensor, rows: Rows, target: Target) -> list[Pictur
     )
     plots = [Picture(_in_percent(figure, axes), caption)]
     ranked = [k for k in np.unique(y) if two <= k < target.classes and (y != k).any()]
-    return [*plots, _roc(p, y, ranked[:MOST_CURVES])] if ranked else plots
+    return [*plots, _roc(p, y, ranked[:MAX_CURVES])] if ranked else plots
 
 
 def _binned(axes: Axes, predicted: Array, observed: Array, group: Array, kind: Range) -> None:
-    count = int(np.clip(len(predicted) // ROWS_PER_BIN, 3, MOST_BINS))
+    count = int(np.clip(len(predicted) // ROWS_PER_BIN, 3, MAX_BINS))
     bins = np.ceil(pd.Series(predicted).rank(pct=True).to_numpy() * count)
     for here in (bins == number for number in np.unique(bins)):
         mean, x = Estimate.mean(observed, kind, here), predicted[here].mean()

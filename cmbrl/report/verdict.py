@@ -3,7 +3,7 @@
 from cmbrl.errors import listing
 from cmbrl.evaluation.scores import headline_metric
 from cmbrl.report.answer import answer, was_searched
-from cmbrl.report.wording import spelt, spelt_p, with_interval
+from cmbrl.report.wording import format_p, spelt, with_interval
 from cmbrl.storage.records import Json
 
 HEADLINES = {
@@ -86,7 +86,7 @@ def explanation(metrics: Json) -> str:
 
 def summary_lines(metrics: Json, method: str) -> list[str]:
     data, invariance = metrics["data"], metrics["invariance"]
-    p_value = "" if invariance["p_value"] is None else f" ({spelt_p(invariance['p_value'])})"
+    p_value = "" if invariance["p_value"] is None else f" ({format_p(invariance['p_value'])})"
     outcome, found = headline(metrics) + _outcome_sentences(metrics), answer(metrics)
     return [
         f"Task: {data['task']}, on {data['rows']:,} rows ({data['skipped']:,} skipped).",

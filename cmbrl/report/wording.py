@@ -52,17 +52,17 @@ def spelt(value: float | None, metric: str, signed: bool = False) -> str:
     return f"{value:{sign}.3f}"
 
 
-def spelt_interval(scores: Json, metric: str, signed: bool = False) -> str:
+def format_interval(scores: Json, metric: str, signed: bool = False) -> str:
     ends = scores["intervals"].get(metric)
     return " to ".join(spelt(end, metric, signed) for end in ends) if ends else ""
 
 
 def with_interval(scores: Json, metric: str) -> str:
-    interval = spelt_interval(scores, metric)
+    interval = format_interval(scores, metric)
     return spelt(scores[metric], metric) + f" (95% interval {interval})" * bool(interval)
 
 
-def spelt_p(p_value: float) -> str:
+def format_p(p_value: float) -> str:
     return "p < 1e-300" if p_value < 1e-300 else f"p = {p_value:.2g}"
 
 

@@ -21,7 +21,7 @@ FULL_CUT, CHANCE = 10, 0.005
 PRECISE = 1_500
 """A slope with this strength is known to within 3%."""
 LIKELY_HARM, CERTAIN_HARM = 1.5, 4.0
-MOST_INSTABILITY = 0.2
+MAX_INSTABILITY = 0.2
 """A weak column's instability can be huge, and any remainder would look steady beside it."""
 
 
@@ -67,7 +67,7 @@ class Outcome:
         Unless its slope is known very well, the harm must be certain and the whole be steadier.
         """
         slopes, degrees = self.on_label, self.on_label.degrees().sum()
-        if_harder = min(instability, MOST_INSTABILITY) * slopes.strength()
+        if_harder = min(instability, MAX_INSTABILITY) * slopes.strength()
         would_show = chi2_tail(if_harder + degrees, degrees) < level
         steady = slopes.excess() <= if_harder / REQUIRED_CUT
         precise = slopes.strength() > PRECISE and harm > LIKELY_HARM

@@ -95,7 +95,7 @@ def test_check_gpu_goes_on_after_a_failure_and_prints_the_times_side_by_side(mon
     assert "no CUDA device" in capsys.readouterr().err
     monkeypatch.setattr(check_gpu, "resolve_device", str)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A card")
-    monkeypatch.setattr(gpu_check, "LEAST_SCORE", 1.5)
+    monkeypatch.setattr(gpu_check, "MIN_SCORE", 1.5)
     wrong = gpu_check.CHECKS["linear, classes"]
     monkeypatch.setattr(gpu_check, "CHECKS", {"first": lambda _: wrong("cpu"), "second": str})
     monkeypatch.setattr(gpu_check, "phase_times", lambda p, graphs: {"phase_1": len(p.device) / 2})

@@ -14,7 +14,7 @@ from cmbrl.nn.mlp import MLP
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import derive_seed, torch_generator
 
-LEAST_VARIANCE = 0.01
+MIN_VARIANCE = 0.01
 FEATURES, COMMON_CAUSES, RIDGE = 20, 16, 0.1
 CODES, CODE_VARIANCE = 32, 0.05
 VIEW, VIEWS, CLUSTERED_ROWS = 8, 16, 5_000
@@ -40,7 +40,7 @@ def _encode(
     noise = torch.randn(mean.shape, generator=batch.generator, device=mean.device)
     z = mean + (log_variance / 2).exp() * noise
     error = (decoder(z) - batch.x).square().mean((1, 2))
-    misfit = (error + LEAST_VARIANCE).log() if variance is None else error / variance
+    misfit = (error + MIN_VARIANCE).log() if variance is None else error / variance
     divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(2).mean(1)
     return mean.detach(), z.detach(), (batch.x.shape[2] * misfit + divergence) / 2
 
@@ -88,7 +88,7 @@ class CausalRep(Objective):
         positivity = (1 + 1e-3 - explained).log().mean(1)
         gain = effects.square().sum((1, 2)) + self.setting.weight * positivity
         # The gain is blind to the features' scale, and the head needs it to be steady.
-        scale = (features.var(1) + LEAST_VARIANCE).log().square().mean(1)
+        scale = (features.var(1) + MIN_VARIANCE).log().square().mean(1)
         return elbo + scale + batch.risks(network.head(features.detach())).mean(1) - gain
 
 

@@ -14,7 +14,7 @@ from cmbrl.utils.rows import Rows
 
 SHARPNESS = 4
 """Half of the weight is dealt in proportion to a member's own error to the power of minus this."""
-LEAST_WEIGHT = 0.05
+MIN_WEIGHT = 0.05
 SLOPES = torch.linspace(0.1, 1.2, 23).tolist()
 LEVEL_SHARE, LEVEL_ROWS = 0.5, 30
 
@@ -80,5 +80,5 @@ def _weights(errors: Tensor, hedged: bool) -> list[float]:
     best = scipy.optimize.nnls(system, np.eye(len(system))[-1])[0]
     alone = (own.min() / own) ** SHARPNESS
     weights = (best / best.sum() + hedged * alone / alone.sum()) / (1 + hedged)
-    weights[weights < LEAST_WEIGHT] = 0
+    weights[weights < MIN_WEIGHT] = 0
     return (weights / weights.sum()).tolist()
