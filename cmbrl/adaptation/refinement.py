@@ -21,8 +21,6 @@ N_FOURIER_FEATURES, MAX_LABELS = 128, 5_000
 PENALTIES = np.logspace(2.5, -2, 10)
 MAX_LEVERAGE = 0.5
 """No penalty is used at which the fit at the typical row owes more than this to its own label."""
-STANDARD_ERRORS = 0.5
-"""A gain counts less by this many of its own."""
 _unset = partial(field, default_factory=partial(np.empty, 0))
 
 
@@ -88,7 +86,8 @@ def _newton_step(features: Array, output: Array, y: Array) -> tuple[Array, Array
     if output.shape[1] > 1:  # A row's own variance is damped, since a sure row may be wrong.
         variance = 2 * (p * (1 - p)).max(1, keepdims=True)
         variance = (variance + variance.mean() + np.square(residual).sum(1).mean()) / 3 + 1e-6
-    root, target = np.sqrt(variance / variance.mean()), residual / variance
+    # Scaled by that of a coin's toss, a penalty allows the same change of logits in every model.
+    root, target = np.sqrt(variance / (0.5 if output.shape[1] > 1 else 1)), residual / variance
     left, singular, right = np.linalg.svd(features * root, full_matrices=False)
     projected, before, squares = left.T @ (target * root), _losses(output, y), left**2
     scores: list[float] = []
@@ -100,7 +99,7 @@ def _newton_step(features: Array, output: Array, y: Array) -> tuple[Array, Array
             break
         held_out.append((fitted - leverage * target) / (1 - leverage))
         gains = before - _losses(output + held_out[-1], y)
-        nats = gains.sum() - STANDARD_ERRORS * np.linalg.norm(gains - gains.mean())
+        nats = gains.sum() - np.linalg.norm(gains - gains.mean())  # Less its standard error.
         if output.shape[1] == 1:
             nats = -len(y) / 2 * np.log1p(-min(nats / (before.sum() + 1e-12), 0.999))
         scores.append(nats)

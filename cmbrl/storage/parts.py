@@ -54,7 +54,9 @@ def load_parts(
     """Read what `save_parts` wrote, if anything. Only those classes are ever built."""
     if not (required or (folder / f"{name}.json").exists()):
         return {}
-    content, tensors = read_record(folder, name)
+    content, stored = read_record(folder, name)
+    # In a file's memory they are not aligned as they were in training, and would round otherwise.
+    tensors = {key: value.clone() for key, value in stored.items()}
     known: dict[str, Any] = {kind.__name__: kind for kind in classes}
 
     def unpacked(value: Any) -> Any:

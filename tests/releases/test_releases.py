@@ -101,8 +101,12 @@ def test_a_step_goes_on_from_a_projects_stored_stages(step, study):
 def test_the_search_goes_on_with_the_folds_that_the_stored_tests_had(study):
     folders = {name: study / "project/outputs/stages" / name for name in STAGES}
     job = Job(read_params(study / "project/params.yaml"), folders=folders)
-    stored = [test.p_value for test in job.product("verify").decisions]
-    assert [test.p_value for test in job.run("verify").decisions] == pytest.approx(stored, abs=1e-3)
+    stored, found = (
+        [test.p_value for test in blanket.decisions if test.level == job.params.blanket.level]
+        for blanket in (job.product("verify"), job.run("verify"))
+    )
+    assert stored
+    assert found == pytest.approx(stored, abs=1e-3)
 
 
 def test_a_sweeps_models_load(study):
