@@ -80,6 +80,7 @@ stages:
       - seed
       - device
       - blanket.level
+      - blanket.min_effect
       - blanket.lenient
       - blanket.threshold
       - blanket.max_rounds

@@ -11,6 +11,8 @@ data:
   target: null                    # a table's column to predict
   domain: null                    # a table's column that names each row's domain
   group: null                     # a table's column whose rows stay together, such as a patient
+  weight: null                    # a table's column with each row's weight
+  time_ordered: false             # the domains are periods, in the order of their names
   drop: []                        # a table's columns to leave out
   categorical: []                 # a table's columns whose numbers are mere codes
   text: []                        # a table's columns of free text
@@ -35,6 +37,7 @@ images:
 latent:
   encoder: auto                   # q(z|x), q(z|x,y,u), or the columns themselves
   prior: nonfactorized            # the family of p(z|y,u)
+  identify: auto                  # turn the latents until p(z|y,u) is most likely
   size: auto                      # latents, before inactive ones go
   noise: auto                     # the decoder's sigma, for inputs of variance 1
   annealing: 1.0                  # sigma starts this many times as large
@@ -50,6 +53,7 @@ blanket:
   test: auto                      # entropy is Eq. 3 to 5; none keeps every latent
   search: auto                    # Algorithm 1, IAMB, or the label's parents by the PC algorithm
   level: 0.05                     # heldout: the false discovery rate
+  min_effect: 0.0                 # heldout: a member holds this share of the information on y
   lenient: true                   # heldout: held-out loss may widen the blanket
   threshold: 0.003                # entropy: the paper's alpha, in nats
   max_rounds: 5                   # backward and forward rounds of Algorithm 1
@@ -87,6 +91,10 @@ inference:
 # What is measured beside the model; it changes no weight
 evaluation:
   references: true                # compare with a constant, a linear model and boosting
+  by: []                          # a table's columns whose subgroups are scored too
+  threshold: null                 # predict the second of two classes from this probability
+  sensitivity: null               # or set the threshold for this
+  specificity: null               # or for this
   adapt: false                    # also score after adapting to the unseen domain's inputs
   adapt_labels: 0                 # that adaptation also sees this many of its labels
   share_examples: false           # the report in MLflow shows training texts and images too

@@ -118,7 +118,9 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, domains: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, domains: Any = None, groups: Any = None, sample_weight: Any = None
+    ) -> Self:
         """Learn from rows of a few domains.
 
         Parameters
@@ -133,6 +135,8 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
         groups : array-like of shape (n_rows,), optional
             The subject of each row, such as its patient. A subject's rows stay in one fold, and
             count once in the tests.
+        sample_weight : array-like of shape (n_rows,), optional
+            How much each row counts in every phase, score and interval. Only ratios matter.
 
         Returns
         -------
@@ -156,7 +160,7 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
             None if isinstance(self.learner, str) else self.learner,
         )
         choose_learner(params.predictor, self._task, learner)  # A bad one is refused at once.
-        dataset = as_dataset(X, y, domains, groups, params.data)
+        dataset = as_dataset(X, y, domains, groups, params.data, sample_weight)
         float_classes = self._task == "classification" and dataset.y.dtype.kind == "f"
         if float_classes and type_of_target(dataset.y, input_name="y") == "continuous":
             raise InputError("Unknown label type: continuous. Use CMBRLRegressor.")

@@ -24,6 +24,7 @@ FOR_FILES = {
     "target": "y",
     "domain": "domains",
     "group": "groups",
+    "weight": "sample_weight",
 }
 """The keys of `data` that describe a file, each with the argument of `fit` that stands for it."""
 
@@ -58,7 +59,9 @@ def refuse_other_order(**arguments: Any) -> None:
             )
 
 
-def as_dataset(x: Any, y: Any, domains: Any, groups: Any, params: DataParams) -> Dataset:
+def as_dataset(
+    x: Any, y: Any, domains: Any, groups: Any, params: DataParams, sample_weight: Any = None
+) -> Dataset:
     if y is None:
         raise InputError("fit requires y to be passed, but the target y is None.")
     for key, argument in FOR_FILES.items():
@@ -70,11 +73,12 @@ def as_dataset(x: Any, y: Any, domains: Any, groups: Any, params: DataParams) ->
     domains = None if domains is None else as_column(domains, "domains")
     groups = None if groups is None else as_column(groups, "groups")
     check_consistent_length(range(inputs.shape[0]), y, domains, groups)
+    weight = None if sample_weight is None else as_column(sample_weight, "sample_weight")
     if len(y) < 2:
         raise InputError(f"There is nothing to learn from {len(y)} sample.")
     if pd.isna(y).any():
         raise InputError(f"y is NaN or missing in row {pd.isna(y).argmax()}. Leave that row out.")
-    return Dataset(inputs, y, domains, groups, ignored=params.drop)
+    return Dataset(inputs, y, domains, groups, ignored=params.drop, weight=weight)
 
 
 def record_features(estimator: BaseEstimator, width: int | None, names: list[str] | None) -> None:

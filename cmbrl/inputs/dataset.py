@@ -69,6 +69,9 @@ class Dataset:
     """Columns of x that the model must not read."""
     emptied: dict[str, str] = field(default_factory=dict)
     """The domains whose rows were all skipped, each with the reason."""
+    weight: Array | None = None
+    subgroups: pd.DataFrame | None = None
+    """The columns that evaluation.by names, as text. Only the scores read them."""
 
     def subset(self, rows: Array) -> Self:
         """Keep the rows at those positions."""
@@ -79,6 +82,8 @@ class Dataset:
             domain=None if self.domain is None else self.domain[rows],
             group=None if self.group is None else self.group[rows],
             truth=None if self.truth is None else self.truth[rows],
+            weight=None if self.weight is None else self.weight[rows],
+            subgroups=None if self.subgroups is None else self.subgroups.iloc[rows],
         )
 
     def skipping(self, unusable: Array, reason: str) -> Self:

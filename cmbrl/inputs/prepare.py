@@ -109,6 +109,7 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     reader, reading = reader.fit(take(dataset.x, training.origin.numpy()), training, setup)
     hints, remarks = reader.hints(reading.values, setup), dict(reading.notes)
     hints = replace(hints, label_range=None if limits is None else target.encode(limits).tolist())
+    hints = replace(hints, time_ordered=params.data.time_ordered)
     scaler, codes = Scaler.fit(reading.values, hints.channels is not None, training.group.numpy())
     preprocessing = Preprocessing(reader, scaler, target)
     training = replace(training, x=scaler(reading.values), hints=hints)
@@ -161,6 +162,7 @@ def _labelled(dataset: Dataset, origin: Array, target: Target) -> Rows:
         origin=torch.tensor(origin),
         classes=target.classes,
         domains=list(domains),
+        weight=None if dataset.weight is None else torch.tensor(dataset.weight[origin]).float(),
     )
 
 

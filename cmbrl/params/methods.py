@@ -6,6 +6,7 @@ from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import ObjectiveName, Params
 
 _PLAIN: dict[str, object] = {
+    "latent.identify": False,
     "blanket.search": "algorithm1",
     "predictor.learner": "network",
     "predictor.objective": "erm",
@@ -13,11 +14,20 @@ _PLAIN: dict[str, object] = {
     "inference.mode": "encoder",
 }
 _ON_INPUTS = {"latent.encoder": "identity", "blanket.test": "none"}
-_FOR_ESTIMATORS = ("validation", "drop", "categorical", "text", "text_backbone", "keep")
+_FOR_ESTIMATORS = (
+    "validation",
+    "time_ordered",
+    "drop",
+    "categorical",
+    "text",
+    "text_backbone",
+    "keep",
+)
 # Where the encoder stays `auto`, Phase I chooses between q(z|x) and the identity from the data.
 PRESETS: dict[str, dict[str, object]] = {
     "cmbrl": {
         **_PLAIN,
+        "latent.identify": True,
         "blanket.test": "heldout",
         "predictor.learner": "blend",
         "predictor.correction": True,

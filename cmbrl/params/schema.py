@@ -52,6 +52,8 @@ class DataParams:
     target: str | None = _param(None, "a table's column to predict")
     domain: str | None = _param(None, "a table's column that names each row's domain")
     group: str | None = _param(None, "a table's column whose rows stay together, such as a patient")
+    weight: str | None = _param(None, "a table's column with each row's weight")
+    time_ordered: bool = _param(False, "the domains are periods, in the order of their names")
     drop: tuple[str, ...] = _param((), "a table's columns to leave out")
     categorical: tuple[str, ...] = _param((), "a table's columns whose numbers are mere codes")
     text: tuple[str, ...] = _param((), "a table's columns of free text")
@@ -93,7 +95,8 @@ class LatentParams:
     encoder: Auto | Literal["x", "xyu", "identity"] = _param(
         "auto", "q(z|x), q(z|x,y,u), or the columns themselves"
     )
-    prior: PriorName = _param("nonfactorized", "the family of p(z|y,u)")
+    prior: PriorName | ImportPath = _param("nonfactorized", "the family of p(z|y,u)")
+    identify: Auto | bool = _param("auto", "turn the latents until p(z|y,u) is most likely")
     size: int | Auto = _param("auto", "latents, before inactive ones go", at_least=1, at_most=1024)
     noise: float | Auto = _param("auto", "the decoder's sigma, for inputs of variance 1", above=0)
     annealing: float = _param(1.0, "sigma starts this many times as large", at_least=1)
@@ -109,13 +112,16 @@ class LatentParams:
 class BlanketParams:
     """Phase II: the Markov blanket"""
 
-    test: Auto | Literal["heldout", "entropy", "none"] = _param(
+    test: Auto | Literal["heldout", "entropy", "none"] | ImportPath = _param(
         "auto", "entropy is Eq. 3 to 5; none keeps every latent"
     )
     search: Auto | Literal["algorithm1", "iamb", "pc"] = _param(
         "auto", "Algorithm 1, IAMB, or the label's parents by the PC algorithm"
     )
     level: float = _param(0.05, "heldout: the false discovery rate", above=0, below=1)
+    min_effect: float = _param(
+        0.0, "heldout: a member holds this share of the information on y", at_least=0, below=1
+    )
     lenient: bool = _param(True, "heldout: held-out loss may widen the blanket")
     threshold: float = _param(0.003, "entropy: the paper's alpha, in nats", above=0)
     max_rounds: int = _param(5, "backward and forward rounds of Algorithm 1", at_least=1)
@@ -172,6 +178,12 @@ class EvaluationParams:
     """What is measured beside the model; it changes no weight"""
 
     references: bool = _param(True, "compare with a constant, a linear model and boosting")
+    by: tuple[str, ...] = _param((), "a table's columns whose subgroups are scored too")
+    threshold: float | None = _param(
+        None, "predict the second of two classes from this probability", above=0, below=1
+    )
+    sensitivity: float | None = _param(None, "or set the threshold for this", above=0, below=1)
+    specificity: float | None = _param(None, "or for this", above=0, below=1)
     adapt: bool = _param(False, "also score after adapting to the unseen domain's inputs")
     adapt_labels: int = _param(0, "that adaptation also sees this many of its labels", at_least=0)
     share_examples: bool = _param(False, "the report in MLflow shows training texts and images too")

@@ -74,7 +74,8 @@ def fit_predictor(
     cleaned = _cleaned(rows, search)
 
     if isinstance(learner, Stacking):
-        tuned = learner.tune(cleaned, selections, seed, len(rows) + len(validation or ()))
+        final_rows, steady = len(rows) + len(validation or ()), bool(search and search.expert)
+        tuned = learner.tune(cleaned, selections, seed, final_rows, steady)
     else:
         is_same = search is not None and len(search.result.fit.out_of_fold) == len(rows)
         tuned = Tuned(selections[0], learner, search.result.fit if search and is_same else None)

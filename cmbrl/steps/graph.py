@@ -48,6 +48,7 @@ class Stage:
 
 SHARED_CODE = ("nn", "params", "steps/job.py", "storage", "utils")
 _RUN = ("seed", "device")
+_RULE = ("level", "min_effect", "lenient", "threshold", "max_rounds")
 _TESTS = ("entropy", "evidence", "heldout", "masked", "regression", "screening", "search")
 
 STAGES = {
@@ -67,7 +68,7 @@ STAGES = {
         ),
         Stage(
             "verify",
-            (*_RUN, "blanket.level", "blanket.lenient", "blanket.threshold", "blanket.max_rounds"),
+            (*_RUN, *(f"blanket.{k}" for k in _RULE)),
             ("prepare", "train_vae", "mi_tests"),
             ("blanket",),
         ),

@@ -39,6 +39,8 @@ class Hints:
     """Whether a backbone has learnt every training row's label, so that none is truly held out."""
     label_range: list[float] | None = None
     """What y is clipped to for learning, if it has far outliers."""
+    time_ordered: bool = False
+    """Whether the domains are periods, of which a larger u is a later one."""
 
     @classmethod
     def for_table(cls) -> Self:
@@ -46,7 +48,7 @@ class Hints:
 
     def after_vae(self) -> "Hints":
         """Give the hints for a VAE's latents of these columns."""
-        latents = Hints(removable=False, fine_tuned=self.fine_tuned)
+        latents = Hints(removable=False, fine_tuned=self.fine_tuned, time_ordered=self.time_ordered)
         if self.channels is None:
             return replace(latents, mixup=FEATURE_MIXUP, many_weak_features=True)
         return replace(latents, jitter=PIXEL_JITTER)
@@ -69,7 +71,7 @@ class Rows:
     domains: list[str]
     hints: Hints = field(default_factory=Hints)
     weight: Tensor | None = None
-    """Each row's weight in a learner's loss. None weights them equally."""
+    """Each row's weight: positive, and about 1 on average. None weights them equally."""
     offset: Tensor | None = None
     """(rows, classes): logits that a classifier adds to its own in training, and not after."""
 

@@ -60,15 +60,24 @@ class Stacking:
             return cross_validate(LinearLearner(), rows, folds, seed)
         return _Trial(members_for(rows, self.params, quick=True), rows, folds, seed).result()
 
-    def tune(self, rows: Rows, selections: list[list[int]], seed: int, final_rows: int) -> Tuned:
-        """Settle the blend, and choose one of the selections. Each holds the one before it."""
+    def tune(
+        self,
+        rows: Rows,
+        selections: list[list[int]],
+        seed: int,
+        final_rows: int,
+        steady: bool = False,
+    ) -> Tuned:
+        """Settle the blend, and choose one of the selections. Each holds the one before it.
+
+        `steady` says that a shortcut was removed, and the rest shown to be alike in all domains.
+        Leaving domains out would then only waste rows.
+        """
         widest, count = selections[-1], self.params.folds
         if not widest:
             return Tuned([], LinearLearner())
         sample = rows.sample(TRIAL_ROWS, torch_generator(seed, "trial rows")).with_columns(widest)
-        # Beside a model of the shortcut, a row's target depends on its domain.
-        is_plain = rows.offset is None and rows.weight is None
-        by_domain = domain_folds(sample, count, seed) if is_plain else None
+        by_domain = None if steady else domain_folds(sample, count, seed)
         folds = by_domain or Folds(sample, 2 if len(sample) > TRIAL_ROWS / 2 else count, seed)
         trial = _Trial(members_for(sample, self.params), sample, folds, seed)
 
