@@ -17,6 +17,8 @@ OPTIONS = {
     "--text": ("data.text", "COL"),
     "--keep": ("data.keep", "COL"),
     "--group": ("data.group", "COL"),
+    "--weight": ("data.weight", "COL"),
+    "--by": ("evaluation.by", "COL"),
     "--image-column": ("data.image_column", "COL"),
     "--task": ("data.task", "classification|regression"),
     "--backbone": ("images.backbone", "NAME"),
@@ -24,8 +26,16 @@ OPTIONS = {
     "--device": ("device", "auto|cpu|cuda"),
     "--seed": ("seed", "N"),
     "--adapt-labels": ("evaluation.adapt_labels", "N"),
+    "--threshold": ("evaluation.threshold", "P"),
+    "--sensitivity": ("evaluation.sensitivity", "S"),
+    "--specificity": ("evaluation.specificity", "S"),
 }
 SWITCHES = {
+    "--time-ordered": (
+        "data.time_ordered",
+        True,
+        "the domains are periods, in the order of their names",
+    ),
     "--adapt": (
         "evaluation.adapt",
         True,
@@ -38,7 +48,7 @@ SWITCHES = {
     ),
     "--no-references": ("evaluation.references", False, "skip the linear model and boosting"),
 }
-REPEATED = ("--drop", "--categorical", "--text", "--keep")
+REPEATED = ("--drop", "--categorical", "--text", "--keep", "--by")
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
