@@ -15,6 +15,7 @@ stages:
       - device
       - data
       - images
+      - evaluation.by
     outs:
       - outputs/stages/prepare
   train_vae:

@@ -13,13 +13,15 @@ data:
   group: null                     # a table's column whose rows stay together, such as a patient
   weight: null                    # a table's column with each row's weight
   time_ordered: false             # the domains are periods, in the order of their names
+  period: auto                    # what a domain column of dates is cut into
+  nuisance: []                    # what the model must not lean on: a column, a latent, or a CSV of image paths
   drop: []                        # a table's columns to leave out
   categorical: []                 # a table's columns whose numbers are mere codes
   text: []                        # a table's columns of free text
   text_backbone: sentence-transformers/all-MiniLM-L6-v2  # a sentence encoder, or none for words alone
   keep: []                        # columns that stay in the model, whatever the tests say
   image_column: null              # a table's column of image paths
-  test_domain: null               # the unseen domain; null: a benchmark's own, or none
+  test_domain: null               # the unseen domain, or several; null: a benchmark's own, or none
   task: auto                      # auto reads the labels
   rows: auto                      # training rows that a benchmark draws
   validation: 0.2                 # share of the training rows held out, up to 5,000 rows

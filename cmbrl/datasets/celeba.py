@@ -1,5 +1,6 @@
 """CelebA (Liu et al., 2015), drawn so that a second attribute is a shortcut to the first."""
 
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pandas as pd
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Dataset, ImageFiles
 from cmbrl.inputs.names import Names
+from cmbrl.inputs.nuisance import nuisance_columns
 from cmbrl.utils.runtime import numpy_generator
 
 SOUND_SETTINGS = (
@@ -26,7 +28,9 @@ NEARLY_EMPTY = 30
 FILES = ("list_attr_celeba.txt", "identity_CelebA.txt")
 
 
-def celeba(folder: Path | None, setting: str, rows: int, seed: int) -> Dataset:
+def celeba(
+    folder: Path | None, setting: str, rows: int, seed: int, nuisance: Sequence[str] = ()
+) -> Dataset:
     """`setting` is TARGET/SPURIOUS, and optionally /AGREEMENT for each training domain."""
     target, spurious, agreements = _parse(setting)
     table = _images_with_attributes(folder)
@@ -44,6 +48,10 @@ def celeba(folder: Path | None, setting: str, rows: int, seed: int) -> Dataset:
         f"{count} in {name}" for count, name in zip(counts, domains, strict=True)
     )
     picked = np.concatenate(drawn)
+    named = nuisance_columns(nuisance, names.known, names.kind)
+    if names.find(target) in named:
+        raise InputError(f"{target} is the label, so it cannot be a nuisance.")
+    known = (table[named].iloc[picked] > 0).astype(object).reset_index(drop=True)
     return Dataset(
         ImageFiles(table["path"].to_numpy(object)[picked]),
         y[picked],
@@ -52,6 +60,7 @@ def celeba(folder: Path | None, setting: str, rows: int, seed: int) -> Dataset:
         test_domain=domains[-1],
         notes=[f"{note}."],
         truth=shortcut[picked],
+        nuisance=known if named else None,
     )
 
 

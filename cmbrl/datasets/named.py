@@ -22,7 +22,7 @@ def load_benchmark(params: DataParams, seed: int) -> Dataset:
         return photographs.pacs(folder) if name == "pacs" else photographs.vlcs(folder)
     rows = ROWS[name] if params.rows == "auto" else params.rows
     if name == "celeba":
-        return celeba.celeba(folder, setting or celeba.CONTROL, rows, seed)
+        return celeba.celeba(folder, setting or celeba.CONTROL, rows, seed, params.nuisance)
     if setting not in (None, *SETTINGS[name]):
         raise unknown_name(f"setting of {name}", str(setting), SETTINGS[name])
     if name == "scm":

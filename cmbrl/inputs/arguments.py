@@ -1,6 +1,7 @@
 """Check what a caller hands to an estimator's `fit`, as scikit-learn's conventions ask."""
 
 import warnings
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -13,6 +14,15 @@ from cmbrl.errors import InputError
 from cmbrl.inputs.conversion import as_scalars, from_other_libraries
 from cmbrl.inputs.dataset import Array, Dataset
 from cmbrl.inputs.kinds import training_inputs
+from cmbrl.inputs.nuisance import (
+    given_nuisance,
+    nuisance_columns,
+    read_nuisance,
+    with_nuisance,
+    with_nuisance_files,
+)
+from cmbrl.inputs.periods import with_periods
+from cmbrl.inputs.weights import with_checked_weights
 from cmbrl.params.schema import DataParams
 
 FOR_FILES = {
@@ -60,7 +70,13 @@ def refuse_other_order(**arguments: Any) -> None:
 
 
 def as_dataset(
-    x: Any, y: Any, domains: Any, groups: Any, params: DataParams, sample_weight: Any = None
+    x: Any,
+    y: Any,
+    domains: Any,
+    groups: Any,
+    params: DataParams,
+    sample_weight: Any = None,
+    nuisance: Any = None,
 ) -> Dataset:
     if y is None:
         raise InputError("fit requires y to be passed, but the target y is None.")
@@ -68,17 +84,38 @@ def as_dataset(
         if getattr(params, key) != getattr(DataParams(), key):
             message = f"data.{key} is for files, and fit ignores it. Use its argument {argument}."
             warnings.warn(message, stacklevel=3)
-    refuse_other_order(X=x, y=y, domains=domains, groups=groups)
+    refuse_other_order(
+        X=x, y=y, domains=domains, groups=groups, sample_weight=sample_weight, nuisance=nuisance
+    )
     inputs, y = training_inputs(x, params), as_column(y, warn=True)
     domains = None if domains is None else as_column(domains, "domains")
     groups = None if groups is None else as_column(groups, "groups")
     check_consistent_length(range(inputs.shape[0]), y, domains, groups)
     weight = None if sample_weight is None else as_column(sample_weight, "sample_weight")
-    if len(y) < 2:
-        raise InputError(f"There is nothing to learn from {len(y)} sample.")
+    if weight is not None and len(weight) != len(y):
+        raise InputError(f"X has {len(y):,} rows, and sample_weight {len(weight):,}.")
     if pd.isna(y).any():
         raise InputError(f"y is NaN or missing in row {pd.isna(y).argmax()}. Leave that row out.")
-    return Dataset(inputs, y, domains, groups, ignored=params.drop, weight=weight)
+    dataset = Dataset(inputs, y, domains, groups, ignored=params.drop, weight=weight)
+    dataset = _with_named_nuisance(dataset, params)
+    if nuisance is not None:
+        dataset = with_nuisance(dataset, given_nuisance(nuisance, len(y)))
+    dataset = with_checked_weights(dataset, "sample_weight")
+    if len(dataset.y) < 2:
+        raise InputError(f"There is nothing to learn from {len(dataset.y)} sample.")
+    return with_periods(dataset, params)
+
+
+def _with_named_nuisance(dataset: Dataset, params: DataParams) -> Dataset:
+    """Read what data.nuisance names. A column of X is then no feature."""
+    if not params.nuisance:
+        return dataset
+    table = pd.DataFrame(dataset.x if isinstance(dataset.x, pd.DataFrame) else None)
+    table = table.rename(columns=str).reset_index(drop=True)
+    names = nuisance_columns(params.nuisance, table.columns)
+    known = read_nuisance(table, names, params.categorical, dataset.notes)
+    dataset = replace(dataset, nuisance=known, ignored=(*dataset.ignored, *names))
+    return with_nuisance_files(dataset, params)
 
 
 def record_features(estimator: BaseEstimator, width: int | None, names: list[str] | None) -> None:

@@ -71,7 +71,9 @@ class Dataset:
     """The domains whose rows were all skipped, each with the reason."""
     weight: Array | None = None
     subgroups: pd.DataFrame | None = None
-    """The columns that evaluation.by names, as text. Only the scores read them."""
+    """The columns that evaluation.by names, as categories of text. Only the scores read them."""
+    nuisance: pd.DataFrame | None = None
+    """What the model must not lean on: floats or objects, with NaN where it is unknown."""
 
     def subset(self, rows: Array) -> Self:
         """Keep the rows at those positions."""
@@ -84,6 +86,7 @@ class Dataset:
             truth=None if self.truth is None else self.truth[rows],
             weight=None if self.weight is None else self.weight[rows],
             subgroups=None if self.subgroups is None else self.subgroups.iloc[rows],
+            nuisance=None if self.nuisance is None else self.nuisance.iloc[rows],
         )
 
     def skipping(self, unusable: Array, reason: str) -> Self:

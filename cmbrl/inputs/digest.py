@@ -12,7 +12,8 @@ from cmbrl.inputs.images.decode import UnreadableImage, file_bytes
 
 def digest_of(dataset: Dataset) -> str:
     digest = hashlib.sha256()
-    for part in (dataset.x, dataset.y, dataset.domain, dataset.group):
+    beside = dataset.weight, dataset.subgroups, dataset.nuisance
+    for part in (dataset.x, dataset.y, dataset.domain, dataset.group, *beside):
         for piece in _pieces(part):
             digest.update(hashlib.sha256(piece).digest())
     return digest.hexdigest()

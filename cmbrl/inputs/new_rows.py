@@ -15,9 +15,9 @@ from cmbrl.inputs.names import Names
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.reader import Reader, Wanted
 from cmbrl.inputs.tables import files
-from cmbrl.inputs.tables.dataset import read_labels
 from cmbrl.inputs.tables.numbers import NumberCells, TableSpelling
 from cmbrl.inputs.tables.reader import TableReader
+from cmbrl.inputs.tables.values import read_labels
 
 FOLDER = "folder"
 

@@ -13,19 +13,29 @@ from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array, Dataset, take
 from cmbrl.inputs.inspection import training_notes, zero_notes
 from cmbrl.inputs.kinds import READER_KINDS, reader_class, reader_for
-from cmbrl.inputs.labels import domain_names, find_domain, fit_labels, seen_rows
+from cmbrl.inputs.labels import (
+    domain_names,
+    fit_labels,
+    seen_rows,
+    unseen_domains,
+    without_later_periods,
+)
 from cmbrl.inputs.missing import empty_cells, missing_by_domain
+from cmbrl.inputs.names import Names
+from cmbrl.inputs.periods import in_time_order
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.profile import PROFILE_CLASSES, ColumnProfile, covering, profile_columns
 from cmbrl.inputs.reader import Reader, Reading, Setup, Unknown
 from cmbrl.inputs.scaler import Scaler
 from cmbrl.inputs.splits import group_numbers, validation_mask
+from cmbrl.inputs.subgroups import subgroups_in
 from cmbrl.inputs.target import Target
+from cmbrl.inputs.weights import normalised
 from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import OWN_FILES, read_record, write_record
-from cmbrl.utils.rows import Rows
+from cmbrl.utils.rows import Hints, Rows
 
 PARTS = ("training", "validation", "test")
 EXCERPTS = 1_000
@@ -45,6 +55,10 @@ class DataSummary:
     """For each column and domain with empty cells, their number and that of the domain's rows."""
     texts: dict[str, list[str]] = field(default_factory=dict)
     """For each column of text, the beginnings of those of `excerpt_rows`."""
+    subgroups: dict[str, list[str]] = field(default_factory=dict)
+    """For each column of evaluation.by, every row's subgroup, by its origin."""
+    subgroup_order: dict[str, list[str]] = field(default_factory=dict)
+    """For each of those columns, its subgroups in the order in which to list them."""
 
 
 @dataclass(frozen=True)
@@ -88,16 +102,18 @@ def excerpt_rows(training: Rows) -> slice:
 
 def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None) -> Prepared:
     """Turn a data set into scaled training, validation and test rows."""
-    wanted = params.data.test_domain
-    test_domain = dataset.test_domain if wanted is None else find_domain(dataset, wanted)
+    test_domains, in_time = unseen_domains(dataset, params.data), params.data.time_ordered
+    dataset = _with_subgroups(dataset, params)
+    if in_time:
+        dataset = without_later_periods(dataset, test_domains)
     # Bad labels are refused before a backbone is loaded.
-    Target.fit(dataset.y[seen_rows(dataset, test_domain)], params.data.task)
-    setup = Setup(params, backbone, dataset.ignored)
+    Target.fit(dataset.y[seen_rows(dataset, test_domains)], params.data.task)
+    setup = Setup(_for_features(params, dataset), backbone, dataset.ignored)
     reader = reader_for(dataset.x).start(dataset.x, setup)
     dataset = reader.usable(dataset, params.device)
-    dataset, target, limits = fit_labels(dataset, test_domain, params.data.task)
+    dataset, target, limits = fit_labels(dataset, test_domains, params.data.task)
 
-    seen = _labelled(dataset, seen_rows(dataset, test_domain), target)
+    seen = _labelled(dataset, seen_rows(dataset, test_domains), target, in_time)
     strata = seen.u if seen.classes is None else seen.u * seen.classes + seen.y
     held = validation_mask(seen.group.numpy(), strata.numpy(), params.data.validation, params.seed)
     training, validation = (seen.take(torch.from_numpy(mask)) for mask in (~held, held))
@@ -109,7 +125,7 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     reader, reading = reader.fit(take(dataset.x, training.origin.numpy()), training, setup)
     hints, remarks = reader.hints(reading.values, setup), dict(reading.notes)
     hints = replace(hints, label_range=None if limits is None else target.encode(limits).tolist())
-    hints = replace(hints, time_ordered=params.data.time_ordered)
+    hints = replace(hints, time_ordered=in_time)
     scaler, codes = Scaler.fit(reading.values, hints.channels is not None, training.group.numpy())
     preprocessing = Preprocessing(reader, scaler, target)
     training = replace(training, x=scaler(reading.values), hints=hints)
@@ -130,7 +146,7 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     unseen = np.setdiff1d(np.arange(len(dataset.y)), seen.origin.numpy())
     validation, reading = scaled(validation)
     columns = covering(columns, reading)
-    test, reading = scaled(_labelled(dataset, unseen, target))
+    test, reading = scaled(_labelled(dataset, unseen, target, in_time))
     notes = [*dataset.notes, *_idle_options(reader, setup), *remarks.values()]
     notes += [*zeros, *training_notes(training, reader, codes)]
     if len(seen.domains) == 1:
@@ -139,7 +155,7 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
         notes.append(f"{new:,} unseen rows have a class that training lacks. They count as errors.")
     texts = reader.excerpts(take(dataset.x, training.origin[excerpt_rows(training)].numpy()))
     about = reader.pictures(dataset.x), missing_by_domain(empty), texts
-    summary = DataSummary(len(dataset.y), dataset.skipped, notes, *about)
+    summary = DataSummary(len(dataset.y), dataset.skipped, notes, *about, *_subgroups(dataset))
     raw = reading.take(np.arange(len(test))) if columns else None
     return Prepared(preprocessing, training, validation, test, summary, columns, raw, learnt)
 
@@ -150,9 +166,37 @@ def _scaled_as_last(columns: Array, values: Array, scaler: Scaler) -> Tensor:
     return scaler(np.hstack([values[:, :start], columns]))[:, start:].clone()
 
 
-def _labelled(dataset: Dataset, origin: Array, target: Target) -> Rows:
+def _with_subgroups(dataset: Dataset, params: Params) -> Dataset:
+    """Find the subgroups among a frame's own columns, unless they came with the file."""
+    if not params.evaluation.by or dataset.subgroups is not None:
+        return dataset
+    if not isinstance(dataset.x, pd.DataFrame):
+        raise InputError("evaluation.by names a column, and this data is not a table.")
+    found = subgroups_in(dataset.x, params.evaluation.by, params.data.categorical)
+    return replace(dataset, subgroups=found)
+
+
+def _subgroups(dataset: Dataset) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    columns = {} if dataset.subgroups is None else dict(dataset.subgroups.items())
+    order = {name: list(pd.Categorical(cells).categories) for name, cells in columns.items()}
+    return {name: cells.tolist() for name, cells in columns.items()}, order
+
+
+def _for_features(params: Params, dataset: Dataset) -> Params:
+    """data.categorical may name a nuisance, which no reader is given."""
+    nuisance = Names("column", [] if dataset.nuisance is None else dataset.nuisance.columns)
+    table = dataset.x if isinstance(dataset.x, pd.DataFrame) else pd.DataFrame()
+    features = Names("column", set(map(str, table.columns)).difference(dataset.ignored))
+    codes = tuple(n for n in params.data.categorical if features.get(n) or not nuisance.get(n))
+    return replace(params, data=replace(params.data, categorical=codes))
+
+
+def _labelled(dataset: Dataset, origin: Array, target: Target, in_time: bool) -> Rows:
     """Take those rows of the data set, as yet without their inputs."""
-    u, domains = pd.factorize(domain_names(dataset)[origin], sort=True)
+    names = domain_names(dataset)
+    order, present = in_time_order(names) if in_time else sorted(set(names)), set(names[origin])
+    domains = [name for name in order if name in present]
+    u = pd.Index(domains, dtype=object).get_indexer(names[origin])
     group = None if dataset.group is None else dataset.group[origin]
     return Rows(
         x=torch.empty(len(origin), 0),
@@ -161,8 +205,9 @@ def _labelled(dataset: Dataset, origin: Array, target: Target) -> Rows:
         group=torch.tensor(group_numbers(group, len(origin)), dtype=torch.long),
         origin=torch.tensor(origin),
         classes=target.classes,
-        domains=list(domains),
-        weight=None if dataset.weight is None else torch.tensor(dataset.weight[origin]).float(),
+        domains=domains,
+        weight=normalised(None if dataset.weight is None else dataset.weight[origin]),
+        hints=Hints(time_ordered=in_time),
     )
 
 

@@ -38,6 +38,7 @@ class Learner(ABC):
     needs_domains = False
     """Whether it does no more than ordinary training when there is one domain."""
     takes_offset = True
+    takes_weights = True
     needs_held_out = False
     """Whether its best step in one fit says nothing of the next, as in an adversarial game."""
     restarts = 1
@@ -67,7 +68,8 @@ def domain_by_domain(outputs: Callable[[Tensor], Tensor], x: Tensor, u: Tensor) 
 
 def squared_error(output: Tensor, rows: Rows) -> float:
     """Compute the mean squared error, or for classes the Brier score."""
-    return float(row_errors(output, rows.y).mean())
+    errors = row_errors(output, rows.y)
+    return float(errors.mean() if rows.weight is None else errors @ rows.weight / rows.weight.sum())
 
 
 def base_rate(rows: Rows) -> Tensor:

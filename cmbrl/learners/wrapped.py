@@ -105,7 +105,7 @@ class WrappedLearner(Learner):
                 f"The learner {self.name} is a classifier, and the task is regression."
             )
         self.needs_domains, self.takes_offset = self.takes("domains"), self.takes("offset")
-        self.scale = 1.0
+        self.takes_weights, self.scale = self.takes("sample_weight"), 1.0
 
     def takes(self, argument: str) -> bool:
         from sklearn.utils.validation import has_fit_parameter
@@ -114,6 +114,11 @@ class WrappedLearner(Learner):
 
     def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
         logits, weights = rows.offset, rows.weight
+        if weights is not None and not self.takes_weights:
+            raise InputError(
+                f"The rows have weights, and the learner {self.name} takes no sample_weight in its "
+                "fit. Choose another learner, or give no weights."
+            )
         models, seen = [], []
         for member, part in enumerate(progress(splits.training, self.name, "model")):
             y, classes = rows.y[part].cpu().numpy(), np.zeros(0, int)
@@ -162,6 +167,8 @@ def _scaled(ensemble: Estimators, rows: Rows, folds: Splits) -> Estimators:
     if not whole:
         return ensemble
     values = torch.cat([ensemble.decisions(k, rows.x[folds.held_out[k]]) for k in whole])
-    y = torch.cat([rows.y[folds.held_out[k]] for k in whole]).cpu()
-    best = min(SCALES, key=lambda scale: float(prediction_loss(scale * values, y).mean()))
+    held_out = torch.cat([folds.held_out[k] for k in whole])
+    y = rows.y[held_out].cpu()
+    weight = 1 if rows.weight is None else rows.weight[held_out].cpu()
+    best = min(SCALES, key=lambda scale: float((weight * prediction_loss(scale * values, y)).sum()))
     return replace(ensemble, scale=best)

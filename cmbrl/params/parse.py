@@ -46,6 +46,10 @@ class Spec:
         return sorted(_options(self.field.type), key=lambda option: not isinstance(option, str))
 
     def parse(self, value: object) -> object:
+        if {str, _NAME_LIST} <= {*self.options}:  # One name, or none, has one spelling.
+            names = _as(_NAME_LIST, value)
+            if isinstance(names, tuple):
+                return names if len(names) > 1 else next(iter(names), None)
         for option in self.options:
             parsed = _as(option, value)
             if parsed is not _REFUSED and self._within_bounds(parsed):
@@ -65,7 +69,8 @@ class Spec:
 
     def _within_bounds(self, value: Any) -> bool:
         bounds = self.field.metadata["bounds"].items()
-        return isinstance(value, str) or all(_BOUNDS[name](value, limit) for name, limit in bounds)
+        is_number = not isinstance(value, str | None)
+        return not is_number or all(_BOUNDS[name](value, limit) for name, limit in bounds)
 
 
 def _options(annotation: Any) -> Iterator[Any]:

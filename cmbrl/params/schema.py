@@ -54,6 +54,12 @@ class DataParams:
     group: str | None = _param(None, "a table's column whose rows stay together, such as a patient")
     weight: str | None = _param(None, "a table's column with each row's weight")
     time_ordered: bool = _param(False, "the domains are periods, in the order of their names")
+    period: Auto | Literal["none", "day", "week", "month", "quarter", "year"] = _param(
+        "auto", "what a domain column of dates is cut into"
+    )
+    nuisance: tuple[str, ...] = _param(
+        (), "what the model must not lean on: a column, a latent, or a CSV of image paths"
+    )
     drop: tuple[str, ...] = _param((), "a table's columns to leave out")
     categorical: tuple[str, ...] = _param((), "a table's columns whose numbers are mere codes")
     text: tuple[str, ...] = _param((), "a table's columns of free text")
@@ -62,7 +68,9 @@ class DataParams:
     )
     keep: tuple[str, ...] = _param((), "columns that stay in the model, whatever the tests say")
     image_column: str | None = _param(None, "a table's column of image paths")
-    test_domain: str | None = _param(None, "the unseen domain; null: a benchmark's own, or none")
+    test_domain: str | tuple[str, ...] | None = _param(
+        None, "the unseen domain, or several; null: a benchmark's own, or none"
+    )
     task: Auto | Literal["classification", "regression"] = _param("auto", "auto reads the labels")
     rows: int | Auto = _param(
         "auto", "training rows that a benchmark draws", at_least=100, at_most=10**6
@@ -70,6 +78,10 @@ class DataParams:
     validation: float = _param(
         0.2, "share of the training rows held out, up to 5,000 rows", at_least=0, at_most=0.5
     )
+
+    @property
+    def test_domains(self) -> tuple[str, ...]:
+        return (self.test_domain,) if isinstance(self.test_domain, str) else self.test_domain or ()
 
 
 @dataclass(frozen=True)

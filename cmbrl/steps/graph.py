@@ -54,7 +54,7 @@ _TESTS = ("entropy", "evidence", "heldout", "masked", "regression", "screening",
 STAGES = {
     stage.name: stage
     for stage in (
-        Stage("prepare", (*_RUN, "data", "images"), (), ("datasets", "inputs")),
+        Stage("prepare", (*_RUN, "data", "images", "evaluation.by"), (), ("datasets", "inputs")),
         Stage("train_vae", ("method", *_RUN, "latent"), ("prepare",), ("latent",)),
         Stage(
             "mi_tests",

@@ -60,7 +60,7 @@ def _fill(cell: Cell, job: Job, stage: str, watcher: Watcher) -> None:
 
 
 def _dataset(cell: Cell) -> Dataset:
-    dataset = load_dataset(cell.params.data, cell.params.seed)
+    dataset = load_dataset(cell.params.data, cell.params.seed, cell.params.evaluation.by)
     if cell.data != digest_of(dataset):
         raise InputError("The data has changed since the sweep began, or differs on this worker.")
     if cell.excluded is None:

@@ -19,6 +19,8 @@ from cmbrl.inputs.digest import digest_of
 from cmbrl.inputs.kinds import reader_for
 from cmbrl.inputs.labels import domain_names, find_domain, seen_rows
 from cmbrl.inputs.networks import HUB_FILES
+from cmbrl.inputs.nuisance import is_file_name
+from cmbrl.inputs.periods import in_time_order
 from cmbrl.inputs.target import Target
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override, value_of
@@ -35,6 +37,7 @@ MAX_CELLS = 50_000
 NOT_IN_A_GRID = (
     *("method", "seed", "workers", "device"),
     *(f"data.{name}" for name in ("source", "folder", "target", "domain", "test_domain", "task")),
+    *(f"data.{name}" for name in ("time_ordered", "period", "weight")),
 )
 
 
@@ -61,7 +64,7 @@ class Sweep:
         """Tells it from other sweeps into the same folder, in Prefect and MLflow."""
         data, seeds = self.params.data, f"{self.seeds} seed{'s' * (self.seeds > 1)}"
         parts = [", ".join(self.methods), seeds, *self.grid]
-        parts += [] if data.test_domain is None else [f"unseen {data.test_domain}"]
+        parts += [f"unseen {', '.join(data.test_domains)}"] * bool(data.test_domains)
         return (
             f"sweep of {Path(data.source).name} into {self.out.resolve().name}: {'; '.join(parts)}"
         )
@@ -86,7 +89,8 @@ class Planner:
 
     def data(self, params: Params) -> _Data:
         same_rows = replace(params.data, test_domain=None, validation=0)
-        return self._read(same_rows, params.seed * (params.data.source in BENCHMARKS))
+        seed = params.seed * (params.data.source in BENCHMARKS)
+        return self._read(same_rows, seed, params.evaluation.by)
 
     def cell(self, params: Params, grid: Mapping[str, Any] | None = None) -> Cell:
         params = _with_absolute_paths(override(params, grid or {}))
@@ -110,11 +114,9 @@ def plan(sweep: Sweep) -> list[Cell]:
     if len(data.domains) < 2:
         raise InputError("A sweep needs two domains or more. Name their column with --domain.")
     _check_selection(sweep, data, grids)
-    unseen = data.domains
-    if params.data.test_domain is not None:
-        unseen = [find_domain(data.labels, params.data.test_domain)]
     sizes = {method: math.prod(map(len, grid.values())) for method, grid in grids.items()}
     nested = {method for method in grids if sizes[method] > 1 and sweep.select_on == "domains"}
+    unseen = _left_out_in_turn(data, params.data, bool(nested))
     runs = sum(size * len(data.domains) ** (method in nested) for method, size in sizes.items())
     count = runs * len(unseen) * sweep.seeds
     limits.refuse_above(MAX_CELLS, count, "cells", "Ask for fewer seeds or grid values.")
@@ -122,11 +124,12 @@ def plan(sweep: Sweep) -> list[Cell]:
     def cell(method: str, point: Sequence[Any], seed: int, domain: str) -> Cell:
         own = override(params, {"method": method, "seed": seed, "data.test_domain": domain})
         found = planner.cell(own, dict(zip(grids[method], point, strict=True)))
+        earlier = data.domains[1 : data.domains.index(domain)]
         inner = [
             replace(
                 found, params=override(found.params, {"data.test_domain": other}), excluded=domain
             )
-            for other in data.domains
+            for other in (earlier if params.data.time_ordered else data.domains)
             if other != domain and method in nested
         ]
         return replace(found, inner=tuple(inner))
@@ -138,6 +141,18 @@ def plan(sweep: Sweep) -> list[Cell]:
         cell(method, point, seed, domain)
         for (method, point), seed, domain in product(settings, seeds, unseen)
     ]
+
+
+def _left_out_in_turn(data: _Data, params: DataParams, nested: bool) -> list[str]:
+    """A period needs an earlier one to train on, and one more to choose a grid's value on."""
+    needed = params.time_ordered * (1 + nested)
+    wanted = list(dict.fromkeys(find_domain(data.labels, name) for name in params.test_domains))
+    if early := [name for name in wanted if name in data.domains[:needed]]:
+        raise InputError(
+            f"Too few periods come before the test domain {early[0]!r}. The first that can be left "
+            f"out is {data.domains[needed]!r}."
+        )
+    return wanted or data.domains[needed:]
 
 
 def _check_selection(sweep: Sweep, data: _Data, grids: Mapping[str, Grid]) -> None:
@@ -186,16 +201,23 @@ def _with_absolute_paths(params: Params) -> Params:
         source = paths.pop("data.source")
         paths["data.folder"] = paths["data.folder"] or (source if Path(source).is_dir() else None)
     found = {key: Path(path).expanduser() for key, path in paths.items() if path}
+    nuisance = [
+        str(Path(name).expanduser().absolute()) if is_file_name(name) else name
+        for name in params.data.nuisance
+    ]
+    params = override(params, {"data.nuisance": nuisance})
     return override(params, {key: str(p.absolute()) for key, p in found.items() if p.exists()})
 
 
 @reading_data()
-def _read(params: DataParams, seed: int) -> _Data:
-    dataset = load_dataset(params, seed)
+def _read(params: DataParams, seed: int, by: Sequence[str]) -> _Data:
+    dataset = load_dataset(params, seed, by)
     has_images = "images.backbone" in reader_for(dataset.x).options
-    task = Target.fit(dataset.y[seen_rows(dataset, None)], params.task).task
+    task = Target.fit(dataset.y[seen_rows(dataset)], params.task).task
     labels = replace(dataset, x=dataset.y)
-    return _Data(digest_of(dataset), has_images, task, sorted(set(domain_names(dataset))), labels)
+    names = set(domain_names(dataset))
+    domains = in_time_order(names) if params.time_ordered else sorted(names)
+    return _Data(digest_of(dataset), has_images, task, domains, labels)
 
 
 def _local_weights(backbone: str) -> str:

@@ -39,6 +39,7 @@ def finetune(
 ) -> None:
     """Train in place. `paths` and `labels` hold the training rows and no others."""
     steps, swad, y = params.finetune_steps, params.finetune_swad, labels.y.to(device)
+    weight = (torch.ones(len(y)) if labels.weight is None else labels.weight).to(device)
     held_out = _held_out(labels, seed) if swad else labels.group[:0]
     free = ~torch.isin(labels.group, labels.group[held_out])
     by_domain = [(free & (labels.u == u)).nonzero()[:, 0] for u in labels.u[free].unique()]
@@ -59,7 +60,7 @@ def finetune(
     for step in resumable_steps("Fine-tuning", steps, saved, optimizer, torch_generator(seed)):
         ahead = ahead or loaded(batches, range(step, steps + 1), device)
         images, rows = next(ahead)
-        loss = prediction_loss(network(images), y[rows]).mean()
+        loss = (weight[rows] * prediction_loss(network(images), y[rows])).mean()
         loss.backward()
         torch.mul(peaks, shares[step - 1], out=rates)
         take_step(optimizer)
@@ -67,7 +68,9 @@ def finetune(
             average.add_step()
         if step % interval and step < steps:
             continue
-        checked = loss.item() if average is None else _loss(network, scored, y[held_out])
+        if average is not None:
+            loss = (weight[held_out] * _losses(network, scored, y[held_out])).mean()
+        checked = loss.item()
         if not math.isfinite(checked):
             raise TrainingError(
                 f"The loss of fine-tuning became NaN or infinite by step {step}. "
@@ -85,6 +88,6 @@ def _held_out(labels: Rows, seed: int) -> Tensor:
 
 
 @torch.no_grad()
-def _loss(network: nn.Module, images: list[Tensor], y: Tensor) -> float:
+def _losses(network: nn.Module, images: list[Tensor], y: Tensor) -> Tensor:
     outputs = [network(part.to(y.device)) for part in torch.stack(images).split(32)]
-    return prediction_loss(torch.cat(outputs), y).mean().item()
+    return prediction_loss(torch.cat(outputs), y)

@@ -27,7 +27,7 @@ OPEN_ENDED = (-200_000, 100_000)
 """In days. Beyond them, dates such as 0001-01-01 and 9999-12-31 stand for "always" and "never"."""
 
 _NAMES = "january february march april may june july august september october november december"
-_MONTHS = {name[:end]: i for i, name in enumerate(_NAMES.split(), 1) for end in (3, 4, None)}
+MONTHS = {name[:end]: i for i, name in enumerate(_NAMES.split(), 1) for end in (3, 4, None)}
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _MONTH = r"(?P<name>(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)\.?"
 _DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
@@ -189,7 +189,7 @@ def _parse(
         name: parts[name].mask(parts[name] == "").str.replace(",", ".").astype(float)
         for name in ("year", "month", "day", "hour", "minute", "second", "zone_hour", "zone_minute")
     }
-    day, month = number["day"], number["month"].fillna(parts["name"].map(_MONTHS).astype(float))
+    day, month = number["day"], number["month"].fillna(parts["name"].map(MONTHS).astype(float))
     orders, two_digits = {}, parts["year"].str.len() == 2
     for separator in sorted(set(parts["separator"].unique()) - {""}):
         own = parts["separator"] == separator
