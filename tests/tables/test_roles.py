@@ -15,7 +15,13 @@ from tests.support import quick
 
 ROWS = np.arange(60)
 TABLE = pd.DataFrame(
-    {"age": 20 + ROWS * 7 % 60, "dose": ROWS % 7 / 2, "site": ROWS % 3, "w": 1 + ROWS % 2 / 2, "y": ROWS / 4}
+    {
+        "age": 20 + ROWS * 7 % 60,
+        "dose": ROWS % 7 / 2,
+        "site": ROWS % 3,
+        "w": 1 + ROWS % 2 / 2,
+        "y": ROWS / 4,
+    }
 )
 X, Y = TABLE[["age", "dose"]], TABLE["y"]
 

@@ -17,7 +17,10 @@ _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
 
 def read_values(cells: pd.Series, spelling: TableSpelling, notes: list[str], codes: bool) -> Array:
     """Read numbers as floats, and anything else, or `codes`, as objects. Missing is NaN."""
-    values = pd.Series(read_labels(cells, "auto", spelling, notes), dtype=object)
+    column = NumberCells(cells)
+    all_numbers = column.rough.count() and not (len(column.words) or codes or holds_codes(column))
+    task = "regression" if all_numbers and column.used else "auto"
+    values = pd.Series(read_labels(cells, task, spelling, notes), dtype=object)
     codes |= isinstance(cells.dtype, pd.CategoricalDtype)
     is_numeric = not codes and pd.api.types.infer_dtype(values.dropna()) in _NUMBERS
     return values.to_numpy(float if is_numeric else object, True, np.nan)
