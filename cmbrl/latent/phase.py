@@ -1,15 +1,17 @@
-"""Phase I as a whole: size the VAE, train it, and keep the latents that carry information."""
+"""Phase I as a whole: size and train the VAE, drop its idle latents, and identify the others."""
 
-from functools import cache
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from cmbrl.latent.networks import FeatureDecoder, FeatureEncoder, PixelDecoder
 from cmbrl.latent.representation import Representation, posterior
-from cmbrl.latent.sizing import architecture_for, steps_for, wants_identity
-from cmbrl.latent.spectrum import Spectrum
+from cmbrl.latent.rest import Rest
+from cmbrl.latent.sizing import Survey, architecture_for, identifies, steps_for, wants_identity
 from cmbrl.latent.training import diverged, train_vae
 from cmbrl.latent.vae import VAE, context_of
+from cmbrl.nn.unmixing import Unmixing
 from cmbrl.params.schema import LatentParams
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
@@ -19,19 +21,39 @@ ACTIVE_RATIO = 0.5
 SUMMARY_ROWS = 20_000
 
 
-def fit_representation(
-    rows: Rows, params: LatentParams, seed: int, device: torch.device
-) -> Representation:
-    spectrum = cache(lambda: Spectrum.of(rows, seed))
-    if wants_identity(rows, params, spectrum):
-        return Representation.identity(rows.x.shape[1])
+class Latents(NamedTuple):
+    representation: Representation
+    rows: Rows | None
+    """The training rows' latents. None if the columns themselves serve as latents."""
 
-    vae = VAE(architecture_for(rows, params, spectrum), torch_generator(seed, "vae"))
+
+def fit_latents(rows: Rows, params: LatentParams, seed: int, device: torch.device) -> Latents:
+    survey = Survey(rows, seed)
+    if wants_identity(rows, params, survey):
+        return Latents(Representation.identity(rows.x.shape[1]), None)
+    found = _fit_vae(rows, params, survey, seed, device)
+    latents = found.training_latents(rows, device)
+    if not (identifies(params) and found.count):
+        return Latents(found, latents)
+    unmixing = Unmixing.fit(latents, seed)
+    found = replace(found, unmixing=unmixing)
+    z = unmixing(latents.x)
+    if rows.hints.channels is None and found.count < rows.x.shape[1]:
+        rest, scores, predicts = Rest.fit(z, rows, seed)
+        if predicts:
+            found, z = replace(found, rest=rest), torch.cat([z, scores], 1)
+    return Latents(found, replace(latents, x=z, hints=found.hints_after(rows.hints)))
+
+
+def _fit_vae(
+    rows: Rows, params: LatentParams, survey: Survey, seed: int, device: torch.device
+) -> Representation:
+    vae = VAE(architecture_for(rows, params, survey), torch_generator(seed, "vae"))
     context = context_of(rows)
     vae.mean_context.copy_(context.mean(0))
     for network in (vae.encoder, vae.decoder):
         if isinstance(network, FeatureEncoder | FeatureDecoder):
-            network.start_from(spectrum(), vae.architecture.noise)
+            network.start_from(survey.spectrum, vae.architecture.noise)
         elif isinstance(network, PixelDecoder):
             network.start_from(rows.x)
     steps = steps_for(rows, params)

@@ -8,23 +8,30 @@ import torch
 from torch import Tensor
 
 from cmbrl.latent.inference import optimize_latents
+from cmbrl.latent.rest import Rest
 from cmbrl.latent.vae import VAE, context_of
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve
+from cmbrl.nn.unmixing import Unmixing
 from cmbrl.params.schema import InferenceParams
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.utils.progress import progress
-from cmbrl.utils.rows import Rows
+from cmbrl.utils.rows import Hints, Rows
+from cmbrl.utils.runtime import CPU
 
 
 @dataclass(frozen=True)
 class Representation:
     vae: VAE | None
     """None for the identity encoder, whose latents are the input's columns."""
-    active: Tensor
-    """The VAE's latents that carry information. Later phases number these from 0."""
+    kept: Tensor
+    """The VAE's latents that carry information."""
     centre: Tensor
     scale: Tensor
     curve: Curve
+    unmixing: Unmixing | None = None
+    """Maps those to identified latents, which later phases number from 0."""
+    rest: Rest | None = None
+    """Its scores follow them as further latents."""
 
     @classmethod
     def identity(cls, columns: int) -> Self:
@@ -36,45 +43,102 @@ class Representation:
             return "identity"
         return "xyu" if self.vae.architecture.encoder_sees_context else "x"
 
+    @property
+    def count(self) -> int:
+        return len(self.kept) + (self.rest.count if self.rest else 0)
+
+    @property
+    def active(self) -> Tensor:
+        return torch.arange(self.count)
+
+    @property
+    def names(self) -> list[str]:
+        """Name a VAE's latents. Columns that serve as latents have their reader's names."""
+        scores = range(1, self.count - len(self.kept) + 1)
+        return [*(f"z{i}" for i in range(len(self.kept))), *(f"rest {i}" for i in scores)]
+
+    @property
+    def stability(self) -> list[float | None]:
+        """How well each latent comes back on another half of the rows, if that was measured."""
+        known = (self.unmixing and self.unmixing.stability) or []
+        return [*known, *[None] * (self.count - len(known))]
+
+    def hints_after(self, hints: Hints) -> Hints:
+        """Give the hints for a VAE's latents, from those of its inputs."""
+        scores = list(range(len(self.kept), self.count))
+        return replace(hints.after_vae(self.unmixing is not None), scores=scores)
+
     def training_latents(self, rows: Rows, device: torch.device) -> Rows:
-        """The means of q for training rows, whose y and u the paper's encoder may see."""
+        """The means of q for labelled rows, whose y and u the paper's encoder may see.
+
+        The rest scores are as for new rows. Those that `fit_latents` gives are cross-fitted.
+        """
         if self.vae is None:
             return rows
         means, _ = posterior(self.vae.to(device), rows, device)
-        return replace(rows, x=self._standardise(means), hints=rows.hints.after_vae())
+        return replace(rows, x=self._latents(means, rows.x), hints=self.hints_after(rows.hints))
+
+    def relearn_rest(self, rows: Rows, latents: Rows, seed: int) -> tuple[Self, Rows]:
+        """Learn the rest scores anew, with the weights of `latents`. No other latent changes.
+
+        `rows` holds the inputs of the same rows. The returned latents' scores are cross-fitted.
+        """
+        if self.rest is None:
+            return self, latents
+        z, labelled = latents.x[:, : len(self.kept)], latents.with_x(rows.x).to(CPU)
+        rest, scores, _ = Rest.fit(z.cpu(), labelled, seed)
+        return replace(self, rest=rest), latents.with_x(torch.cat([z, scores.to(z.device)], 1))
+
+    def encode(
+        self,
+        x: Tensor,
+        params: InferenceParams,
+        device: torch.device,
+        blanket: list[int] | None = None,
+    ) -> Tensor:
+        """Compute all the latents for new inputs.
+
+        Eq. 7 penalises those outside the `blanket` differently. Identified latents mix the VAE's,
+        so they all take the blanket's penalty.
+        """
+        if self.vae is None:
+            return x
+        vae, chunks = self.vae.to(device), x.split(CHUNK_ROWS)
+        if params.mode == "optimize":
+            selected = self.kept if blanket is None or self.unmixing else self.kept[blanket]
+            shown, selected = progress(chunks, "Eq. 7", "batch"), selected.to(device)
+            z = [optimize_latents(vae, chunk.to(device), selected, params).cpu() for chunk in shown]
+        else:
+            z = [vae.encode(chunk.to(device))[0].cpu() for chunk in chunks]
+        return self._latents(torch.cat(z), x)
 
     def infer(
         self, x: Tensor, blanket: list[int], params: InferenceParams, device: torch.device
     ) -> Tensor:
         """Compute the blanket's latents for new inputs."""
-        if self.vae is None:
-            return x[:, blanket]
-        vae, selected = self.vae.to(device), self.active[blanket].to(device)
-        chunks = x.split(CHUNK_ROWS)
-        if params.mode == "optimize":
-            shown = progress(chunks, "Eq. 7", "batch")
-            z = [optimize_latents(vae, chunk.to(device), selected, params).cpu() for chunk in shown]
-        else:
-            z = [vae.encode(chunk.to(device))[0].cpu() for chunk in chunks]
-        return self._standardise(torch.cat(z))[:, blanket]
+        return self.encode(x, params, device, blanket)[:, blanket]
 
     def decode(self, latents: Tensor, device: torch.device) -> Tensor:
-        """The scaled inputs that these latents stand for."""
+        """The scaled inputs that these latents stand for. The rest scores have no part in it."""
         if self.vae is None:
             return latents
+        latents = latents[:, : len(self.kept)]
+        latents = self.unmixing.inverse(latents) if self.unmixing else latents
         z = latents.new_zeros(len(latents), self.vae.architecture.latents)
-        z[:, self.active] = latents * self.scale + self.centre
+        z[:, self.kept] = latents * self.scale + self.centre
         return self.vae.to(device).decode(z.to(device)).cpu()
 
-    def _standardise(self, z: Tensor) -> Tensor:
-        return (z[:, self.active] - self.centre) / self.scale
+    def _latents(self, means: Tensor, x: Tensor) -> Tensor:
+        z = (means[:, self.kept] - self.centre) / self.scale
+        z = self.unmixing(z) if self.unmixing else z
+        return torch.cat([z, self.rest(z, x.cpu())], 1) if self.rest else z
 
     def save(self, folder: Path) -> None:
         save_parts(folder, "representation", **vars(self))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(**load_parts(folder, "representation", [VAE], required=True))
+        return cls(**load_parts(folder, "representation", [VAE, Unmixing, Rest], required=True))
 
 
 def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tensor]:

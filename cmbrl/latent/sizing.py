@@ -1,9 +1,10 @@
 """Give each `auto` of Phase I a value, from the training rows alone."""
 
-from collections.abc import Callable
+from functools import cached_property
 from typing import TypeVar
 
 from cmbrl.errors import InputError
+from cmbrl.latent.sources import count_sources, is_evident_mixture
 from cmbrl.latent.spectrum import Spectrum
 from cmbrl.latent.vae import Architecture, context_of
 from cmbrl.params.schema import Auto, LatentParams
@@ -15,14 +16,38 @@ IDENTITY_LIMIT = 2_048
 PIXEL_NOISE = 0.8
 KEPT_VARIANCE = 0.95
 MAX_AUTO_LATENTS = 256
+IDENTIFIED_LATENTS = 20
+"""Of features with no gap in their spectrum. With more, one factor splits over several latents."""
 
 
 def _unless_auto(value: T | Auto, automatic: T) -> T:
     return automatic if isinstance(value, str) else value
 
 
-def wants_identity(rows: Rows, params: LatentParams, spectrum: Callable[[], Spectrum]) -> bool:
-    """Columns are the latents if they are few, or so unrelated that a bottleneck must lose some."""
+class Survey:
+    """What Phase I reads from the rows before it trains. Each part is computed when first read."""
+
+    def __init__(self, rows: Rows, seed: int) -> None:
+        self.rows, self.seed = rows, seed
+
+    @cached_property
+    def spectrum(self) -> Spectrum:
+        return Spectrum.of(self.rows, self.seed)
+
+    @cached_property
+    def sources(self) -> int | None:
+        return count_sources(self.rows, self.spectrum, self.seed)
+
+
+def identifies(params: LatentParams) -> bool:
+    return params.identify is not False
+
+
+def wants_identity(rows: Rows, params: LatentParams, survey: Survey) -> bool:
+    """Columns are the latents if they are few, or so unrelated that a bottleneck must lose some.
+
+    A narrow array has no names to lose, so it is compressed if it is evidently a mixture.
+    """
     columns = rows.x.shape[1]
     if rows.hints.keep and params.encoder in ("x", "xyu"):
         raise InputError(
@@ -31,26 +56,31 @@ def wants_identity(rows: Rows, params: LatentParams, spectrum: Callable[[], Spec
         )
     if params.encoder != "auto":
         return params.encoder == "identity"
-    if rows.hints.keep or columns <= rows.hints.direct_limit:
+    if rows.hints.keep:
         return True
+    if columns <= rows.hints.direct_limit:
+        may_mix = identifies(params) and not rows.hints.named and rows.hints.channels is None
+        return not (may_mix and is_evident_mixture(survey.spectrum, survey.sources))
     if rows.hints.channels is not None or columns > IDENTITY_LIMIT:
         return False
-    return spectrum().components_for(0.6) > len(spectrum().variances) / 4
+    return survey.spectrum.components_for(0.6) > len(survey.spectrum.variances) / 4
 
 
-def architecture_for(
-    rows: Rows, params: LatentParams, spectrum: Callable[[], Spectrum]
-) -> Architecture:
-    """Pixels hold much that does not matter, so they are compressed hard. Features are not."""
+def architecture_for(rows: Rows, params: LatentParams, survey: Survey) -> Architecture:
+    """Pixels hold much that does not matter, so they are compressed hard. Features are only where
+    the latents are identified, since the rest scores then keep whatever else predicts."""
     inputs = rows.x.shape[1]
     if rows.hints.channels is not None:
         latents = _unless_auto(params.size, 32 if inputs <= 1_024 else 64)
         noise = PIXEL_NOISE
     else:
-        needed = max(spectrum().components_for(KEPT_VARIANCE), min(inputs, 32))
+        if identifies(params):
+            needed = survey.sources or min(inputs, IDENTIFIED_LATENTS)
+        else:
+            needed = max(survey.spectrum.components_for(KEPT_VARIANCE), min(inputs, 32))
         latents = _unless_auto(params.size, min(needed, MAX_AUTO_LATENTS))
         # Well below the faintest component that has a latent, so that it stays active.
-        noise = max(0.5 * spectrum().variances[:latents][-1].sqrt().item(), 0.05)
+        noise = max(0.5 * survey.spectrum.variances[:latents][-1].sqrt().item(), 0.05)
     return Architecture(
         inputs=inputs,
         context=context_of(rows).shape[1],
@@ -66,5 +96,7 @@ def architecture_for(
 
 def steps_for(rows: Rows, params: LatentParams) -> int:
     """About eight epochs. Features start from PCA, and so need fewer steps than pixels."""
-    fewest, most = (200, 2_000) if rows.hints.channels is None else (1_500, 6_000)
+    fewest, most = 1_500, 6_000
+    if rows.hints.channels is None:
+        fewest, most = 200, 200 if identifies(params) else 2_000
     return _unless_auto(params.steps, min(max(8 * len(rows) // params.batch_size, fewest), most))

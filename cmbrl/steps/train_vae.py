@@ -1,26 +1,18 @@
 """Phase I: learn the latents."""
 
 from pathlib import Path
-from typing import NamedTuple
 
-from cmbrl.latent.phase import fit_representation
+from cmbrl.latent.phase import Latents, fit_latents
 from cmbrl.latent.representation import Representation
 from cmbrl.steps.job import Job
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread, resolve_device
 
 
-class Latents(NamedTuple):
-    representation: Representation
-    rows: Rows | None
-    """The training rows' latents. None if the columns themselves serve as latents."""
-
-
 @one_thread()
 def run(job: Job) -> Latents:
     training, device = job.rows("training"), resolve_device(job.params.device)
-    found = fit_representation(training, job.params.latent, job.params.seed, device)
-    return Latents(found, None if found.vae is None else found.training_latents(training, device))
+    return fit_latents(training, job.params.latent, job.params.seed, device)
 
 
 def save(latents: Latents, folder: Path) -> None:

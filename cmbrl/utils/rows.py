@@ -23,12 +23,18 @@ class Hints:
     """The columns are this many equal planes, which can share the VAE's weights."""
     direct_limit: int = 128
     """Up to this many columns serve as the latents themselves, without a VAE."""
+    named: bool = False
+    """Whether the user knows the columns by name, and would miss them."""
     keep: list[int] = field(default_factory=list)
     """The columns that the user wants in the model, whatever the tests say."""
     sources: list[int] | None = None
     """For each column, the user's column that it came from. None if each is its own."""
     removable: bool = True
     """Whether a column means something alone, so that a shortcut can be left out with it."""
+    identified: bool = False
+    """Whether the columns are a VAE's latents after unmixing, so that a factor tends to be one."""
+    scores: list[int] = field(default_factory=list)
+    """The columns that are cross-fitted predictions of the label."""
     jitter: float = 0.0
     """The default of predictor.jitter."""
     mixup: float = 0.0
@@ -44,11 +50,12 @@ class Hints:
 
     @classmethod
     def for_table(cls) -> Self:
-        return cls(direct_limit=512)
+        return cls(direct_limit=512, named=True)
 
-    def after_vae(self) -> "Hints":
+    def after_vae(self, identified: bool = False) -> "Hints":
         """Give the hints for a VAE's latents of these columns."""
         latents = Hints(removable=False, fine_tuned=self.fine_tuned, time_ordered=self.time_ordered)
+        latents = replace(latents, identified=identified)
         if self.channels is None:
             return replace(latents, mixup=FEATURE_MIXUP, many_weak_features=True)
         return replace(latents, jitter=PIXEL_JITTER)
@@ -87,7 +94,8 @@ class Rows:
             return self
         keep = [i for i, column in enumerate(columns) if column in self.hints.keep]
         sources = self.hints.sources and [self.hints.sources[column] for column in columns]
-        hints = replace(self.hints, keep=keep, sources=sources)
+        scores = [i for i, column in enumerate(columns) if column in self.hints.scores]
+        hints = replace(self.hints, keep=keep, sources=sources, scores=scores)
         return replace(self, x=self.x[:, columns], hints=hints)
 
     def by_source(self) -> list[list[int]]:

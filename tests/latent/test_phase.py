@@ -8,14 +8,18 @@ from cmbrl import TrainingError
 from cmbrl.latent import training
 from cmbrl.latent.inference import optimize_latents
 from cmbrl.latent.mcc import mean_correlation
-from cmbrl.latent.phase import fit_representation
+from cmbrl.latent.phase import fit_latents
 from cmbrl.nn import checkpoint
 from cmbrl.params.schema import InferenceParams, LatentParams
 from cmbrl.utils.rows import Hints
 from cmbrl.utils.runtime import CPU
 from tests.support import rows_of
 
-SHORT = LatentParams(steps=30, hidden=16)
+SHORT = LatentParams(steps=30, hidden=16, identify=False)
+
+
+def fit_representation(*arguments):
+    return fit_latents(*arguments).representation
 
 
 def mixed(columns, sources=4):

@@ -33,12 +33,14 @@ def _rows(fields: Json, tensors: Tensors, version: int) -> None:
             hints = {"removable": False}
             hints |= {"jitter": 0.25} if pixels else {"blend": 0.1, "many_faint": True}
         fields["hints"] = hints
+    fields["hints"]["named"] = fields["hints"].get("direct_limit") == 512
     renamed = {"blend": "mixup", "many_faint": "many_weak_features"}
     fields["hints"] = _object("Hints", **{renamed.get(k, k): v for k, v in fields["hints"].items()})
 
 
 def _representation(fields: Json, tensors: Tensors, version: int) -> None:
     _name_tensors(fields, tensors, "active", "centre", "scale")
+    fields["kept"] = fields.pop("active")
     architecture = fields.pop("architecture")
     fields["vae"] = architecture and _packed("VAE", "vae", **architecture)
 

@@ -1,0 +1,140 @@
+"""Identify latents: find the linear map under which a prior p(z | y, u) is most likely.
+
+Latents are first taken to be independent given (y, u), as in the iVAE's prior. What tells them
+apart is that their variances differ between the cells of (y, u) (Pham and Cardoso, 2001), or that
+they are not Gaussian (independent component analysis). Where the cells' covariances follow it, a
+prior that lets the latents depend on each other then refines the map.
+
+The map sees x only after its mean given (y, u) is subtracted. So it cannot gather the chance
+correlations with y into one latent, which Phase II would take for an effect.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from cmbrl.nn.cells import Cells, cell_of, label_classes, means_by, residuals_of, weights_of
+from cmbrl.nn.coupling import coupled_map
+from cmbrl.nn.minimize import minimize
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import CPU, torch_generator
+
+MAX_ROWS, SHAPE_ROWS = 50_000, 10_000
+"""Covariances are taken from at most the first number of rows, and shapes from the second."""
+STEPS = 80
+LABEL_WEIGHT = 0.1
+"""What differs between classes counts this little, so it only settles what the rest leaves open.
+The causes of a label are not independent given it."""
+GAUSSIAN_MEAN, GAUSSIAN_VARIANCE = 1.35453, 0.0057
+"""Of sqrt(1 + s^2) for a standard normal s. The variance is what s^2 leaves of it."""
+MAX_TILT = 4.0
+
+
+@dataclass(frozen=True)
+class Unmixing:
+    """The map `x @ matrix`. A unit step in a latent is a step of length 1 in x."""
+
+    matrix: Tensor
+    stability: list[float] | None = None
+    """For each latent, the correlation between its versions from two halves of the rows."""
+    coupled: bool = False
+    """Whether the latents depend on each other given (y, u)."""
+
+    @classmethod
+    def fit(cls, rows: Rows, seed: int) -> Self:
+        """The latents come in the order of their association with the label, and rise with it."""
+        rows = rows.to(CPU)
+        order = torch.randperm(len(rows), generator=torch_generator(seed, "unmixing rows"))
+        rows = rows.take(order[:MAX_ROWS])
+        matrix, coupled = _most_likely(rows, None, True)
+        matrix = _ordered(matrix * torch.linalg.inv(matrix).norm(dim=1), rows)
+        halves = [
+            _most_likely(rows.take(half), torch_generator(seed, "half", number), coupled)[0]
+            for number, half in enumerate(Folds(rows, 2, seed).held_out)
+        ]
+        x = rows.x[:SHAPE_ROWS].double()
+        stability = agreement(x @ matrix, [x @ half for half in halves])
+        return cls(matrix.float().contiguous(), stability, coupled)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x @ self.matrix
+
+    def inverse(self, z: Tensor) -> Tensor:
+        return z @ torch.linalg.inv(self.matrix.double()).float()
+
+
+def _most_likely(rows: Rows, start: torch.Generator | None, couple: bool) -> tuple[Tensor, bool]:
+    """Start from the principal components, or from a rotation that the generator draws."""
+    residuals, weight = residuals_of(rows), weights_of(rows)
+    variances, directions = torch.linalg.eigh(residuals.T @ (residuals * weight[:, None]))
+    whitening = directions / variances.clamp(min=1e-8 * variances[-1] + 1e-20).sqrt()
+    if start is not None:
+        whitening = whitening @ _rotation(torch.randn(directions.shape, generator=start).double())
+    matrix = whitening @ _independent_rotation(residuals @ whitening, rows)
+    if couple:
+        cells = Cells.of(residuals @ matrix, cell_of(rows), weight)
+        if (refinement := coupled_map(cells, 1 / weight.square().sum().item())) is not None:
+            return matrix @ refinement, True
+    return matrix, False
+
+
+def _independent_rotation(white: Tensor, rows: Rows) -> Tensor:
+    """Maximise the likelihood of latents z_i = sigma_i(y, u) s_i, with independent s_i.
+
+    The density of s_i is a Gaussian, tilted by exp(-lambda_i sqrt(1 + s^2)) towards heavier or
+    lighter tails. Both sigma and lambda have their best values in closed form, the second to
+    second order.
+    """
+    weight = weights_of(rows)
+    domains, cells = (Cells.of(white, by, weight) for by in (rows.u, cell_of(rows)))
+    sample, domain = white[:SHAPE_ROWS].float(), domains.index[:SHAPE_ROWS]
+    share = (weight[:SHAPE_ROWS] / weight[:SHAPE_ROWS].sum()).float()
+
+    def loss(free: Tensor) -> Tensor:
+        rotation = _rotation(free)
+        variances = domains.variances(rotation)
+        scale = variances.float().rsqrt()
+        s = sample @ rotation.float() * (scale if len(scale) == 1 else scale[domain])
+        excess = share @ (1 + s * s).sqrt() - GAUSSIAN_MEAN
+        tilt = (excess.detach() / GAUSSIAN_VARIANCE).clamp(-MAX_TILT, MAX_TILT)
+        shape = tilt * excess - GAUSSIAN_VARIANCE * tilt.square() / 2
+        by_domain = domains.shares @ variances.log() / 2
+        by_cell = cells.shares @ cells.variances(rotation).log() / 2
+        return (torch.lerp(by_domain, by_cell, LABEL_WEIGHT) - shape).sum()
+
+    return _rotation(minimize(loss, [torch.eye(white.shape[1]).double()], STEPS)[0])
+
+
+def _rotation(matrix: Tensor) -> Tensor:
+    orthogonal, triangular = torch.linalg.qr(matrix)
+    return orthogonal * triangular.diagonal().sign()
+
+
+def _ordered(matrix: Tensor, rows: Rows) -> Tensor:
+    """Sort by the share of a latent's variance within domains that the label explains."""
+    z, weight = rows.x.double() @ matrix, weights_of(rows)
+    z = z - weight @ z
+    z = z - means_by(rows.u, z, weight)
+    explained = weight @ means_by(label_classes(rows), z, weight).square()
+    importance = explained / (weight @ z.square()).clamp(min=1e-20)
+    rises = (weight * rows.y) @ z >= 0
+    return torch.where(rises, matrix, -matrix)[:, importance.argsort(descending=True, stable=True)]
+
+
+def agreement(latents: Tensor, versions: list[Tensor]) -> list[float] | None:
+    """Match two versions to the latents one to one, and correlate each latent's two matches."""
+    from scipy.optimize import linear_sum_assignment
+
+    if len(versions) < 2:
+        return None
+    latents, *versions = (
+        torch.nn.functional.normalize(z - z.mean(0), dim=0) for z in (latents, *versions)
+    )
+    first, second = (
+        z[:, linear_sum_assignment((latents.T @ z).abs().numpy(), maximize=True)[1]]
+        for z in versions
+    )
+    return (first * second).sum(0).abs().clamp(max=1).tolist()
