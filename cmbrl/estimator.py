@@ -13,19 +13,21 @@ from sklearn.base import ClassifierMixin, RegressorMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor, nn
+from torch import nn
 
 from cmbrl.adaptation.adaptation import Decision
-from cmbrl.adaptation.threshold import check_share
+from cmbrl.adaptation.threshold import Goal, check_share
 from cmbrl.errors import InputError
+from cmbrl.evaluation.method import Evaluated
 from cmbrl.evaluation.summary import SHORTCUT_FIELDS, invariance_summary, shortcuts_summary
 from cmbrl.inputs.arguments import as_dataset, record_features, refuse_other_order
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
-from cmbrl.model.explanation import contributions
+from cmbrl.model.inspection import Inspected
 from cmbrl.model.new_domain import Deployed
-from cmbrl.model.prediction import probabilities, scaled_inputs
+from cmbrl.model.prediction import probabilities
 from cmbrl.model.trained import Model
+from cmbrl.model.uncertainty import WithIntervals, WithSets
 from cmbrl.params.configurable import Configurable
 from cmbrl.params.methods import apply_method, chosen_values, with_backbone
 from cmbrl.params.parse import override
@@ -84,8 +86,12 @@ _DOCUMENTATION = """
         Empty unless `adapt` made this model. A row for each `step` that it considered: whether it
         was `taken`, its `gain` as a share of the error in the rehearsal, and the `reason`.
     threshold_ : float or None
-        The probability from which the second of two classes is predicted. `adapt` sets it for a
-        sensitivity, and you may assign it. None predicts the most likely class.
+        The probability from which the second of two classes is predicted. You may assign it, or
+        have it set by `adapt` or by the params "evaluation.sensitivity" or
+        "evaluation.specificity". None predicts the most likely class.
+    coefficients_ : pandas.DataFrame
+        Only with the linear learner on a table: the intercept and each column's `coefficient` in
+        its own unit, and for two classes its `odds_ratio`.
     n_features_in_, feature_names_in_, classes_
         As in scikit-learn.
 
@@ -96,7 +102,7 @@ _DOCUMENTATION = """
 """
 
 
-class _CMBRL(TransformerMixin, Deployed, Configurable):
+class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
     _task: ClassVar[str]
 
     def __init__(
@@ -167,7 +173,9 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
         backbone = self.backbone if isinstance(self.backbone, nn.Module) else None
         job = Job(params, lambda: dataset, learner, backbone)
         with show_progress(self.verbose):
-            for note in job.run("prepare").summary.notes:
+            prepared = job.run("prepare")
+            Goal.in_params(params.evaluation, prepared.training.classes)  # So is a bad threshold.
+            for note in prepared.summary.notes:
                 if domains is not None or note != ONE_DOMAIN_WARNING:
                     warnings.warn(note, stacklevel=2)
             model = job.run_all().evaluation.model
@@ -236,25 +244,11 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
     def threshold_(self, value: float | None) -> None:
         check_is_fitted(self)
         check_share("threshold_", value, self._model.preprocessing.target.classes)
-        model = replace(self._model, threshold=None if value is None else float(value))
+        model = self._model.with_threshold(None if value is None else float(value))
         if adaptation := model.adaptation:  # The account of an earlier threshold no longer holds.
             decisions = [own for own in adaptation.decisions if own.step != "threshold"]
-            model = replace(model, adaptation=replace(adaptation, decisions=decisions))
+            model = replace(model, adaptation=replace(adaptation, decisions=decisions, yields=None))
         self._adopt(model)
-
-    def _scaled(self, X: Any) -> Tensor:
-        check_is_fitted(self)
-        reader = self._model.preprocessing.reader
-        x = reader.accept(X)
-        with show_progress(self.verbose):
-            scaled, reading = scaled_inputs(self._model, x, self.device)
-        for row, reason in sorted(reading.problems.items()):
-            raise InputError(f"Cannot read {(reader.pictures(x) or [])[row][:200]}: {reason}.")
-        return scaled
-
-    def _outputs(self, X: Any) -> Tensor:
-        scaled = self._scaled(X)
-        return self._model.outputs(scaled, self.device)
 
     def predict(self, X: Any) -> Array:
         """Predict the most likely class, or the number.
@@ -276,82 +270,6 @@ class _CMBRL(TransformerMixin, Deployed, Configurable):
         """
         output = self._outputs(X)
         return self._model.decode(output)
-
-    def explain(self, X: Any) -> pd.DataFrame:
-        """Split each prediction into a contribution of each column.
-
-        They are Shapley values, estimated from a few fixed orders of the columns. A row's
-        contributions add up to its prediction less that for an average row. For numbers they are in
-        the label's units. For two classes they are log-odds of the second, and for more they are
-        in the logit of the row's most likely class. They describe the model, and not causes.
-
-        Parameters
-        ----------
-        X : as in `predict`
-
-        Returns
-        -------
-        pandas.DataFrame
-            A row for each input, and a column for each of the table's, which is 0 if the model
-            does not use it. For images and wide arrays the columns are the latents.
-
-        Examples
-        --------
-        >>> model = CMBRLRegressor("linear", params={"data.validation": 0}, random_state=0)
-        >>> model = model.fit([[0, 5], [2, 5]] * 20, [10, 30] * 20)
-        >>> model.explain([[2, 5]]).round().to_dict("records")
-        [{'x0': 10.0, 'x1': 0.0}]
-        """
-        scaled = self._scaled(X)
-        table = contributions(self._model, scaled, self.device)
-        return table.set_axis(X.index) if isinstance(X, pd.DataFrame | pd.Series) else table
-
-    def transform(self, X: Any) -> Array:
-        """Compute the latents that the model predicts from.
-
-        A column that the model ignores, such as a shortcut, is not among them. A VAE's latents may
-        still carry a shortcut that `predict` ignores.
-
-        Parameters
-        ----------
-        X : as in `predict`
-
-        Returns
-        -------
-        ndarray of shape (n_rows, n_latents)
-            A column for each of `get_feature_names_out()`.
-
-        Examples
-        --------
-        >>> model = CMBRLClassifier("linear").fit([[0, 1], [1, 0]] * 10, [0, 1] * 10)
-        >>> model.transform([[0, 1]]).round().tolist()
-        [[-1.0, 1.0]]
-        """
-        scaled = self._scaled(X)
-        latents = self._model.all_latents(self._model.repaired(scaled), self.device)
-        return latents[:, self._model.used].double().numpy()
-
-    def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """Name the latents that the model predicts from.
-
-        Parameters
-        ----------
-        input_features : array-like of str, optional
-            Not used. It is here for scikit-learn's interface.
-
-        Returns
-        -------
-        ndarray of str
-            The blanket, less any column that the model ignores, such as a shortcut.
-
-        Examples
-        --------
-        >>> model = CMBRLClassifier("linear").fit([[0, 1], [1, 0]] * 10, [0, 1] * 10)
-        >>> model.get_feature_names_out().tolist()
-        ['x0', 'x1']
-        """
-        check_is_fitted(self)
-        return np.array(self.latent_names_, dtype=object)[self._model.used]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model to a folder, for `cmbrl.load` and `cmbrl predict`. Nothing is pickled.
@@ -405,7 +323,7 @@ class _CheckedScore:
         return float(super().score(X, y, sample_weight))  # type: ignore[misc]
 
 
-class CMBRLClassifier(_CheckedScore, ClassifierMixin, _CMBRL):
+class CMBRLClassifier(_CheckedScore, WithSets, ClassifierMixin, _CMBRL):
     __doc__ = f"""A classifier for a domain that it has not seen.{_DOCUMENTATION}\
     >>> model = CMBRLClassifier(learner="linear", random_state=0)
     >>> model.fit(X, X[:, 0] > 0, domains=site).predict([[2, 0, 0], [-2, 0, 0]]).tolist()
@@ -434,7 +352,7 @@ class CMBRLClassifier(_CheckedScore, ClassifierMixin, _CMBRL):
         return probabilities(self._outputs(X))
 
 
-class CMBRLRegressor(_CheckedScore, RegressorMixin, _CMBRL):
+class CMBRLRegressor(_CheckedScore, WithIntervals, RegressorMixin, _CMBRL):
     __doc__ = f"""A regressor for a domain that it has not seen.{_DOCUMENTATION}\
     >>> model = CMBRLRegressor(learner="linear", random_state=0)
     >>> model.fit(X, 10 + 3 * X[:, 0], domains=site).predict([[1, 0, 0]]).round().tolist()

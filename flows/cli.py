@@ -20,6 +20,8 @@ from cmbrl.steps.graph import STAGES
 
 DATA_HELP = "a table, a folder laid out domain/class/image, an .npz, or a benchmark such as cmnist"
 
+TARGET_HELP = "the labels, of which some may be empty; y for an .npz, folder for class/image"
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -48,6 +50,26 @@ def build_parser() -> argparse.ArgumentParser:
         "--id", action="append", default=[], metavar="COL", help="a column to copy; may be repeated"
     )
     predict.add_argument("--explain", action="store_true", help="add each column's contribution")
+    predict.add_argument(
+        "--level", type=float, metavar="SHARE", help="add intervals or sets at this level, as 0.9"
+    )
+
+    evaluate = command("evaluate", "Score a model on labelled rows, by subgroup or by batch.")
+    add_model_options(evaluate)
+    evaluate.add_argument("--target", required=True, metavar="COL", help=TARGET_HELP)
+    evaluate.add_argument(
+        "--by",
+        action="append",
+        default=[],
+        metavar="COL",
+        help="a column of subgroups, or of batches such as 2024-03; may be repeated",
+    )
+    evaluate.add_argument("--group", metavar="COL", help="rows of one value count as one")
+    evaluate.add_argument("--weight", metavar="COL", help="each row's weight")
+    evaluate.add_argument(
+        "--level", type=float, default=0.9, metavar="SHARE", help="of the intervals or sets; 0.9"
+    )
+    evaluate.add_argument("--out", type=Path, metavar="DIR", help="for a page, and the figures")
 
     audit = command("audit", "Compare new rows with a model's training rows. It needs no labels.")
     add_model_options(audit)
@@ -56,14 +78,13 @@ def build_parser() -> argparse.ArgumentParser:
     adapt = command("adapt", "Adapt a model to the rows of a new domain, with or without labels.")
     add_model_options(adapt)
     adapt.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets DIR/model")
-    adapt.add_argument(
-        "--target",
-        metavar="COL",
-        help="the labels, of which some may be empty; y for an .npz, folder for class/image",
-    )
-    adapt.add_argument(
-        "--sensitivity", type=float, metavar="SHARE", help="set a threshold that catches this share"
-    )
+    adapt.add_argument("--target", metavar="COL", help=TARGET_HELP)
+    for name, text in {
+        "--threshold": "predict the second of two classes from this probability",
+        "--sensitivity": "or set the threshold that catches this share of that class",
+        "--specificity": "or that clears this share of the first",
+    }.items():
+        adapt.add_argument(name, type=float, metavar="SHARE", help=text)
 
     sweep = command("sweep", "Leave each domain out in turn, for several methods and seeds.")
     sweep.add_argument("data", metavar="DATA", help=DATA_HELP)

@@ -12,11 +12,13 @@ OPTIONS = {
     "--test-domain": ("data.test_domain", "NAME"),
     "--target": ("data.target", "COL"),
     "--domain": ("data.domain", "COL"),
+    "--period": ("data.period", "UNIT"),
     "--drop": ("data.drop", "COL"),
     "--categorical": ("data.categorical", "COL"),
     "--text": ("data.text", "COL"),
     "--keep": ("data.keep", "COL"),
     "--group": ("data.group", "COL"),
+    "--nuisance": ("data.nuisance", "NAME"),
     "--weight": ("data.weight", "COL"),
     "--by": ("evaluation.by", "COL"),
     "--image-column": ("data.image_column", "COL"),
@@ -48,7 +50,7 @@ SWITCHES = {
     ),
     "--no-references": ("evaluation.references", False, "skip the linear model and boosting"),
 }
-REPEATED = ("--drop", "--categorical", "--text", "--keep", "--by")
+REPEATED = ("--test-domain", "--nuisance", "--drop", "--categorical", "--text", "--keep", "--by")
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +72,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    """Add what `predict`, `audit` and `adapt` share."""
+    """Add what `predict`, `evaluate`, `audit` and `adapt` share."""
     parser.add_argument("model", type=Path, metavar="MODEL", help="a model's folder")
     parser.add_argument(
         "input", type=Path, metavar="INPUT", help="a table, an .npz, an image or a folder of images"
@@ -83,6 +85,11 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a type that your own learner or backbone may hold; may be repeated",
     )
+
+
+def model_folder(given: Path) -> Path:
+    """Find the model's own folder, which may be within that of a run."""
+    return given / "model" if (given / "model/model.json").is_file() else given
 
 
 def assignment(text: str) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from typing import Any
 import mlflow
 import numpy as np
 from mlflow.models import ModelSignature
-from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 
 import cmbrl
 
@@ -114,4 +114,5 @@ def _signature(interface: dict[str, Any]) -> ModelSignature:
     if "shape" in given:
         inputs = [TensorSpec(np.dtype(given["dtype"]), (-1, *given["shape"]))]
     outputs = [ColSpec(kind, name) for name, kind in interface["outputs"]]
-    return ModelSignature(Schema(inputs), Schema(list(outputs)))
+    level = ParamSchema([ParamSpec("level", "double", 0.0)])  # 0 asks for no intervals or sets.
+    return ModelSignature(Schema(inputs), Schema(list(outputs)), level)

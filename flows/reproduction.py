@@ -36,7 +36,7 @@ def conclude(job: "Job", out: Path, tracking: Tracking) -> str | None:
     """Log a job whose outputs are in `out`, print its summary, and return its link in MLflow."""
     metrics = job.evaluation.metrics
     lines = [*summary_lines(metrics, job.params.method), f"Outputs: {out} (open report.html)"]
-    name = run_name(job.params, next(iter((metrics["test"] or {}).get("per_domain", [])), None))
+    name = run_name(job.params, *(metrics["test"] or {}).get("per_domain", []))
     record = training_record(name, job.params, out, job.record())
     run_id, link = tracking.call(record.log) or (None, None)
     if run_id:
@@ -46,9 +46,11 @@ def conclude(job: "Job", out: Path, tracking: Tracking) -> str | None:
 
 
 def _worth_logging(metrics: Json, detailed: bool = True) -> Json:
-    """Leave out what would bury the rest: each domain's intervals, and its references."""
+    """Leave out what would bury the rest: each domain's intervals and references, and subgroups."""
     kept = {}
     for key, value in metrics.items():
+        if key == "subgroups":
+            continue
         if key == "per_domain":
             if detailed:
                 kept[key] = {name: own | {"intervals": {}} for name, own in value.items()}

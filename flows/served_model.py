@@ -16,7 +16,7 @@ class ServedModel(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined]
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
         # MLflow would read annotations here as a schema, and convert the input to fit it.
-        return self.answer(model_input)
+        return self.answer(model_input, (params or {}).get("level", 0))
 
 
 mlflow.models.set_model(ServedModel())

@@ -110,8 +110,8 @@ def named_task(function: Callable[..., T], name: str, label: str = "", name_by: 
     )
 
 
-def run_name(params: Params, unseen: str | None = None) -> str:
-    unseen = unseen or params.data.test_domain
+def run_name(params: Params, *domains: str) -> str:
+    unseen = " and ".join(domains or params.data.test_domains) or None
     parts = [f"{params.method} on {Path(params.data.source).name}", f"seed {params.seed}"]
     return ", ".join(parts if unseen is None else [parts[0], f"unseen {unseen}", parts[1]])
 

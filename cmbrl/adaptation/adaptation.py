@@ -27,6 +27,8 @@ class Adaptation:
     repairs: list[Repair]
     steps: list[Step]
     """The other steps that were taken, fitted and in order."""
+    yields: dict[str, float | None] | None = None
+    """The sensitivity, specificity and predictive values at the threshold, if there is one."""
 
     @property
     def ignored(self) -> set[int]:

@@ -39,7 +39,12 @@ class LineFit(NamedTuple):
 
 
 def fit_line(
-    output: Array, y: Array, spread: Array, centre: Array | None = None, tolerance: float = 1e-3
+    output: Array,
+    y: Array,
+    spread: Array,
+    centre: Array | None = None,
+    tolerance: float = 1e-3,
+    weight: Array | None = None,
 ) -> LineFit:
     """Find the most probable line, given the priors' standard deviations.
 
@@ -47,7 +52,7 @@ def fit_line(
     """
     width, truth = output.shape[1], observed(y, output.shape[1])
     centre = output.mean(0) if centre is None else centre
-    centred = output - centre
+    centred, w = output - centre, np.ones((len(y), 1)) if weight is None else weight[:, None]
     prior = np.append(np.full(width, spread[0]), spread[1]) ** -2.0
     noise = _noise(centred[:, 0], y - output[:, 0]) if width == 1 else 1.0
 
@@ -55,15 +60,16 @@ def fit_line(
         """Also returns the expected labels."""
         moved, penalty = output + theta[:-1] + theta[-1] * centred, prior @ theta**2 / 2
         if width == 1:
-            return float(np.square(moved - truth).sum() / (2 * noise) + penalty), moved
+            return float((w * np.square(moved - truth)).sum() / (2 * noise) + penalty), moved
         moved -= np.logaddexp.reduce(moved, 1, keepdims=True)
-        return float(penalty - np.vdot(moved, truth)), np.exp(moved)
+        return float(penalty - np.vdot(moved, w * truth)), np.exp(moved)
 
     theta = np.zeros(width + 1)
     current, p = loss(theta)
     for _ in range(30):
-        gradient = np.append((p - truth).sum(0), np.vdot(p - truth, centred)) / noise
-        curvature = _curvature(p, centred) / noise + np.diag(prior)
+        errors = w * (p - truth)
+        gradient = np.append(errors.sum(0), np.vdot(errors, centred)) / noise
+        curvature = _curvature(p, centred, w) / noise + np.diag(prior)
         step = np.linalg.solve(curvature, gradient + prior * theta)
         while (tried := loss(theta - step))[0] > current + 1e-9:
             step = step / 2
@@ -85,12 +91,12 @@ def _noise(x: Array, residual: Array) -> float:
     return float((left @ left + 3 * np.mean(residual**2)) / (len(x) + 1) + 1e-9)
 
 
-def _curvature(p: Array, centred: Array) -> Array:
+def _curvature(p: Array, centred: Array, w: Array) -> Array:
     if p.shape[1] == 1:
-        by_intercept, weighted = np.array([[float(len(p))]]), centred
+        by_intercept, weighted = w.sum(keepdims=True), w * centred
     else:
-        by_intercept = np.diag(p.sum(0)) - p.T @ p
-        weighted = p * (centred - (p * centred).sum(1, keepdims=True))
+        by_intercept = np.diag((w * p).sum(0)) - (w * p).T @ p
+        weighted = w * p * (centred - (p * centred).sum(1, keepdims=True))
     found = np.empty((p.shape[1] + 1,) * 2)
     found[:-1, :-1], found[-1, -1] = by_intercept, np.vdot(weighted, centred)
     found[-1, :-1] = found[:-1, -1] = weighted.sum(0)

@@ -23,6 +23,7 @@ from cmbrl.predictor.phase import Fitted
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.utils.outputs import as_array, row_errors
 from cmbrl.utils.privacy import MIN_PEOPLE
+from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import numpy_generator
 
 MAX_ROWS, DOMAIN_ROWS, MAX_DOMAINS = 6_000, 1_000, 8
@@ -65,7 +66,7 @@ def rehearse(fitted: Fitted, seed: int) -> Rehearsal:
     suspects = suspects_of(predictor, within.rows.classes)
     # The shortcuts' features learn from other people than those that the steps are tried on.
     apart = rng.permutation(np.unique(person))[::3] if suspects else person[:0]
-    shuffled, tried = (rng.permutation(len(held.rows)) for held in (within, across))
+    shuffled, tried = (_drawn_by_weight(held.rows, rng) for held in (within, across))
     is_apart = np.isin(person[shuffled], apart)
     spare, pooled = shuffled[is_apart][:MAX_ROWS], shuffled[~is_apart][:MAX_ROWS]
     tried = tried[~np.isin(across.rows.group.numpy()[tried], apart)]
@@ -90,6 +91,20 @@ def rehearse(fitted: Fitted, seed: int) -> Rehearsal:
     return Rehearsal(
         [Rehearsed(step, [own[i] for own in found if i in own]) for i, step in enumerate(steps)]
     )
+
+
+def _drawn_by_weight(rows: Rows, rng: np.random.Generator) -> Array:
+    """Shuffle the rows, and thin them into a sample of the population that their weights stand for.
+
+    The rows with the heaviest tenth of all weight are kept, so that one cannot thin out the rest.
+    """
+    order = rng.permutation(len(rows))
+    if rows.weight is None:
+        return order
+    weight = as_array(rows.weight)[order]
+    ordered = np.sort(weight)
+    cap = ordered[np.searchsorted(ordered.cumsum(), 0.9 * ordered.sum())]
+    return order if cap == ordered[0] else order[rng.random(len(order)) * cap < weight]
 
 
 def _batch(predictor: Predictor, held: HeldOut, index: Array) -> Batch:

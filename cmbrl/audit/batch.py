@@ -79,6 +79,12 @@ class TargetBatch:
     def sample(self) -> Tensor:
         return self.x[torch.from_numpy(self.rows)]
 
+    def take(self, rows: Array) -> Self:
+        """Keep those rows, which must be readable."""
+        texts = {name: empty[rows] for name, empty in self.empty_texts.items()}
+        x = self.x[torch.from_numpy(rows)]
+        return type(self)(x, self.reading.take(rows), self.read, self.device, texts)
+
     def has(self, columns: list[int]) -> bool:
         return self.read is None or self.read.issuperset(columns)
 

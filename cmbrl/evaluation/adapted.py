@@ -1,6 +1,6 @@
 """Score the unseen domain after adapting to it. This is another protocol than the paper's.
 
-The domain is split in two halves of whole groups. Each half is scored by the model that was
+Each domain is split in two halves of whole groups. Each half is scored by the model that was
 adapted to the other, so the figure is on the same rows as the unadapted one.
 """
 
@@ -13,8 +13,10 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.reader import Reading
 from cmbrl.model.adapting import adapt
+from cmbrl.model.conformal import LEVEL
 from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
+from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import numpy_generator
 
 
@@ -27,6 +29,7 @@ def account(model: Model) -> Json:
         "rows": found.rows,
         "labels": found.labels,
         "threshold": model.threshold,
+        "yields": found.yields,
         "steps": steps,
     }
 
@@ -45,25 +48,40 @@ def adapted_to_unseen(model: Model, prepared: Prepared, rows: Array | None = Non
     return adapt(model, TargetBatch(x, reading, None, params.device), y, hidden_at_random=True)
 
 
+def _halves(test: Rows, seed: int) -> list[tuple[Array, Array]]:
+    """Pair each half of each domain, to adapt to, with its other half, to score."""
+    pairs = []
+    for domain in test.u.unique():
+        rows = (test.u == domain).nonzero()[:, 0].numpy()
+        distinct, group = np.unique(test.group.numpy()[rows], return_inverse=True)
+        half = numpy_generator(seed, "halves").permutation(len(distinct))[group] % 2
+        if len(distinct) > 1:
+            pairs += [(rows[half != number], rows[half == number]) for number in (0, 1)]
+    return pairs
+
+
 def adapted_scores(model: Model, prepared: Prepared) -> Json | None:
     """None if there are no two groups to split, or the model was not rehearsed."""
     test, params = prepared.test, model.params
-    distinct, group = np.unique(test.group.numpy(), return_inverse=True)
-    if len(distinct) < 2 or model.rehearsal is None:
+    target, halves = model.preprocessing.target, _halves(test, params.seed)
+    if not halves or model.rehearsal is None:
         return None
-    half = numpy_generator(params.seed, "halves").permutation(len(distinct))[group] % 2
-    plain = model.outputs(test.x, params.device)
+    plain, regions = model.outputs_and_regions(test.x, params.device, LEVEL)
     output, accounts = plain.clone(), []
-    for number in (0, 1):
-        adapted = adapted_to_unseen(model, prepared, (half != number).nonzero()[0])
-        scored = torch.from_numpy(half == number)
-        output[scored] = adapted.outputs(test.x[scored], params.device)
+    threshold = None if model.threshold is None else np.full(len(test), model.threshold)
+    for seen, scored in halves:
+        adapted = adapted_to_unseen(model, prepared, seen)
+        output[scored], own = adapted.outputs_and_regions(test.x[scored], params.device, LEVEL)
+        if regions is not None:
+            regions[scored] = own
+        if threshold is not None:
+            threshold[scored] = adapted.threshold
         accounts.append(account(adapted))
-    scorer = Scorer(test, model.preprocessing.target)
+    scorer = Scorer(test, target, threshold)
     taken = (step["step"] for own in accounts for step in own["steps"] if step["taken"])
     return {
-        "test": scorer.scores(output),
-        "gain": scorer.differences(output, plain),
+        "test": scorer.scores(output, regions),
+        "gain": scorer.differences(output, plain, Scorer(test, target, model.threshold)),
         "labels": max(own["labels"] for own in accounts),
         "steps": list(dict.fromkeys(taken)),
     }

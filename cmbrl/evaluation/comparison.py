@@ -22,10 +22,12 @@ class Unseen:
     y: Array
     group: Array
     unit: float
+    weight: Array | None = None
+    threshold: float | None = None
 
     @cached_property
     def estimates(self) -> Estimates:
-        return estimates(self.output, self.y, self.unit)
+        return estimates(self.output, self.y, self.unit, self.weight, self.threshold)
 
 
 Results = Mapping[str, Mapping[str, Mapping[int, Unseen]]]

@@ -28,9 +28,13 @@ class Estimate:
     """The shares that it is the mean of. A share of few rows has a lopsided interval."""
 
     @classmethod
-    def mean(cls, values: Array, kind: Range, among: Array | None = None) -> "Estimate":
-        counted = np.ones(len(values), dtype=bool) if among is None else among
-        value = float(values[counted].mean())
+    def mean(
+        cls, values: Array, kind: Range, among: Array | None = None, weight: Array | None = None
+    ) -> "Estimate":
+        """Weights are sampling weights: only their ratios matter, and unequal ones add variance."""
+        counted = np.ones(len(values)) if weight is None else weight
+        counted = counted if among is None else counted * among
+        value = float((values * counted).sum() / counted.sum())
         return cls(value, (values - value) * counted / counted.sum(), kind, among)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
@@ -43,12 +47,14 @@ class Estimate:
         sums = np.bincount(group, self.influence)
         return float(sums @ sums * count / max(count - 1, 1)), int(count)
 
-    def interval(self, group: Array) -> Interval | None:
+    def interval(self, group: Array, level: float = 0.05) -> Interval | None:
         """None with fewer than two groups."""
         if not self.parts:
-            return interval_of(self.value, *self.variance(group), self.range)
+            return interval_of(self.value, *self.variance(group), self.range, level)
         # Newcombe's rule joins the parts' distances to their ends, on each side.
-        ends = [np.subtract(part.interval(group) or [0, 1], part.value) for part in self.parts]
+        ends = [
+            np.subtract(part.interval(group, level) or [0, 1], part.value) for part in self.parts
+        ]
         below, above = np.linalg.norm(ends, axis=0) / len(ends)
         return (
             [max(self.value - below, 0.0), min(self.value + above, 1.0)] if np.ptp(group) else None

@@ -8,29 +8,31 @@ import numpy as np
 from scipy import special
 
 from cmbrl.evaluation.intervals import Estimate, Range, bounded, unbounded
-from cmbrl.evaluation.scores import Scorer, estimates, with_intervals
+from cmbrl.evaluation.scores import Scorer, with_intervals
 from cmbrl.inputs.target import Target
 from cmbrl.storage.records import Json
 from cmbrl.utils.outputs import as_array
 from cmbrl.utils.rows import Rows
 
-METRICS = ("accuracy", "auroc", "brier", "rmse", "r2", "mae")
+METRICS = ("accuracy", "auroc", "brier", "rmse", "r2", "mae", "mean_error", "calibration_slope")
 MIN_ROWS = 10
 
 
-def next_domain(held_out: Rows, by_domain: bool, target: Target) -> Json | None:
+def next_domain(
+    held_out: Rows, by_domain: bool, target: Target, threshold: float | None = None
+) -> Json | None:
     """Summarise training rows whose x holds their held-out outputs. None with one domain.
 
     If no domain was really left out there is no interval, since it would promise too much.
     """
-    scorer, output = Scorer(held_out, target), as_array(held_out.x)
+    scorer, output = Scorer(held_out, target, threshold), as_array(held_out.x)
     domains = {name: rows for name, rows in scorer.domains().items() if len(rows) >= MIN_ROWS}
     if len(domains) < 2:
         return None
     per_domain: Json = {}
     studies: dict[str, list[tuple[Estimate, float]]] = {name: [] for name in METRICS}
     for domain, rows in domains.items():
-        found, group = estimates(output[rows], scorer.y[rows], target.std), scorer.group[rows]
+        found, group = scorer.estimates(output, rows), scorer.group[rows]
         own = {name: found[name] for name in METRICS if name in found}
         per_domain[domain] = with_intervals(own, group)
         for name, estimate in own.items():
@@ -43,6 +45,7 @@ def next_domain(held_out: Rows, by_domain: bool, target: Target) -> Json | None:
     }
     return {
         "left_out": by_domain,
+        "time_ordered": held_out.hints.time_ordered,
         **{name: value for name, (value, _) in pooled.items()},
         "intervals": {name: interval for name, (_, interval) in pooled.items()},
         "per_domain": per_domain,

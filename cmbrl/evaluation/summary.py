@@ -2,16 +2,24 @@
 
 from functools import partial
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from cmbrl.evaluation.references import SPLITS, References
 from cmbrl.evaluation.scores import Scorer
+from cmbrl.evaluation.subgroups import shareable_rows, subgroup_scores
+from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
+from cmbrl.inputs.target import Target
+from cmbrl.model.coefficients import coefficients
+from cmbrl.model.conformal import LEVEL
 from cmbrl.model.trained import Model
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.findings import Finding
 from cmbrl.storage.records import Json
+from cmbrl.utils.outputs import as_array
+from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread
 
 SHORTCUT_FIELDS = ("name", "kind", "p_value", "removed", "cost", "evidence")
@@ -29,23 +37,33 @@ def evaluate(
     model: Model,
     prepared: Prepared,
     outputs: Outputs,
+    regions: dict[str, Array | None],
     baseline: dict[str, Predictor] | None = None,
     references: References | None = None,
 ) -> Json:
     """Score the held-out rows and the unseen domain. `test` is None if none was left out."""
     target = model.preprocessing.target
-    scorers = {split: Scorer(getattr(prepared, split), target) for split in SPLITS}
+    scorers = {split: Scorer(getattr(prepared, split), target, model.threshold) for split in SPLITS}
 
     def scored(own: Outputs) -> Json:
         return {split: scorer.scores(own[split]) for split, scorer in scorers.items()}
 
     metrics = {
-        **scored(outputs),
+        **{split: own.scores(outputs[split], regions[split]) for split, own in scorers.items()},
+        "threshold": model.threshold,
         "blanket": blanket_summary(model),
         "invariance": invariance_summary(model),
         "shortcuts": shortcuts_summary(model),
         "data": data_summary(model, prepared),
     }
+    if prepared.summary.subgroups:
+        metrics["subgroups"] = {
+            split: _subgroups(scorer, outputs[split], regions[split], prepared)
+            for split, scorer in scorers.items()
+            if len(scorer.y)
+        }
+    if model.used and (linear := coefficients(model)) is not None:
+        metrics["coefficients"] = linear.reset_index().to_dict("records")
     others: dict[str, Outputs] = {}
     if references is not None:
         for name, own in references.outputs.items():
@@ -63,6 +81,15 @@ def evaluate(
     return metrics
 
 
+def _subgroups(scorer: Scorer, output: Tensor, regions: Array | None, prepared: Prepared) -> Json:
+    origin, found = scorer.rows.origin.numpy(), {}
+    for name, values in prepared.summary.subgroups.items():
+        ordered = pd.Series(pd.Categorical(values, prepared.summary.subgroup_order[name]))
+        parts = shareable_rows(ordered.iloc[origin], scorer.group)
+        found[name] = subgroup_scores(scorer, as_array(output), regions, parts, LEVEL)
+    return found
+
+
 def data_summary(model: Model, prepared: Prepared) -> Json:
     target, refit = model.preprocessing.target, model.params.predictor.refit
     summary: Json = {
@@ -74,15 +101,23 @@ def data_summary(model: Model, prepared: Prepared) -> Json:
         "target": model.params.data.target,
         "domains": prepared.training.domains,
         "notes": [*prepared.summary.notes, *model.predictor.notes],
+        "weighted": prepared.training.weight is not None,
         "mostly_missing": _mostly_missing(model, prepared),
     }
-    if target.labels is not None:
-        counts = (
-            getattr(prepared, split).y.bincount(minlength=len(target.labels)) for split in SPLITS
-        )
-        summary["classes"] = [str(label) for label in target.labels]
-        summary["class_counts"] = {s: own.tolist() for s, own in zip(SPLITS, counts, strict=True)}
-    return summary
+    return summary | class_summary(target, {split: getattr(prepared, split) for split in SPLITS})
+
+
+def class_summary(target: Target, splits: dict[str, Rows]) -> Json:
+    """Name the classes, with their rows in each split and their shares of its weight."""
+    if target.labels is None:
+        return {}
+    counts, shares, classes = {}, {}, len(target.labels)
+    for split, rows in splits.items():
+        counts[split] = rows.y.bincount(minlength=classes).tolist()
+        weights = rows.y.bincount(rows.weight, classes).double()
+        shares[split] = (weights / weights.sum().clamp(min=1e-300)).tolist()
+    names = [str(label) for label in target.labels]
+    return {"classes": names, "class_counts": counts, "class_shares": shares}
 
 
 def _mostly_missing(model: Model, prepared: Prepared) -> dict[str, list[int]]:

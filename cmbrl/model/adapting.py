@@ -14,7 +14,7 @@ from cmbrl.adaptation.relearning import Relearning
 from cmbrl.adaptation.repairs import Repair
 from cmbrl.adaptation.rule import run_steps
 from cmbrl.adaptation.step import MIN_LABELS, Batch, Step
-from cmbrl.adaptation.threshold import check_share, choose_threshold
+from cmbrl.adaptation.threshold import MIN_ROWS, Goal, choose_threshold, yields
 from cmbrl.audit.batch import MAX_ROWS, TargetBatch
 from cmbrl.audit.faults import ABSENT
 from cmbrl.audit.findings import TRAIN_AGAIN, Problem, audit
@@ -22,7 +22,15 @@ from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
 from cmbrl.model.trained import Model
 from cmbrl.utils.outputs import expected
+from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.runtime import numpy_generator, one_thread
+
+YIELDS = {
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "ppv": "positive predictive value",
+    "npv": "negative predictive value",
+}
 
 
 class Planned(NamedTuple):
@@ -40,16 +48,15 @@ def adapt(
     model: Model,
     new: TargetBatch,
     y: Array | None = None,
-    sensitivity: float | None = None,
+    goal: Goal | None = None,
     *,
     hidden_at_random: bool = False,
 ) -> Model:
     """Return an adapted copy. `y` is encoded, with NaN where a row has no label.
 
-    `hidden_at_random` says that those are known to stand for no class.
+    `hidden_at_random` says that those are known to stand for no class. Without a `goal`, the
+    threshold is set again for the one that training had.
     """
-    target = model.preprocessing.target
-    check_share("sensitivity", sensitivity, target.classes)
     if model.adaptation and any(decision.taken for decision in model.adaptation.decisions):
         raise InputError(
             "This model is adapted already, and its steps rest on the rows that it saw then. "
@@ -60,7 +67,7 @@ def adapt(
     y = np.full(len(new.x), np.nan) if y is None else y.copy()
     y[list(new.reading.problems)] = np.nan
     batch = _batch(model, new, y, check=not hidden_at_random)
-    if model.rehearsal is None and not len(batch.y):
+    if model.rehearsal is None and not len(batch.y) and not (goal and goal.name == "threshold"):
         raise InputError(TRAIN_AGAIN.format("adapt it without labels"))
 
     plan = [*_repairs(model, new), *_rehearsed(model, new)]
@@ -77,19 +84,47 @@ def adapt(
                 known = known.confirming(problem.field, problem.fault.problem, new.sample)
                 model = replace(model, expectations=known)
         decisions.append(decision)
-    if sensitivity is not None:
-        p, positives = expected(batch.output)[:, 1], expected(held_out)[batch.y == 1, 1]
-        threshold, reason = choose_threshold(sensitivity, p, positives)
-        model = replace(model, threshold=threshold)
-        decisions.append(Decision("threshold", True, None, reason))
+    if model.conformal and len(batch.y) >= MIN_LABELS:
+        conformal = model.conformal.recalibrated(batch.labelled.inputs, held_out, batch.y)
+        model = replace(model, conformal=conformal)
+    if goal is None and len(batch.z) >= MIN_ROWS:
+        goal = Goal.in_params(model.params.evaluation, model.preprocessing.target.classes)
+    yielded = None
+    if goal is not None:
+        model, decision, yielded = _with_threshold(model, goal, batch, held_out)
+        decisions.append(decision)
 
     repairs = [step for step in taken if isinstance(step, Repair)]
     steps = [step for step in taken if not isinstance(step, Repair)]
     rows, labels = len(new.x) - len(new.reading.problems), int((~np.isnan(y)).sum())
-    model = replace(model, adaptation=Adaptation(rows, labels, decisions, repairs, steps))
+    model = replace(model, adaptation=Adaptation(rows, labels, decisions, repairs, steps, yielded))
     if absent := [field.name for field in model.needed_fields() if not new.has(field.columns)]:
         raise InputError(f"The model needs the column {absent[0]!r}, which the table lacks.")
     return model
+
+
+def unchanged(model: Model) -> str:
+    """Say that no step was taken."""
+    if model.conformal and model.conformal.labels:
+        return "Nothing was changed, but the labels calibrated the intervals or sets."
+    return "Nothing was changed."
+
+
+def _with_threshold(
+    model: Model, goal: Goal, batch: Batch, held_out: Array
+) -> tuple[Model, Decision, dict[str, float | None]]:
+    """Set the threshold, and measure its yield on the labels if each class has several."""
+    p, labelled = expected(batch.output)[:, 1], expected(held_out)[:, 1]
+    threshold, basis = choose_threshold(goal, p, labelled, batch.y)
+    measured = np.bincount(batch.y, minlength=2).min() >= MIN_PEOPLE
+    found = yields(threshold, labelled, batch.y) if measured else yields(threshold, p, p)
+    figures = (f"{YIELDS[name]} {value:.0%}" for name, value in found.items() if value is not None)
+    source = f"On the {len(batch.y):,} labels" if measured else "By the model's own probabilities"
+    reason = (
+        f"The second class is predicted from a probability of {threshold:.3g}, {basis}. That is "
+        f"{np.mean(p >= threshold):.0%} of these rows. {source} it yields: {', '.join(figures)}."
+    )
+    return model.with_threshold(threshold, goal), Decision("threshold", True, None, reason), found
 
 
 def _batch(model: Model, new: TargetBatch, y: Array, check: bool) -> Batch:

@@ -5,36 +5,16 @@ import warnings
 from typing import Any, Self
 
 import pandas as pd
-from sklearn.utils.validation import check_is_fitted
 
 from cmbrl.adaptation.repairs import UNDECIDED
-from cmbrl.audit.batch import TargetBatch
+from cmbrl.adaptation.threshold import Goal
 from cmbrl.audit.findings import as_frame, audit
-from cmbrl.errors import InputError
-from cmbrl.inputs.arguments import as_column, refuse_other_order
-from cmbrl.model.adapting import adapt
-from cmbrl.model.trained import Model
-from cmbrl.utils.progress import show_progress
+from cmbrl.inputs.arguments import refuse_other_order
+from cmbrl.model.adapting import adapt, unchanged
+from cmbrl.model.base import HasModel
 
 
-class Deployed:
-    _model: Model
-    device: str
-    verbose: bool
-
-    def _adopt(self, model: Model) -> Self:
-        raise NotImplementedError
-
-    def _target_batch(self, X: Any) -> TargetBatch:
-        check_is_fitted(self)
-        with show_progress(self.verbose):
-            new = TargetBatch.of(
-                self._model, self._model.preprocessing.reader.accept(X), self.device
-            )
-        if unread := len(new.reading.problems):
-            warnings.warn(f"Skipped {unread:,} images that cannot be read.", stacklevel=3)
-        return new
-
+class Deployed(HasModel):
     def audit(self, X: Any) -> pd.DataFrame:
         """Compare new rows with the training rows, and name what is likely wrong with them.
 
@@ -64,7 +44,15 @@ class Deployed:
         new = self._target_batch(X)
         return as_frame(audit(self._model, new))
 
-    def adapt(self, X: Any, y: Any = None, *, sensitivity: float | None = None) -> Self:
+    def adapt(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        threshold: float | None = None,
+        sensitivity: float | None = None,
+        specificity: float | None = None,
+    ) -> Self:
         """Make a model for the domain that these rows come from. This one stays as it is.
 
         Without labels it does without empty columns and codes like -999, allows for another class
@@ -78,8 +66,11 @@ class Deployed:
             Rows of one domain, drawn as later rows will be. Steps without labels need 50.
         y : array-like of shape (n_rows,), optional
             Their labels, with None or NaN where there is none. It takes 10 to learn from them.
-        sensitivity : float, optional
-            For two classes, the share of the second class that `predict` should catch.
+            They also calibrate `predict_interval` and `predict_set` for this domain.
+        threshold, sensitivity, specificity : float, optional
+            For two classes, one of: the probability from which `predict` gives the second class,
+            the share of that class that it should catch, or the share of the first that it should
+            clear. `adaptation_` says what the threshold yields.
 
         Returns
         -------
@@ -90,7 +81,7 @@ class Deployed:
         ------
         InputError
             If the model is adapted already, the blanks in `y` seem to stand for a class, or the
-            rows are too few for the sensitivity.
+            rows are too few to set the threshold.
 
         Warns
         -----
@@ -106,19 +97,15 @@ class Deployed:
         [80.0]
         """
         refuse_other_order(X=X, y=y)
-        new, labels = self._target_batch(X), None
-        if y is not None:
-            if len(given := as_column(y)) != len(new.x):
-                raise InputError(
-                    f"X has {len(new.x):,} rows, and y {len(given):,}. Give a label for each row, "
-                    "with None where it is unknown."
-                )
-            labels = self._model.preprocessing.target.encode_some(given)
-        model = adapt(self._model, new, labels, sensitivity)
+        new, classes = self._target_batch(X), self._model.preprocessing.target.classes
+        goal = Goal.of(
+            classes, threshold=threshold, sensitivity=sensitivity, specificity=specificity
+        )
+        model = adapt(self._model, new, None if y is None else self._labels(y, len(new.x)), goal)
         decisions = model.adaptation.decisions if model.adaptation else []
         if not any(decision.taken for decision in decisions):
             reasons = " ".join(f"{own.step.capitalize()}: {own.reason}" for own in decisions)
-            warnings.warn(f"Nothing was changed. {reasons}", stacklevel=2)
+            warnings.warn(f"{unchanged(model)} {reasons}", stacklevel=2)
         else:
             for own in decisions:
                 if own.reason.endswith(UNDECIDED):

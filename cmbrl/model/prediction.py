@@ -6,11 +6,14 @@ from collections.abc import Callable
 import pandas as pd
 from torch import Tensor
 
+from cmbrl.adaptation.threshold import check_share
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.audit.faults import UNKNOWN
 from cmbrl.audit.findings import audit, empty_rows
+from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.reader import Reading
+from cmbrl.model.conformal import MIN_ROWS
 from cmbrl.model.explanation import contributions
 from cmbrl.model.trained import Model
 
@@ -41,16 +44,42 @@ def scaled_inputs(
     return new.x, new.reading
 
 
+def caveat(model: Model, level: float) -> str:
+    """Say why intervals or sets at that level may fall short, if so. Refuse if there are none."""
+    check_share("level", 0 if level is None else level)
+    if model.conformal is None:
+        raise InputError(
+            "This model has no prediction intervals or sets, since it comes from cmbrl 0.2.0 or "
+            f"earlier, or learnt from under {MIN_ROWS} rows or groups. Train it again to get them."
+        )
+    return model.conformal.caveat(level)
+
+
 def prediction_table(
-    model: Model, x: Inputs, device: str, warn: Callable[[str], None] = _warn, explain: bool = False
+    model: Model,
+    x: Inputs,
+    device: str,
+    warn: Callable[[str], None] = _warn,
+    explain: bool = False,
+    level: float | None = None,
 ) -> pd.DataFrame:
     """Predict a row for each input, in order. An unreadable image gets an `error` instead."""
-    scaled, reading = scaled_inputs(model, x, device, warn)
-    output, target = model.outputs(scaled, device), model.preprocessing.target
+    if level is not None and (note := caveat(model, level)):
+        warn(note)
+    (scaled, reading), target = scaled_inputs(model, x, device, warn), model.preprocessing.target
+    if level is None:
+        output, regions = model.outputs(scaled, device), None
+    else:
+        output, regions = model.outputs_and_regions(scaled, device, level)
     table = pd.DataFrame({"prediction": model.decode(output)})
     if target.labels is not None:
         names = [f"probability_{label}" for label in target.labels]
         table = table.join(pd.DataFrame(probabilities(output), columns=names))
+    if regions is not None and target.labels is None:
+        table[["lower", "upper"]] = regions * target.std + target.mean
+    elif regions is not None:
+        names = [f"in_set_{label}" for label in target.labels or []]
+        table = table.join(pd.DataFrame(regions, columns=names, dtype=object))  # Some may be empty.
     if explain:
         table = table.join(contributions(model, scaled, device).add_prefix("contribution_"))
     return model.preprocessing.reader.annotate(table, x, reading)

@@ -15,6 +15,7 @@ from cmbrl.adaptation.rehearsal import Rehearsal
 from cmbrl.adaptation.relearning import Relearning
 from cmbrl.adaptation.step import Batch
 from cmbrl.adaptation.storage import load_deployment, save_deployment
+from cmbrl.adaptation.threshold import GOALS, Goal
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.audit.expectations import Expectations
 from cmbrl.audit.relations import Relation
@@ -24,6 +25,7 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.reader import Field
 from cmbrl.latent.representation import Representation
+from cmbrl.model.conformal import Conformal
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import PATH_KEYS, Params
@@ -62,6 +64,14 @@ class Model:
     adaptation: Adaptation | None = None
     threshold: float | None = None
     """The probability of the second class from which it is predicted."""
+    conformal: Conformal | None = None
+    """None before format version 3, and if too few rows were held out."""
+
+    def with_threshold(self, threshold: float | None, goal: Goal | None = None) -> Self:
+        """Set the threshold, and keep in the parameters the goal that it was chosen for."""
+        name, value = goal or ("threshold", threshold)
+        asked = {f"evaluation.{key}": value if key == name else None for key in GOALS}
+        return replace(self, threshold=threshold, params=override(self.params, asked))
 
     @property
     def used(self) -> list[int]:
@@ -106,6 +116,22 @@ class Model:
     def outputs(self, x: Tensor, device: str) -> Tensor:
         """Compute logits, or a standardised y, for scaled inputs."""
         return self.outputs_of_latents(self.all_latents(self.repaired(x), device))
+
+    @one_thread()
+    def outputs_and_regions(
+        self, x: Tensor, device: str, level: float
+    ) -> tuple[Tensor, Array | None]:
+        """Compute the outputs, and their prediction intervals or sets if it is calibrated."""
+        z = self.all_latents(self.repaired(x), device)
+        output = self.outputs_of_latents(z)
+        return output, self.regions(z, output, level)
+
+    def regions(self, z: Tensor, output: Tensor, level: float) -> Array | None:
+        """Give the ends of standardised intervals, or for classes the members of sets."""
+        if self.conformal is None:
+            return None
+        inputs = self.predictor.inputs(z[:, self.blanket.selected])
+        return self.conformal.regions(as_array(inputs), as_array(output), level)
 
     def repaired(self, x: Tensor) -> Tensor:
         for repair in self.adaptation.repairs if self.adaptation else []:
@@ -202,6 +228,8 @@ class Model:
             for part in (self.preprocessing, self.representation, self.blanket, self.predictor):
                 part.save(new)
             save_deployment(new, **{name: getattr(self, name) for name in _DEPLOYMENT})
+            if self.conformal:
+                self.conformal.save(new)
             fields = {"params": _without_folders(self.params), "validation": self.validation}
             fields["interface"] = self.interface()
             write_record(new, "model", {**fields, "checksums": checksums(new)})
@@ -212,7 +240,7 @@ class Model:
         if (folder / "model" / "model.json").is_file():
             folder = folder / "model"
         fields, _ = read_record(folder, "model")
-        verify_checksums(folder, fields.get("checksums", {}))
+        verify_checksums(folder, recorded := fields.get("checksums", {}))
         if mixes_versions(folder):
             raise InputError(f"{folder} holds files of two models. Copy the whole folder again.")
         try:
@@ -224,6 +252,7 @@ class Model:
                 Predictor.load(folder, trust),
                 fields["validation"],
                 **(load_deployment(folder) if "checksums" in fields else {}),
+                conformal=Conformal.load(folder) if "conformal.json" in recorded else None,
             )
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"The model in {folder} is damaged ({error!r}).") from None

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from cmbrl.evaluation.scores import Scorer
 from cmbrl.evaluation.summary import Outputs
 from cmbrl.inputs.prepare import Prepared
+from cmbrl.model.conformal import LEVEL
 from cmbrl.model.trained import Model
 from cmbrl.nn.crossfit import Curve
 from cmbrl.params.parse import flatten
@@ -15,9 +17,16 @@ from cmbrl.report.meaning import Meanings
 from cmbrl.report.performance import performance_plots
 from cmbrl.report.templates import Axis, data_url, render
 from cmbrl.storage.records import Json
+from cmbrl.utils.outputs import as_array
 from cmbrl.utils.runtime import one_thread
 
 SHOWN_TESTS, SHOWN_DOMAINS = 60, 20
+FORECAST = {
+    1: ("mae", "r2", "mean_error"),
+    2: ("auroc", "accuracy", "brier", "mean_error", "calibration_slope"),
+    3: ("auroc", "accuracy", "brier", "calibration_slope"),
+}
+"""For numbers, two classes, and more."""
 SHOWN_GAPS, WORTH_SHOWING = 5, 0.02
 
 
@@ -32,9 +41,8 @@ def render_report(
     classes, effects = model.preprocessing.target.classes, Effects.of(model, prepared.training)
     plots = []
     if split is not None:
-        plots = performance_plots(
-            outputs[split], getattr(prepared, split), model.preprocessing.target
-        )
+        scorer = Scorer(getattr(prepared, split), model.preprocessing.target)
+        plots = performance_plots(as_array(outputs[split]), scorer, model)
     return render(
         "report.html",
         source=Path(model.params.data.source).name,
@@ -45,8 +53,9 @@ def render_report(
         splits=[name for name in ("test", "validation") if metrics[name]],
         plots=plots,
         compared=("brier", "auroc", "accuracy") if classes else ("rmse", "mae"),
-        forests=_forests(metrics, ("auroc", "accuracy", "brier") if classes else ("mae", "r2")),
+        forests=_forests(metrics, FORECAST[min(classes or 1, 3)]),
         shown_domains=SHOWN_DOMAINS,
+        level=LEVEL,
         missing=_missing(prepared, effects),
         effects=effects,
         shown_columns=SHOWN_COLUMNS,
@@ -72,7 +81,8 @@ def _forests(metrics: Json, names: tuple[str, ...]) -> dict[str, Axis]:
     """Give each forest plot an axis that holds every domain's interval. The band may run off it."""
     if not (expected := metrics["next_domain"]):
         return {}
-    lines, axes = [*expected["per_domain"].values(), *filter(None, [metrics["test"]])], {}
+    unseen, axes = metrics["test"]["per_domain"] if metrics["test"] else {}, {}
+    lines = [*expected["per_domain"].values(), *unseen.values()]
     for name in names:
         values = [end for line in lines for end in line["intervals"][name] or [line[name]]]
         if any(value is not None for value in values):

@@ -6,9 +6,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from matplotlib.ticker import MaxNLocator
 
 from cmbrl import __version__
 from cmbrl.report import wording
+from cmbrl.storage.records import Json
 
 
 def data_url(content: bytes, kind: str = "png") -> str:
@@ -27,8 +30,25 @@ class Axis(NamedTuple):
         margin = (max(known) - min(known)) / 20 or 0.05
         return cls(min(known) - margin, max(known) + margin)
 
+    @classmethod
+    def of(cls, lines: Iterable[Json], metric: str, *more: float | None) -> "Axis":
+        """Hold the intervals of all those scores."""
+        ends = (own["intervals"].get(metric) or [own.get(metric)] for own in lines)
+        return cls.around([*(end for pair in ends for end in pair), *more])
+
+    @property
+    def ticks(self) -> list[float]:
+        found = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
+        return [float(f"{value:.10g}") + 0.0 for value in found if self.low <= value <= self.high]
+
     def place(self, value: float) -> str:
         return f"{100 * min(max((value - self.low) / (self.high - self.low), 0), 1):.1f}%"
+
+
+def _commands(text: str) -> Markup:
+    """Set what stands between backticks as code."""
+    parts = enumerate(text.split("`"))
+    return Markup().join(Markup("<code>%s</code>") % part if i % 2 else part for i, part in parts)
 
 
 @cache
@@ -40,8 +60,9 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(vars(wording), version=__version__)
+    environment.globals.update(vars(wording), version=__version__, Axis=Axis)
     environment.filters["count"] = "{:,}".format
+    environment.filters["commands"] = _commands
     return environment
 
 

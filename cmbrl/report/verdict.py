@@ -2,7 +2,8 @@
 
 from cmbrl.errors import listing
 from cmbrl.evaluation.scores import headline_metric
-from cmbrl.report.answer import answer, was_searched
+from cmbrl.report.answer import answer
+from cmbrl.report.concerns import was_searched
 from cmbrl.report.wording import format_p, spelt, with_interval
 from cmbrl.storage.records import Json
 
@@ -95,7 +96,6 @@ def summary_lines(metrics: Json, method: str) -> list[str]:
         f"Invariance: {invariance['status']}{p_value}. {outcome}",
         *untested_lines(metrics),
         "",
-        f"{found.headline} {found.paragraph}",
-        *(f"- {concern.text}" for concern in found.concerns),
+        *found.lines(),
         "",
     ]

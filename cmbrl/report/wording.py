@@ -20,6 +20,9 @@ ABOUT = {
     ),
     "sensitivity": About("Sensitivity", "The share of the positives that it catches.", True),
     "specificity": About("Specificity", "The share of the negatives that it clears.", True),
+    "ppv": About("Positive predictive value", "Of the rows that it flags, the positives.", True),
+    "npv": About("Negative predictive value", "Of the rows that it clears, the negatives.", True),
+    "prevalence": About("Observed rate", "The share of the rows that are positive.", True),
     "average_precision": About("Average precision", "How pure the top of its ranking is."),
     "brier": About(
         "Brier score", "The squared error of its probabilities. Lower is better.", False, False
@@ -32,6 +35,9 @@ ABOUT = {
     "mae": About("Mean absolute error", "How far off it is on average.", False, False),
     "rmse": About("RMSE", "Like that, but harder on large errors.", False, False),
     "mean_error": About("Mean error", "Predicted less observed, on average. 0 is right."),
+    "coverage": About("Coverage", "The share of labels within their interval or set.", True),
+    "interval_width": About("Interval width", "Its mean.", False, False),
+    "set_size": About("Set size", "The mean number of classes in a set.", False, False),
 }
 REFERENCES = {
     "constant": "guessing the training average",
@@ -47,9 +53,13 @@ def spelt(value: float | None, metric: str, signed: bool = False) -> str:
         return "n/a"
     if ABOUT[metric].percent:
         return f"{100 * value:+.1f}" if signed else f"{value:.1%}"
-    if metric in ("mae", "rmse", "mean_error") or abs(value) >= 100:
+    if metric in ("mae", "rmse", "mean_error", "interval_width") or abs(value) >= 100:
         return f"{value:{sign},.0f}" if 100 <= abs(value) < 1e9 else f"{value:{sign}.3g}"
     return f"{value:{sign}.3f}"
+
+
+def tick(value: float, metric: str) -> str:
+    return f"{100 * value:g}%" if ABOUT[metric].percent else f"{value:,g}"
 
 
 def format_interval(scores: Json, metric: str, signed: bool = False) -> str:
@@ -89,3 +99,21 @@ def against(outcomes: dict[str, str]) -> str:
     return "; it is ".join(
         f"{verb} {joined(names[kind])}" for kind, verb in verbs.items() if names[kind]
     )
+
+
+def watched(scores: Json) -> list[str]:
+    """Choose the metrics to compare subgroups or batches by: skill, error, bias and coverage."""
+    names = ("auroc", "brier", "mae", "mean_error", "coverage")
+    return [name for name in names if name in scores]
+
+
+def findings(scores: Json) -> str:
+    return "; ".join(f"{f['column']!r}, {f['problem']}" for f in scores.get("findings") or [])
+
+
+def advice(scores: Json) -> str:
+    """Say what to do about a subgroup or a batch, if anything."""
+    found = findings(scores)
+    off = joined([ABOUT[name].title.lower() for name in scores["drift"]])
+    parts = {f"Check the inputs: {found}.": found, f"Adapt, for its {off}.": off}
+    return " ".join(text for text, applies in parts.items() if applies)

@@ -1,28 +1,32 @@
 """Assemble the model, score it, and write the report. No other step scores the unseen domain."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+import torch
 from torch import Tensor
 
+from cmbrl.adaptation.threshold import Goal, choose_threshold
 from cmbrl.audit.expectations import Expectations
 from cmbrl.evaluation.adapted import adapted_scores
 from cmbrl.evaluation.next_domain import next_domain
 from cmbrl.evaluation.references import SPLITS, References, fit_references
 from cmbrl.evaluation.summary import Outputs, evaluate
+from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.tables.output import write_csv
 from cmbrl.learners.protocol import domain_by_domain
+from cmbrl.model.conformal import LEVEL, Conformal
 from cmbrl.model.trained import Model
 from cmbrl.nn.crossfit import Curve
 from cmbrl.steps.job import Job
 from cmbrl.storage.files import write_json
 from cmbrl.storage.records import Json
+from cmbrl.utils.outputs import as_array, expected
 from cmbrl.utils.rows import Rows
-from cmbrl.utils.runtime import one_thread
+from cmbrl.utils.runtime import CPU, one_thread
 
 
 class Evaluation(NamedTuple):
@@ -45,20 +49,22 @@ def run(job: Job) -> Evaluation:
     if prepared.columns is not None and not job.scores_only:
         expectations = Expectations.of(model, prepared.training, prepared.columns)
         model = replace(model, expectations=expectations)
-    outputs = {
-        split: _outputs(replace(model, predictor=trained.by_split[split]), getattr(prepared, split))
-        for split in SPLITS
-    }
+    if trained.held_out is not None:
+        model = _calibrated(model, trained.held_out, trained.by_domain, job)
+    outputs, regions = {}, {}
+    for split in SPLITS:
+        own = replace(model, predictor=trained.by_split[split])
+        outputs[split], regions[split] = _predicted(own, getattr(prepared, split))
     references = None
     if params.evaluation.references and (job.with_baseline or job.references):
         references = (job.references or fit_references)(
             prepared, params.seed, params.predictor.refit
         )
-    metrics = evaluate(model, prepared, outputs, trained.baseline, references)
+    metrics = evaluate(model, prepared, outputs, regions, trained.baseline, references)
     model = replace(model, validation=metrics["validation"])
     target = prepared.preprocessing.target
     metrics["next_domain"] = trained.held_out and next_domain(
-        trained.held_out, trained.by_domain, target
+        trained.held_out, trained.by_domain, target, model.threshold
     )
     if params.evaluation.adapts:
         metrics["adapted"] = adapted_scores(model, prepared)
@@ -66,10 +72,25 @@ def run(job: Job) -> Evaluation:
     return Evaluation(model, metrics, prepared, curve, outputs, references)
 
 
-def _outputs(model: Model, rows: Rows) -> Tensor:
-    outputs = partial(model.outputs, device=model.params.device)
+def _calibrated(model: Model, held_out: Rows, by_domain: bool, job: Job) -> Model:
+    """Set the threshold, and calibrate the intervals or sets, on the held-out training rows."""
+    held_out = held_out.to(CPU)
+    if goal := Goal.in_params(model.params.evaluation, held_out.classes):
+        p, y = expected(as_array(held_out.x))[:, 1], as_array(held_out.y)
+        weight = None if held_out.weight is None else as_array(held_out.weight)
+        model = replace(model, threshold=choose_threshold(goal, p, p, y, weight)[0])
+    latents = job.latents().to(CPU)
+    order = latents.origin.argsort()
+    z = latents.x[order[torch.searchsorted(latents.origin[order], held_out.origin)]]
+    inputs = as_array(model.predictor.inputs(z[:, model.blanket.selected]))
+    return replace(model, conformal=Conformal.fit(inputs, held_out, by_domain))
+
+
+def _predicted(model: Model, rows: Rows) -> tuple[Tensor, Array | None]:
+    z, outputs = model.all_latents(rows.x, model.params.device), model.outputs_of_latents
     apart = model.predictor.ensemble.reads_batch and len(rows)
-    return domain_by_domain(outputs, rows.x, rows.u) if apart else outputs(rows.x)
+    output = domain_by_domain(outputs, z, rows.u) if apart else outputs(z)
+    return output, model.regions(z, output, LEVEL)
 
 
 def save(evaluation: Evaluation, folder: Path) -> None:

@@ -4,18 +4,20 @@ import argparse
 
 from cmbrl.errors import InputError
 from cmbrl.flows import servers
+from cmbrl.flows.options import model_folder
 from cmbrl.flows.tracking_process import Tracking
 from cmbrl.storage.ownership import Output
 
 
 def main(args: argparse.Namespace) -> None:
-    parent = args.model / "model" if (args.model / "model/model.json").is_file() else args.model
+    parent = model_folder(args.model)
     if parent.resolve() in (args.out.resolve(), (args.out / "model").resolve()):
         raise InputError(f"{args.out} holds the model that is adapted. Choose another folder.")
     Output(args.out, "cmbrl adapt").check()
     servers.check_configured_servers()
     with Tracking() as tracking:
         tracking.start()
+        from cmbrl.adaptation.threshold import GOALS, Goal
         from cmbrl.audit.batch import TargetBatch
         from cmbrl.flows.loading import load_model
         from cmbrl.flows.stages.adapting import conclude_adaptation
@@ -23,6 +25,8 @@ def main(args: argparse.Namespace) -> None:
         from cmbrl.model.adapting import adapt
 
         model = load_model(args)
+        asked = {name: getattr(args, name) for name in GOALS}
+        goal = Goal.of(model.preprocessing.target.classes, **asked)
         x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)
-        adapted = adapt(model, TargetBatch.of(model, x, args.device), y, args.sensitivity)
+        adapted = adapt(model, TargetBatch.of(model, x, args.device), y, goal)
         conclude_adaptation(adapted, parent, args.input.name, args.out, tracking)

@@ -21,7 +21,7 @@ def main(args: argparse.Namespace) -> None:
     output = _checked_output(path, args.input)
     model = load_model(args)
     x, copied = open_with_columns(args.input, model.preprocessing.reader, model.wanted, args.id)
-    table = prediction_table(model, x, args.device, explain=args.explain)
+    table = prediction_table(model, x, args.device, explain=args.explain, level=args.level)
     if clashing := [name for name in copied if name in table and name != "path"]:
         raise InputError(
             f"--id cannot copy {clashing[0]!r}, since the predictions have that column."

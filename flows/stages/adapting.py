@@ -9,6 +9,7 @@ from cmbrl.flows.run_record import RunRecord
 from cmbrl.flows.stages.dvc_file import ADAPTED, OUTPUTS, stage_folder
 from cmbrl.flows.tracking_process import Tracking
 from cmbrl.inputs.prepare import Prepared
+from cmbrl.model.adapting import unchanged
 from cmbrl.model.trained import Model
 from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
@@ -23,6 +24,8 @@ def run_adapt_stage(params: Params, tracking: Tracking) -> None:
     parent, prepared = Path(OUTPUTS, "model"), Prepared.load(Path(stage_folder("prepare")))
     if not len(prepared.test):
         raise InputError("There is no unseen domain to adapt to. Set data.test_domain.")
+    if len(prepared.test.domains) > 1:
+        raise InputError("A model is adapted to one domain, and data.test_domain names several.")
     model = Model.load(parent, OWN_FILES)
     model = replace(model, params=replace(model.params, evaluation=params.evaluation))
     scores = {"adapted": adapted_scores(model, prepared)}
@@ -47,7 +50,9 @@ def conclude_adaptation(
         gain = "" if step["gain"] is None else f" Gain in the rehearsal: {step['gain']:+.1%}."
         print(f"{'taken' if step['taken'] else 'left':5}  {step['step']}: {step['reason']}{gain}")
     if not any(step["taken"] for step in content["steps"]):
-        print("Nothing was changed, so the model predicts as before.")
+        print(unchanged(model))
+    elif model.conformal and model.conformal.labels:
+        print("The labels also calibrated the intervals or sets of `cmbrl predict --level`.")
     print(f"Model: {out / 'model'}", flush=True)
     record = RunRecord(
         f"{model.params.method} adapted to {domain}",

@@ -17,12 +17,13 @@ def run_step(job: Job, step: str, watcher: Watcher) -> None:
 
 
 def check_learner(job: Job) -> None:
-    """Refuse a learner that cannot work, as soon as the data has shown the task."""
+    """Refuse a learner or a threshold that cannot work, as soon as the data has shown the task."""
+    from cmbrl.adaptation.threshold import Goal
     from cmbrl.predictor.choice import choose_learner
 
-    choose_learner(
-        apply_method(job.params).predictor, job.product("prepare").preprocessing.target.task
-    )
+    target = job.product("prepare").preprocessing.target
+    choose_learner(apply_method(job.params).predictor, target.task)
+    Goal.in_params(job.params.evaluation, target.classes)
 
 
 def save_step(job: Job, step: str, folder: Path) -> None:

@@ -64,7 +64,7 @@ from cmbrl.flows.cli import main
 assert main(["predict", {str(saved)!r}, "new.npz", "--out", "out.csv"]) == 0
 print(sorted({{"prefect", "dvc", "mlflow", "pydantic", "distributed"}} & set(sys.modules)))
 """
-    assert call(sys.executable, "-c", script, cwd=tmp_path).endswith("[]\n")
+    assert "[]" in call(sys.executable, "-c", script, cwd=tmp_path).splitlines()
 
 
 def test_half_zeroed_files_and_those_of_another_model_are_named(saved, tmp_path):

@@ -18,8 +18,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 def stored_numbers(folder):
     numbers = []
-    json.loads((folder / "deployment.json").read_bytes(), parse_float=numbers.append)
-    arrays = load_file(folder / "deployment.safetensors").values()
+    records, arrays = ("deployment", "conformal"), []
+    for name in records:
+        json.loads((folder / f"{name}.json").read_bytes(), parse_float=numbers.append)
+        arrays += load_file(folder / f"{name}.safetensors").values()
     return np.concatenate([np.array(numbers, dtype=float), *(array.ravel() for array in arrays)])
 
 

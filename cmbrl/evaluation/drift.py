@@ -1,0 +1,27 @@
+"""Decide from a model's scores whether it is off on some rows, so that adapting would help."""
+
+from cmbrl.storage.records import Json
+
+OFF_SHARE, OFF_SLOPE = 0.05, (0.8, 1.25)
+WATCHED = ("mean_error", "calibration_slope", "coverage")
+
+
+def drift(scores: Json, level: float) -> list[str]:
+    """List the `WATCHED` metrics that miss their aim both clearly and by enough to matter.
+
+    `level` is that of the prediction intervals or sets.
+    """
+    rate = scores.get("prevalence")
+    bias = scores.get("rmse", 0) / 3 if rate is None else min(OFF_SHARE, rate / 3, (1 - rate) / 3)
+    aims = {
+        "mean_error": (0, -bias, bias),
+        "calibration_slope": (1, *OFF_SLOPE),
+        "coverage": (level, level - OFF_SHARE, 1),
+    }
+    return [
+        name
+        for name, (aim, least, most) in aims.items()
+        if (ends := scores["intervals"].get(name))
+        and not ends[0] <= aim <= ends[1]
+        and not least <= scores[name] <= most
+    ]

@@ -1,0 +1,104 @@
+"""The estimators' view into a model: contributions, coefficients, and the latents that it uses."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
+
+from cmbrl.inputs.dataset import Array
+from cmbrl.model.base import HasModel
+from cmbrl.model.coefficients import coefficients
+from cmbrl.model.explanation import contributions
+
+
+class Inspected(HasModel):
+    @property
+    def coefficients_(self) -> pd.DataFrame:
+        """The linear learner's intercept and coefficients, in the columns' own units."""
+        check_is_fitted(self)
+        if (found := coefficients(self._model)) is None:
+            raise AttributeError(
+                "coefficients_ needs a model that is linear in a table's columns. Fit with "
+                "learner='linear', or call explain."
+            )
+        return found
+
+    def explain(self, X: Any) -> pd.DataFrame:
+        """Split each prediction into a contribution of each column.
+
+        They are Shapley values, estimated from a few fixed orders of the columns. A row's
+        contributions add up to its prediction less that for an average row. For numbers they are in
+        the label's units. For two classes they are log-odds of the second, and for more they are
+        in the logit of the row's most likely class. They describe the model, and not causes.
+
+        Parameters
+        ----------
+        X : as in `predict`
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each input, and a column for each of the table's, which is 0 if the model
+            does not use it. For images and wide arrays the columns are the latents.
+
+        Examples
+        --------
+        >>> from cmbrl import CMBRLRegressor
+        >>> model = CMBRLRegressor("linear", params={"data.validation": 0}, random_state=0)
+        >>> model = model.fit([[0, 5], [2, 5]] * 20, [10, 30] * 20)
+        >>> model.explain([[2, 5]]).round().to_dict("records")
+        [{'x0': 10.0, 'x1': 0.0}]
+        """
+        scaled = self._scaled(X)
+        table = contributions(self._model, scaled, self.device)
+        return table.set_axis(X.index) if isinstance(X, pd.DataFrame | pd.Series) else table
+
+    def transform(self, X: Any) -> Array:
+        """Compute the latents that the model predicts from.
+
+        A column that the model ignores, such as a shortcut, is not among them. A VAE's latents may
+        still carry a shortcut that `predict` ignores.
+
+        Parameters
+        ----------
+        X : as in `predict`
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_latents)
+            A column for each of `get_feature_names_out()`.
+
+        Examples
+        --------
+        >>> from cmbrl import CMBRLClassifier
+        >>> model = CMBRLClassifier("linear").fit([[0, 1], [1, 0]] * 10, [0, 1] * 10)
+        >>> model.transform([[0, 1]]).round().tolist()
+        [[-1.0, 1.0]]
+        """
+        scaled = self._scaled(X)
+        latents = self._model.all_latents(self._model.repaired(scaled), self.device)
+        return latents[:, self._model.used].double().numpy()
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Name the latents that the model predicts from.
+
+        Parameters
+        ----------
+        input_features : array-like of str, optional
+            Not used. It is here for scikit-learn's interface.
+
+        Returns
+        -------
+        ndarray of str
+            The blanket, less any column that the model ignores, such as a shortcut.
+
+        Examples
+        --------
+        >>> from cmbrl import CMBRLClassifier
+        >>> model = CMBRLClassifier("linear").fit([[0, 1], [1, 0]] * 10, [0, 1] * 10)
+        >>> model.get_feature_names_out().tolist()
+        ['x0', 'x1']
+        """
+        check_is_fitted(self)
+        return np.array(self._model.latent_names(), dtype=object)[self._model.used]

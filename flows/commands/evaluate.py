@@ -1,0 +1,90 @@
+"""`cmbrl evaluate`: score a saved model on labelled rows, and log that below its training run."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cmbrl.flows import servers
+from cmbrl.flows.options import model_folder
+from cmbrl.flows.tracking_process import Tracking
+from cmbrl.storage.ownership import Output
+
+if TYPE_CHECKING:
+    from cmbrl.flows.run_record import RunRecord
+    from cmbrl.storage.records import Json
+
+COMMAND = "cmbrl evaluate"
+
+
+def main(args: argparse.Namespace) -> None:
+    if args.out is not None:
+        Output(args.out, COMMAND).check()
+    servers.check_configured_servers()
+    with Tracking() as tracking:
+        tracking.start()
+        from cmbrl.evaluation.labelled import monitor
+        from cmbrl.flows.loading import load_labelled, load_model
+        from cmbrl.report.evaluation_page import render_evaluation, summary_lines, verdict
+
+        model = load_model(args)
+        new, labelled, by = load_labelled(args, model)
+        metrics = monitor(model, new, labelled, by)
+        page = render_evaluation(model, labelled, metrics, args.input.name)
+        print(*summary_lines(metrics), sep="\n")
+        if args.out is None:
+            print("With --out DIR, it also writes a page with plots, and all the figures.")
+        else:
+            _write(metrics, page, args.out)
+            print(f"Outputs: {args.out} (open evaluation.html)", flush=True)
+        record = _record(args, metrics, page, verdict(metrics).colour)
+        if logged := tracking.call(record.log):
+            print(f"MLflow: run {logged[0]} (`cmbrl ui` shows it)")
+
+
+def _write(metrics: "Json", page: str, out: Path) -> None:
+    from cmbrl.evaluation.labelled import ALL, as_table
+    from cmbrl.inputs.tables.output import write_csv
+    from cmbrl.storage.files import write_json
+
+    parts = [("", ALL, metrics[ALL])]
+    parts += [(by, *part) for by, own in metrics["by"].items() for part in own.items()]
+    table = as_table([(value, own) for _, value, own in parts]).rename_axis("value").reset_index()
+    table.insert(0, "by", [by for by, _, _ in parts])
+    table["drift"] = ["; ".join(own["drift"]) for *_, own in parts]
+    table["findings"] = [
+        "; ".join(f"{found['column']}: {found['problem']}" for found in own["findings"] or [])
+        for *_, own in parts
+    ]
+    with Output(out, COMMAND).writing() as folder:
+        (folder / "evaluation.html").write_text(page, "utf-8")
+        write_json(folder / "metrics.json", metrics)
+        write_csv(table, folder / "evaluation.csv")
+
+
+def _record(args: argparse.Namespace, metrics: "Json", page: str, colour: str) -> "RunRecord":
+    """Each column of `--by` becomes curves, whose steps are its values in order."""
+    from cmbrl.flows.run_record import RunRecord
+
+    def point(step: int, own: "Json") -> dict[str, float]:
+        found = {name: own[name] for name in own["intervals"] if own[name] is not None}
+        found |= {} if own["findings"] is None else {"severe_findings": len(own["findings"])}
+        return {"step": step, "rows": own["rows"], **found}
+
+    curves = {
+        f"by_{number}": [point(*part) for part in enumerate(own.values())]
+        for number, own in enumerate(metrics["by"].values(), start=1)
+    }
+    options = {name: getattr(args, name) for name in ("target", "group", "weight", "level")}
+    return RunRecord(
+        f"evaluation on {args.input.name}",
+        options | dict(zip(curves, metrics["by"], strict=True)),
+        metrics={"test": metrics["all"]},
+        curves=curves,
+        tags={"protocol": "evaluation", "verdict": colour},
+        files={
+            "metrics.json": f"{json.dumps(metrics, indent=2)}\n".encode(),
+            "evaluation.html": page.encode(),
+        },
+        below_model=model_folder(args.model),
+    )

@@ -1,0 +1,181 @@
+"""`evaluate` and `cmbrl evaluate`: a saved model on labelled rows, by subgroup and by batch."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+
+from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError
+from cmbrl.evaluation.batches import grouped
+from cmbrl.evaluation.scores import estimates
+from cmbrl.flows.cli import main
+from cmbrl.flows.tracking_process import Tracking
+from tests.evaluation.test_intervals import drawn
+from tests.new_domain.cases import PARAMS, clinic_model, flats, patients
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def monthly(levels, rows=400):
+    """Patients of a month for each level of risk, in no order."""
+    months = [patients(rows, 20 + i, level) for i, level in enumerate(levels)]
+    parts = [x.assign(y=y, month=f"2024-{i + 1:02}") for i, (x, y) in enumerate(months)]
+    return pd.concat(parts, ignore_index=True).sample(frac=1, random_state=0)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `cmbrl evaluate` without MLflow, and gives what it printed and its metrics.json."""
+    monkeypatch.setattr(Tracking, "start", lambda _: None)
+    monkeypatch.setattr(Tracking, "call", lambda *_: None)
+    clinic_model().save(tmp_path / "model")
+
+    def run(table, *options, status=0):
+        table.to_csv(tmp_path / "new.csv", index=False)
+        places = [str(tmp_path / "model"), str(tmp_path / "new.csv"), f"--out={tmp_path}/out"]
+        assert main(["evaluate", *places, "--target=y", *options]) == status
+        found = None if status else json.loads((tmp_path / "out/metrics.json").read_bytes())
+        return "".join(capsys.readouterr()), found
+
+    return run
+
+
+@pytest.mark.parametrize("classes", [2, 3, None])
+def test_weights_give_the_figures_and_influences_of_repeated_rows(classes):
+    (output, y), counts = drawn(300, classes), np.random.default_rng(1).integers(1, 6, 300)
+    repeated = estimates(output.repeat(counts, 0), y.repeat(counts), 2.0)
+    for name, own in estimates(output, y, 2.0, counts / 100).items():
+        assert own.value == pytest.approx(repeated[name].value, abs=1e-5), name
+        summed = np.bincount(np.arange(300).repeat(counts), repeated[name].influence)
+        assert own.influence == pytest.approx(summed, abs=1e-5), name
+
+
+def test_each_subgroup_has_the_figures_of_scikit_learn():
+    model, (x, y) = clinic_model().adapt(patients(5, 0)[0], threshold=0.3), patients(900, 5)
+    weight = np.random.default_rng(0).integers(0, 4, 900)
+    found = model.evaluate(x, np.where(x.index < 50, None, y), "sex", sample_weight=weight)
+    assert found.index.tolist() == ["all", "female", "male"]
+    own = (x["sex"] == "male") & (x.index >= 50)
+    truth, w, said = y[own] == "well", weight[own], model.predict(x[own]) == "well"
+    p, sets = model.predict_proba(x[own])[:, 1], model.predict_set(x[own])
+    wanted = {
+        "rows": np.count_nonzero(w),
+        "auroc": metrics.roc_auc_score(truth, p, sample_weight=w),
+        "brier": metrics.brier_score_loss(truth, p, sample_weight=w),
+        "accuracy": metrics.accuracy_score(truth, said, sample_weight=w),
+        "ppv": metrics.precision_score(truth, said, sample_weight=w),
+        "npv": metrics.precision_score(~truth, ~said, sample_weight=w),
+        "coverage": np.average(np.where(truth, sets[:, 1], sets[:, 0]), weights=w),
+    }
+    assert found.loc["male", list(wanted)].to_dict() == pytest.approx(wanted, abs=1e-6)
+    assert (found["auroc_low"] < found["auroc"]).all()
+
+
+def test_values_keep_their_type_and_groups_widen_the_intervals():
+    model, (x, y) = clinic_model(), patients(200, 5)
+    assert model.evaluate(x, y, [10, 9, 9, None] * 50).index.tolist() == ["all", 9, 10, "(missing)"]
+    assert "sex = male" in model.evaluate(x, y, x.assign(old=x["age"] > 60)[["sex", "old"]]).index
+    copies = np.arange(200).repeat(4)
+    once, together = model.evaluate(x, y), model.evaluate(x.iloc[copies], y[copies], groups=copies)
+    assert together["brier_low"].item() == pytest.approx(once["brier_low"].item())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"by": [1, 2]}, "X has 20 rows, and by 2"),
+        ({"by": "ward"}, "no column 'ward'"),
+        ({"y": [None] * 20}, "nothing to score"),
+        ({"sample_weight": [-1] * 20}, "is negative"),
+    ],
+)
+def test_bad_arguments_are_refused(options, message):
+    x, y = patients(20, 1)
+    with pytest.raises(InputError, match=message):
+        clinic_model().evaluate(x, **{"y": y} | options)
+
+
+def test_the_monitor_is_quiet_until_the_risk_moves_and_then_says_since_when(command):
+    said, found = command(monthly([0] * 6), "--by=month", "--by=sex")
+    assert "The model holds up on these rows." in said
+    assert found["batches"] == ["month"]
+    said, found = command(monthly([0, 0, 0, 0, 1.5, 1.5]), "--by=month")
+    assert "It is time to adapt this model." in said
+    assert "In '2024-06': It expects" in said
+    assert "Each 'month' since '2024-05' was off." in said
+    assert [bool(own["drift"]) for own in found["by"]["month"].values()] == [False] * 4 + [True] * 2
+
+
+def test_the_monitor_finds_a_broken_column_in_a_batch_that_has_no_labels_yet(command):
+    table = monthly([0] * 3)
+    last = table["month"] == "2024-03"
+    table = table.assign(chol=table["chol"] / np.where(last, 38.67, 1), y=table["y"].mask(last))
+    said, found = command(table, "--by=month")
+    assert "Check the inputs." in said
+    assert found["all"]["rows"] == 800
+    findings = [own["findings"] for own in found["by"]["month"].values()]
+    assert findings == [[], [], [{"column": "chol", "problem": "unit or scale"}]]
+
+
+def test_the_command_gives_what_python_does_and_pools_single_people(command, tmp_path):
+    table = monthly([0]).assign(w=np.resize([1, 2.5], 400), person=np.arange(400) // 2)
+    table["ward"] = ["=a"] * 388 + list("bbccddeeffgg")
+    command(table, "--by=ward", "--weight=w", "--group=person", "--level=0.8")
+    found = pd.read_csv(tmp_path / "out/evaluation.csv")
+    assert found["value"].tolist() == ["all", "'=a", "(rare values)"]
+    wanted = clinic_model().evaluate(
+        table, table["y"], groups=table["person"], sample_weight=table["w"], level=0.8
+    )
+    np.testing.assert_allclose(found[wanted.columns][:1], wanted, rtol=1e-5)
+    assert "no column 'wards'" in command(table, "--by=wards", status=2)[0]
+    assert "'age'" in command(table.drop(columns="age"), status=2)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "order"),
+    [
+        ("week", ["week 10", "week 9", "week 1"], ["week 1", "week 9", "week 10"]),
+        ("day", ["30/01/2024", "02/02/2024"], ["2024-01-30", "2024-02-02"]),
+        ("month", ["Mar", "Jan", "Feb"], ["Jan", "Feb", "Mar"]),
+        ("band", ["<40", "40-64", "65+"], None),
+        ("age", ["40", "50", "60"], None),
+        ("smoker", ["0", "1"], None),
+    ],
+)
+def test_batches_are_told_from_subgroups(name, values, order):
+    found = grouped(pd.DataFrame({name: values}), clinic_model()._model)[name].cat
+    assert (list(found.categories) if found.ordered else None) == order
+
+
+def test_coefficients_are_in_the_columns_own_units():
+    x, y = flats(3_000, 0)
+    model = CMBRLRegressor(learner="linear", params=PARAMS, random_state=0).fit(x, y + 7)
+    found = model.coefficients_["coefficient"]
+    assert found[["area", "view"]].tolist() == pytest.approx([3, 10], rel=0.03)
+    assert (found["(intercept)"] + x @ found[1:]).to_numpy() == pytest.approx(
+        model.predict(x), 1e-5
+    )
+    odds = clinic_model().coefficients_["odds_ratio"]
+    assert np.log(odds[["age", "chol"]]).tolist() == pytest.approx([-1 / 9, -1 / 30], rel=0.15)
+    assert not hasattr(CMBRLClassifier("boosting").fit(x[:60], y[:60] > 240), "coefficients_")
+
+
+@pytest.mark.slow
+def test_the_command_logs_curves_below_the_models_run(tmp_path):
+    from cmbrl.flows.tracking import Tracker
+    from cmbrl.storage.files import sha256_of
+
+    clinic_model().save(tmp_path / "model")
+    monthly([0, 0, 2], 100).to_csv(tmp_path / "new.csv", index=False)
+    tracker, tag = Tracker(), {"cmbrl.model": sha256_of(tmp_path / "model/model.json")}
+    parent = tracker.start("training", **tag)
+    places = [str(tmp_path / name) for name in ("model", "new.csv")]
+    assert main(["evaluate", *places, "--target=y", "--by=month"]) == 0
+    query = f"tags.`mlflow.parentRunId` = '{parent}'"
+    (run,) = tracker.client.search_runs([tracker.experiment], query)
+    assert (run.data.metrics["test_rows"], run.data.params["by_1"]) == (300, "month")
+    curve = tracker.client.get_metric_history(run.info.run_id, "by_1_mean_error")
+    assert max(curve, key=lambda point: point.value).step == 2
+    assert "evaluation.html" in [f.path for f in tracker.client.list_artifacts(run.info.run_id)]
