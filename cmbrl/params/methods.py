@@ -17,6 +17,8 @@ _ON_INPUTS = {"latent.encoder": "identity", "blanket.test": "none"}
 _FOR_ESTIMATORS = (
     "validation",
     "time_ordered",
+    "period",
+    "nuisance",
     "drop",
     "categorical",
     "text",
