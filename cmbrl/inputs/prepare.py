@@ -27,7 +27,7 @@ from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.profile import PROFILE_CLASSES, ColumnProfile, covering, profile_columns
 from cmbrl.inputs.reader import Reader, Reading, Setup, Unknown
 from cmbrl.inputs.scaler import Scaler
-from cmbrl.inputs.splits import group_numbers, validation_mask
+from cmbrl.inputs.splits import group_numbers, validation_rows
 from cmbrl.inputs.subgroups import subgroups_in
 from cmbrl.inputs.target import Target
 from cmbrl.inputs.weights import normalised
@@ -114,8 +114,7 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     dataset, target, limits = fit_labels(dataset, test_domains, params.data.task)
 
     seen = _labelled(dataset, seen_rows(dataset, test_domains), target, in_time)
-    strata = seen.u if seen.classes is None else seen.u * seen.classes + seen.y
-    held = validation_mask(seen.group.numpy(), strata.numpy(), params.data.validation, params.seed)
+    held = validation_rows(seen, params.data.validation, params.seed)
     training, validation = (seen.take(torch.from_numpy(mask)) for mask in (~held, held))
     if len(training.group.unique()) < 2:
         raise InputError("All training rows are in one group, so none can be held out.")

@@ -159,6 +159,7 @@ def _pool(rows: Rows, part: Tensor) -> Any:
     y = rows.y[part].cpu().numpy()
     absent = np.setdiff1d(np.arange(rows.classes or 0), y)
     weight = np.ones(len(y)) if rows.weight is None else rows.weight[part].cpu().numpy()
+    weight = weight / weight.mean()  # The penalty on the leaves counts in rows.
     part = torch.cat([part, part[:1].repeat(len(absent))])
     baseline = None if rows.offset is None else rows.offset[part].double().cpu().numpy()
     if baseline is not None and rows.classes == 2:

@@ -8,7 +8,7 @@ from torch import Tensor
 from cmbrl.learners.network import Networks
 from cmbrl.learners.protocol import Ensemble, Fit, Learner, domain_by_domain
 from cmbrl.nn.crossfit import Curve
-from cmbrl.utils.folds import Folds, Splits
+from cmbrl.utils.folds import Folds, Splits, in_latest_period
 from cmbrl.utils.rows import Rows
 
 
@@ -21,8 +21,17 @@ class CrossValidated(NamedTuple):
 
 
 def fit_or_constant(learner: Learner, rows: Rows, splits: Splits, seed: int) -> Fit:
-    """Without a column to learn from, predict the base rate."""
-    return learner.fit(rows, splits, seed) if rows.x.shape[1] else Fit(Networks.constant(rows), [])
+    """Without a column to learn from, predict the base rate.
+
+    Among periods only the latest one stops the training, since no model has seen a later one.
+    """
+    if not rows.x.shape[1]:
+        return Fit(Networks.constant(rows), [])
+    if rows.hints.time_ordered:
+        latest = in_latest_period(rows.u)
+        stopping = [part[latest[part]] for part in splits.held_out]
+        splits = Splits(splits.training, stopping) if all(map(len, stopping)) else splits
+    return learner.fit(rows, splits, seed)
 
 
 def cross_validate(learner: Learner, rows: Rows, folds: Folds, seed: int) -> CrossValidated:

@@ -80,7 +80,8 @@ class _Problem:
         """Give each model's rows their weights, which add up to 1 over all the models."""
         mask = self.rows.x.new_zeros(len(parts), len(self.rows))
         for model, part in enumerate(parts):
-            mask[model, part] = 1 if self.rows.weight is None else self.rows.weight[part]
+            weight = self.rows.weight
+            mask[model, part] = 1 if weight is None else weight[part] / weight[part].mean()
         return mask / mask.sum()
 
     def loss(self, shares: Tensor) -> tuple[float, Tensor]:

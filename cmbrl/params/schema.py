@@ -132,7 +132,10 @@ class BlanketParams:
     )
     level: float = _param(0.05, "heldout: the false discovery rate", above=0, below=1)
     min_effect: float = _param(
-        0.0, "heldout: a member holds this share of the information on y", at_least=0, below=1
+        0.003,
+        "heldout: a learnt latent needs this share of the information on y",
+        at_least=0,
+        below=1,
     )
     lenient: bool = _param(True, "heldout: held-out loss may widen the blanket")
     threshold: float = _param(0.003, "entropy: the paper's alpha, in nats", above=0)

@@ -8,12 +8,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cmbrl.learners.protocol import Ensemble
+from cmbrl.inputs.projection import FOLDS
+from cmbrl.learners.protocol import Ensemble, Learner
 from cmbrl.predictor.blend.trial import TRIAL_ROWS, LeftOutModels
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.utils.folds import domain_folds
 from cmbrl.utils.rows import Rows
-from cmbrl.utils.runtime import CPU
+from cmbrl.utils.runtime import CPU, torch_generator
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,19 @@ def refitted_by_domain(
 
     A text's score carries every domain's labels, even in the other domains' rows.
     """
-    folds = domain_folds(without_domain[0], len(without_domain), seed)
+    folds = domain_folds(without_domain[0], FOLDS, seed)
     assert folds is not None
     parts = list(zip(without_domain, folds.training, folds.held_out, strict=True))
     models = [fit(own.take(training[:TRIAL_ROWS])) for own, training, _ in parts]
-    rows = without_domain[0].with_x(folds.in_row_order([own.x[held] for own, _, held in parts]))
-    return rows, LeftOutModels(rows.origin.cpu(), folds.fold, lambda z, k: models[k].outputs(z))
+    x = folds.in_row_order([own.x[held] for own, _, held in parts])
+    rows = without_domain[0].take(folds.scored).with_x(x)
+    return rows, LeftOutModels.of(without_domain[0], folds, lambda z, k: models[k].outputs(z))
+
+
+def forward_models(learner: Learner, rows: Rows, count: int, seed: int) -> LeftOutModels | None:
+    """Fit a learner on the periods before each fold. None unless the domains are periods."""
+    rows = rows.sample(TRIAL_ROWS, torch_generator(seed, "trial rows"))
+    folds = domain_folds(rows, count, seed) if rows.hints.time_ordered else None
+    if folds is None or not rows.x.shape[1]:
+        return None
+    return LeftOutModels.of(rows, folds, learner.fit(rows, folds, seed).ensemble.outputs)

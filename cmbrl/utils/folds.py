@@ -9,6 +9,7 @@ from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import numpy_generator, torch_generator
 
 LARGEST_FOLD = 0.9
+LATEST_ROWS = 100
 
 
 class Splits:
@@ -16,6 +17,11 @@ class Splits:
 
     def __init__(self, training: list[Tensor], held_out: list[Tensor]) -> None:
         self.training, self.held_out, self.count = training, held_out, len(training)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it asks for one final model."""
+        return self.count == 1 and not self.held_out
 
     @staticmethod
     def whole(rows: Rows, count: int = 1) -> "Splits":
@@ -43,20 +49,64 @@ class Folds(Splits):
             rows.x.device,
         )
         self.held_out = [order[fold[order] == k].to(device) for k in range(self.count)]
-        self.training = [order[fold[order] != k].to(device) for k in range(self.count)]
+        self.training = [order[self._teaches(k)[order]].to(device) for k in range(self.count)]
+
+    def _teaches(self, number: int) -> Tensor:
+        return self.fold != number
+
+    @property
+    def scored(self) -> Tensor:
+        """The positions of the rows that some fold holds out."""
+        return (self.fold >= 0).nonzero()[:, 0].to(self.held_out[0].device)
 
     def in_row_order(self, parts: list[Tensor]) -> Tensor:
-        """Join a result for each held-out fold into one for all the rows."""
+        """Join a result for each held-out fold into one for all the `scored` rows."""
         joined = torch.cat(parts).to(self.held_out[0].device)
-        return torch.empty_like(joined).index_copy_(0, torch.cat(self.held_out), joined)
+        return joined[torch.cat(self.held_out).argsort()]
 
 
-def domain_folds(rows: Rows, count: int, seed: int) -> Folds | None:
+class DomainFolds(Folds):
+    """No model has seen the domains that it is scored on."""
+
+
+class ForwardFolds(DomainFolds):
+    """Forward chaining: each fold is a run of periods, and its model learns from earlier ones.
+
+    The first periods are never held out, and have the fold -1.
+    """
+
+    def _teaches(self, number: int) -> Tensor:
+        return self.fold < number
+
+
+def forward_folds(rows: Rows, count: int, seed: int) -> ForwardFolds | None:
+    """Cut the periods into at most `count` + 1 runs of like size, whatever their groups.
+
+    None if no period has enough rows before it to learn from.
+    """
+    shares = rows.u.bincount().cpu().numpy() / len(rows)
+    before = shares.cumsum() - shares
+    run = ((before + shares / 2) * (count + 1)).astype(int) * (before >= 1 - LARGEST_FOLD)
+    runs, fold = np.unique(run[rows.u.cpu().numpy()], return_inverse=True)
+    if len(runs) < 2:
+        return None
+    return ForwardFolds(rows, len(runs) - 1, seed, torch.from_numpy(fold - 1))
+
+
+def in_latest_period(u: Tensor) -> Tensor:
+    """Mark the rows of the last period, and of as many before it as make `LATEST_ROWS` rows."""
+    return u >= u.topk(min(LATEST_ROWS, len(u))).values[-1]
+
+
+def domain_folds(rows: Rows, count: int, seed: int) -> DomainFolds | None:
     """Deal whole domains into at most `count` folds of like size.
 
     None if leaving out the largest fold would leave too few rows to learn from, as with one
-    domain. A group that spans domains stays whole, in the fold of its first row.
+    domain. A group that spans domains stays whole, in the fold of its first row. Periods are
+    chained forward instead.
     """
+    if rows.hints.time_ordered:
+        return forward_folds(rows, count, seed)
     sizes = rows.u.bincount().cpu().numpy()
     totals = np.zeros(min(count, len(rows.u.unique())))
     of_domain = np.zeros(len(sizes), dtype=int)
@@ -68,7 +118,7 @@ def domain_folds(rows: Rows, count: int, seed: int) -> Folds | None:
     shares = np.bincount(fold, minlength=len(totals)) / len(rows)
     if shares.max() > LARGEST_FOLD or not shares.all():
         return None
-    return Folds(rows, len(totals), seed, torch.from_numpy(fold))
+    return DomainFolds(rows, len(totals), seed, torch.from_numpy(fold))
 
 
 def _assign(

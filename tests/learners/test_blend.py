@@ -26,9 +26,21 @@ def test_members_with_independent_errors_share_the_weight_and_a_useless_one_gets
     rng = np.random.default_rng(0)
     y = rng.normal(size=len(DOMAIN))
     outputs = y + np.array([[0.3], [0.3], [3.0]]) * rng.normal(size=(3, len(y)))
-    mixture = Mixture.fit(torch.tensor(outputs).float()[..., None], rows_of(y[:, None], y, DOMAIN))
+    outputs, rows = torch.tensor(outputs).float()[..., None], rows_of(y[:, None], y, DOMAIN)
+    mixture = Mixture.fit(outputs, rows, [1, 1, 1], len(rows))
     assert mixture.weights == pytest.approx([0.5, 0.5, 0], abs=0.04)
     assert mixture.slope == pytest.approx(1 / (1 + 0.3**2 / 2), abs=0.03)
+
+
+@pytest.mark.parametrize("sources", [2, 20])
+def test_few_domains_leave_the_weights_near_their_prior(sources):
+    """The error is 1 + 0.09 w², and the penalty 2 (w - 0.75)² / sources."""
+    rng = np.random.default_rng(0)
+    y, shared, own = rng.normal(size=(3, len(DOMAIN)))
+    own -= shared * (own @ shared) / (shared @ shared)
+    outputs = torch.tensor(y + shared + [[0.3], [0]] * own).float()[..., None]
+    weights = Mixture.fit(outputs, rows_of(y[:, None], y, DOMAIN), [3, 1], sources).weights
+    assert weights[0] == pytest.approx(0.75 / (1 + 0.09 * sources / 2), abs=0.02)
 
 
 def test_logits_that_are_twice_too_large_are_halved():
@@ -36,7 +48,7 @@ def test_logits_that_are_twice_too_large_are_halved():
     odds = 2 * rng.normal(size=len(DOMAIN))
     y, logits = 1 * (rng.random(len(odds)) < special.expit(odds)), np.stack([-odds, odds], 1)
     outputs = torch.tensor(logits).float()[None]
-    mixture = Mixture.fit(outputs, rows_of(logits, y, DOMAIN))
+    mixture = Mixture.fit(outputs, rows_of(logits, y, DOMAIN), [1], len(y))
     assert mixture(outputs).softmax(1)[:, 1].numpy() == pytest.approx(special.expit(odds), abs=0.03)
 
 

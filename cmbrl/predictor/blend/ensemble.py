@@ -42,6 +42,8 @@ class BlendLearner(Learner):
     mixture: Mixture
     curve: Curve = field(default_factory=list)
     """Of the trial that settled it."""
+    decay: float = 1.0
+    """Among periods, each counts this share of the next."""
     name = "blend"
 
     def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
@@ -52,9 +54,14 @@ class BlendLearner(Learner):
         """Fit the first member beside the others, which share Python's lock and so take turns."""
         names, views = [m.name for m in self.members], [m.view for m in self.members]
         knots = knots_of(rows) if "ranks" in views else torch.empty(0)
+        if self.decay < 1:
+            weight = self.decay ** (rows.u.max() - rows.u) * (
+                1 if rows.weight is None else rows.weight
+            )
+            rows = replace(rows, weight=weight / weight.mean())
 
         def fit(member: Member) -> Fit:
-            own = Splits(splits.training * member.restarts, []) if splits.count == 1 else splits
+            own = Splits(splits.training * member.restarts, []) if splits.is_whole else splits
             return member.learner.fit(rows.with_x(viewed(rows.x, member.view, knots)), own, seed)
 
         with run_in_background(partial(fit, self.members[0])) as first:

@@ -13,6 +13,7 @@ from cmbrl.learners.network import NetworkLearner
 from cmbrl.learners.protocol import Fit, Learner
 from cmbrl.nn.crossfit import best_step
 from cmbrl.params.schema import PredictorParams
+from cmbrl.utils.folds import Splits
 from cmbrl.utils.privacy import pooled_quantiles
 from cmbrl.utils.rows import Rows
 
@@ -23,8 +24,8 @@ SQUASH = 3.0
 MANY_CLASSES = 20
 """With more, trees would take far longer than the other members."""
 MIN_TREES = 15
-STILL_LEARNING, MORE_TREES = 0.6, 1.6
-"""Trees that are best after this share of their rounds get that many times as many."""
+MORE_TREES = 1.5
+"""Times the trial's best number. In a blend too few trees cost much, and too many little."""
 
 
 def knots_of(rows: Rows) -> Tensor:
@@ -55,18 +56,37 @@ class _Trees(BoostingLearner):
     stop_together: ClassVar[bool] = True
 
     def settings(self, rows: Rows) -> dict[str, Any]:
-        return super().settings(rows) | {
-            "colsample_bylevel": min(20 / rows.x.shape[1], 0.5 + 0.5 * (rows.x.shape[1] < 4)),
-            "bootstrap_type": "No",
-            "leaf_estimation_iterations": 1,
-        }
+        return super().settings(rows) | _quick_settings(rows.x.shape[1], 20, 0.5)
+
+    def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
+        """A fit on all rows takes twice as many steps, and smaller ones."""
+        if not splits.is_whole:
+            return super().fit(rows, splits, seed)
+        rounds, rate, depth = 2 * self.n_estimators, self.learning_rate / 1.5, self.max_depth + 1
+        return _FineTrees(rounds, rate, depth, max_bin=4 * self.max_bin).fit(rows, splits, seed)
 
     def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:
         if not fit.curve:
             return self
-        best = best_step(fit.curve)
-        factor = growth**0.5 * (MORE_TREES if best > STILL_LEARNING * self.n_estimators else 1)
-        return replace(self, n_estimators=max(round(best * min(factor, 2)), MIN_TREES))
+        rounds = max(round(MORE_TREES * best_step(fit.curve) * growth**0.5), MIN_TREES)
+        return replace(self, n_estimators=min(rounds, self.n_estimators))
+
+
+@dataclass
+class _FineTrees(BoostingLearner):
+    """Each split sees fewer columns, which makes the trees both quicker and more diverse."""
+
+    def settings(self, rows: Rows) -> dict[str, Any]:
+        return super().settings(rows) | _quick_settings(rows.x.shape[1], 10, 0.34)
+
+
+def _quick_settings(columns: int, count: int, share: float) -> dict[str, Any]:
+    """Try at most that count and share of the columns at each split, unless they are very few."""
+    return {
+        "colsample_bylevel": 1 if columns < 4 else min(count / columns, share),
+        "bootstrap_type": "No",
+        "leaf_estimation_iterations": 1,
+    }
 
 
 @dataclass
@@ -91,6 +111,8 @@ class Member:
     view: View = "plain"
     restarts: int = 1
     """How many models to average in a fit on all rows."""
+    prior: float = 1.0
+    """In proportion to its weight before any evidence."""
 
 
 def members_for(rows: Rows, params: PredictorParams, quick: bool = False) -> list[Member]:
@@ -109,10 +131,12 @@ def members_for(rows: Rows, params: PredictorParams, quick: bool = False) -> lis
         return [trees, linear]
     if has_trees and rows.hints.removable:
         ranks = Member("linear on ranks", _Linear(), "ranks")
-        return [trees, linear, ranks, Member("network", _small_network(params), "squashed")]
+        small = Member("network", _small_network(params), "squashed", restarts=2, prior=2)
+        return [replace(trees, prior=6), linear, ranks, small]
     network: NetworkLearner = _Network(params, patience=150, steps=-(-params.max_steps // 3))
     network = _small_network(params) if quick else network
-    return [trees] * has_trees + [linear, Member("network", network, restarts=3)]
+    trees = replace(trees, prior=0)  # Its splits follow the axes, and a VAE's are arbitrary.
+    return [trees] * has_trees + [linear, Member("network", network, restarts=3, prior=2)]
 
 
 def _small_network(params: PredictorParams) -> NetworkLearner:
@@ -120,9 +144,9 @@ def _small_network(params: PredictorParams) -> NetworkLearner:
     smaller = replace(
         params,
         hidden=-(-params.hidden // 3),
-        max_steps=-(-params.max_steps // 10),
+        max_steps=-(-params.max_steps // 16),
         batch_size=2 * params.batch_size,
         learning_rate=6 * params.learning_rate,
         weight_decay=5 * params.weight_decay,
     )
-    return NetworkLearner(smaller, patience=100)
+    return NetworkLearner(smaller, patience=40)

@@ -1,22 +1,22 @@
 """Weigh the members' predictions and calibrate their sum, by squared error or the Brier score."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import scipy
-import torch
 from torch import Tensor
 
 from cmbrl.learners.protocol import base_rate
 from cmbrl.utils.outputs import expected, observed
 from cmbrl.utils.rows import Rows
 
-SHARPNESS = 4
-"""Half of the weight is dealt in proportion to a member's own error to the power of minus this."""
+MAX_SOURCES = 50
+"""However many rows there are, the next domain will differ from them."""
 MIN_WEIGHT = 0.05
-SLOPES = torch.linspace(0.1, 1.2, 23).tolist()
-LEVEL_SHARE, LEVEL_ROWS = 0.5, 30
+SLOPES = [step / 20 for step in range(2, 25)]
+LEVEL_SHARE, LEVEL_ROWS = 0.25, 30
 
 
 @dataclass(frozen=True)
@@ -38,47 +38,51 @@ class Mixture:
         return self.slope * mean + outputs.new_tensor(self.intercept)
 
     @classmethod
-    def fit(cls, outputs: Tensor, rows: Rows) -> Self:
+    def fit(cls, outputs: Tensor, rows: Rows, prior: Sequence[float], sources: int) -> Self:
         """Learn from held-out outputs, to which the rows' offset is added.
 
+        The weights are shrunk towards the `prior` and the slope towards 1, the less the more
+        independent `sources` the rows have: left-out domains, or else groups.
+
         A domain counts by the square root of its rows. The next domain is more like an average
-        domain than an average row, so the level moves half of the way there.
+        domain than an average row, so the level moves a part of the way there.
         """
         sizes, target = rows.u.bincount()[rows.u, None], observed(rows.y, rows.classes or 1)
         offset, weight = rows.offset, 1 if rows.weight is None else rows.weight[:, None]
         share, by_domain = weight * sizes**-0.5, weight / (sizes + LEVEL_ROWS)
         share, by_domain = share / share.sum(), by_domain / by_domain.sum()
+        # Beside an offset, even a poor member has nearly the error of the best.
+        penalty = (offset is None) / min(sources, MAX_SOURCES)
 
         def predicted(output: Tensor) -> Tensor:
             return expected(output if offset is None else output + offset)
 
-        weights = _weights((predicted(outputs) - target) * share.sqrt(), hedged=offset is None)
+        weights = _weights((predicted(outputs) - target) * share.sqrt(), prior, penalty)
         centre = base_rate(rows) * (offset is None)
         mean = cls(weights, 1.0, [0.0], rows.classes)(outputs) - centre
 
         def error(slope: float) -> float:
             return float((share * (predicted(centre + slope * mean) - target) ** 2).sum())
 
-        slope = min(SLOPES, key=error)
+        # A mean of probabilities is too unsure, so for classes the slope may exceed 1.
+        slopes, scale = SLOPES if rows.classes else [s for s in SLOPES if s <= 1], error(1)
+        slope = min(slopes, key=lambda slope: error(slope) + penalty * scale * (slope - 1) ** 2)
         true, found = ((by_domain * v).sum(0) for v in (target, predicted(centre + slope * mean)))
         gap = true - found if rows.classes is None else ((true + 1e-3) / (found + 1e-3)).log()
         intercept = (1 - slope) * centre + LEVEL_SHARE * gap
         return cls(weights, slope, intercept.tolist(), rows.classes)
 
 
-def _weights(errors: Tensor, hedged: bool) -> list[float]:
-    """Find the best weights. Hedging averages them with ones that follow each member's own error.
+def _weights(errors: Tensor, prior: Sequence[float], penalty: float) -> list[float]:
+    """Minimise error / the best member's error + penalty * |weights - prior|² on the simplex.
 
-    A few domains are little evidence, and the best weights alone would stake all on one member.
-    Beside an offset, though, even a poor member has nearly the error of the best.
     `errors` is (members, rows, outputs).
     """
-    columns = errors.flatten(1).T.double().numpy()
-    own = np.square(columns).sum(0) + 1e-12
+    columns, count = errors.flatten(1).T.double().numpy(), len(errors)
+    least = np.square(columns).sum(0).min() + 1e-12
+    apart = np.eye(count) - np.divide(prior, sum(prior))[:, None]
     # With the errors as columns, a row of ones turns non-negative least squares into the simplex's.
-    system = np.vstack([np.linalg.qr(columns / own.mean() ** 0.5, "r"), np.ones(len(own))])
-    best = scipy.optimize.nnls(system, np.eye(len(system))[-1])[0]
-    alone = (own.min() / own) ** SHARPNESS
-    weights = (best / best.sum() + hedged * alone / alone.sum()) / (1 + hedged)
-    weights[weights < MIN_WEIGHT] = 0
+    system = np.vstack([np.linalg.qr(columns / least**0.5, "r"), penalty**0.5 * apart, [1] * count])
+    weights = scipy.optimize.nnls(system, np.eye(len(system))[-1])[0]
+    weights[weights < MIN_WEIGHT * weights.sum()] = 0
     return (weights / weights.sum()).tolist()

@@ -7,23 +7,26 @@ are too few or too unequal to leave one out.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from cmbrl.learners.cross_validation import CrossValidated, cross_validate
 from cmbrl.learners.linear import LinearLearner
-from cmbrl.learners.protocol import Fit, Learner
+from cmbrl.learners.protocol import Fit, Learner, squared_error
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.blend.ensemble import Blend, BlendLearner
 from cmbrl.predictor.blend.members import Member, members_for
 from cmbrl.predictor.blend.mixture import Mixture
 from cmbrl.predictor.pruning import filler, smallest_harmless
-from cmbrl.utils.folds import Folds, domain_folds
+from cmbrl.utils.folds import DomainFolds, Folds, ForwardFolds, domain_folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
 
 TRIAL_ROWS = 50_000
+DECAYS, DECAY_STEPS = (1.0, 0.5, 0.2), 6
+"""What a period may count beside the next. More periods than those steps share the same fall."""
 
 
 class LeftOutModels(NamedTuple):
@@ -35,6 +38,10 @@ class LeftOutModels(NamedTuple):
     """For each of those rows, the model that did not see its domain."""
     predict: Callable[[Tensor, int], Tensor]
     """Computes one model's outputs, from the inputs of the final ensemble."""
+
+    @classmethod
+    def of(cls, rows: Rows, folds: Folds, predict: Callable[[Tensor, int], Tensor]) -> Self:
+        return cls(rows.origin[folds.scored].cpu(), folds.fold[folds.scored.cpu()], predict)
 
 
 class Tuned(NamedTuple):
@@ -72,15 +79,17 @@ class Stacking:
         """Settle the blend, and choose one of the selections. Each holds the one before it.
 
         `steady` says that a shortcut was removed, and the rest shown to be alike in all domains.
-        Leaving domains out would then only waste rows.
+        Leaving domains out would then only waste rows, unless they are periods.
         """
         widest, count = selections[-1], self.params.folds
         if not widest:
             return Tuned([], LinearLearner())
         sample = rows.sample(TRIAL_ROWS, torch_generator(seed, "trial rows")).with_columns(widest)
-        by_domain = None if steady else domain_folds(sample, count, seed)
+        needs_domains = rows.hints.time_ordered or not steady
+        by_domain = domain_folds(sample, count, seed) if needs_domains else None
         folds = by_domain or Folds(sample, 2 if len(sample) > TRIAL_ROWS / 2 else count, seed)
-        trial = _Trial(members_for(sample, self.params), sample, folds, seed)
+        decay = self._decay(sample, folds, seed) if isinstance(folds, ForwardFolds) else 1.0
+        trial = _Trial(members_for(sample, self.params), sample, folds, seed, decay)
 
         position = {column: i for i, column in enumerate(widest)}
         choices = [[position[column] for column in columns] for columns in selections]
@@ -97,20 +106,38 @@ class Stacking:
         learner.curve = result.curve
         if by_domain is None:
             return Tuned(reads, learner, result if is_whole and len(x) == len(rows) else None)
-        left_out = LeftOutModels(
-            trial.rows.origin, folds.fold, lambda z, k: result.ensemble.outputs(fill(z), k)
-        )
+        left_out = LeftOutModels.of(sample, folds, lambda z, k: result.ensemble.outputs(fill(z), k))
         return Tuned(reads, learner, None, left_out)
+
+    def _decay(self, rows: Rows, folds: ForwardFolds, seed: int) -> float:
+        """Choose how much less an older period counts, by a quick blend's error in the last fold.
+
+        That fold has the longest past behind it, as the final model will.
+        """
+        last = ForwardFolds(rows, 1, seed, (folds.fold == folds.count - 1).long() - 1)
+        members = members_for(rows, self.params, quick=True)
+
+        def error(decay: float) -> float:
+            trial = _Trial(members, rows, last, seed, decay)
+            return squared_error(trial.result().out_of_fold, trial.rows)
+
+        return min(
+            (decay ** min(DECAY_STEPS / len(rows.domains), 1) for decay in DECAYS), key=error
+        )
 
 
 class _Trial:
-    """The members, fitted on folds."""
+    """The members, fitted on folds. Its `rows` are those that a fold holds out."""
 
-    def __init__(self, members: list[Member], rows: Rows, folds: Folds, seed: int) -> None:
-        self.rows, self.folds = rows.to(CPU), folds
-        self.learner = BlendLearner(members, Mixture([], 1.0, [0.0], rows.classes))
+    def __init__(
+        self, members: list[Member], rows: Rows, folds: Folds, seed: int, decay: float = 1.0
+    ) -> None:
+        self.rows, self.folds = rows.take(folds.scored).to(CPU), folds
+        self.learner = BlendLearner(members, Mixture([], 1.0, [0.0], rows.classes), decay=decay)
         self.fits: list[Fit]
         self.blend, self.fits = self.learner.fit_members(rows, folds, seed)
+        sources = self.rows.u if isinstance(folds, DomainFolds) else self.rows.group
+        self._prior = [member.prior for member in members], len(sources.unique())
         self._known: list[tuple[Tensor, CrossValidated]] = []
         """The first and the latest result, which are asked for again."""
 
@@ -120,10 +147,11 @@ class _Trial:
         for known, result in self._known:
             if known.equal(x):
                 return result
-        parts = enumerate(self.folds.held_out)
-        each = [self.blend.member_outputs(x[part.cpu()], k).transpose(0, 1) for k, part in parts]
+        scored = self.folds.scored
+        parts = enumerate(torch.searchsorted(scored, part).cpu() for part in self.folds.held_out)
+        each = [self.blend.member_outputs(x[part], k).transpose(0, 1) for k, part in parts]
         outputs = self.folds.in_row_order(each).transpose(0, 1).cpu()
-        mixture = Mixture.fit(outputs, self.rows)
+        mixture = Mixture.fit(outputs, self.rows, *self._prior)
         curve = max((fit.curve for fit in self.fits), key=len)
         result = CrossValidated(
             replace(self.blend, mixture=mixture), curve, mixture(outputs), self.folds
