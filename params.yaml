@@ -55,7 +55,7 @@ blanket:
   test: auto                      # entropy is Eq. 3 to 5; none keeps every latent
   search: auto                    # Algorithm 1, IAMB, or the label's parents by the PC algorithm
   level: 0.05                     # heldout: the false discovery rate
-  min_effect: 0.0                 # heldout: a member holds this share of the information on y
+  min_effect: 0.003               # heldout: a learnt latent needs this share of the information on y
   lenient: true                   # heldout: held-out loss may widen the blanket
   threshold: 0.003                # entropy: the paper's alpha, in nats
   max_rounds: 5                   # backward and forward rounds of Algorithm 1

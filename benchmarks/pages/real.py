@@ -82,6 +82,33 @@ def real(results: Results) -> str:
     return table(header, rows + _summary(ratios))
 
 
+def _spreads(results: Results) -> pd.Series:
+    """Find the range of each table's ratio to boosting, over the seeds of the fit."""
+    again = results("real-seeds").pivot(index=SPLIT, columns="fit_seed", values="error")
+    first = results("real").set_index(SPLIT)["error"]
+    peer = where(results("real-peers"), model="boosting").set_index(SPLIT)["error"]
+    errors = again.assign(first=first, peer=peer).dropna().groupby("table").mean()
+    ratios = errors.drop(columns="peer").div(errors["peer"], axis=0)
+    return ratios.max(axis=1) - ratios.min(axis=1)
+
+
+def real_seeds(results: Results) -> str:
+    spreads = _spreads(results)
+    widest = [[name, _spelt(spread, 3)] for name, spread in spreads.nlargest(3).items()]
+    header = [f"{len(spreads)} tables", "Highest less lowest ratio"]
+    return table(header, [["**Median**", f"**{_spelt(spreads.median(), 3)}**"], *widest])
+
+
+def last_period(results: Results) -> str:
+    found = results("last-period")
+    errors = found.pivot_table("error", ["table", "test_domain"], "time_ordered")
+    errors = errors.reindex(columns=[False, True]).dropna()
+    ratios = errors.iloc[:, 1] / errors.iloc[:, 0]
+    rows = [[name, period, _spelt(ratio)] for (name, period), ratio in ratios.items()]
+    mean = ["**Geometric mean**", "", f"**{_spelt(_geometric(ratios))}**"]
+    return table(["Table", "Last period", "Error with time order over without"], [*rows, mean])
+
+
 def _planted(results: Results) -> pd.DataFrame:
     """Add how far cmbrl's skill is along the way from boosting's to the oracle's."""
     found = results("shortcuts")

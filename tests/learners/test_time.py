@@ -35,7 +35,7 @@ def test_each_fold_learns_from_all_earlier_periods_and_no_other():
         list(range(end)) for end in (200, 400, 600, 800)
     ]
     assert folds.in_row_order(folds.held_out).tolist() == list(range(200, 1_000))
-    assert domain_folds(periods(X[:, 0], np.arange(1_000) > 20), 4, 0) is None
+    assert domain_folds(periods(X[:, 0], 1 * (np.arange(1_000) > 20)), 4, 0) is None
 
 
 @pytest.mark.parametrize("learner", ["blend", "linear"])
