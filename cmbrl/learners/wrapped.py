@@ -105,7 +105,8 @@ class WrappedLearner(Learner):
                 f"The learner {self.name} is a classifier, and the task is regression."
             )
         self.needs_domains, self.takes_offset = self.takes("domains"), self.takes("offset")
-        self.takes_weights, self.scale = self.takes("sample_weight"), 1.0
+        self.weight_argument, self.scale = _weight_argument(estimator), 1.0
+        self.takes_weights = self.weight_argument is not None
 
     def takes(self, argument: str) -> bool:
         from sklearn.utils.validation import has_fit_parameter
@@ -127,8 +128,9 @@ class WrappedLearner(Learner):
             extras = {"domains": np.array(rows.domains)[rows.u[part].cpu().numpy()]}
             if logits is not None:
                 extras["offset"] = logits[part].double().cpu().numpy()[:, classes]
-            if weights is not None:
-                extras["sample_weight"] = weights[part].double().cpu().numpy()
+            extras = {name: value for name, value in extras.items() if self.takes(name)}
+            if weights is not None and self.weight_argument:
+                extras[self.weight_argument] = weights[part].double().cpu().numpy()
             x, state = rows.x[part].double().cpu().numpy(), derive_seed(seed, self.name, member)
             models.append(None if len(classes) == 1 else self._fit_one(x, y, extras, state % 2**31))
             seen.append(classes.tolist())
@@ -155,10 +157,21 @@ class WrappedLearner(Learner):
         if unseeded:
             model.set_params(**dict.fromkeys(unseeded, seed))
         try:
-            model.fit(x, y, **{name: value for name, value in extras.items() if self.takes(name)})
+            model.fit(x, y, **extras)
         except Exception as error:
             raise InputError(f"The learner {self.name} failed: {one_line(error)}.") from error
         return model
+
+
+def _weight_argument(estimator: Any) -> str | None:
+    """Name the argument of `fit` that takes weights. A pipeline hands them to its last step."""
+    from sklearn.pipeline import Pipeline
+    from sklearn.utils.validation import has_fit_parameter
+
+    if isinstance(estimator, Pipeline):
+        step, last = estimator.steps[-1]
+        return (argument := _weight_argument(last)) and f"{step}__{argument}"
+    return "sample_weight" if has_fit_parameter(estimator, "sample_weight") else None
 
 
 def _scaled(ensemble: Estimators, rows: Rows, folds: Splits) -> Estimators:

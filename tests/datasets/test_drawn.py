@@ -44,7 +44,8 @@ def test_celeba_is_drawn_at_the_stated_agreements_with_people_apart(tmp_path):
     (tmp_path / "img_align_celeba").mkdir()
     for name in names[100:]:
         (tmp_path / "img_align_celeba" / name).touch()
-    data = celeba(tmp_path, "Smiling/Male/0.95/0.65", 800, 0)
+    data = celeba(tmp_path, "Smiling/Male/0.95/0.65", 800, 0, ["male", "z3"])
+    assert data.nuisance.to_dict("list") == {"Male": (data.truth == 1).tolist()}
     by_domain = (
         pd.DataFrame({"y": data.y, "agree": data.y == data.truth}).groupby(data.domain).mean()
     )

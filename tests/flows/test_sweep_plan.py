@@ -30,7 +30,7 @@ def test_cells_share_the_stages_that_their_settings_do_not_reach(hospitals):
         len({cell.stage_folder(s) for cell in found})
         for s in ("prepare", "train_vae", "mi_tests", "verify")
     ]
-    assert shared == [6, 6, 12, 24]
+    assert shared == [6, 12, 12, 24]
 
 
 def test_a_key_follows_data_parameters_and_code_but_not_places(hospitals):
@@ -62,6 +62,24 @@ def test_a_key_follows_data_parameters_and_code_but_not_places(hospitals):
 def test_a_bad_sweep_is_refused(options, message, hospitals):
     with pytest.raises(InputError, match=message):
         cells(hospitals, **options)
+
+
+def test_a_sweep_over_periods_looks_only_back(hospitals):
+    table = pd.read_csv(hospitals)
+    table.assign(hospital=8 + table.index % 4).to_csv(hospitals, index=False)
+
+    def left_out(**options):
+        found = cells(hospitals, ["linear"], **options, **{"data.time_ordered": True})
+        return {
+            c.params.data.test_domain: [i.params.data.test_domain for i in c.inner] for c in found
+        }
+
+    assert left_out() == {"9": [], "10": [], "11": []}
+    assert left_out(**{"data.test_domain": [11, 9]}) == {"11": [], "9": []}
+    nested = {"grid": ["predictor.options.penalty=0.1,1"], "select_on": "domains"}
+    assert left_out(**nested) == {"10": ["9"], "11": ["9", "10"]}
+    with pytest.raises(InputError, match="first that can be left out is '10'"):
+        left_out(**nested, **{"data.test_domain": "9"})
 
 
 def test_validation_chooses_the_grid_value_and_names_stay_text():

@@ -45,6 +45,19 @@ def test_deep_grey_keeps_its_depth_beside_ordinary_images(paths, tmp_path):
     assert 0.3 < ordinary.mean() < 1
 
 
+def test_an_image_of_no_weight_teaches_nothing(paths, backbone_file):
+    def weights(flipped):
+        numbers, backbone = torch.arange(30), load_backbone(str(backbone_file), 16)
+        y = (numbers // 5 + (numbers % 2 == flipped)) % 2
+        labels = Rows(y, y, numbers // 10, numbers, numbers, 2, [*"abc"], weight=numbers % 2 * 2.0)
+        params = ImageParams(finetune_steps=3, finetune_batch_size=4)
+        finetune.finetune(backbone, paths, labels, params, 0, CPU)
+        return torch.cat([weight.flatten() for weight in backbone.parameters()])
+
+    assert weights(0).equal(plain := weights(-1))
+    assert not weights(1).equal(plain)
+
+
 @pytest.mark.parametrize("swad", [False, True])
 def test_a_stopped_fine_tuning_resumes_and_ends_with_the_same_weights(
     swad, paths, backbone_file, tmp_path, monkeypatch

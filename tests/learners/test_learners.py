@@ -108,7 +108,8 @@ def test_what_an_offset_explains_is_not_learnt(learner, classes):
 
 
 @pytest.mark.parametrize(
-    "learner", ["network", "linear", "boosting", "sklearn.linear_model:Ridge", "irm"]
+    "learner",
+    ["network", "linear", "boosting", "sklearn.linear_model:Ridge", "irm", "pipeline", "blend"],
 )
 def test_a_row_counts_by_its_weight(learner):
     """Half of the rows have the slope 1 and the weight 1.8, and the others -1 and 0.2."""
@@ -118,6 +119,12 @@ def test_a_row_counts_by_its_weight(learner):
     if learner == "irm":
         params = PredictorParams(objective="irm", weight=0, hidden=16, max_steps=300)
         found = cross_validate(choose_learner(params, "regression"), rows, Folds(rows, 2, 0), 0)
+    elif learner == "pipeline":
+        own = choose_learner(PredictorParams(), "regression", make_pipeline(Ridge()))
+        found = cross_validate(own, rows, Folds(rows, 2, 0), 0)
+    elif learner == "blend":
+        stacking = choose_learner(PredictorParams("blend", max_steps=300), "regression")
+        found = stacking.tune(rows, [[0]], 0, len(rows), steady=True).tried
     else:
         found = fit(learner, rows)
     assert np.polyfit(x[:, 0], found.out_of_fold[:, 0], 1)[0] == pytest.approx(0.8, abs=0.1)
