@@ -399,7 +399,8 @@ def load(
     kind = CMBRLRegressor if model.preprocessing.target.labels is None else CMBRLClassifier
     stored, chosen = model.params, chosen_values(model.params)
     if stored.data.source != Params().data.source:
-        chosen.pop("data.drop", None)  # A file's dropped columns never reached the model.
+        for key in ("data.drop", "evaluation.by"):  # Such columns of a file may not reach a model.
+            chosen.pop(key, None)
     learner = chosen.pop("predictor.learner", "auto")
     learner = getattr(model.predictor.ensemble, "template", learner)
     estimator = kind(stored.method, learner=learner, params=chosen or None, device=device)

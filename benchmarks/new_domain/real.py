@@ -1,4 +1,4 @@
-"""On each real table: adaptation, the audit, and whether the forecast for a new domain holds.
+"""On each real table: adaptation, the audit, and whether intervals and the forecast hold there.
 
 A row also holds all that the benchmark `real` reports, since the model is the same.
 """
@@ -15,6 +15,7 @@ import pandas as pd
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.new_domain import faults
+from benchmarks.new_domain.coverage import LOW_COVERAGE, coverage, of_mapie
 from benchmarks.new_domain.protocol import (
     LABELS,
     Estimator,
@@ -45,11 +46,15 @@ def _case(split: Split, bench: Bench, seed: int) -> Json:
         job.evaluation.model.save(Path(folder))
         model, seconds = load(folder), sum(job.seconds.values())
         plain = predicted(model, split.x[~split.seen], split.classes)
+        share, size = coverage(model, split.x[~split.seen], split.y[~split.seen])
         return {
             **split.scores(plain),
             **verdict(model),
             "seconds": seconds,
             "fit_seconds": seconds,
+            "coverage": share,
+            "size": size,
+            **of_mapie(job),
             **_adapted(model, plain, split, seed),
             **_audited(model, job.evaluation, split, seed),
             **_covered(job.evaluation.metrics),
@@ -58,7 +63,7 @@ def _case(split: Split, bench: Bench, seed: int) -> Json:
 
 def _adapted(model: Estimator, plain: Array, split: Split, seed: int) -> Json:
     x, y, classes, new = split.x, split.y, split.classes, (~split.seen).nonzero()[0]
-    seconds, pairs = [], []
+    seconds, pairs, covered = [], [], []
 
     def without_labels(seen: pd.DataFrame, rest: pd.DataFrame) -> Array:
         started = time.perf_counter()
@@ -75,7 +80,10 @@ def _adapted(model: Estimator, plain: Array, split: Split, seed: int) -> Json:
         own = model.adapt(x.iloc[seen], np.where(known, y[seen], np.nan))
         both = plain[np.searchsorted(new, scored)], predicted(own, x.iloc[scored], classes)
         pairs.append([error(prediction, y[scored], classes) for prediction in both])
+        covered.append(coverage(own, x.iloc[scored], y[scored]))
     if pairs:
+        found["labelled_coverage"], found["labelled_size"] = np.mean(covered, 0).tolist()
+        found["labelled_under"] = float(np.mean([share < LOW_COVERAGE for share, _ in covered]))
         found["before_labels"], found["with_labels"] = np.mean(pairs, 0).tolist()
     return found | {"adapt_seconds": float(np.mean(seconds))}
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from benchmarks.new_domain.coverage import LOW_COVERAGE
 from benchmarks.pages.real import SPLIT
 from benchmarks.pages.tables import NOT_MEASURED, Results, mean, seeds, table
 from cmbrl.datasets.celeba import SOUND_SETTINGS
@@ -124,6 +125,22 @@ def forecast(results: Results) -> str:
         [f"`{name}`", own.count(), _spelt(own.mean(), "{:.0%}")] for name, own in covered.items()
     ]
     return table(["Metric", "Splits", "Covered"], rows)
+
+
+def coverage(results: Results) -> str:
+    """With labels, each draw of them counts as a case, and not their mean."""
+    ways = {"MAPIE, split conformal": "mapie_", "cmbrl": "", "cmbrl, 50 labels": "labelled_"}
+    columns = [way + name for way in ways.values() for name in ("coverage", "size", "under")]
+    found = results("adapt-real").reindex(columns=columns)
+    rows = []
+    for name, way in ways.items():
+        shares = found[f"{way}coverage"].dropna()
+        under = found[f"{way}under"].fillna(1.0 * (shares < LOW_COVERAGE)).mean()
+        size = (found[f"{way}size"] / found["mapie_size"]).median()
+        figures = (_spelt(share, "{:.1%}") for share in (shares.mean(), under, shares.min()))
+        rows.append([name, len(shares), *figures, _spelt(size)])
+    header = ["Mean coverage", "Domains under 80%", "Worst", "Median size over MAPIE's"]
+    return table(["90% asked of", "Splits", *header], rows)
 
 
 def intervals(results: Results) -> str:

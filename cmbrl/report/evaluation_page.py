@@ -13,7 +13,7 @@ from cmbrl.report.answer import Answer, gravest_first, key_figures
 from cmbrl.report.concerns import Concern
 from cmbrl.report.performance import performance_plots
 from cmbrl.report.templates import render
-from cmbrl.report.wording import ABOUT, advice, findings, spelt, watched
+from cmbrl.report.wording import ABOUT, advice, findings, spelt_in, watched
 from cmbrl.storage.records import Json
 
 SHOWN_LINES = 24
@@ -109,7 +109,7 @@ def summary_lines(metrics: Json) -> list[str]:
         last = f", the last {len(shown)} of {len(parts):,}" * (len(parts) > len(shown))
         lines.append(f"\nBy {column!r}{last}:")
         for name, own in shown:
-            figures = [f"{ABOUT[m].title} {spelt(own[m], m)}" for m in watched(own)]
+            figures = [f"{ABOUT[m].title} {spelt_in(own, m)}" for m in watched(own)]
             figures = [f"{own['rows']:,} scored rows", *figures]
             lines.append(f"  {name}: {', '.join(figures)}. {advice(own)}".rstrip())
     return [*lines, ""]

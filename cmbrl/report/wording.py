@@ -58,13 +58,24 @@ def spelt(value: float | None, metric: str, signed: bool = False) -> str:
     return f"{value:{sign}.3f}"
 
 
+def _spelling(scores: Json, metric: str) -> str:
+    """The mean error of probabilities has no unit, and is spelt as the Brier score is."""
+    return "brier" if metric == "mean_error" and "brier" in scores else metric
+
+
+def spelt_in(scores: Json, metric: str, signed: bool = False) -> str:
+    return spelt(scores.get(metric), _spelling(scores, metric), signed)
+
+
 def tick(value: float, metric: str) -> str:
     return f"{100 * value:g}%" if ABOUT[metric].percent else f"{value:,g}"
 
 
 def format_interval(scores: Json, metric: str, signed: bool = False) -> str:
     ends = scores["intervals"].get(metric)
-    return " to ".join(spelt(end, metric, signed) for end in ends) if ends else ""
+    return (
+        " to ".join(spelt(end, _spelling(scores, metric), signed) for end in ends) if ends else ""
+    )
 
 
 def with_interval(scores: Json, metric: str) -> str:

@@ -12,6 +12,7 @@ from cmbrl.evaluation.batches import grouped
 from cmbrl.evaluation.scores import estimates
 from cmbrl.flows.cli import main
 from cmbrl.flows.tracking_process import Tracking
+from cmbrl.model.trained import Model
 from tests.evaluation.test_intervals import drawn
 from tests.new_domain.cases import PARAMS, clinic_model, flats, patients
 
@@ -144,8 +145,9 @@ def test_the_command_gives_what_python_does_and_pools_single_people(command, tmp
         ("smoker", ["0", "1"], None),
     ],
 )
-def test_batches_are_told_from_subgroups(name, values, order):
-    found = grouped(pd.DataFrame({name: values}), clinic_model()._model)[name].cat
+def test_batches_are_told_from_subgroups(name, values, order, tmp_path):
+    clinic_model().save(tmp_path)
+    found = grouped(pd.DataFrame({name: values}), Model.load(tmp_path))[name].cat
     assert (list(found.categories) if found.ordered else None) == order
 
 

@@ -56,7 +56,9 @@ def test_two_classes_with_gaps_and_the_audit_of_broken_rows(page, tmp_path):
     run = report(page, (table, tmp_path), {"evaluation.adapt_labels": 30}, **roles)
     sections = page.eval_on_selector_all("section", "parts => parts.map(part => part.id)")
     assert sections == ["verdict", "scores", "references", "next", "adapted", "missing", "meaning"]
-    assert page.locator("#calibration img").count() == 2
+    assert page.locator("#verdict .figures b").count() == 4
+    assert page.locator("#next .forest").count() == page.locator("#next .axis").count() == 5
+    assert page.locator("#calibration img").count() == 3
     assert "east: 197 of 200" in page.inner_text("#missing")
     assert "'age', which is missing for 197" in page.inner_text("#verdict")
     assert page.inner_text("#meaning tr:nth-child(2)").split()[::2] == ["age", "rises", "it"]
@@ -87,11 +89,32 @@ def test_several_classes_and_numbers(target, page, tmp_path):
     report(
         page, (hospital_table(600), tmp_path), target=target, domain="hospital", test_domain="east"
     )
-    assert ("one of 3 classes" if target == "pain" else "it is off by") in page.inner_text(
+    assert ("one of 3 classes" if target == "pain" else "Mean absolute error") in page.inner_text(
         "#verdict"
     )
     assert page.locator("#calibration img").count() == 1 + (target == "pain")
     assert page.locator("#references table").first.locator("tr").count() == 5
+
+
+def test_a_study_with_weights_subgroups_and_a_threshold_and_its_monitor(page, tmp_path):
+    table = hospital_table(1_200).replace("severe", MARKUP)
+    table = table.assign(w=np.resize([1, 2.5], 1_200), site=np.resize([*"abcde"], 1_200))
+    asked = LINEAR | {"evaluation": {"by": ["pain"], "sensitivity": 0.9}}
+    roles = {"target": "disease", "domain": "site", "weight": "w", "test_domain": ["d", "e"]}
+    run = report(page, (table, tmp_path), asked, **roles)
+    assert "Sensitivity" in page.inner_text("#verdict .figures")
+    assert MARKUP in page.inner_text(".subgroups")
+    assert "Odds ratio" in page.inner_text("#coefficients")
+    assert page.locator("#next .forest").first.locator(".unseen").count() == 2
+
+    later = hospital_table(900, 1).replace("severe", MARKUP)
+    later["age"] += 12 * (later["visit"] > "2021-08")
+    later.to_csv(tmp_path / "later.csv", index=False)
+    options = ["--target=disease", "--by=visit", "--by=pain", f"--out={tmp_path}/checked"]
+    assert main(["evaluate", str(run), str(tmp_path / "later.csv"), *options]) == 0
+    opened(page, tmp_path / "checked/evaluation.html")
+    assert "adapt" in page.inner_text("h1")
+    assert page.locator(".batches .trend").count() == 4
 
 
 def test_a_single_domain_says_what_could_not_be_checked(page, tmp_path):

@@ -15,20 +15,30 @@ SHORT = {
     "predictor.learning_rate": 0.02,
     "predictor.hidden": 16,
 }
+REPEATED = "Copies of a row fall into different folds, and count as several people in the tests."
+
+
+def expected_failures(_):
+    return {
+        f"check_sample_weight_equivalence_on_{kind}_data": REPEATED for kind in ("dense", "sparse")
+    }
 
 
 @parametrize_with_checks(
     [
         CMBRLClassifier(params=SHORT, random_state=0),
         MarkovBlanketSelector(params=SHORT, random_state=0),
-    ]
+    ],
+    expected_failed_checks=expected_failures,
 )
 def test_the_estimator_checks(estimator, check):
     check(estimator)
 
 
 @pytest.mark.slow
-@parametrize_with_checks([CMBRLRegressor(params=SHORT, random_state=0)])
+@parametrize_with_checks(
+    [CMBRLRegressor(params=SHORT, random_state=0)], expected_failed_checks=expected_failures
+)
 def test_the_estimator_checks_for_numbers(estimator, check):
     check(estimator)
 

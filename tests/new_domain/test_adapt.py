@@ -12,6 +12,7 @@ from cmbrl.adaptation.calibration import fit_line
 from cmbrl.adaptation.rates import rate_shift
 from cmbrl.adaptation.relearning import fit_tilt
 from cmbrl.flows.cli import main
+from cmbrl.model.trained import Model
 from cmbrl.serving import predictor_of
 from cmbrl.steps.job import Job
 from tests.new_domain.cases import (
@@ -361,3 +362,11 @@ def test_a_runs_adapted_score_is_kept_apart_and_changes_nothing_else(tmp_path):
     assert adapted.model.adaptation is None
     assert (scores["steps"], scores["labels"], scores["test"]["rows"]) == (["shortcut"], 0, 2_000)
     assert scores["gain"]["intervals"]["accuracy"][0] > 0.05
+
+
+def test_the_rehearsal_learns_from_the_population_that_the_weights_stand_for(tmp_path):
+    x, y = patients(4_000, 0)
+    model = CMBRLClassifier("linear", random_state=0)
+    model.fit(x, y, sample_weight=np.where(y == "ill", 1, 4)).save(tmp_path)
+    counts = Model.load(tmp_path).rehearsal.steps[0].step.counts
+    assert counts[0] / counts.sum() == pytest.approx(0.2, abs=0.03)
