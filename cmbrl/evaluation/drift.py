@@ -4,6 +4,8 @@ from cmbrl.storage.records import Json
 
 OFF_SHARE, OFF_SLOPE = 0.05, (0.8, 1.25)
 WATCHED = ("mean_error", "calibration_slope", "coverage")
+MIN_EVENTS = 20
+"""With fewer rows of the rarer class, the slope's interval is too narrow."""
 
 
 def drift(scores: Json, level: float) -> list[str]:
@@ -18,6 +20,13 @@ def drift(scores: Json, level: float) -> list[str]:
         "calibration_slope": (1, *OFF_SLOPE),
         "coverage": (level, level - OFF_SHARE, 1),
     }
+    if rate is not None:
+        # A few events show little variance in the errors. The rate's own interval allows for that.
+        low, high = scores["intervals"]["prevalence"] or (0, 1)
+        if low <= rate + scores["mean_error"] <= high:
+            del aims["mean_error"]
+        if scores["rows"] * min(rate, 1 - rate) < MIN_EVENTS:
+            del aims["calibration_slope"]
     return [
         name
         for name, (aim, least, most) in aims.items()

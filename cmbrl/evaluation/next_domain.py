@@ -15,6 +15,7 @@ from cmbrl.utils.outputs import as_array
 from cmbrl.utils.rows import Rows
 
 METRICS = ("accuracy", "auroc", "brier", "rmse", "r2", "mae", "mean_error", "calibration_slope")
+AT_THRESHOLD = ("sensitivity", "specificity")
 MIN_ROWS = 10
 
 
@@ -30,10 +31,11 @@ def next_domain(
     if len(domains) < 2:
         return None
     per_domain: Json = {}
-    studies: dict[str, list[tuple[Estimate, float]]] = {name: [] for name in METRICS}
+    metrics = METRICS + AT_THRESHOLD * (threshold is not None)
+    studies: dict[str, list[tuple[Estimate, float]]] = {name: [] for name in metrics}
     for domain, rows in domains.items():
         found, group = scorer.estimates(output, rows), scorer.group[rows]
-        own = {name: found[name] for name in METRICS if name in found}
+        own = {name: found[name] for name in metrics if name in found}
         per_domain[domain] = with_intervals(own, group)
         for name, estimate in own.items():
             if estimate is not None:

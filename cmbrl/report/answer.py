@@ -79,7 +79,8 @@ def answer(metrics: Json) -> Answer:
         error, off = "brier" if classes else "rmse", drift(own, LEVEL)
         differences = metrics.get("differences", {})
         outcomes = {name: comparison(d[split], error) for name, d in differences.items()}
-        found += concerns.of_drift(own, off, classes, LEVEL)
+        unseen = own["per_domain"] if split == "test" else {}
+        found += _of_each(unseen, classes) or concerns.of_drift(own, off, classes, LEVEL)
         found += concerns.of_skill(own, data, split, threshold is not None)
         found += concerns.of_references(outcomes)
         found += concerns.of_subgroups(metrics.get("subgroups", {}).get(split, {}), off)
@@ -94,6 +95,16 @@ def answer(metrics: Json) -> Answer:
         )
     colour, found = gravest_first([*found, *concerns.of_training(metrics)])
     return Answer(colour, HEADLINES[colour], subject, figures, found, compared)
+
+
+def _of_each(unseen: Json, classes: list[str]) -> list[Concern]:
+    """Judge several unseen domains one by one, since their biases may cancel."""
+    return [
+        concern._replace(text=f"In {name!r}: {concern.text}")
+        for name, own in unseen.items()
+        for concern in concerns.of_drift(own, drift(own, LEVEL), classes, LEVEL)
+        if len(unseen) > 1
+    ]
 
 
 def _subject(metrics: Json) -> str:
@@ -133,6 +144,12 @@ def key_figures(
         notes["prevalence"] = f"The model expects {own['prevalence'] + own['mean_error']:.1%}."
     elif not classes:
         notes["mean_error"] = "Predicted less observed."
+    ranking = "auroc" if classes else "r2"
+    within = [part[ranking] for part in own.get("per_domain", {}).values()]
+    if len(within := [value for value in within if value is not None]) > 1:
+        # Pooled, it also gets credit for telling the domains apart.
+        ends = (spelt(end, ranking) for end in (min(within), max(within)))
+        notes[ranking] = f"Within a domain it is {' to '.join(ends)}."
     if size := own.get("set_size"):
         notes["coverage"] = f"By {100 * level:g}% sets, of {size:.2f} classes on average."
     elif width := own.get("interval_width"):

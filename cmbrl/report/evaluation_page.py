@@ -36,12 +36,12 @@ def verdict(metrics: Json) -> Answer:
     classes, threshold, timed = data.get("classes", []), metrics["threshold"], batches(metrics)
     drifting: list[Concern] = []
     broken: list[Concern] = []
-    for column, parts in timed.items():
+    for parts in timed.values():
         if scored := {name: part for name, part in parts.items() if part["rows"]}:
             last = scored[list(scored)[-1]]
             off = concerns.of_drift(last, last["drift"], classes, level)
-            drifting += _dated(off, column, scored, "drift")
-        broken += _dated(_of_findings(parts[list(parts)[-1]]), column, parts, "findings")
+            drifting += _dated(off, scored, "drift")
+        broken += _dated(_of_findings(parts[list(parts)[-1]]), parts, "findings")
     drifting = drifting or list(concerns.of_drift(own, own["drift"], classes, level))
     broken = broken or list(_of_findings(own))
     others = {column: parts for column, parts in metrics["by"].items() if column not in timed}
@@ -69,11 +69,11 @@ def verdict(metrics: Json) -> Answer:
     return Answer(colour, headline, subject, key_figures(own, data, ALL, threshold, level), found)
 
 
-def _dated(found: Iterable[Concern], column: str, parts: Json, key: str) -> Iterator[Concern]:
+def _dated(found: Iterable[Concern], parts: Json, key: str) -> Iterator[Concern]:
     """Name the last batch in its concerns, and say since when each batch has had some."""
     run = list(takewhile(lambda name: parts[name][key], reversed(parts)))
     for number, concern in enumerate(found):
-        since = f" Each {column!r} since {run[-1]!r} was off." * (len(run) > 1 and not number)
+        since = f" Each batch since {run[-1]!r} was off." * (len(run) > 1 and not number)
         yield concern._replace(text=f"In {run[0]!r}: {concern.text}{since}")
 
 

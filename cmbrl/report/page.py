@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from cmbrl.evaluation.next_domain import AT_THRESHOLD
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.evaluation.summary import Outputs
 from cmbrl.inputs.prepare import Prepared
@@ -83,6 +84,8 @@ def _forests(metrics: Json, names: tuple[str, ...]) -> dict[str, Axis]:
         return {}
     unseen, axes = metrics["test"]["per_domain"] if metrics["test"] else {}, {}
     lines = [*expected["per_domain"].values(), *unseen.values()]
+    if metrics["threshold"] is not None:  # Its yield says more than the accuracy.
+        names = (*AT_THRESHOLD, *(name for name in names if name != "accuracy"))
     for name in names:
         values = [end for line in lines for end in line["intervals"][name] or [line[name]]]
         if any(value is not None for value in values):

@@ -67,7 +67,7 @@ def _decision_curve(p: Array, scorer: Scorer, threshold: float | None) -> Pictur
     if threshold is not None:
         axes.axvline(threshold, color=ORANGE, linewidth=1, label="its threshold")
     axes.set_ylim(-rate / 4, 1.1 * rate)
-    axes.legend(fontsize=8, frameon=False, loc="upper right")
+    axes.legend(fontsize=8, edgecolor="none", framealpha=0.9, loc="upper right")
     caption = (
         "Decision curve: positives caught, less false alarms at the price that a threshold sets. "
         "Acting on the model pays where its line is above both others."

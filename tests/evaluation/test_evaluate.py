@@ -9,12 +9,15 @@ from sklearn import metrics
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError
 from cmbrl.evaluation.batches import grouped
-from cmbrl.evaluation.scores import estimates
+from cmbrl.evaluation.scores import Scorer, estimates
+from cmbrl.evaluation.subgroups import subgroup_scores
 from cmbrl.flows.cli import main
 from cmbrl.flows.tracking_process import Tracking
+from cmbrl.inputs.target import Target
 from cmbrl.model.trained import Model
 from tests.evaluation.test_intervals import drawn
 from tests.new_domain.cases import PARAMS, clinic_model, flats, patients
+from tests.support import rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -105,8 +108,18 @@ def test_the_monitor_is_quiet_until_the_risk_moves_and_then_says_since_when(comm
     said, found = command(monthly([0, 0, 0, 0, 1.5, 1.5]), "--by=month")
     assert "It is time to adapt this model." in said
     assert "In '2024-06': It expects" in said
-    assert "Each 'month' since '2024-05' was off." in said
+    assert "Each batch since '2024-05' was off." in said
     assert [bool(own["drift"]) for own in found["by"]["month"].values()] == [False] * 4 + [True] * 2
+
+
+def test_small_batches_of_a_rare_outcome_raise_no_false_alarm():
+    rng, rows = np.random.default_rng(0), np.arange(6_000)
+    logits = np.column_stack([0 * rows, rng.normal(-3.5, 1, len(rows))])
+    scorer = Scorer(rows_of(logits, 1 * (logits[:, 1] > rng.logistic(size=6_000))), Target([0, 1]))
+    batches = dict(enumerate(np.split(rows, 60)))
+    found = subgroup_scores(scorer, logits, None, batches, 0.9).values()
+    assert any(own["prevalence"] == 0 for own in found)
+    assert not any(own["drift"] for own in found)
 
 
 def test_the_monitor_finds_a_broken_column_in_a_batch_that_has_no_labels_yet(command):

@@ -341,6 +341,8 @@ def test_the_command_adapts_as_python_does_and_logs_below_the_parents_run(tmp_pa
     address = output.partition("MLflow: ")[2].strip()
     with local_store_named():
         served = mlflow.pyfunc.load_model(address)
+    sets = served.predict(x, params={"level": 0.8})[["in_set_ill", "in_set_well"]]
+    assert (sets == model.adapt(x, labels).predict_set(x, 0.8)).all(axis=None)
     np.testing.assert_allclose(served.predict(x)["probability_ill"], wanted)
     assert tracker.client.get_run(address.split("/")[1]).data.tags["mlflow.parentRunId"] == parent
 
