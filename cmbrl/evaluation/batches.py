@@ -5,8 +5,9 @@ from contextlib import suppress
 import pandas as pd
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.periods import MONTHS, as_days, in_time_order
+from cmbrl.inputs.periods import as_days, in_time_order
 from cmbrl.inputs.subgroups import subgroups_of
+from cmbrl.inputs.tables.dates import MONTHS
 from cmbrl.inputs.tables.numbers import TableSpelling
 from cmbrl.model.trained import Model
 from cmbrl.utils import limits

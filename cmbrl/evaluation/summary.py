@@ -48,7 +48,7 @@ def evaluate(
     def scored(own: Outputs) -> Json:
         return {split: scorer.scores(own[split]) for split, scorer in scorers.items()}
 
-    metrics = {
+    metrics: Json = {
         **{split: own.scores(outputs[split], regions[split]) for split, own in scorers.items()},
         "threshold": model.threshold,
         "blanket": blanket_summary(model),

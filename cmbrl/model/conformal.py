@@ -82,7 +82,7 @@ class Conformal:
 
     def regions(self, inputs: Array, output: Array, level: float) -> Array:
         """Give each row the two ends of its interval, or whether each class is in its set."""
-        limit = self.quantiles[min(np.searchsorted(LEVELS, level - 1e-9), len(LEVELS) - 1)]
+        limit = self.quantiles[np.searchsorted(LEVELS[:-1], level - 1e-9)]
         if self.difficulty is None:
             return (_against(output) <= limit) | (output == output.max(1, keepdims=True))
         return output + np.exp(limit + self.difficulty(inputs, output))[:, None] * [-1, 1]

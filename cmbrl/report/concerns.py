@@ -32,7 +32,8 @@ class Concern(NamedTuple):
 
 def of_skill(own: Json, data: Json, split: str, has_threshold: bool) -> Iterator[Concern]:
     """Doubt whether the model is of any use, and whether the rows can show it."""
-    classes, counts = data.get("classes", []), data.get("class_counts", {}).get(split, [])
+    classes: list[str] = data.get("classes", [])
+    counts: list[int] = data["class_counts"][split] if classes else []
     if own.get("r2") is not None and own["r2"] <= 0:
         yield Concern(
             "red",
@@ -64,7 +65,7 @@ def of_skill(own: Json, data: Json, split: str, has_threshold: bool) -> Iterator
 
 def commonest(data: Json, split: str) -> tuple[str, float]:
     """Give the commonest class that the model knows, and its share."""
-    shares = data.get("class_shares", data["class_counts"])[split]
+    shares = (data.get("class_shares") or data["class_counts"])[split]
     top = max(shares[: len(data["classes"])])
     return data["classes"][shares.index(top)], top / sum(shares)
 

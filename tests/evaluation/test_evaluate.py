@@ -114,7 +114,7 @@ def test_the_monitor_is_quiet_until_the_risk_moves_and_then_says_since_when(comm
 
 def test_small_batches_of_a_rare_outcome_raise_no_false_alarm():
     rng, rows = np.random.default_rng(0), np.arange(6_000)
-    logits = np.column_stack([0 * rows, rng.normal(-3.5, 1, len(rows))])
+    logits = np.column_stack([0 * rows, rng.normal(-4.3, 1, len(rows))])
     scorer = Scorer(rows_of(logits, 1 * (logits[:, 1] > rng.logistic(size=6_000))), Target([0, 1]))
     batches = dict(enumerate(np.split(rows, 60)))
     found = subgroup_scores(scorer, logits, None, batches, 0.9).values()
