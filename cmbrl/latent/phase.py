@@ -37,7 +37,7 @@ def fit_latents(rows: Rows, params: LatentParams, seed: int, device: torch.devic
         return Latents(found, latents)
     unmixing = Unmixing.fit(latents, seed)
     found = replace(found, unmixing=unmixing)
-    z = unmixing(latents.x)
+    z = unmixing.flow(latents.x)
     if rows.hints.channels is None and found.count < rows.x.shape[1]:
         rest, scores, predicts = Rest.fit(z, rows, seed)
         if predicts:

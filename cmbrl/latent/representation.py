@@ -11,6 +11,7 @@ from cmbrl.latent.inference import optimize_latents
 from cmbrl.latent.rest import Rest
 from cmbrl.latent.vae import VAE, context_of
 from cmbrl.nn.crossfit import CHUNK_ROWS, Curve
+from cmbrl.nn.flow import Flow
 from cmbrl.nn.unmixing import Unmixing
 from cmbrl.params.schema import InferenceParams
 from cmbrl.storage.parts import load_parts, save_parts
@@ -123,14 +124,14 @@ class Representation:
         if self.vae is None:
             return latents
         latents = latents[:, : len(self.kept)]
-        latents = self.unmixing.inverse(latents) if self.unmixing else latents
+        latents = self.unmixing.flow.inverse(latents) if self.unmixing else latents
         z = latents.new_zeros(len(latents), self.vae.architecture.latents)
         z[:, self.kept] = latents * self.scale + self.centre
         return self.vae.to(device).decode(z.to(device)).cpu()
 
     def _latents(self, means: Tensor, x: Tensor) -> Tensor:
         z = (means[:, self.kept] - self.centre) / self.scale
-        z = self.unmixing(z) if self.unmixing else z
+        z = self.unmixing.flow(z) if self.unmixing else z
         return torch.cat([z, self.rest(z, x.cpu())], 1) if self.rest else z
 
     def save(self, folder: Path) -> None:
@@ -138,7 +139,7 @@ class Representation:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(**load_parts(folder, "representation", [VAE, Unmixing, Rest], required=True))
+        return cls(**load_parts(folder, "representation", [VAE, Unmixing, Flow, Rest], required=True))
 
 
 def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tensor]:

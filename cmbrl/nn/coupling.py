@@ -14,8 +14,9 @@ from cmbrl.nn.minimize import minimize
 STEPS = 150
 MAX_UNEXPLAINED = 1 / 3
 """The prior may leave this share of the differences between the cells' covariances."""
-ANCHOR = 1e-3
-"""Nats for a unit change of the map, so that it stays as it is wherever the cells say nothing."""
+LEAST_PRECISION = 0.02
+SPARSITY = 0.01
+"""Nats for each unit of partial correlation. Where the cells do not decide, latents stay apart."""
 
 
 def coupled_map(cells: Cells, rows: float) -> Tensor | None:
@@ -42,8 +43,9 @@ def coupled_map(cells: Cells, rows: float) -> Tensor | None:
         loss = gaussian_loss(covariances, precisions(couplings, diagonals * unit))
         return cells.shares @ loss - matrix.slogdet()[1] - size / 2 - own
 
-    def loss(matrix: Tensor, *prior: Tensor) -> Tensor:
-        return misfit(matrix, *prior) + ANCHOR * (matrix - identity).square().sum()
+    def loss(matrix: Tensor, couplings: Tensor, diagonals: Tensor) -> Tensor:
+        penalty = coupling_penalty(couplings, cells.shares @ (diagonals * unit))
+        return misfit(matrix, couplings, diagonals) + penalty
 
     start = [identity, 0 * identity, -cells.variances(identity).log() / unit]
     found = minimize(loss, start, STEPS)
@@ -56,10 +58,20 @@ def precisions(couplings: Tensor, diagonals: Tensor) -> Tensor:
     return upper + upper.T + torch.diag_embed(diagonals.clamp(max=20).exp())
 
 
+def coupling_penalty(couplings: Tensor, diagonal: Tensor) -> Tensor:
+    """A smoothed L1 norm, given the mean logarithms of D."""
+    scale = (-diagonal / 2).exp()
+    partial = couplings.triu(1) * torch.outer(scale, scale)
+    return SPARSITY * (partial.square() + 1e-3).sqrt().sum()
+
+
 def gaussian_loss(covariances: Tensor, precisions: Tensor) -> Tensor:
     """Compute each cell's mean negative log-likelihood, up to a constant."""
-    factors, failed = torch.linalg.cholesky_ex(precisions)
-    if failed.any():  # No density has these precisions, so a line search has to step back.
-        return 1e3 + 0 * (precisions * covariances).sum((1, 2))
-    log_determinants = factors.diagonal(dim1=1, dim2=2).log().sum(1)
-    return (precisions * covariances).sum((1, 2)) / 2 - log_determinants
+    return ((precisions * covariances).sum((1, 2)) - log_determinants(precisions)) / 2
+
+
+def log_determinants(precisions: Tensor) -> Tensor:
+    """Near zero the logarithm goes on as a parabola, which leads an optimiser back."""
+    values = torch.linalg.eigvalsh(precisions)
+    below = (values / LEAST_PRECISION - 1).clamp(max=0)
+    return (values.clamp(min=LEAST_PRECISION).log() + below - below.square() / 2).sum(1)

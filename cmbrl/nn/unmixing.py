@@ -1,9 +1,9 @@
-"""Identify latents: find the linear map under which a prior p(z | y, u) is most likely.
+"""Identify latents: find the map under which a prior p(z | y, u) is most likely.
 
 Latents are first taken to be independent given (y, u), as in the iVAE's prior. What tells them
 apart is that their variances differ between the cells of (y, u) (Pham and Cardoso, 2001), or that
 they are not Gaussian (independent component analysis). Where the cells' covariances follow it, a
-prior that lets the latents depend on each other then refines the map.
+prior that lets the latents depend on each other then refines the map, and a flow bends it.
 
 The map sees x only after its mean given (y, u) is subtracted. So it cannot gather the chance
 correlations with y into one latent, which Phase II would take for an effect.
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from cmbrl.nn.cells import Cells, cell_of, label_classes, means_by, residuals_of, weights_of
 from cmbrl.nn.coupling import coupled_map
+from cmbrl.nn.flow import Flow, fit_flow
 from cmbrl.nn.minimize import minimize
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.rows import Rows
@@ -31,39 +32,34 @@ The causes of a label are not independent given it."""
 GAUSSIAN_MEAN, GAUSSIAN_VARIANCE = 1.35453, 0.0057
 """Of sqrt(1 + s^2) for a standard normal s. The variance is what s^2 leaves of it."""
 MAX_TILT = 4.0
+FLOW_LATENTS, FLOW_ROWS = 16, 1_000
+"""A flow is learnt for at most that many latents, with that many rows for each."""
 
 
 @dataclass(frozen=True)
 class Unmixing:
-    """The map `x @ matrix`. A unit step in a latent is a step of length 1 in x."""
-
-    matrix: Tensor
-    stability: list[float] | None = None
-    """For each latent, the correlation between its versions from two halves of the rows."""
-    coupled: bool = False
+    flow: Flow
+    """From x to the latents. A unit step in a latent is a step of about 1 in x."""
+    stability: list[float] | None
+    """For each latent, the correlation between its linear versions from two halves of the rows."""
+    coupled: bool
     """Whether the latents depend on each other given (y, u)."""
 
     @classmethod
-    def fit(cls, rows: Rows, seed: int) -> Self:
+    def fit(cls, rows: Rows, seed: int, linear: bool = False) -> Self:
         """The latents come in the order of their association with the label, and rise with it."""
-        rows = rows.to(CPU)
-        order = torch.randperm(len(rows), generator=torch_generator(seed, "unmixing rows"))
-        rows = rows.take(order[:MAX_ROWS])
+        generator = torch_generator(seed, "unmixing")
+        rows = rows.to(CPU).take(torch.randperm(len(rows), generator=generator)[:MAX_ROWS])
         matrix, coupled = _most_likely(rows, None, True)
-        matrix = _ordered(matrix * torch.linalg.inv(matrix).norm(dim=1), rows)
+        size = len(matrix)
+        bends = coupled and not linear and size <= FLOW_LATENTS and len(rows) >= FLOW_ROWS * size
+        flow = _arranged(fit_flow(rows, matrix, generator) if bends else Flow.linear(matrix), rows)
         halves = [
-            _most_likely(rows.take(half), torch_generator(seed, "half", number), coupled)[0]
-            for number, half in enumerate(Folds(rows, 2, seed).held_out)
+            _most_likely(rows.take(half), generator, coupled)[0].float()
+            for half in Folds(rows, 2, seed).held_out
         ]
-        x = rows.x[:SHAPE_ROWS].double()
-        stability = agreement(x @ matrix, [x @ half for half in halves])
-        return cls(matrix.float().contiguous(), stability, coupled)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x @ self.matrix
-
-    def inverse(self, z: Tensor) -> Tensor:
-        return z @ torch.linalg.inv(self.matrix.double()).float()
+        x = rows.x[:SHAPE_ROWS]
+        return cls(flow, agreement(flow(x), [x @ half for half in halves]), coupled)
 
 
 def _most_likely(rows: Rows, start: torch.Generator | None, couple: bool) -> tuple[Tensor, bool]:
@@ -113,15 +109,21 @@ def _rotation(matrix: Tensor) -> Tensor:
     return orthogonal * triangular.diagonal().sign()
 
 
-def _ordered(matrix: Tensor, rows: Rows) -> Tensor:
-    """Sort by the share of a latent's variance within domains that the label explains."""
-    z, weight = rows.x.double() @ matrix, weights_of(rows)
-    z = z - weight @ z
+def _arranged(flow: Flow, rows: Rows) -> Flow:
+    """Centre and scale the latents, and sort them by the share of their variance within domains
+    that the label explains."""
+    z, weight = flow(rows.x).double(), weights_of(rows)
+    centre = weight @ z
+    z = z - centre
+    unit = z.square().mean(0).sqrt().clamp(min=1e-12)
+    mixing = torch.linalg.lstsq(z / unit, rows.x.double(), driver="gelsd").solution
+    scale = (mixing.norm(dim=1) / unit).clamp(min=1e-12)
     z = z - means_by(rows.u, z, weight)
     explained = weight @ means_by(label_classes(rows), z, weight).square()
     importance = explained / (weight @ z.square()).clamp(min=1e-20)
-    rises = (weight * rows.y) @ z >= 0
-    return torch.where(rises, matrix, -matrix)[:, importance.argsort(descending=True, stable=True)]
+    signed = torch.where((weight * rows.y) @ z >= 0, scale, -scale)
+    matrix = signed.diag()[:, importance.argsort(descending=True, stable=True)]
+    return flow.then(matrix.float(), -(centre @ matrix).float())
 
 
 def agreement(latents: Tensor, versions: list[Tensor]) -> list[float] | None:
