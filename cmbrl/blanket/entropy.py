@@ -28,9 +28,16 @@ class EntropyTest:
     def __init__(self, network: MLP, rows: Rows, folds: Folds, seed: int) -> None:
         self.layers = [(weight[0], bias[0]) for weight, bias in network.layers()]
         self.likelihood, self.pool = likelihood_for(rows.classes), rows.x
-        self.z = rows.x[folds.training[0][:OUTER_ROWS]]
-        shape, generator = (INNER_DRAWS, len(self.z)), torch_generator(seed, "eq5")
+        outer = folds.training[0][:OUTER_ROWS]
+        shape, generator = (INNER_DRAWS, len(outer)), torch_generator(seed, "eq5")
         self.donors = torch.randint(len(rows), shape, generator=generator).to(rows.x.device)
+        if rows.weight is not None:
+            drawn = torch.multinomial(
+                rows.weight.cpu(), self.donors.numel(), True, generator=generator
+            )
+            self.donors = drawn.view(shape).to(rows.x.device)
+            outer = self.donors[0].roll(1)
+        self.z = rows.x[outer]
         self.entropy = cache(self._entropy)
 
     @staticmethod
@@ -39,7 +46,7 @@ class EntropyTest:
         likelihood = likelihood_for(rows.classes)
 
         def row_loss(network: MLP, batch: Tensor, _: torch.Generator) -> Tensor:
-            return -likelihood.log_prob(network(rows.x[batch]), rows.y[batch])
+            return rows.weighted(-likelihood.log_prob(network(rows.x[batch]), rows.y[batch]), batch)
 
         sizes = [rows.x.shape[1], HIDDEN, HIDDEN, likelihood.outputs]
         start = MLP(sizes, torch_generator(seed, "entropy predictor"), members=folds.count)

@@ -10,6 +10,8 @@ class Evidence:
     estimate: float
     """I(y; z_i | C) in nats."""
     p_value: float | None = None
+    effect: float | None = None
+    """A second estimate in nats, which is far more precise where it is small."""
 
 
 IndependenceTest = Callable[[int, frozenset[int]], Evidence]
@@ -54,20 +56,22 @@ class FalseDiscoveryRate:
 
     level: float
     latents: int
+    min_effect: float = 0.0
+    """In nats. A smaller effect shows no dependence, however significant it is."""
 
     def screen(self, evidence: Sequence[Evidence]) -> list[bool]:
-        ranked = enumerate(sorted(evidence, key=_p_value), start=1)
+        ranked = enumerate(sorted(evidence, key=self._p_value), start=1)
         size = max((rank for rank, item in ranked if self.keeps(item, rank)), default=1)
         return [self.keeps(item, size) for item in evidence]
 
     def keeps(self, evidence: Evidence, size: int) -> bool:
-        return _p_value(evidence) <= self.level * size / self.latents
+        return self._p_value(evidence) <= self.level * size / self.latents
 
     def adds(self, evidence: Evidence, size: int) -> bool:
-        return _p_value(evidence) <= self.level * size / self.latents / 5
+        return self._p_value(evidence) <= self.level * size / self.latents / 5
 
-
-def _p_value(evidence: Evidence) -> float:
-    if evidence.p_value is None:
-        raise TypeError("The false discovery rate needs a test that gives a p-value.")
-    return evidence.p_value
+    def _p_value(self, evidence: Evidence) -> float:
+        if evidence.p_value is None:
+            raise TypeError("The false discovery rate needs a test that gives a p-value.")
+        is_slight = evidence.effect is not None and evidence.effect < self.min_effect
+        return 1.0 if is_slight else evidence.p_value

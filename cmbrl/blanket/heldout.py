@@ -34,7 +34,8 @@ MAX_GAIN = 5.0
 """Nats per row. Clipping is symmetric, so the null still holds, and no single row dominates."""
 CROSSFIT_VARIANCE = 2.0
 """Each fold is scored by a model of the others, so the folds' gains are correlated. A pair of rows
-then counts twice, once in each role, which at most doubles the variance of the mean gain."""
+then counts twice, once in each role, which at most doubles the variance of the mean gain. The
+same holds for the covariance of y with a latent that is a cross-fitted score for y."""
 
 
 class _Given(NamedTuple):
@@ -55,7 +56,7 @@ class HeldOutTest:
         self.likelihood = likelihood_for(rows.classes)
         self.masked = MaskedOutputs(network, self.rows.x, [len(fold) for fold in folds.held_out])
         self.groups = Groups.at_least(MIN_GROUPS, self.rows.group)
-        self.regression = SubsetRegression(self.rows.x)
+        self.regression = SubsetRegression(self.rows.x, self.rows.weight)
         self._given = lru_cache(maxsize=2)(self._fit_given)
 
     def __call__(self, latent: int, given: frozenset[int]) -> Evidence:
@@ -64,22 +65,42 @@ class HeldOutTest:
             return Evidence(0.0, 1.0)
         shared = self._given(given)
         generator = torch_generator(self.seed, "draw", latent, sorted(given))
-        permuted = z_residual[torch.randperm(len(z_residual), generator=generator)]
+        unweighted = z_residual / self.regression.root
         real = self.masked.columns[latent]
-        values = torch.stack([real, real + (permuted - z_residual).float()])
+        values = torch.stack(
+            [real, real + (self._draw(unweighted, generator) - unweighted).float()]
+        )
         outputs = self.masked.outputs_with(shared.first_layer, latent, values)
         with_real, with_draw = self.likelihood.log_prob(outputs, self.rows.y.expand(2, -1)).double()
-        gains = (with_real - with_draw).clamp(-MAX_GAIN, MAX_GAIN)
+        gains = self.rows.weighted((with_real - with_draw).clamp(-MAX_GAIN, MAX_GAIN))
         p_gain = _gain_p_value(self.groups.sums(gains))
         z_residual = z_residual - shared.prediction @ (shared.prediction.T @ z_residual)
-        p_covariance = _covariance_p_value(
-            self.groups.sums(shared.y_residual * z_residual[:, None])
-        )
-        estimate = (with_real - shared.log_prob).mean().item()
-        return Evidence(estimate, min(2 * p_gain, 2 * p_covariance, 1.0))
+        products = self.groups.sums(shared.y_residual * z_residual[:, None])
+        is_score = latent in self.rows.hints.scores
+        statistic = _score_statistic(products) / (CROSSFIT_VARIANCE if is_score else 1)
+        p_covariance = float(special.chdtrc(products.shape[1], statistic))
+        # For a small effect, each of these is about twice the information.
+        doubled = gains.mean().item() if p_gain < p_covariance else statistic / self._effective_rows()
+        estimate = self._mean(with_real - shared.log_prob)
+        return Evidence(estimate, min(2 * p_gain, 2 * p_covariance, 1.0), doubled / 2)
 
     def held_out_loss(self, known: frozenset[int]) -> float:
-        return -self._given(known).log_prob.mean().item()
+        return -self._mean(self._given(known).log_prob)
+
+    def _effective_rows(self) -> float:
+        weight = self.regression.weight
+        return len(self.rows) / (1 if weight is None else weight.square().mean().item())
+
+    def _mean(self, values: Tensor) -> float:
+        weight = self.regression.weight
+        return (values if weight is None else values * weight).mean().item()
+
+    def _draw(self, values: Tensor, generator: torch.Generator) -> Tensor:
+        """Shuffle the values, or with weights draw from them."""
+        if self.rows.weight is None:
+            return values[torch.randperm(len(values), generator=generator)]
+        weight = self.rows.weight.cpu()
+        return values[torch.multinomial(weight, len(values), True, generator=generator)]
 
     def _fit_given(self, given: frozenset[int]) -> _Given:
         """y is regressed on the set and on the prediction from it, so that its residual is no
@@ -100,8 +121,8 @@ def _gain_p_value(gains: Tensor) -> float:
     return float(special.ndtr(-gains.sum().item() / spread)) if spread > 0 else 1.0
 
 
-def _covariance_p_value(products: Tensor) -> float:
-    """The score test that every column of `products` has mean zero."""
+def _score_statistic(products: Tensor) -> float:
+    """It is chi-squared if every column of `products` has mean zero."""
     total = products.sum(0)
     statistic = total @ torch.linalg.pinv(products.T @ products, hermitian=True) @ total
-    return float(special.chdtrc(len(total), max(statistic.item(), 0)))
+    return max(float(statistic), 0)

@@ -36,7 +36,8 @@ def train_masked(rows: Rows, folds: Folds, max_steps: int, seed: int) -> tuple[M
         # Each row has its own masking rate, usually low: most tests know most of the blanket.
         rate = torch.rand((*batch.shape, 1), generator=generator, device=z.device) ** 2
         mask = (_random_bytes(z, generator) - (256 * rate - 1.5).floor()).clamp_(0, 1)
-        return -likelihood.log_prob(network(masked_input(z, mask)), rows.y[batch])
+        output = network(masked_input(z, mask))
+        return rows.weighted(-likelihood.log_prob(output, rows.y[batch]), batch)
 
     sizes = [2 * rows.x.shape[1], HIDDEN, HIDDEN, likelihood.outputs]
     generator = torch_generator(seed, "masked predictor")

@@ -7,8 +7,12 @@ from torch import Tensor
 
 
 class SubsetRegression:
-    def __init__(self, z: Tensor) -> None:
-        self.columns = (z.double() - z.double().mean(0)).T.contiguous()
+    """With weights, each row of a residual comes multiplied by `root`, the root of its weight."""
+
+    def __init__(self, z: Tensor, weight: Tensor | None = None) -> None:
+        self.weight = weight if weight is None else weight / weight.mean()
+        self.root = 1.0 if self.weight is None else self.weight.sqrt()
+        self.columns = self._centred(z.double()).contiguous()
         gram = self.columns @ self.columns.T
         # The faint ridge lets a subset hold duplicate and constant columns.
         self.gram = gram + torch.diag(1e-8 * gram.diagonal() + 1e-8)
@@ -26,11 +30,17 @@ class SubsetRegression:
 
     def residuals(self, values: Tensor, given: frozenset[int]) -> Tensor:
         """What they leave of each column of `values`, to single precision, which is faster."""
-        rows, index = (values - values.mean(0)).T.float().contiguous(), self._read(given)
+        rows, index = self._centred(values).float().contiguous(), self._read(given)
         columns, products = self._single[index], self.gram.new_zeros(len(self.gram), len(rows))
         products[index] = (rows @ columns.T).T.double()
         weights = self._weights(products, given)[index].T.float().contiguous()
         return torch.addmm(rows, weights, columns, alpha=-1).T.double()
+
+    def _centred(self, values: Tensor) -> Tensor:
+        """Give a row for each column."""
+        if self.weight is None:
+            return (values - values.mean(0)).T
+        return (values - (values * self.weight[:, None]).mean(0)).T * self.root
 
     def _read(self, given: frozenset[int]) -> list[int] | slice:
         """Copying many columns out costs more than reading all of them in place."""

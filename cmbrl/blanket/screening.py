@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from cmbrl.blanket.custom import CustomTest
 from cmbrl.blanket.entropy import EntropyTest
 from cmbrl.blanket.evidence import Evidence
 from cmbrl.blanket.heldout import HeldOutTest
@@ -17,6 +18,7 @@ from cmbrl.params.schema import BlanketParams
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.utils import limits
 from cmbrl.utils.folds import Folds
+from cmbrl.utils.plugins import is_import_path
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -34,7 +36,7 @@ class Screening:
     search: str
     max_rows: int
     network: MLP | None
-    """None if there is nothing to test."""
+    """None if there is nothing to test, or if the test is the user's own."""
     evidence: list[Evidence]
     curve: Curve
     fold: Tensor | None = None
@@ -42,8 +44,10 @@ class Screening:
 
     def restore_test(
         self, latents: Rows, seed: int, device: torch.device
-    ) -> HeldOutTest | EntropyTest | None:
+    ) -> HeldOutTest | EntropyTest | CustomTest | None:
         """Rebuild the test that gave the evidence, for the rest of the search."""
+        if is_import_path(self.test):
+            return CustomTest(self.test, _tested_rows(latents, self.max_rows, seed, device))
         if self.network is None:
             return None
         rows, fold = _tested_rows(latents, self.max_rows, seed, device), self.fold
@@ -71,6 +75,10 @@ def screen_latents(
         return Screening(test, search, max_rows, None, [], [])
     limits.refuse_above(limits.TESTED_LATENTS, count, "latents to test", "Set latent.encoder to x.")
     rows = _tested_rows(latents, max_rows, seed, device)
+    if is_import_path(test):
+        own = CustomTest(test, rows)
+        found = [] if search == "iamb" else fast_search(own, count, map_)
+        return Screening(test, search, max_rows, None, found, [])
     folds = Folds(rows, 2 if test == "heldout" and len(rows) >= MANY_ROWS else FOLDS, seed)
     network, curve = TESTS[test].train(rows, folds, params.max_steps, seed)
     evidence = []

@@ -5,10 +5,10 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import pandas as pd
 import torch
 
+from cmbrl.blanket.custom import CustomTest, one_row_per_group
 from cmbrl.blanket.evidence import FalseDiscoveryRate, Rule, Threshold
 from cmbrl.blanket.heldout import HeldOutTest
 from cmbrl.blanket.iamb import iamb
@@ -17,7 +17,6 @@ from cmbrl.blanket.screening import Screening
 from cmbrl.blanket.search import Decision, Search, verify, widen
 from cmbrl.params.schema import BlanketParams
 from cmbrl.storage.parts import load_parts, save_parts
-from cmbrl.utils.groups import MIN_GROUPS, Groups
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -89,10 +88,7 @@ def _search(
     count, level, max_rounds = latents.x.shape[1], params.level, params.max_rounds
     if screening.search == "pc" and count:
         rows = latents.sample(screening.max_rows, torch_generator(seed, "tested rows"))
-        groups = Groups.at_least(MIN_GROUPS, rows.group)
-        # Fisher's test needs independent rows, so it gets one of each group.
-        rows = rows.take(torch.from_numpy(np.unique(groups.index, return_index=True)[1]))
-        return Blanket(label_parents(rows, level, seed), count, level, True, [])
+        return Blanket(label_parents(one_row_per_group(rows), level, seed), count, level, True, [])
     test = screening.restore_test(latents, seed, device)
     if test is None:
         return Blanket(list(range(count)), count, None, True, [])
@@ -104,12 +100,20 @@ def _search(
         return verify(cached, rule, screening.evidence, max_rounds)
 
     if not isinstance(test, HeldOutTest):
-        only = search(Threshold(params.threshold))
-        return Blanket(only.selected, count, params.threshold, only.converged, only.decisions)
+        has_p_values = isinstance(test, CustomTest)
+        rule = FalseDiscoveryRate(level, count) if has_p_values else Threshold(params.threshold)
+        only = search(rule)
+        return Blanket(only.selected, count, rule.level, only.converged, only.decisions)
+    least = 0.0
+    if latents.hints.identified and params.min_effect:
+        # No unmixing is exact, and enough rows would show each latent's trace of the others.
+        everything, nothing = frozenset(range(count)), frozenset[int]()
+        information = test.held_out_loss(nothing) - test.held_out_loss(everything)
+        least = params.min_effect * information
     levels = [level]
     if params.lenient and len(latents) < LENIENT_BELOW_ROWS:
         levels += [higher for higher in LENIENT_LEVELS if higher > level]
-    searches = {level: search(FalseDiscoveryRate(level, count))}
+    searches = {level: search(FalseDiscoveryRate(level, count, least))}
     for tried in levels[1:]:
         searches[tried] = widen(searches[level], FalseDiscoveryRate(tried, count))
     best = min(levels, key=lambda tried: test.held_out_loss(frozenset(searches[tried].selected)))

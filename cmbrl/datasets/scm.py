@@ -10,6 +10,8 @@ from cmbrl.utils.runtime import numpy_generator
 
 LATENTS = ("p1", "p2", "s", "c", "o1", "o2")
 BLANKET = ("p1", "p2", "s", "c")
+BLANKET_COLUMNS = tuple(LATENTS.index(name) for name in BLANKET)
+"""Of `Dataset.truth`."""
 DOMAINS, CLASSES, COLUMNS = 20, 4, 12
 VARIANTS = ("strong", "weak", "additive")
 

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import torch
 
 from cmbrl.inputs.dataset import Array
+from cmbrl.nn.unmixing import Unmixing
 from cmbrl.utils.folds import Folds, domain_folds
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.rows import Rows
@@ -31,10 +33,12 @@ class Projection:
 
     weights: Array
     intercept: Array
+    stability: list[float] | None = None
+    """For identified directions, how well each comes back on another half of the rows."""
 
     @classmethod
-    def of(cls, weights: Array, intercept: Array) -> Self:
-        return cls(weights.astype(np.float32, order="C"), intercept.astype(np.float32))
+    def of(cls, weights: Array, intercept: Array, stability: list[float] | None = None) -> Self:
+        return cls(weights.astype(np.float32, order="C"), intercept.astype(np.float32), stability)
 
     def __call__(self, matrix: Any) -> Array:
         return matrix @ self.weights.astype(float) + self.intercept
@@ -99,13 +103,16 @@ def fit_scores(matrix: Any, labels: Rows, seed: int) -> Projected:
     if labels.classes is not None:
         commonest = np.argsort(-np.bincount(labels.y, minlength=labels.classes), kind="stable")
         y = 1.0 * (y == ([1] if labels.classes == 2 else np.sort(commonest[:MAX_SCORES])))
+    weight = None if labels.weight is None else labels.weight.double().numpy()
     length = max((matrix * matrix).sum() / len(y), 1e-12)
     fold = Folds(labels, FOLDS, derive_seed(seed, "scores")).fold.numpy()
 
     def fit(seen: Array, penalty: float) -> Projection:
         if not (seen.any() and matrix.shape[1]):
             return Projection.of(np.zeros((matrix.shape[1], y.shape[1])), np.zeros(y.shape[1]))
-        model = Ridge(penalty * length).fit(matrix[seen], y[seen])
+        model = Ridge(penalty * length).fit(
+            matrix[seen], y[seen], weight if weight is None else weight[seen]
+        )
         return Projection.of(model.coef_.reshape(y.shape[1], -1).T, np.ravel(model.intercept_))
 
     def cross_fitted(seen: Array, penalty: float) -> Array:
@@ -117,7 +124,7 @@ def fit_scores(matrix: Any, labels: Rows, seed: int) -> Projected:
     everyone, least_error, chosen, best = np.ones(len(y), bool), np.inf, PENALTIES[0], y
     for penalty in PENALTIES:
         scores = cross_fitted(everyone, penalty)
-        if (error := np.square(scores - y).mean()) > least_error:
+        if (error := np.average(np.square(scores - y).mean(1), weights=weight)) > least_error:
             break
         least_error, chosen, best = error, penalty, scores
     without_domain = [
@@ -129,7 +136,7 @@ def fit_scores(matrix: Any, labels: Rows, seed: int) -> Projected:
 
 @one_thread()
 def fit_components(matrix: Any, labels: Rows, person: Array, seed: int) -> Projected:
-    """Find the directions in which the rows vary most.
+    """Find the directions in which the rows vary most, and turn them as Phase I turns latents.
 
     Every person weighs the same, and there are `MIN_PEOPLE` for each direction. With as many
     directions as people, they would span those people's rows exactly.
@@ -141,9 +148,11 @@ def fit_components(matrix: Any, labels: Rows, person: Array, seed: int) -> Proje
     count = min(COMPONENTS, len(rows_of) // MIN_PEOPLE, matrix.shape[1])
     weighted = diags_array(rows_of[person] ** -0.5) @ matrix
     state = derive_seed(seed, "components") % 2**32
-    projection = Projection.of(
-        randomized_svd(weighted, count, random_state=state)[2].T, np.zeros(count)
-    )
+    main = randomized_svd(weighted, count, random_state=state)[2].T
+    values = torch.from_numpy(matrix @ main).float()
+    unmixing = Unmixing.fit(labels.with_x(values), seed, linear=True)
+    directions = main @ unmixing.flow.matrix.numpy()
+    projection = Projection.of(directions, np.zeros(count), unmixing.stability)
 
     # The directions need no label to learn that a domain's own word for praise goes with "good".
     without_domain = []
@@ -156,4 +165,5 @@ def fit_components(matrix: Any, labels: Rows, person: Array, seed: int) -> Proje
 def _other_domains(labels: Rows, seed: int) -> list[Array]:
     """Mark the rows outside each of `domain_folds`, if domains can be left out."""
     folds = domain_folds(labels, FOLDS, seed)
-    return [folds.fold.numpy() != number for number in range(folds.count)] if folds else []
+    numbers = np.arange(len(labels))
+    return [np.isin(numbers, part.numpy()) for part in folds.training] if folds else []

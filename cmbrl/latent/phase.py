@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from cmbrl.latent.networks import FeatureDecoder, FeatureEncoder, PixelDecoder
+from cmbrl.latent.priors import CustomPrior
 from cmbrl.latent.representation import Representation, posterior
 from cmbrl.latent.rest import Rest
 from cmbrl.latent.sizing import Survey, architecture_for, identifies, steps_for, wants_identity
@@ -13,6 +14,7 @@ from cmbrl.latent.training import diverged, train_vae
 from cmbrl.latent.vae import VAE, context_of
 from cmbrl.nn.unmixing import Unmixing
 from cmbrl.params.schema import LatentParams
+from cmbrl.utils.plugins import is_import_path
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -39,7 +41,8 @@ def fit_latents(rows: Rows, params: LatentParams, seed: int, device: torch.devic
     found = replace(found, unmixing=unmixing)
     z = unmixing.flow(latents.x)
     if rows.hints.channels is None and found.count < rows.x.shape[1]:
-        rest, scores, predicts = Rest.fit(z, rows, seed)
+        taken = survey.spectrum.directions[:, : found.count].clone()
+        rest, scores, predicts = Rest.fit(taken, rows, seed)
         if predicts:
             found, z = replace(found, rest=rest), torch.cat([z, scores], 1)
     return Latents(found, replace(latents, x=z, hints=found.hints_after(rows.hints)))
@@ -57,7 +60,12 @@ def _fit_vae(
         elif isinstance(network, PixelDecoder):
             network.start_from(rows.x)
     steps = steps_for(rows, params)
+    stored_prior = vae.prior
+    if is_import_path(params.prior):
+        sizes = vae.architecture.latents, context.shape[1]
+        vae.prior = CustomPrior(params.prior, *sizes, torch_generator(seed, "prior"))
     curve = train_vae(vae.to(device), rows.x.to(device), context.to(device), steps, params, seed)
+    vae.prior = stored_prior
 
     sample = rows.sample(SUMMARY_ROWS, torch_generator(seed, "latent summary"))
     means, log_variances = posterior(vae, sample, device)

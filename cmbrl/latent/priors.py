@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from cmbrl.errors import InputError
 from cmbrl.nn.mlp import MLP
-from cmbrl.params.schema import PriorName
+from cmbrl.utils.plugins import import_object, one_line
 
 HIDDEN = 64
 NETWORK_STATISTICS = 32
@@ -105,7 +106,34 @@ class SharedPrior(FactorizedPrior):
         return paired.plus(self.coupling, z, z.new_full((len(z), 1), FAINT))
 
 
-PRIORS: dict[PriorName, type[Prior]] = {
+class CustomPrior(Prior):
+    """A user's module, from z and the context to the log-density. Autograd gives its score."""
+
+    def __init__(self, path: str, latents: int, context: int, generator: torch.Generator) -> None:
+        super().__init__(latents, context, generator, smooth=False)
+        factory = import_object(path)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(generator.initial_seed())
+            try:
+                self.module: nn.Module = factory(latents, context)
+                is_module = isinstance(self.module, nn.Module)
+                found = self.module(torch.zeros(3, latents), torch.zeros(3, context))
+                fits = is_module and found.shape == (3,)
+            except Exception as error:
+                raise InputError(f"Cannot use the prior {path!r}: {one_line(error)}.") from error
+        if not fits:
+            raise InputError(
+                f"The prior {path!r} must be a torch.nn.Module that gives one number for each row."
+            )
+
+    def forward(self, z: Tensor, context: Tensor) -> Density:
+        z = z.detach().requires_grad_()
+        log_density = self.module(z, context)
+        (score,) = torch.autograd.grad(log_density.sum(), z, create_graph=True)
+        return Density(log_density.detach(), score)
+
+
+PRIORS: dict[str, type[Prior]] = {
     "standard": Prior,
     "factorized": FactorizedPrior,
     "nonfactorized": NonFactorizedPrior,

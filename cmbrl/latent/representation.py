@@ -87,7 +87,7 @@ class Representation:
         if self.rest is None:
             return self, latents
         z, labelled = latents.x[:, : len(self.kept)], latents.with_x(rows.x).to(CPU)
-        rest, scores, _ = Rest.fit(z.cpu(), labelled, seed)
+        rest, scores, _ = Rest.fit(self.rest.taken, labelled, seed)
         return replace(self, rest=rest), latents.with_x(torch.cat([z, scores.to(z.device)], 1))
 
     def encode(
@@ -132,14 +132,16 @@ class Representation:
     def _latents(self, means: Tensor, x: Tensor) -> Tensor:
         z = (means[:, self.kept] - self.centre) / self.scale
         z = self.unmixing.flow(z) if self.unmixing else z
-        return torch.cat([z, self.rest(z, x.cpu())], 1) if self.rest else z
+        return torch.cat([z, self.rest(x.cpu())], 1) if self.rest else z
 
     def save(self, folder: Path) -> None:
         save_parts(folder, "representation", **vars(self))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(**load_parts(folder, "representation", [VAE, Unmixing, Flow, Rest], required=True))
+        return cls(
+            **load_parts(folder, "representation", [VAE, Unmixing, Flow, Rest], required=True)
+        )
 
 
 def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tensor]:

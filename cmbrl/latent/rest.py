@@ -25,27 +25,29 @@ MIN_GAIN = 0.002
 
 @dataclass(frozen=True)
 class Rest:
-    """The scores `[1, z, x] @ weights`, which are uncorrelated with the latents z."""
+    """The scores `x @ weights + constant`."""
 
     weights: Tensor
+    constant: Tensor
+    taken: Tensor
+    """The directions that the latents hold already. The scores are uncorrelated with them."""
 
-    def __call__(self, z: Tensor, x: Tensor) -> Tensor:
-        constant, on_z, on_x = self.weights.split([1, z.shape[1], x.shape[1]])
-        return constant + z @ on_z + x @ on_x
+    def __call__(self, x: Tensor) -> Tensor:
+        return x @ self.weights + self.constant
 
     @property
     def count(self) -> int:
         return self.weights.shape[1]
 
     @classmethod
-    def fit(cls, z: Tensor, rows: Rows, seed: int) -> tuple[Self, Tensor, bool]:
+    def fit(cls, taken: Tensor, rows: Rows, seed: int) -> tuple[Self, Tensor, bool]:
         """Fit a ridge regression, and give the rows' scores by fits that did not see their groups.
 
         Scores of seen rows would be too good, and the predictor would learn to trust them. The
         third result says whether they predict anything.
         """
         basis = torch.eye(rows.x.shape[1]) if rows.x.shape[1] <= MAX_COLUMNS else None
-        x = rows.x
+        x, z = rows.x, rows.x @ taken
         if basis is None:
             basis = Spectrum.of(rows, seed).directions[:, :MAX_COLUMNS]
             x = x @ basis
@@ -58,9 +60,10 @@ class Rest:
         folds = Folds(rows, FOLDS, derive_seed(seed, "rest"))
         slopes, scores = _cross_fitted_ridge(x, y, weight, folds)
         output = _main_outputs(scores, weight, rows.classes)
-        weights = torch.cat([-explained @ slopes, basis @ slopes]) @ output
+        slopes, known_part = slopes @ output, explained @ slopes @ output
+        rest = cls(basis @ slopes - taken @ known_part[1:], -known_part[0], taken)
         errors = [weight @ own.square().sum(1) for own in (y - scores, y)]
-        return cls(weights), scores @ output, bool(errors[0] < (1 - MIN_GAIN) * errors[1])
+        return rest, scores @ output, bool(errors[0] < (1 - MIN_GAIN) * errors[1])
 
 
 def _cross_fitted_ridge(

@@ -95,8 +95,11 @@ def architecture_for(rows: Rows, params: LatentParams, survey: Survey) -> Archit
 
 
 def steps_for(rows: Rows, params: LatentParams) -> int:
-    """About eight epochs. Features start from PCA, and so need fewer steps than pixels."""
+    """About eight epochs. Features start from PCA, and so need fewer steps than pixels.
+
+    They need fewer still where the unmixing, and not the VAE, is what turns their latents.
+    """
     fewest, most = 1_500, 6_000
     if rows.hints.channels is None:
-        fewest, most = 200, 200 if identifies(params) else 2_000
+        fewest, most = (100, 100) if identifies(params) else (200, 2_000)
     return _unless_auto(params.steps, min(max(8 * len(rows) // params.batch_size, fewest), most))

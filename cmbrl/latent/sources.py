@@ -7,7 +7,8 @@ from cmbrl.latent.spectrum import Spectrum
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
-MAX_SOURCES = 48
+MAX_SOURCES, MAX_NONLINEAR = 48, 16
+"""Up to the second number, a gap is sought even where nonlinear components fill it."""
 GAP = 4.0
 """The least ratio of the last source's variance to that of any direction that the sources leave."""
 FAINT = 1e-3
@@ -28,7 +29,9 @@ def count_sources(rows: Rows, spectrum: Spectrum, seed: int) -> int | None:
     gaps: dict[int | None, float] = {None: GAP}
     for count in range(2, min(MAX_SOURCES, len(rows) // 10, len(variances) - 1) + 1):
         last, following = variances[count - 1], variances[count].clamp(min=floor)
-        if last >= GAP**0.5 * following and variances[:count].sum() >= MIN_SHARE * variances.sum():
+        may_hide = count <= min(MAX_NONLINEAR, len(variances) / 8)
+        has_gap = may_hide or last >= GAP**0.5 * following
+        if has_gap and variances[:count].sum() >= MIN_SHARE * variances.sum():
             components = x @ spectrum.directions[:, : 3 * count]
             sources = components[:, :count] / variances[:count].sqrt()
             left = _unexplained(components[:, count:], sources, generator)

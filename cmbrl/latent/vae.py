@@ -17,8 +17,7 @@ from cmbrl.latent.networks import (
     SmoothEncoder,
     SmoothMap,
 )
-from cmbrl.latent.priors import PRIORS
-from cmbrl.params.schema import PriorName
+from cmbrl.latent.priors import PRIORS, Prior
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils.rows import Rows
 
@@ -30,7 +29,8 @@ class Architecture:
     latents: int
     hidden: int
     noise: float
-    prior: PriorName
+    prior: str
+    """Only training reads the prior. So that of a user is not stored, and never imported again."""
     encoder_sees_context: bool
     channels: int | None
     """None unless the inputs are pixels."""
@@ -63,7 +63,7 @@ class VAE(nn.Module):
         else:
             self.encoder = PixelEncoder(a.channels, down, seen, generator)
             self.decoder = PixelDecoder(a.channels, up, generator)
-        self.prior = PRIORS[a.prior](a.latents, a.context, generator, a.smooth)
+        self.prior = PRIORS.get(a.prior, Prior)(a.latents, a.context, generator, a.smooth)
         self.register_buffer("mean_context", torch.zeros(a.context))
 
     def pack(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:

@@ -15,7 +15,9 @@ from cmbrl.nn.coupling import coupling_penalty, log_determinants, precisions
 from cmbrl.nn.schedule import adamw, one_cycle, take_step
 from cmbrl.utils.rows import Rows
 
-HIDDEN, STEPS, BATCH_SIZE, LEARNING_RATE = 32, 500, 384, 0.025
+HIDDEN, STEPS, BATCH_SIZE, LEARNING_RATE = 32, 700, 384, 0.025
+PENALTY_SHARE = 0.2
+"""The prior fits far better after the flow, so its couplings need less of a penalty."""
 NEWTON_STEPS = 30
 
 
@@ -88,7 +90,7 @@ def fit_flow(rows: Rows, matrix: Tensor, generator: torch.Generator) -> Flow:
         z = flow(x) - means[batch] - moves[cell]
         energy = ((precision[cell] * z[:, None]).sum(2) * z).sum(1)
         loss = (energy - log_determinants(precision)[cell]) / 2 - flow.jacobians(x).slogdet()[1]
-        (loss.mean() + coupling_penalty(couplings, shares @ diagonals)).backward()
+        (loss.mean() + PENALTY_SHARE * coupling_penalty(couplings, shares @ diagonals)).backward()
         take_step(optimizer)
     for own in learnt:
         own.requires_grad_(False)

@@ -26,15 +26,16 @@ def smallest_harmless(
     if len(selections[0]) == rows.x.shape[1]:
         return selections[0]
     whole, target = expected(predict(rows.x)), observed(rows.y, rows.classes or 1)
-    allowed = MARGIN * (target - whole).square().sum(1).mean()
+    allowed = MARGIN * rows.weighted((target - whole).square().sum(1)).mean()
     groups = Groups.at_least(MIN_GROUPS, rows.group)
-    penalty = SELECTION_PENALTY_HIGH_DIM if rows.hints.many_weak_features else SELECTION_PENALTY
+    is_wide = rows.hints.many_weak_features and not rows.hints.identified
+    penalty = SELECTION_PENALTY_HIGH_DIM if is_wide else SELECTION_PENALTY
     for columns in selections:
         if len(columns) == rows.x.shape[1]:
             break
         pruned = expected(predict(inferred_from(rows.x, columns)))
         lost = (target - pruned) ** 2 - (target - whole) ** 2 + penalty * (whole - pruned) ** 2
-        lost = lost.sum(1)
+        lost = rows.weighted(lost.sum(1))
         standard_error = groups.sums(lost - lost.mean()).norm() / len(rows)
         if lost.mean() + standard_error <= allowed:
             return columns

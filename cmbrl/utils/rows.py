@@ -85,6 +85,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.y)
 
+    def weighted(self, values: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Multiply a value for each of those rows by the row's weight."""
+        return values if self.weight is None else values * self.weight[rows]
+
     def with_x(self, x: Tensor) -> Self:
         return replace(self, x=x)
 

@@ -1,7 +1,8 @@
 """The features of one column of text: a score from its words, one from its meaning, and topics.
 
 Each score is a cross-fitted linear prediction of the label. The topics are the main directions of
-the sentence vectors. That leaves few enough columns to stand beside a table's own.
+the sentence vectors, identified as latents are. That leaves few enough columns to stand beside
+a table's own.
 """
 
 from collections.abc import Sequence
