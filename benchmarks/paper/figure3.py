@@ -16,6 +16,7 @@ from cmbrl.storage.records import Json
 
 IDENTIFYING = {
     "encoder": "x",
+    "identify": False,
     "size": 6,
     "noise": 0.05,
     "annealing": 8,
@@ -26,7 +27,7 @@ IDENTIFYING = {
     "learning_rate": 0.01,
     "prior_learning_rate": 0.01,
 }
-"""The same budget for every prior."""
+"""The same budget for every prior. The VAE alone identifies, with no unmixing after it."""
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
@@ -51,7 +52,7 @@ def trials(bench: Bench) -> Iterator[Trial]:
             for prior in get_args(PriorName):
                 key = {"data": variant, "prior": prior, "seed": seed}
                 if variant == "cmnist":
-                    values = {**full_cmnist(bench), "latent.prior": prior}
+                    values = {**full_cmnist(bench), "latent": {"prior": prior, "identify": False}}
                     params = bench.params(bench.first_seed, values)
                     yield Trial(key, partial(between_seeds, params, seed))
                 else:

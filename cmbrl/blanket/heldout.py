@@ -80,7 +80,9 @@ class HeldOutTest:
         statistic = _score_statistic(products) / (CROSSFIT_VARIANCE if is_score else 1)
         p_covariance = float(special.chdtrc(products.shape[1], statistic))
         # For a small effect, each of these is about twice the information.
-        doubled = gains.mean().item() if p_gain < p_covariance else statistic / self._effective_rows()
+        doubled = (
+            gains.mean().item() if p_gain < p_covariance else statistic / self._effective_rows()
+        )
         estimate = self._mean(with_real - shared.log_prob)
         return Evidence(estimate, min(2 * p_gain, 2 * p_covariance, 1.0), doubled / 2)
 

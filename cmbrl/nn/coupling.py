@@ -23,12 +23,13 @@ def coupled_map(cells: Cells, rows: float) -> Tensor | None:
     """Find the map that makes this prior most likely. None if the prior does not fit the cells.
 
     Misfit is the Kullback-Leibler divergence from the cells' own covariances, for each degree of
-    freedom that is left. Sampling alone gives 1 / (2 rows).
+    freedom that is left. Sampling alone gives 1 / (2 rows). It must also be below that of the
+    latents as they are, with no couplings. Many latents and few cells would fit by chance.
     """
     count, size = cells.covariances.shape[:2]
     pairs = size * (size - 1) // 2
     free = (count - 3) * pairs
-    if free <= 0 or count <= size:
+    if free <= 0 or count <= size / 2:
         return None
     own = cells.shares @ cells.covariances.logdet() / 2
     pooled = torch.einsum("c,cij->ij", cells.shares, cells.covariances).logdet() / 2
@@ -49,7 +50,8 @@ def coupled_map(cells: Cells, rows: float) -> Tensor | None:
 
     start = [identity, 0 * identity, -cells.variances(identity).log() / unit]
     found = minimize(loss, start, STEPS)
-    return found[0] if misfit(*found) / free < allowed else None
+    independent = misfit(*start) / (free + 2 * pairs)
+    return found[0] if misfit(*found) / free < min(allowed, independent) else None
 
 
 def precisions(couplings: Tensor, diagonals: Tensor) -> Tensor:

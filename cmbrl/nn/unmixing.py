@@ -26,6 +26,9 @@ from cmbrl.utils.runtime import CPU, torch_generator
 MAX_ROWS, SHAPE_ROWS = 50_000, 10_000
 """Covariances are taken from at most the first number of rows, and shapes from the second."""
 STEPS = 80
+BETWEEN_SHARE = 0.01
+"""Whitening counts this much of the variance between cells. A direction that (y, u) determines
+then becomes one latent, and is not blown up in all."""
 LABEL_WEIGHT = 0.1
 """What differs between classes counts this little, so it only settles what the rest leaves open.
 The causes of a label are not independent given it."""
@@ -33,7 +36,7 @@ GAUSSIAN_MEAN, GAUSSIAN_VARIANCE = 1.35453, 0.0057
 """Of sqrt(1 + s^2) for a standard normal s. The variance is what s^2 leaves of it."""
 MAX_TILT = 4.0
 FLOW_LATENTS, FLOW_ROWS = 16, 1_000
-"""A flow is learnt for at most that many latents, with that many rows for each."""
+"""A flow is learnt for at most that many latents, with that many rows and a cell for each."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,11 @@ class Unmixing:
         generator = torch_generator(seed, "unmixing")
         rows = rows.to(CPU).take(torch.randperm(len(rows), generator=generator)[:MAX_ROWS])
         matrix, coupled = _most_likely(rows, None, True)
-        size = len(matrix)
-        bends = coupled and not linear and size <= FLOW_LATENTS and len(rows) >= FLOW_ROWS * size
+        limit = min(FLOW_LATENTS, len(rows) / FLOW_ROWS, len(cell_of(rows).unique()) - 1)
+        bends = coupled and not linear and len(matrix) <= limit
         flow = _arranged(fit_flow(rows, matrix, generator) if bends else Flow.linear(matrix), rows)
-        halves = [
-            _most_likely(rows.take(half), generator, coupled)[0].float()
-            for half in Folds(rows, 2, seed).held_out
-        ]
+        parts = [rows.take(half) for half in Folds(rows, 2, seed).held_out]
+        halves = [_most_likely(part, generator, coupled)[0].float() for part in parts]
         x = rows.x[:SHAPE_ROWS]
         return cls(flow, agreement(flow(x), [x @ half for half in halves]), coupled)
 
@@ -65,7 +66,11 @@ class Unmixing:
 def _most_likely(rows: Rows, start: torch.Generator | None, couple: bool) -> tuple[Tensor, bool]:
     """Start from the principal components, or from a rotation that the generator draws."""
     residuals, weight = residuals_of(rows), weights_of(rows)
-    variances, directions = torch.linalg.eigh(residuals.T @ (residuals * weight[:, None]))
+    within, total = (
+        own.T.cov(correction=0, aweights=weight) for own in (residuals, rows.x.double())
+    )
+    covariance = torch.atleast_2d(torch.lerp(within, total, BETWEEN_SHARE))
+    variances, directions = torch.linalg.eigh(covariance)
     whitening = directions / variances.clamp(min=1e-8 * variances[-1] + 1e-20).sqrt()
     if start is not None:
         whitening = whitening @ _rotation(torch.randn(directions.shape, generator=start).double())

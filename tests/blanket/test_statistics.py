@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,15 +7,18 @@ import torch
 from cmbrl.blanket.masked import MaskedOutputs, masked_input
 from cmbrl.blanket.parents import label_parents
 from cmbrl.blanket.regression import SubsetRegression
-from cmbrl.blanket.screening import TESTS
+from cmbrl.blanket.screening import TESTS, screen_latents
+from cmbrl.blanket.verification import verify_blanket
 from cmbrl.nn.mlp import MLP
+from cmbrl.params.schema import BlanketParams
 from cmbrl.utils.folds import Folds
-from cmbrl.utils.runtime import torch_generator
+from cmbrl.utils.rows import Hints
+from cmbrl.utils.runtime import CPU, torch_generator
 from tests.support import rows_of
 
 
-def trained(name, x, y, steps=500):
-    rows = rows_of(x, y)
+def trained(name, x, y, steps=500, weight=None):
+    rows = replace(rows_of(x, y), weight=weight)
     folds = Folds(rows, 4, 0)
     return TESTS[name](TESTS[name].train(rows, folds, steps, 0)[0], rows, folds, 0)
 
@@ -82,3 +87,24 @@ def test_icarl_keeps_the_parents_and_not_the_child():
     a, b, other, *noise = rng.normal(size=(5, 3_000))
     y = a + b + noise[0]
     assert label_parents(rows_of(np.stack([a, y + noise[1], b, other], 1), y), 0.01, 0) == [0, 2]
+
+
+@pytest.mark.parametrize("name", TESTS)
+def test_the_weights_decide_which_dependence_counts(name):
+    rng = np.random.default_rng(100)
+    x, first = rng.normal(size=(3_000, 2)), np.arange(3_000) < 1_500
+    y = (np.where(first, x[:, 0], x[:, 1]) + rng.normal(size=len(x))) / 2**0.5
+    test = trained(name, x, y, 200, weight=torch.from_numpy(np.where(first, 2, 1e-4)).float())
+    real, other = test(0, frozenset({1})), test(1, frozenset({0}))
+    assert (real.estimate, other.estimate) == pytest.approx((np.log(2) / 2, 0), abs=0.06)
+    assert name == "entropy" or real.p_value < 1e-20 < 0.001 < other.p_value
+
+
+@pytest.mark.parametrize(("identified", "selected"), [(True, [0]), (False, [0, 1])])
+def test_a_learnt_latent_needs_the_least_effect_and_a_column_does_not(identified, selected):
+    x = np.random.default_rng(100).normal(size=(4_000, 3))
+    rows = rows_of(x[:, :2], (x[:, 0] + 0.1 * x[:, 1] + x[:, 2]) / 2**0.5)
+    rows = replace(rows, hints=Hints(identified=identified))
+    params = BlanketParams("heldout", "algorithm1", min_effect=0.05, lenient=False, max_steps=100)
+    screening = screen_latents(rows, params, 0, CPU)
+    assert verify_blanket(rows, screening, params, 0, CPU).selected == selected

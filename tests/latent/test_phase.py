@@ -33,7 +33,7 @@ def mixed(columns, sources=4):
     ("columns", "named", "encoder"),
     [(20, False, "identity"), (200, True, "identity"), (200, False, "x")],
 )
-def test_narrow_tables_need_no_vae(columns, named, encoder):
+def test_without_identification_narrow_tables_need_no_vae(columns, named, encoder):
     rows = replace(mixed(columns)[1], hints=Hints.for_table() if named else Hints())
     assert fit_representation(rows, SHORT, 0, CPU).encoder == encoder
 

@@ -1,7 +1,9 @@
 """The examples of docs/extending.md, and the docstrings of the public names."""
 
 import inspect
+import sys
 
+import numpy as np
 import pytest
 from torch import nn
 
@@ -20,6 +22,54 @@ def test_the_pages_learner_objective_and_backbone_learn_and_are_stored(tmp_path,
         assert found[name].score(found["paths"], found["labels"]) == 1
     with pytest.raises(cmbrl.InputError, match=r"--trust my_backbone\.ColourMoments"):
         cmbrl.load("model")
+
+
+def test_the_pages_prior_and_test_decide_and_a_model_loads_without_them(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    write_extensions(tmp_path)
+    rng = np.random.default_rng(100)
+    x = rng.normal(size=(600, 4))
+    y = x[:, 0] + 2 * x[:, 1] ** 2 + rng.normal(size=len(x))
+    test = {"blanket.test": "my_test:partial_correlation"}
+    selector = cmbrl.MarkovBlanketSelector(0.001, params=test, random_state=0).fit(x, y)
+    assert selector.blanket_.tolist() == [0], "A linear test cannot see the square."
+
+    def fitted(prior):
+        params = QUICK | test | {"latent.encoder": "x", "latent.prior": prior}
+        return cmbrl.CMBRLRegressor(learner="linear", params=params, random_state=0).fit(x, y)
+
+    predictions = (model := fitted("my_prior:HeavyTailed")).predict(x)
+    assert np.array_equal(predictions, fitted("my_prior:HeavyTailed").predict(x))
+    assert not np.array_equal(predictions, fitted("standard").predict(x))
+    model.save(tmp_path / "model")
+    for name in ("my_prior", "my_test"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert np.array_equal(cmbrl.load(tmp_path / "model").predict(x), predictions)
+
+
+def one_number(z, y, given):
+    return 0.5
+
+
+def no_p_value(z, y, given):
+    return 0.5, 2.0
+
+
+@pytest.mark.parametrize(
+    ("key", "path", "message"),
+    [
+        ("latent.prior", "torch.nn:Linear", "Cannot use the prior"),
+        ("latent.prior", "no_such_module:Prior", "Cannot import"),
+        ("blanket.test", "math:pi", "is not a function"),
+        ("blanket.test", f"{__name__}:one_number", "gave no effect and p-value"),
+        ("blanket.test", f"{__name__}:no_p_value", "p = 2.0"),
+    ],
+)
+def test_an_unfit_prior_or_test_is_named(key, path, message):
+    x = np.random.default_rng(100).normal(size=(60, 3))
+    model = cmbrl.CMBRLRegressor(params=QUICK | {"latent.encoder": "x", key: path})
+    with pytest.raises(cmbrl.InputError, match=message):
+        model.fit(x, x[:, 0])
 
 
 def test_an_outside_objective_decides_the_loss():
