@@ -42,6 +42,7 @@ stages:
       - outputs/stages/prepare
       - outputs/stages/train_vae
       - cmbrl/steps/mi_tests.py
+      - cmbrl/blanket/custom.py
       - cmbrl/blanket/entropy.py
       - cmbrl/blanket/evidence.py
       - cmbrl/blanket/heldout.py

@@ -49,7 +49,7 @@ class Stage:
 SHARED_CODE = ("nn", "params", "steps/job.py", "storage", "utils")
 _RUN = ("seed", "device")
 _RULE = ("level", "min_effect", "lenient", "threshold", "max_rounds")
-_TESTS = ("entropy", "evidence", "heldout", "masked", "regression", "screening", "search")
+_TESTS = ("custom", "entropy", "evidence", "heldout", "masked", "regression", "screening", "search")
 
 STAGES = {
     stage.name: stage
