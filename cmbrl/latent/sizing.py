@@ -16,7 +16,7 @@ IDENTITY_LIMIT = 2_048
 PIXEL_NOISE = 0.8
 KEPT_VARIANCE = 0.95
 MAX_AUTO_LATENTS = 256
-IDENTIFIED_LATENTS = 20
+IDENTIFIED_LATENTS = 24
 """Of features with no gap in their spectrum. With more, one factor splits over several latents."""
 
 

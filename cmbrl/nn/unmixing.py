@@ -34,7 +34,8 @@ LABEL_WEIGHT = 0.1
 The causes of a label are not independent given it."""
 GAUSSIAN_MEAN, GAUSSIAN_VARIANCE = 1.35453, 0.0057
 """Of sqrt(1 + s^2) for a standard normal s. The variance is what s^2 leaves of it."""
-MAX_TILT = 4.0
+HEAVIEST_TILT = 1.7
+"""No density of variance 1 is tilted further towards heavy tails: its Gaussian part is gone."""
 FLOW_LATENTS, FLOW_ROWS = 16, 1_000
 """A flow is learnt for at most that many latents, with that many rows and a cell for each."""
 
@@ -100,7 +101,7 @@ def _independent_rotation(white: Tensor, rows: Rows) -> Tensor:
         scale = variances.float().rsqrt()
         s = sample @ rotation.float() * (scale if len(scale) == 1 else scale[domain])
         excess = share @ (1 + s * s).sqrt() - GAUSSIAN_MEAN
-        tilt = (excess.detach() / GAUSSIAN_VARIANCE).clamp(-MAX_TILT, MAX_TILT)
+        tilt = (excess.detach() / GAUSSIAN_VARIANCE).clamp(min=-HEAVIEST_TILT)
         shape = tilt * excess - GAUSSIAN_VARIANCE * tilt.square() / 2
         by_domain = domains.shares @ variances.log() / 2
         by_cell = cells.shares @ cells.variances(rotation).log() / 2
