@@ -9,7 +9,7 @@ from cmbrl.flows.cli import main
 from cmbrl.flows.stages.running import save_step
 from cmbrl.steps.job import Job
 from tests.new_domain.cases import PARAMS, STRENGTHS, with_shortcut
-from tests.support import hospital_table, quick, write_images
+from tests.support import hospital_table, predicted, quick, write_images
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -153,4 +153,9 @@ def test_images(kind, page, backbone_file, tmp_path):
     assert page.locator(".strip img").count() == 8
     command = ["adapt", str(run), str(folder / "dusk"), "--target=folder", f"--out={run}-adapted"]
     assert main(command) == 0
+    (folder / "dusk/dark/torn.png").write_bytes(b"no image")
+    assert predicted(run, folder / "dusk", "--level=0.9")["in_set_dark"].count() == 24
+    assert main(["evaluate", *command[1:4], f"--out={run}-checked"]) == 0
+    opened(page, Path(f"{run}-checked", "evaluation.html"))
+    assert "scored on 24 rows. 1 more" in page.inner_text("#verdict")
     assert '"labels": 24' in Path(f"{run}-adapted", "adaptation.json").read_text()
