@@ -131,22 +131,22 @@ def members_for(rows: Rows, params: PredictorParams, quick: bool = False) -> lis
         return [trees, linear]
     if has_trees and rows.hints.removable:
         ranks = Member("linear on ranks", _Linear(), "ranks")
-        small = Member("network", _small_network(params), "squashed", restarts=2, prior=2)
+        small = Member("network", _small_network(params, 16, 40), "squashed", restarts=2, prior=2)
         return [replace(trees, prior=6), linear, ranks, small]
     network: NetworkLearner = _Network(params, patience=150, steps=-(-params.max_steps // 3))
-    network = _small_network(params) if quick else network
+    network = _small_network(params, 10, 100) if quick else network
     trees = replace(trees, prior=0)  # Its splits follow the axes, and a VAE's are arbitrary.
     return [trees] * has_trees + [linear, Member("network", network, restarts=3, prior=2)]
 
 
-def _small_network(params: PredictorParams) -> NetworkLearner:
-    """It takes a few large steps, which a strong decay keeps from overfitting."""
+def _small_network(params: PredictorParams, fewer: int, patience: int) -> NetworkLearner:
+    """It takes `fewer` times fewer and larger steps, which a strong decay regularises."""
     smaller = replace(
         params,
         hidden=-(-params.hidden // 3),
-        max_steps=-(-params.max_steps // 16),
+        max_steps=-(-params.max_steps // fewer),
         batch_size=2 * params.batch_size,
         learning_rate=6 * params.learning_rate,
         weight_decay=5 * params.weight_decay,
     )
-    return NetworkLearner(smaller, patience=40)
+    return NetworkLearner(smaller, patience=patience)
