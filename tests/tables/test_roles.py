@@ -99,7 +99,9 @@ def test_subgroups_come_from_features_the_domain_and_dropped_columns(tmp_path):
 
 def test_a_nuisance_column_is_no_feature_and_is_read_as_it_is_spelt(tmp_path):
     table = TABLE.assign(
-        heat=["1,5", "", "n/a", " 2,25 "] * 15, lamp=["On", "On", "on", ""] * 15, unit=ROWS % 4
+        heat=["1,5", "#DIV/0!", "n/a", " 2,25 "] + ["1,5", ""] * 28,
+        lamp=["On", "On", "on", ""] * 15,
+        unit=ROWS % 4,
     )
     names = ["heat", "lamp", "unit", "z3", "z1@a1b2c3"]
     dataset, params = loaded(tmp_path, table, nuisance=names, categorical=["unit"])

@@ -18,8 +18,8 @@ _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
 def read_values(cells: pd.Series, spelling: TableSpelling, notes: list[str], codes: bool) -> Array:
     """Read numbers as floats, and anything else, or `codes`, as objects. Missing is NaN."""
     column = NumberCells(cells)
-    all_numbers = column.rough.count() and not (len(column.words) or codes or holds_codes(column))
-    task = "regression" if all_numbers and column.used else "auto"
+    are_measures = column.used and column.rough.count() >= 4 * len(column.words)
+    task = "regression" if are_measures and not (codes or holds_codes(column)) else "auto"
     values = pd.Series(read_labels(cells, task, spelling, notes), dtype=object)
     codes |= isinstance(cells.dtype, pd.CategoricalDtype)
     is_numeric = not codes and pd.api.types.infer_dtype(values.dropna()) in _NUMBERS
