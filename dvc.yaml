@@ -7,6 +7,7 @@ stages:
       - cmbrl/inputs
       - cmbrl/nn
       - cmbrl/params
+      - cmbrl/shortcuts
       - cmbrl/steps/job.py
       - cmbrl/storage
       - cmbrl/utils
@@ -97,6 +98,7 @@ stages:
       - outputs/stages/verify
       - cmbrl/steps/train_predictor.py
       - cmbrl/adaptation
+      - cmbrl/latent
       - cmbrl/learners
       - cmbrl/nn
       - cmbrl/params
@@ -109,6 +111,7 @@ stages:
       - method
       - seed
       - device
+      - data.nuisance
       - blanket.lenient
       - predictor
     outs:

@@ -38,7 +38,6 @@ class Learner(ABC):
     needs_domains = False
     """Whether it does no more than ordinary training when there is one domain."""
     takes_offset = True
-    takes_weights = True
     needs_held_out = False
     """Whether its best step in one fit says nothing of the next, as in an adversarial game."""
     restarts = 1

@@ -14,7 +14,7 @@ from cmbrl.errors import InputError
 from cmbrl.learners.protocol import Ensemble, Fit, Learner
 from cmbrl.nn.likelihoods import log_probabilities, prediction_loss
 from cmbrl.storage.records import Json, Trust, dump_object, load_object
-from cmbrl.utils.folds import Splits
+from cmbrl.utils.folds import Splits, resampled
 from cmbrl.utils.plugins import one_line
 from cmbrl.utils.progress import progress
 from cmbrl.utils.rows import Rows
@@ -89,7 +89,10 @@ def _checked(model: Any, values: Any, shape: tuple[int, int]) -> Tensor:
 
 
 class WrappedLearner(Learner):
-    """Its `fit` gets `domains`, `offset` and `sample_weight` if it names them as arguments."""
+    """Its `fit` gets `domains`, `offset` and `sample_weight` if it names them as arguments.
+
+    Without `sample_weight`, weighted rows are resampled.
+    """
 
     def __init__(self, estimator: Any, task: str) -> None:
         self.estimator, self.name = estimator, type(estimator).__name__
@@ -106,7 +109,6 @@ class WrappedLearner(Learner):
             )
         self.needs_domains, self.takes_offset = self.takes("domains"), self.takes("offset")
         self.weight_argument, self.scale = _weight_argument(estimator), 1.0
-        self.takes_weights = self.weight_argument is not None
 
     def takes(self, argument: str) -> bool:
         from sklearn.utils.validation import has_fit_parameter
@@ -115,13 +117,11 @@ class WrappedLearner(Learner):
 
     def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
         logits, weights = rows.offset, rows.weight
-        if weights is not None and not self.takes_weights:
-            raise InputError(
-                f"The rows have weights, and the learner {self.name} takes no sample_weight in its "
-                "fit. Choose another learner, or give no weights."
-            )
+        parts = splits.training
+        if weights is not None and not self.weight_argument:
+            parts = [resampled(part, weights[part], len(part)) for part in parts]
         models, seen = [], []
-        for member, part in enumerate(progress(splits.training, self.name, "model")):
+        for member, part in enumerate(progress(parts, self.name, "model")):
             y, classes = rows.y[part].cpu().numpy(), np.zeros(0, int)
             if rows.classes is not None:  # Some estimators need classes numbered without a gap.
                 classes, y = np.unique(y, return_inverse=True)

@@ -54,7 +54,12 @@ _TESTS = ("custom", "entropy", "evidence", "heldout", "masked", "regression", "s
 STAGES = {
     stage.name: stage
     for stage in (
-        Stage("prepare", (*_RUN, "data", "images", "evaluation.by"), (), ("datasets", "inputs")),
+        Stage(
+            "prepare",
+            (*_RUN, "data", "images", "evaluation.by"),
+            (),
+            ("datasets", "inputs", "shortcuts"),
+        ),
         Stage("train_vae", ("method", *_RUN, "latent"), ("prepare",), ("latent",)),
         Stage(
             "mi_tests",
@@ -74,9 +79,9 @@ STAGES = {
         ),
         Stage(
             "train_predictor",
-            ("method", *_RUN, "blanket.lenient", "predictor"),
+            ("method", *_RUN, "data.nuisance", "blanket.lenient", "predictor"),
             ("prepare", "train_vae", "mi_tests", "verify"),
-            ("adaptation", "learners", "predictor", "shortcuts"),
+            ("adaptation", "latent", "learners", "predictor", "shortcuts"),
         ),
         Stage(
             "evaluate",

@@ -121,6 +121,12 @@ def domain_folds(rows: Rows, count: int, seed: int) -> DomainFolds | None:
     return DomainFolds(rows, len(totals), seed, torch.from_numpy(fold))
 
 
+def resampled(part: Tensor, weight: Tensor, size: int) -> Tensor:
+    """Repeat each row in proportion to its weight, to `size` rows (systematic resampling)."""
+    ends = (weight.double().cumsum(0) * (size / weight.double().sum())).round().long()
+    return part.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
+
+
 def _assign(
     groups: NDArray[np.int64], strata: NDArray[np.int64], count: int, seed: int
 ) -> NDArray[np.int64]:

@@ -109,7 +109,16 @@ def test_what_an_offset_explains_is_not_learnt(learner, classes):
 
 @pytest.mark.parametrize(
     "learner",
-    ["network", "linear", "boosting", "sklearn.linear_model:Ridge", "irm", "pipeline", "blend"],
+    [
+        "network",
+        "linear",
+        "boosting",
+        "sklearn.linear_model:Ridge",
+        "irm",
+        "pipeline",
+        "blend",
+        "sklearn.linear_model:Lars",
+    ],
 )
 def test_a_row_counts_by_its_weight(learner):
     """Half of the rows have the slope 1 and the weight 1.8, and the others -1 and 0.2."""

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from sklearn.neighbors import KNeighborsRegressor
 
 from cmbrl import CMBRLRegressor, InputError
 from cmbrl.datasets.sources import load_dataset
@@ -79,11 +78,6 @@ def test_only_the_ratios_of_weights_matter_and_zero_leaves_a_row_out():
     assert predicted(ROWS >= 0, 7 * (ROWS < 40)) == predicted(ROWS < 40, None)
     assert predicted(ROWS >= 0, 1 + ROWS) == predicted(ROWS >= 0, 1e300 * (1 + ROWS))
     assert predicted(ROWS >= 0, 1 + ROWS) != predicted(ROWS >= 0, None)
-
-
-def test_a_learner_that_takes_no_weights_is_refused():
-    with pytest.raises(InputError, match="KNeighborsRegressor takes no sample_weight"):
-        CMBRLRegressor("linear", learner=KNeighborsRegressor()).fit(X, Y, sample_weight=1 + ROWS)
 
 
 def test_subgroups_come_from_features_the_domain_and_dropped_columns(tmp_path):

@@ -13,7 +13,7 @@ from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.schedule import adamw, forget_moments, take_step
 from cmbrl.params.schema import PredictorParams
-from cmbrl.utils.folds import Splits
+from cmbrl.utils.folds import Splits, resampled
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -84,8 +84,7 @@ class _DomainBatches:
 
 def _repeated_by_weight(part: Tensor, weight: Tensor) -> Tensor:
     """Resample systematically, to ten times the rows. Rows in turn keep the first ones diverse."""
-    ends = (weight.double().cumsum(0) * (10 * len(part) / weight.sum())).round().long()
-    repeated = part.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
+    repeated = resampled(part, weight, 10 * len(part))
     return torch.cat([repeated[start::10] for start in range(10)])
 
 

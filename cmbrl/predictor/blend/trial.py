@@ -61,7 +61,6 @@ class Stacking:
     name = "blend"
     needs_domains = False
     takes_offset = True
-    takes_weights = True
 
     def quick_fit(self, rows: Rows, folds: Folds, seed: int) -> CrossValidated:
         if not rows.x.shape[1]:
