@@ -68,6 +68,25 @@ def _difference(x: pd.DataFrame, signal: Array, rng: Generator) -> pd.DataFrame:
     return x.assign(planted_before=shared, planted=shared + rng.normal(signal))
 
 
+def _in_a_cause(x: pd.DataFrame, signal: Array, rng: Generator) -> pd.DataFrame:
+    """A second measurement of an honest column is biased by s."""
+    honest = x.select_dtypes("number").iloc[:, 0]
+    return x.assign(planted=(honest - honest.mean()) / honest.std() + rng.normal(signal))
+
+
+def _in_a_subgroup(x: pd.DataFrame, signal: Array, rng: Generator) -> pd.DataFrame:
+    """The column follows the label only where an honest one is above its median."""
+    honest = x.select_dtypes("number").iloc[:, 0]
+    return x.assign(planted=rng.normal(signal * (honest > honest.median())))
+
+
+def _copies(x: pd.DataFrame, signal: Array, rng: Generator) -> pd.DataFrame:
+    """Four columns of different shapes all measure one draw of s."""
+    s = rng.normal(rng.normal(signal), 0.2, (4, len(x)))
+    shapes = s[0], np.exp(s[1]), np.round(s[2]), s[3] > 0.5
+    return x.assign(**{f"planted{i}": values for i, values in enumerate(shapes)})
+
+
 _OF_STRENGTH: dict[str, Callable[[pd.DataFrame, Array, Generator], pd.DataFrame]] = {
     "none": lambda x, signal, rng: x,
     "column": _column,
@@ -78,8 +97,11 @@ _OF_STRENGTH: dict[str, Callable[[pd.DataFrame, Array, Generator], pd.DataFrame]
     "interaction": _interaction,
     "spread": _spread,
     "difference": _difference,
+    "in a cause": _in_a_cause,
+    "in a subgroup": _in_a_subgroup,
+    "copies": _copies,
 }
-FORMS = (*_OF_STRENGTH, "marker")
+FORMS = (*_OF_STRENGTH, "offsetting", "marker")
 
 
 def plant(
@@ -92,6 +114,9 @@ def plant(
         odds = np.outer(t, [0.9, 0, -0.9]) + rng.gumbel(size=(len(y), 3))
         domain = np.where(domain == UNSEEN, UNSEEN, odds.argmax(1))
         table = x.assign(planted=rng.normal(np.array([2, 0, -2, 2.5])[domain], 0.6))
+    elif form == "offsetting":
+        first, second = (STRENGTHS[order][domain] * t for order in ([0, 1, 2, 3], [2, 1, 0, 3]))
+        table = x.assign(planted0=rng.normal(first), planted1=rng.normal(second))
     else:
         table = _OF_STRENGTH[form](x, STRENGTHS[domain] * t, rng)
     honest = Split(x, y, domain, domain != UNSEEN, classes)

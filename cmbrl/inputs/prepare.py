@@ -1,5 +1,6 @@
 """Split a data set, and fit the preprocessing on its training rows alone."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -35,6 +36,7 @@ from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import OWN_FILES, read_record, write_record
+from cmbrl.utils.nuisance import Nuisance, Probe
 from cmbrl.utils.rows import Hints, Rows
 
 PARTS = ("training", "validation", "test")
@@ -75,12 +77,18 @@ class Prepared:
     """The unseen rows before they were scaled, if they have columns to audit."""
     without_domain: list[Tensor] = field(default_factory=list)
     """`Reading.without_domain` of the training rows, scaled."""
+    nuisances: list[Nuisance] = field(default_factory=list)
+    before: dict[str, Tensor] = field(default_factory=dict)
+    """Each part's x as read with no regard to the nuisances, if that changes it."""
+    named: pd.DataFrame | None = None
+    """`Dataset.nuisance` by origin, which the step turns into `nuisances`. It is not stored."""
 
     def save(self, folder: Path) -> None:
         write_record(folder, "summary", asdict(self.summary))
         self.preprocessing.save(folder)
         save_parts(folder, "profile", columns=self.columns, test_reading=self.test_reading)
         save_parts(folder, "without_domain", columns=self.without_domain)
+        save_parts(folder, "nuisances", nuisances=self.nuisances, before=self.before)
         for part in PARTS:
             getattr(self, part).save(folder, part)
 
@@ -92,7 +100,8 @@ class Prepared:
         profile = parts.get("columns"), parts.get("test_reading")
         preprocessing = Preprocessing.load(folder, OWN_FILES)
         learnt = load_parts(folder, "without_domain", ()).get("columns", [])
-        return cls(preprocessing, training, validation, test, summary, *profile, learnt)
+        named = load_parts(folder, "nuisances", [Nuisance, Probe])
+        return cls(preprocessing, training, validation, test, summary, *profile, learnt, **named)
 
 
 def excerpt_rows(training: Rows) -> slice:
@@ -100,8 +109,11 @@ def excerpt_rows(training: Rows) -> slice:
     return slice(None, None, len(training) // EXCERPTS + 1)
 
 
-def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None) -> Prepared:
-    """Turn a data set into scaled training, validation and test rows."""
+def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None, reweight: Callable[[Rows], Rows] | None = None) -> Prepared:
+    """Turn a data set into scaled training, validation and test rows.
+
+    `reweight` changes the weights by which the reader learns from the labels, and no others.
+    """
     test_domains, in_time = unseen_domains(dataset, params.data), params.data.time_ordered
     dataset = _with_subgroups(dataset, params)
     if in_time:
@@ -121,7 +133,8 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     if limits is not None:
         training = replace(training, y=training.y.clamp(*target.encode(limits)))
 
-    reader, reading = reader.fit(take(dataset.x, training.origin.numpy()), training, setup)
+    labels = reweight(training) if reweight else training
+    reader, reading = reader.fit(take(dataset.x, training.origin.numpy()), labels, setup)
     hints, remarks = reader.hints(reading.values, setup), dict(reading.notes)
     hints = replace(hints, label_range=None if limits is None else target.encode(limits).tolist())
     hints = replace(hints, time_ordered=in_time)
@@ -156,7 +169,8 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
     about = reader.pictures(dataset.x), missing_by_domain(empty), texts
     summary = DataSummary(len(dataset.y), dataset.skipped, notes, *about, *_subgroups(dataset))
     raw = reading.take(np.arange(len(test))) if columns else None
-    return Prepared(preprocessing, training, validation, test, summary, columns, raw, learnt)
+    parts = training, validation, test
+    return Prepared(preprocessing, *parts, summary, columns, raw, learnt, named=dataset.nuisance)
 
 
 def _scaled_as_last(columns: Array, values: Array, scaler: Scaler) -> Tensor:

@@ -5,35 +5,51 @@ the validation rows then join the final fit.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
-from cmbrl.learners.cross_validation import CrossValidated, cross_validate, refit
+from cmbrl.latent.representation import Representation
+from cmbrl.learners.cross_validation import cross_validate, refit
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.learners.protocol import Ensemble, Learner
 from cmbrl.params.schema import PredictorParams
+from cmbrl.predictor.assembly import assembled, with_verdict
 from cmbrl.predictor.blend.trial import Stacking, Tuned
-from cmbrl.predictor.held_out import HeldOut, refitted_by_domain
+from cmbrl.predictor.held_out import HeldOut, forward_models, refitted_by_domain
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.predictor.pruning import whole_columns
-from cmbrl.shortcuts.attempts import Fitter
-from cmbrl.shortcuts.check import compare_slopes
-from cmbrl.shortcuts.expert import intercept_after_offset
-from cmbrl.shortcuts.search import NO_OFFSET, Search, search_shortcuts
+from cmbrl.shortcuts.attempts import Fitter, restoring
+from cmbrl.shortcuts.remedy import Remedy, Rescore
+from cmbrl.shortcuts.removal import Removal, remove_shortcuts
 from cmbrl.utils.folds import Folds
+from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
 SEARCH_ROWS, CROSS_VALIDATION_ROWS = 30_000, 100_000
-"""A table is searched, and before a refit cross-validated, on this many rows at most."""
+"""Shortcuts are sought, and before a refit the learner is cross-validated, on so many rows."""
 ONE_DOMAIN = "This method compares domains, and there is only one, so it is ordinary training."
 READS_BATCH = (
     "This method reads the unseen domain's inputs: each prediction depends on the other rows that "
     "are predicted with it. Predict one domain at a time, with many rows."
 )
+
+
+@dataclass(frozen=True)
+class Context:
+    """What Phase III may be given beside the training rows."""
+
+    selections: list[list[int]] | None = None
+    """Sets of latents to choose from. The first is the blanket, and each holds the one before."""
+    validation: Rows | None = None
+    """They join the final fit. Without `params.refit` there must be none."""
+    without_domain: Sequence[Rows] = ()
+    """The rows as read without each of `domain_folds`, if that changes them."""
+    nuisances: list[Nuisance] = field(default_factory=list)
+    before: Rows | None = None
+    """The rows as read with no regard to the nuisances, if that changes them."""
+    rescore: Rescore | None = None
 
 
 class Fitted(NamedTuple):
@@ -43,6 +59,10 @@ class Fitted(NamedTuple):
     """By domain if the learner left training domains out, and otherwise the same as `within`."""
     cross_validated: Predictor
     """The average of the folds' models, which has seen no validation row."""
+    representation: Representation | None = None
+    """It takes the place of Phase I's, if a removal changed the latents that read the labels."""
+    before: tuple[Predictor, Rows] | None = None
+    """A quick fit that leans on the nuisances, and the rows with its held-out outputs as x."""
 
 
 def fit_predictor(
@@ -50,35 +70,28 @@ def fit_predictor(
     learner: Learner | Stacking,
     params: PredictorParams,
     seed: int,
-    selections: list[list[int]] | None = None,
-    validation: Rows | None = None,
-    without_domain: Sequence[Rows] = (),
+    context: Context | None = None,
 ) -> Fitted:
-    """Learn on the device of the rows, from one of the `selections` of latents or from all.
-
-    Each selection holds the one before it, and the first is the blanket. Without `params.refit`
-    the folds' models are the final one, and there must be no `validation` rows.
-    `without_domain` holds the rows as read without each of `domain_folds`, if that changes them.
-    """
-    selections = [whole_columns(own, rows) for own in selections or [[*range(rows.x.shape[1])]]]
+    """Learn on the device of the rows. Without `params.refit` the folds' models are the final one."""
+    context = context or Context()
+    given = context.selections or [[*range(rows.x.shape[1])]]
+    selections = [whole_columns(own, rows) for own in given]
     # The blend's folds choose nothing, and before a refit they only score.
     count = 2 if isinstance(learner, Stacking) and params.refit else params.folds
     if isinstance(learner, NetworkLearner):
         learner = _limited_by_all_latents(learner, rows, selections[0], seed)
 
-    search = None
-    if params.correction and len(rows.domains) > 1:
-        search = search_shortcuts(_fitter(rows, learner, selections, count, seed), params)
-        selections = [sorted({*own} - {*search.result.dropped}) for own in selections]
-        selections = selections if search.expert is None else [search.result.reads]
-    cleaned = _cleaned(rows, search)
+    removal = None
+    if context.nuisances or (params.correction and len(rows.domains) > 1):
+        fitter = _fitter(rows, learner, selections, count, seed, context.rescore)
+        removal = remove_shortcuts(fitter, context.nuisances, params, context.before)
+    remedy = removal.remedy if removal else Remedy()
+    cleaned = remedy(rows)
+    final_rows = len(rows) + len(context.validation or ())
+    tuned = _tuned(cleaned, learner, selections, removal, final_rows, params.folds, seed)
 
-    if isinstance(learner, Stacking):
-        final_rows, steady = len(rows) + len(validation or ()), bool(search and search.expert)
-        tuned = learner.tune(cleaned, selections, seed, final_rows, steady)
-    else:
-        is_same = search is not None and len(search.result.fit.out_of_fold) == len(rows)
-        tuned = Tuned(selections[0], learner, search.result.fit if search and is_same else None)
+    # Held-out rows are scored by their own weights, and the predictor does the projecting.
+    training, rows = rows, remedy.rescoring(rows) if remedy.rescoring else rows
     tried, scored = tuned.tried, rows
     if tried is None:
         limit = CROSS_VALIDATION_ROWS if params.refit else len(rows)
@@ -86,28 +99,52 @@ def fit_predictor(
         seen = seen.with_columns(tuned.reads)
         tried = cross_validate(tuned.learner, seen, Folds(scored, count, seed), seed)
 
-    predictor = _predictor(tuned.reads, tried, search, rows)
-    predictor = replace(predictor, **_verdict(search, tried, scored, params, tuned.reads))
+    predictor = assembled(tuned.reads, tried, remedy, restoring(rows, cleaned))
     notes = [ONE_DOMAIN] * (learner.needs_domains and len(rows.domains) < 2)
     notes += [READS_BATCH] * tried.ensemble.reads_batch
-    notes += [NO_OFFSET.format(learner.name)] * bool(search and search.needs_offset)
+    predictor = with_verdict(predictor, removal, tried, scored, params.check_level)
     final = predictor = replace(predictor, notes=notes)
+
+    def fit(own: Rows) -> Ensemble:
+        return refit(tuned.learner, tried, remedy(own).with_columns(tuned.reads), seed)
+
     if params.refit:
-        labelled = cleaned.with_columns(tuned.reads)
-        if validation:
-            labelled = labelled.joined(_cleaned(validation, search, True).with_columns(tuned.reads))
-        final = replace(predictor, ensemble=refit(tuned.learner, tried, labelled, seed))
+        labelled = training.joined(context.validation) if context.validation else training
+        final = replace(predictor, ensemble=fit(labelled))
     within = HeldOut.within_domains(predictor, scored, tried.folds.fold)
     across = tuned.left_out and HeldOut.across_domains(predictor, rows, tuned.left_out)
-    if across and without_domain:
+    if across and context.without_domain and not remedy.rescoring:
+        reread = refitted_by_domain(fit, context.without_domain, seed)
+        across = HeldOut.across_domains(predictor, *reread)
+    representation = remedy.rescoring.representation if remedy.rescoring else None
+    before = _before(removal) if removal and context.nuisances else None
+    return Fitted(final, within, across or within, predictor, representation, before)
 
-        def fit(own: Rows) -> Ensemble:
-            return refit(
-                tuned.learner, tried, _cleaned(own, search).with_columns(tuned.reads), seed
-            )
 
-        across = HeldOut.across_domains(predictor, *refitted_by_domain(fit, without_domain, seed))
-    return Fitted(final, within, across or within, predictor)
+def _tuned(
+    rows: Rows,
+    learner: Learner | Stacking,
+    selections: list[list[int]],
+    removal: Removal | None,
+    final_rows: int,
+    folds: int,
+    seed: int,
+) -> Tuned:
+    """Settle the learner and its latents. One that is no blend has been tried in the search."""
+    if isinstance(learner, Stacking):
+        remedy, findings = (removal.remedy, removal.findings) if removal else (Remedy(), [])
+        selections = [sorted({*own} - {*remedy.dropped}) for own in selections]
+        # Weights leave some domains few rows. A marker shows that their base rates differ.
+        steady = remedy.reweights or any(f.removed and f.kind == "marker" for f in findings)
+        return learner.tune(rows, selections, seed, final_rows, steady)
+    reads = removal.result.reads if removal else selections[0]
+    tried = removal.result.fit if removal and len(removal.result.rows) == len(rows) else None
+    return Tuned(reads, learner, tried, forward_models(learner, rows.with_columns(reads), folds, seed))
+
+
+def _before(removal: Removal) -> tuple[Predictor, Rows]:
+    plain = removal.plain
+    return assembled(plain.reads, plain.fit, Remedy()), plain.rows.with_x(plain.fit.out_of_fold)
 
 
 def _limited_by_all_latents(
@@ -123,76 +160,16 @@ def _limited_by_all_latents(
 
 
 def _fitter(
-    rows: Rows, learner: Learner | Stacking, selections: list[list[int]], count: int, seed: int
+    rows: Rows,
+    learner: Learner | Stacking,
+    selections: list[list[int]],
+    count: int,
+    seed: int,
+    rescore: Rescore | None,
 ) -> Fitter:
     """The blend is searched by a quicker one on every latent, and any other learner as it is."""
-    if rows.hints.removable:
-        rows = rows.sample(SEARCH_ROWS, torch_generator(seed, "search rows"))
-    common = selections[-1], Folds(rows, count, seed), seed, learner.takes_offset
+    rows = rows.sample(SEARCH_ROWS, torch_generator(seed, "search rows"))
+    common = selections[-1], Folds(rows, count, seed), seed, rescore
     if isinstance(learner, Stacking):
-        return Fitter(rows, partial(learner.quick_fit, seed=seed), selections[-1], *common, True)
-    return Fitter(rows, partial(cross_validate, learner, seed=seed), selections[0], *common, False)
-
-
-def _cleaned(rows: Rows, search: Search | None, new: bool = False) -> Rows:
-    """Take a direction out of the rows, or put them beside the model of the shortcut."""
-    if search and search.result.projection:
-        return rows.with_x(search.result.projection(rows.x))
-    if search and search.expert:
-        beside = search.expert.beside(rows.with_columns(search.result.reads), new=new)
-        return replace(beside, x=rows.x, hints=rows.hints)
-    return rows
-
-
-def _predictor(
-    reads: list[int], tried: CrossValidated, search: Search | None, rows: Rows
-) -> Predictor:
-    """Number the latents by their positions among those that are read or taken out."""
-    dropped, projection = (
-        (search.result.dropped, search.result.projection) if search else ([], None)
-    )
-    blanket = sorted({*reads, *dropped, *(projection.columns if projection else [])})
-    position = {latent: i for i, latent in enumerate(blanket)}
-    left_out, curves = [position[i] for i in dropped], {"plain": tried.curve}
-    axes = torch.zeros(len(blanket), len(left_out))
-    axes[left_out, range(len(left_out))] = 1
-    if projection:
-        axes = projection.axes[blanket]
-    elif search and search.axes is not None:
-        axes = search.axes[blanket]
-    if search and search.result is not search.plain:
-        curves = {"plain": search.plain.fit.curve, "corrected": tried.curve}
-    return Predictor(
-        tried.ensemble,
-        [position[i] for i in reads],
-        axes,
-        intercept_after_offset(rows) if search and search.expert else torch.zeros(1),
-        curves,
-        left_out=left_out,
-        blanket=blanket,
-        moves=projection.moves[:, blanket].contiguous() if projection else None,
-    )
-
-
-def _verdict(
-    search: Search | None,
-    tried: CrossValidated,
-    rows: Rows,
-    params: PredictorParams,
-    reads: list[int],
-) -> dict[str, Any]:
-    """Give the predictor's fields that say what the check and the search found."""
-    before = search.plain.outcome.check if search else compare_slopes(tried.out_of_fold, rows)
-    if before is None:
-        return {}
-    p_value = search.p_value if search and search.p_value is not None else before.p_value
-    status = "invariant" if p_value >= params.check_level else "differs"
-    findings = search.findings if search else []
-    return {
-        "status": "corrected" if search and search.result is not search.plain else status,
-        "p_value": p_value,
-        "before": before,
-        "after": search and search.after,
-        "findings": [found for found in findings if found.removed or {*found.latents} & {*reads}],
-        "untested": [name for name in rows.domains if name not in before.slopes],
-    }
+        return Fitter(rows, partial(learner.quick_fit, seed=seed), selections[-1], *common)
+    return Fitter(rows, partial(cross_validate, learner, seed=seed), selections[0], *common)

@@ -32,16 +32,16 @@ class Predictor:
     reads: list[int]
     """The positions in the blanket of the ensemble's inputs. It reads nothing else."""
     axes: Tensor
-    """(blanket, axes): the directions that were found to shift between domains."""
+    """(blanket, axes): the directions along which shortcuts lie."""
     intercept: Tensor
-    """Added to the ensemble's outputs. It restores the class frequencies that an offset took."""
+    """Added to the ensemble's outputs. It restores the class frequencies that weights changed."""
     curves: dict[str, Curve]
     status: Status = "inconclusive"
     p_value: float | None = None
     """Of the plain predictor: the smaller of its check's and its most suspect column's."""
     before: Check | None = None
     after: Check | None = None
-    """The check of the corrected predictor, if one was tried, whether or not it was kept."""
+    """The check of the corrected predictor."""
     left_out: list[int] = field(default_factory=list)
     """The positions in the blanket of the columns that were removed as shortcuts."""
     notes: list[str] = field(default_factory=list)

@@ -9,12 +9,20 @@ from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.rows import Rows
-from cmbrl.utils.runtime import numpy_generator, torch_generator
+from cmbrl.utils.runtime import CPU, numpy_generator, torch_generator
 
 SHRINKAGES = (0.0, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9)
 SPLITS = 5
 NULL_DRAWS = 50
 MAX_ROWS = 100_000
+EMPTY = 0.02
+COMMON_FACTOR = 1.5
+"""Along a cause that they share, latents vary this many times as much as independent ones would."""
+
+
+def is_graded(column: Tensor) -> bool:
+    """Whether a column takes many values, and has few empty cells, which are 0."""
+    return bool((column == 0).float().mean() < EMPTY) and len(column.unique()) > 2
 
 
 def shift_axes(rows: Rows, seed: int) -> Tensor:
@@ -29,6 +37,13 @@ def shift_axes(rows: Rows, seed: int) -> Tensor:
     return torch.as_tensor(axes, dtype=torch.float32, device=rows.x.device)
 
 
+def nearest_axes(z: Tensor, position: Tensor) -> Tensor:
+    """Find the straight axes that are most like some rows' positions, by ridge regression."""
+    z, position = (values.cpu().double() for values in (z, position))
+    z = z - z.mean(0)
+    return torch.linalg.solve(z.T @ z + torch.eye(z.shape[1]), z.T @ position).float()
+
+
 @dataclass(frozen=True)
 class Projection:
     """Takes out of each row its position along some axes, and all that moves with that position."""
@@ -39,16 +54,37 @@ class Projection:
     """(axes, latents): how far each latent moves with a step along each axis."""
 
     @classmethod
-    def along(cls, axes: Tensor, rows: Rows, columns: list[int]) -> "Projection":
-        """Build it from the axes of those columns, and leave the other columns alone.
+    def of_shift(cls, rows: Rows, latents: list[int], seed: int) -> "Projection | None":
+        """Take out of those latents the directions that shift, at most one for each outcome.
 
-        The moves are those of the shift itself, so that none of it remains.
+        More would make any differences vanish. Indicators and columns with many empty cells are
+        left alone, since a model could read the direction back from them. The moves are those of
+        the shift itself, so that none of it remains.
+
+        None unless the latents also move together within each class and domain, as under a batch
+        effect. Otherwise they are several shortcuts, whose sum may be steady by coincidence.
         """
-        shifts = torch.from_numpy(_Shifts(rows.with_columns(columns)).observed).float()
+        rows = rows.to(CPU)
+        columns = [latent for latent in latents if is_graded(rows.x[:, latent])]
+        if len(columns) < 2:
+            return None
+        axes = shift_axes(rows.with_columns(columns), seed)[:, : (rows.classes or 2) - 1]
+        if not 0 < axes.shape[1] < len(columns):
+            return None
+        found = _Shifts(rows.with_columns(columns))
+        shifts = torch.from_numpy(found.observed).float()
         whole = torch.zeros(2, rows.x.shape[1], axes.shape[1])
         whole[0, columns] = axes
         whole[1, columns] = (torch.linalg.pinv(shifts @ axes) @ shifts).T
-        return cls(whole[0], whole[1].T)
+        variances = found.covariance.diagonal().clip(min=1e-12)
+        along = whole[1, columns, 0].numpy() / variances
+        is_factor = along @ found.covariance @ along > COMMON_FACTOR * along**2 @ variances
+        return cls(whole[0], whole[1].T) if is_factor else None
+
+    def __add__(self, later: "Projection") -> "Projection":
+        """Join two projections into one that does both in turn."""
+        axes = later.axes - self.axes @ (self.moves @ later.axes)
+        return Projection(torch.cat([self.axes, axes], 1), torch.cat([self.moves, later.moves]))
 
     @property
     def columns(self) -> list[int]:

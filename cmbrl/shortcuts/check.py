@@ -47,16 +47,18 @@ class _Domain(NamedTuple):
     output: Array
     y: Array
     groups: Groups
+    weight: Array
 
 
 def compare_slopes(prediction: Tensor, rows: Rows) -> Check | None:
     """Run the check on logits, or on one column for regression. None without two pools."""
     rows, output = rows.with_x(prediction).to(CPU), prediction.double().cpu()
     subject, pools = subjects(rows), []
+    weight = np.ones(len(rows)) if rows.weight is None else rows.weight.double().numpy()
     for numbers in pools_of(rows):
         members = {rows.domains[number]: rows.u == number for number in numbers}
         pool = {
-            name: _Domain(output[here].numpy(), rows.y[here].numpy(), Groups(subject[here]))
+            name: _Domain(output[here].numpy(), rows.y[here].numpy(), Groups(subject[here]), weight[here.numpy()])
             for name, here in members.items()
         }
         if max(np.ptp(domain.output, axis=0).max() for domain in pool.values()) > 1e-9:
@@ -73,13 +75,13 @@ def compare_slopes(prediction: Tensor, rows: Rows) -> Check | None:
 def _likelihood_ratio(pools: list[list[_Domain]]) -> tuple[float, list[float], float]:
     """Compare multinomial regressions on the logits: a slope per pool against one for all.
 
-    Where rows share groups, each pool's likelihood is divided by its design effect.
+    Where rows share groups or have weights, each pool's likelihood is divided by its design effect.
     """
 
     def own_classes(domain: _Domain) -> _Domain:
         classes, y = np.unique(domain.y, return_inverse=True)
         logits = domain.output[:, classes]
-        return _Domain(logits - logits.mean(0), y, domain.groups)
+        return domain._replace(output=logits - logits.mean(0), y=y)
 
     pools = [[own_classes(domain) for domain in pool] for pool in pools]
     scale = np.sqrt(np.mean([domain.output.var() for pool in pools for domain in pool])) or 1.0
@@ -91,10 +93,9 @@ def _likelihood_ratio(pools: list[list[_Domain]]) -> tuple[float, list[float], f
     domains = [domain for pool in pools for domain in pool]
     each = np.repeat(weights, [len(pool) for pool in pools]).tolist()
     common, _ = _fit_slope(domains, each)
-    rows = np.dot(each, [len(y) for _, y, _ in domains])
-    base = np.dot(
-        each, [len(y) * special.entr(np.bincount(y) / len(y)).sum() for _, y, _ in domains]
-    )
+    counts = [np.bincount(domain.y, domain.weight) for domain in domains]
+    rows = np.dot(each, [own.sum() for own in counts])
+    base = np.dot(each, [own.sum() * special.entr(own / own.sum()).sum() for own in counts])
     statistic = 2 * (common - np.dot(weights, [loss for loss, _ in separate]))
     slopes = [float(theta[-1] / scale) for _, theta in separate]
     return max(float(statistic), 0.0), slopes, float((base - common) / rows)
@@ -102,15 +103,18 @@ def _likelihood_ratio(pools: list[list[_Domain]]) -> tuple[float, list[float], f
 
 def _design_effect(pool: list[_Domain], theta: Array) -> float:
     """Estimate it from each row's gradient in the slope, less what the intercepts can take up."""
-    if not (groups := _joined_groups(pool)).repeat:
+    groups, weight = _joined_groups(pool), np.concatenate([domain.weight for domain in pool])
+    if not groups.repeat and (weight == 1).all():
         return 1.0
     ends, scores = np.cumsum([domain.output.shape[1] for domain in pool]), []
-    for (logits, y, _), intercepts in zip(pool, np.split(theta[:-1], ends[:-1]), strict=True):
+    for (logits, y, *_), intercepts in zip(pool, np.split(theta[:-1], ends[:-1]), strict=True):
         p = special.softmax(theta[-1] * logits + intercepts, axis=1)
         shared = (p * (logits - (p * logits).sum(1, keepdims=True))).sum(0)
         left = logits - np.linalg.lstsq(np.diag(p.sum(0)) - p.T @ p, shared)[0]
         scores.append(left[np.arange(len(y)), y] - (p * left).sum(1))
-    return float(groups.design_effect(torch.from_numpy(np.concatenate(scores))))
+    score = np.concatenate(scores)
+    by_weights = np.square(weight * score).sum() / max(weight @ score**2, 1e-300)
+    return float(groups.design_effect(torch.from_numpy(weight * score)) * max(by_weights, 1e-12))
 
 
 def _joined_groups(pool: list[_Domain]) -> Groups:
@@ -123,24 +127,25 @@ def _fit_slope(domains: list[_Domain], weights: list[float]) -> tuple[float, Arr
 
     Returns that loss, and the intercepts followed by the slope.
     """
-    ends = np.cumsum([logits.shape[1] for logits, _, _ in domains])
-    rows = np.dot(weights, [len(y) for _, y, _ in domains])
+    ends = np.cumsum([domain.output.shape[1] for domain in domains])
+    rows = np.dot(weights, [domain.weight.sum() for domain in domains])
 
     def loss_and_gradient(theta: Array) -> tuple[float, Array]:
         slope, penalty = theta[-1], RIDGE * sum(weights)
         loss, by_slope, by_intercept = 0.5 * penalty * slope**2, penalty * slope, []
         parts = zip(domains, weights, np.split(theta[:-1], ends[:-1]), strict=True)
-        for (logits, y, _), weight, intercepts in parts:
+        for (logits, y, _, by_row), weight, intercepts in parts:
             log_p = special.log_softmax(slope * logits + intercepts, axis=1)
             truth = np.arange(len(y)), y
             error = np.exp(log_p)
             error[truth] -= 1
-            loss -= weight * log_p[truth].sum()
+            error *= by_row[:, None]
+            loss -= weight * (by_row @ log_p[truth])
             by_slope += weight * (error * logits).sum()
             by_intercept.append(weight * error.sum(0))
         return loss / rows, np.concatenate([*by_intercept, [by_slope]]) / rows
 
-    start = np.concatenate([*(np.log(np.bincount(y)) for _, y, _ in domains), [0.0]])
+    start = np.concatenate([*(np.log(np.bincount(own.y, own.weight)) for own in domains), [0.0]])
     tolerances = {"ftol": 1e-12, "gtol": 1e-8}
     fit = scipy.optimize.minimize(
         loss_and_gradient, start, jac=True, method="L-BFGS-B", options=tolerances
@@ -150,15 +155,12 @@ def _fit_slope(domains: list[_Domain], weights: list[float]) -> tuple[float, Arr
 
 def _wald(pools: list[list[_Domain]]) -> tuple[float, list[float], float]:
     """Compare least-squares slopes, with variances robust to unequal noise and to groups (HC3)."""
-    centred = [
-        np.hstack(
-            [
-                [z[:, 0] - z.mean(), y - y.mean(dtype=float), np.full(len(y), 1 / len(y))]
-                for z, y, _ in pool
-            ]
-        )
-        for pool in pools
-    ]
+
+    def whitened(domain: _Domain) -> list[Array]:
+        w, pair = domain.weight, (domain.output[:, 0], domain.y.astype(float))
+        return [*(w**0.5 * (v - np.average(v, weights=w)) for v in pair), w / w.sum()]
+
+    centred = [np.hstack([whitened(domain) for domain in pool]) for pool in pools]
     slopes, variances = np.empty((2, len(pools)))
     for number, (x, y, by_intercept) in enumerate(centred):
         slopes[number] = x @ y / (x @ x)

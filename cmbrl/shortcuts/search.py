@@ -1,21 +1,22 @@
-"""The search for shortcuts as a whole: what to take out, and the evidence for it."""
+"""The search for shortcuts: rank the latents, try remedies, and keep one that passes the rule."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from torch import Tensor
+from scipy import special
 
 from cmbrl.params.schema import PredictorParams
 from cmbrl.shortcuts.attempts import Attempt, Fitter
-from cmbrl.shortcuts.check import Check
-from cmbrl.shortcuts.correction import correct_by_offset
-from cmbrl.shortcuts.expert import ShiftExpert
-from cmbrl.shortcuts.findings import Finding, format_cost
-from cmbrl.shortcuts.removal import remove_shortcuts
-
-NO_OFFSET = (
-    "Something shifts between the domains that no column can be removed for. Correcting it needs "
-    "an offset, which the learner {} cannot take. The built-in learners can."
-)
+from cmbrl.shortcuts.candidates import remedies_across, remedies_for
+from cmbrl.shortcuts.findings import Finding, kept_findings, removed_findings
+from cmbrl.shortcuts.rule import CONTRAST, Remainder, are_unsteady, contrast, joint_harm
+from cmbrl.shortcuts.suspects import Suspect, rank_suspects
+import os
+DEBUG = os.environ.get("DBG")
+ROUNDS = 3
+PROGRESS = 2
+"""A contrast, or a gain in it, from which a costlier remedy is worth its fit or its price."""
 
 
 @dataclass(frozen=True)
@@ -23,51 +24,109 @@ class Search:
     plain: Attempt
     result: Attempt
     """The same as `plain` if nothing is taken out."""
-    p_value: float | None = None
-    """Of the plain fit: the smaller of its check's and its most suspect column's."""
-    after: Check | None = None
-    """The check of a fit with something taken out, whether or not that was kept."""
+    p_value: float = 1.0
+    """That the unsteadiest latents are causes or steady effects of the label."""
     findings: list[Finding] = field(default_factory=list)
-    axes: Tensor | None = None
-    """(all latents, axes): the directions that shift, where latents mean nothing alone."""
-    expert: ShiftExpert | None = None
-    needs_offset: bool = False
-    """Whether a correction could not be tried, because the learner takes no offset."""
 
 
-def search_shortcuts(fitter: Fitter, params: PredictorParams) -> Search:
-    plain = fitter.attempt([])
-    if (check := plain.outcome.check) is None:
+class _Candidate(NamedTuple):
+    suspects: list[Suspect]
+    attempt: Attempt
+    contrast: float
+    is_complete: bool
+    """Whether what remains differs between the domains no more than by chance."""
+
+
+def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) -> Search:
+    if len(plain.domains.pools) < 2 or not plain.reads:
         return Search(plain, plain)
-    if fitter.rows.hints.removable:
-        removal = remove_shortcuts(plain, fitter, params)
-        tried = removal.refused if removal.result is plain else removal.result
-        p_value, after = min(check.p_value, removal.p_value), tried.outcome.check if tried else None
-        return Search(plain, removal.result, p_value, after, removal.findings)
-    found = Search(plain, plain, check.p_value)
-    return found if check.p_value >= params.check_level else _with_offset(found, fitter, params)
+    return _Search(plain, fitter, params).run()
 
 
-def _with_offset(found: Search, fitter: Fitter, params: PredictorParams) -> Search:
-    """Try the correction by an offset, and keep it if it is a cure."""
-    plain, correction = found.plain, correct_by_offset(found.plain, fitter, params)
-    if not correction.axes.shape[1]:
-        return found
-    tried, found = correction.attempt, replace(found, axes=correction.axes)
+class _Search:
+    def __init__(self, plain: Attempt, fitter: Fitter, params: PredictorParams) -> None:
+        self.plain, self.fitter, self.params = plain, fitter, params
+        self.seed = fitter.seed
+        self.ranked = rank_suspects(plain, set(fitter.available))
 
-    def finding(outcome: str, reads: list[int], cost: float | None = None) -> list[Finding]:
-        evidence = "The label moves the latents along it by more in some domains than in others."
-        text = f"{evidence} {outcome}"
-        return [Finding("direction", reads, found.p_value, cost is not None, text, cost)]
+    def run(self) -> Search:
+        plain, tested, best = self.plain, len(self.ranked), None
+        for found in self._candidates():
+            if found.contrast >= (CONTRAST if best is None else PROGRESS * best.contrast):
+                best = found
+            if best is found and found.is_complete:
+                break
+        if best is not None:
+            p_value = min(tested * min(suspect.p_value for suspect in best.suspects), 1)
+            findings = removed_findings(best.suspects, tested, plain, best.attempt)
+            return Search(plain, best.attempt, p_value, findings)
+        suspects = self._unsteadiest([s for s in self.ranked if s.kind == "column"])
+        p_cause = float(special.ndtr(-joint_harm(suspects, plain, [])))
+        p_value = max(tested * suspects[0].p_value, p_cause) if suspects else 1.0
+        listed = [suspect for suspect in self.ranked if suspect.kind == "marker"]
+        listed += suspects * (p_value < self.params.check_level)
+        return Search(plain, plain, p_value, kept_findings(listed, tested, plain))
 
-    if tried is None:
-        kept = finding("It was kept, since the learner takes no offset.", plain.reads)
-        return replace(found, findings=kept, needs_offset=True)
-    found = replace(found, after=tried.outcome.check)
-    if not correction.cures:
-        outcome = "It was kept, since ignoring it was not shown to make the domains agree."
-        return replace(found, findings=finding(outcome, plain.reads))
-    cost = tried.outcome.error / max(plain.outcome.error, 1e-12) - 1
-    outcome = f"With it ignored, the domains agree, and {format_cost(cost)}."
-    findings = finding(outcome, tried.reads, cost)
-    return replace(found, result=tried, expert=correction.expert, findings=findings)
+    def _unsteadiest(self, ranked: list[Suspect]) -> list[Suspect]:
+        """Take the markers, which make other latents look unsteady, or else the first suspects.
+
+        A contribution can echo another latent's, so it takes harm, or its own values, to join.
+        """
+        certain = [s for s in ranked if s.p_value * len(self.ranked) < self.params.check_level]
+        if not certain or any(suspect.kind == "marker" for suspect in certain):
+            return [suspect for suspect in certain if suspect.kind == "marker"]
+        level, least = self.params.column_level, certain[0].excess / CONTRAST
+        return [certain[0]] + [
+            suspect
+            for suspect in ranked
+            if suspect is not certain[0]
+            and suspect.p_value < level
+            and (suspect.excess if special.ndtr(-suspect.harm) < level else suspect.own_excess)
+            >= least
+        ]
+
+    def _candidates(self) -> Iterator[_Candidate]:
+        """Take out the unsteadiest latents, and then those that the next fit turns to."""
+        rows = self.fitter.rows
+        before, ranked, suspects = self.plain, self.ranked, list[Suspect]()
+        for _ in range(ROUNDS):
+            more = self._unsteadiest([s for s in ranked if not {*rows.hints.keep} & {*s.latents}])
+            suspects = suspects + more
+            latents = sorted(latent for suspect in suspects for latent in suspect.latents)
+            if not (more and self._is_promising(suspects, latents)):
+                break
+            attempts = [self.fitter.attempt(own) for own in remedies_for(rows, latents, self.seed)]
+            if not attempts or not self._are_unsteady(more, before, attempts):
+                break
+            found = [self._judged(suspects, attempt) for attempt in attempts]
+            yield from found
+            if max(own.contrast for own in found) < PROGRESS:
+                break
+            before = attempts[-1]
+            ranked = rank_suspects(before, set(self.fitter.available) - set(latents))
+        if suspects := self._unsteadiest(self.ranked):
+            for remedy in remedies_across(rows, self.fitter.available, self.seed):
+                attempt = self.fitter.attempt(remedy)
+                if self._are_unsteady(suspects, self.plain, [attempt]):
+                    yield self._judged(suspects, attempt)
+
+    def _are_unsteady(self, suspects: list[Suspect], before: Attempt, after: list[Attempt]) -> bool:
+        """A model that never errs cannot show harm. Its unsteady latents give the label away."""
+        harmful = joint_harm(suspects, before, after)
+        if DEBUG: print('   z',round(harmful,1),end='')
+        return self.plain.is_flawless or are_unsteady(suspects, harmful, self.params.column_level)
+
+    def _is_promising(self, suspects: list[Suspect], latents: list[int]) -> bool:
+        """Screen by the other latents' own values, which takes no fit."""
+        others = sorted({*self.fitter.available} - {*latents})
+        if not others:
+            return True
+        remainder = Remainder.of(self.plain.domains.each_on_label(self.plain.rows.x[:, others]))
+        is_steady = remainder.p_value >= self.params.check_level
+        return is_steady or contrast(suspects, remainder) >= PROGRESS
+
+    def _judged(self, suspects: list[Suspect], attempt: Attempt) -> _Candidate:
+        remainder = Remainder.of_fit(attempt)
+        is_complete = remainder.p_value >= self.params.check_level
+        if DEBUG: print(f" [{len(suspects)}{'m'*any(s.kind=='marker' for s in suspects)}{'p'*bool(attempt.remedy.projection)}{'w'*attempt.remedy.reweights}{'a'*len(attempt.remedy.axes)} Q={sum(s.excess for s in suspects):.0f} {remainder.excess:.0f}/{remainder.strength:.0f} R={contrast(suspects, remainder):.0f} c={attempt.error/self.plain.error-1:.2f}]",end='')
+        return _Candidate(suspects, attempt, contrast(suspects, remainder), is_complete)

@@ -17,6 +17,7 @@ from cmbrl.utils.outputs import expected, normal_scores, observed
 from cmbrl.utils.rows import Rows
 
 MAX_CLASSES = 20
+COLUMNS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,6 @@ class Slopes:
         """Give each column's squared common slope over its variance."""
         return (self.common() ** 2 * self.precisions.sum(0)).sum(0)
 
-    def instability(self) -> Array:
-        """Estimate the variance of each column's slope, over the square of its mean."""
-        return self.excess() / self.strength().clip(min=1)
-
 
 class Domains:
     """Fits slopes to some rows on the CPU. Values are (rows, columns, outcomes), or one for all."""
@@ -67,6 +64,7 @@ class Domains:
         for number, pool in enumerate(self.pools):
             of_domain[pool] = number
         self._pool = of_domain[rows.u]
+        self._weight = (torch.ones(len(rows)) if rows.weight is None else rows.weight).double()[:, None]
         self._pool_of_subject = self._pool.new_zeros(int(self._subject.max()) + 1)
         self._pool_of_subject[self._subject] = self._pool
         self._tested = [0] if rows.classes is None else [1]
@@ -75,6 +73,8 @@ class Domains:
                 rows.y.bincount().argsort(descending=True, stable=True)[:MAX_CLASSES].tolist()
             )
         self._outcomes = observed(rows.y, rows.classes or 1)[:, self._tested].double()
+        labels = self._outcomes if rows.classes else normal_scores(self._outcomes)
+        self._labels = self.centred(labels)
 
     def by_outcome(self, output: Tensor) -> Tensor:
         """Turn outputs into the number, the log-odds, or the logits of the commonest classes."""
@@ -84,7 +84,7 @@ class Domains:
 
     def centred(self, values: Tensor, weight: Tensor | None = None) -> Tensor:
         """Subtract each domain's mean from (rows, columns)."""
-        weight = values.new_ones(len(values), 1) if weight is None else weight
+        weight = self._weight if weight is None else weight
         total, mass = (
             _sums(v, self.rows.u, len(self.rows.domains)) for v in (weight * values, weight)
         )
@@ -95,15 +95,31 @@ class Domains:
 
         It is measured precisely, and a shortcut's differs. So does a cause's if its spread does.
         """
-        labels = self._outcomes if self.rows.classes else normal_scores(self._outcomes)
-        labels, one = self.centred(labels), labels.new_ones(len(labels), 1)
-        centred = [self.centred(part.double()) for part in values.unbind(2)]
+        centred = [self._weight * self.centred(part.double()) for part in values.unbind(2)]
         return self._stacked(
             [
-                self._fit(label[:, None], centred[k % len(centred)], one)
-                for k, label in enumerate(labels.T)
+                self._fit(label[:, None], centred[k % len(centred)], self._weight)
+                for k, label in enumerate(self._labels.T)
             ]
         )
+
+    def each_on_label(self, x: Tensor) -> Slopes:
+        """Do that for the columns of (rows, columns), a few at a time."""
+        parts = [self.on_label(part[..., None]) for part in x.split(COLUMNS_AT_ONCE, 1)]
+        return Slopes(
+            np.concatenate([part.slopes for part in parts], 2),
+            np.concatenate([part.precisions for part in parts], 2),
+        )
+
+    def spread(self, values: Tensor) -> Slopes:
+        """Measure how widely (rows, outcomes) scatter around their slope on the label."""
+        found, weight = [], self._weight
+        for label, value in zip(self._labels.T[..., None], values.T[..., None], strict=True):
+            value = self.centred(value.double())
+            slope = (weight * label * value).sum() / (weight * label**2).sum().clamp(min=1e-12)
+            scatter = (value - slope * label).abs()
+            found.append(self._fit(torch.ones_like(weight), weight * scatter, weight))
+        return self._stacked(found)
 
     def on_residual(self, values: Tensor, output: Tensor, beside_output: bool = False) -> Slopes:
         """Fit the label's slope on each column beyond the prediction, by one Newton step.
@@ -114,10 +130,9 @@ class Domains:
         found, classes = [], self.rows.classes
         means = expected(output.double())[:, self._tested]
         for k, mean in enumerate(means.T[..., None]):
-            weight = (
-                torch.ones_like(mean) if classes is None else (mean * (1 - mean)).clamp(min=1e-6)
-            )
-            residual = weight * self.centred((self._outcomes[:, [k]] - mean) / weight, weight)
+            variance = 1 if classes is None else (mean * (1 - mean)).clamp(min=1e-6)
+            weight = self._weight * variance
+            residual = weight * self.centred((self._outcomes[:, [k]] - mean) / variance, weight)
             x = self.centred(values[..., k % values.shape[2]].double(), weight)
             if beside_output:
                 whole = self.centred(self.by_outcome(output)[:, [k]].double(), weight)

@@ -1,96 +1,104 @@
-"""Find the columns whose link with the label differs between the domains."""
+"""Find the latents whose link with the label is not the same everywhere."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
-import torch
+from scipy import special
+from torch import Tensor
 
-from cmbrl.shortcuts.contributions import Contributions
-from cmbrl.shortcuts.slopes import Domains, Slopes
+from cmbrl.inputs.dataset import Array
+from cmbrl.shortcuts.attempts import Attempt
+from cmbrl.shortcuts.slopes import Slopes
 
-RAW_COLUMNS_AT_ONCE = 64
+MARKER_SHARE = 1 / 3
+"""A marker has more of its variance between the domains, and less of its effect within them."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Suspect:
-    """One of the user's columns, by whichever view of it differs most between the domains."""
+    """A latent, or all those of one of the user's columns."""
 
-    columns: list[int]
-    slopes: Slopes
-    excess: float
+    kind: Literal["column", "marker"]
+    latents: list[int]
     p_value: float
-    """Corrected for the views, and not for the other columns."""
-
-    def evidence(self, domains: Domains) -> str:
-        """Say where the link is strongest and weakest, for the outcome that differs most."""
-        outcome = self.slopes.disagreement()[:, 0].argmax()
-        slopes, precisions = (part[:, outcome, 0] for part in vars(self.slopes).values())
-        slopes = slopes * np.sign(self.slopes.common()[outcome, 0])
-        sure = (slopes - np.average(slopes, weights=precisions)) * precisions**0.5
-        most, least = (
-            " and ".join(repr(domains.rows.domains[u]) for u in domains.pools[pool][:3])
-            for pool in (sure.argmax(), sure.argmin())
-        )
-        ratio = slopes[sure.argmin()] / slopes[sure.argmax()]
-        weaker = "reversed" if ratio < -0.1 else f"{max(ratio, 0):.0%} as strong"
-        return f"Its link with the label is strongest in {most}, and in {least} it is {weaker}."
+    """That its link is the same everywhere. It is not corrected for the other latents."""
+    excess: float
+    """The part of its link that differs, as a chi-squared less its degrees of freedom."""
+    strength: float
+    """The part that is common, on the same scale."""
+    harm: float
+    """See `harm`. Zero if the model does not use it yet."""
+    slopes: Slopes | None = None
+    """On the label. A marker has none."""
+    own_excess: float = 0.0
+    """The excess of its own values, which owe nothing to the model or the other latents."""
 
 
-def joint_instability(suspects: list[Suspect]) -> float:
-    """Pool the instabilities of some columns, so that the strong ones count most."""
-    strength = sum(float(suspect.slopes.strength()[0]) for suspect in suspects)
-    return sum(suspect.excess for suspect in suspects) / max(strength, 1)
+def instability(suspects: list[Suspect]) -> float:
+    """Give the share of these latents' link with the label that differs between domains."""
+    excess = sum(suspect.excess for suspect in suspects)
+    return excess / max(excess + sum(suspect.strength for suspect in suspects), 1)
 
 
-def rank_suspects(
-    contributions: Contributions, domains: Domains, available: set[int]
-) -> list[Suspect]:
+def rank_suspects(attempt: Attempt, available: set[int]) -> list[Suspect]:
     """Test each source by its contribution and by its own values, and put the unsteadiest first.
 
     The contribution shows a shortcut of any form. The values show one that the model has not
     needed yet, and would turn to once the others were gone.
     """
-    used = domains.on_label(contributions.values)
-    parts = [domains.on_label(x[..., None]) for x in domains.rows.x.split(RAW_COLUMNS_AT_ONCE, 1)]
-    raw = Slopes(
-        *(
-            np.concatenate(arrays, 2)
-            for arrays in zip(*(vars(p).values() for p in parts), strict=True)
-        )
-    )
-    suspects = []
-    for columns in domains.rows.by_source():
-        if not available.intersection(columns):
+    domains, (sources, values) = attempt.domains, attempt.contributions
+    raw, used = domains.each_on_label(attempt.rows.x), domains.on_label(values)
+    harms, markers, suspects = harm(values, attempt), _markers(attempt), []
+    for latents in attempt.rows.by_source():
+        if not available.intersection(latents):
             continue
-        views = [raw[column] for column in columns]
-        if columns in contributions.sources:
-            views.append(used[contributions.sources.index(columns)])
+        views, own = [raw[latent] for latent in latents], 0.0
+        if latents in sources:
+            views.append(used[i := sources.index(latents)])
+            own = float(harms[i])
         worst = max(views, key=lambda view: view.excess()[0])
         p_value = min(len(views) * float(worst.p_values()[0]), 1)
-        suspects.append(Suspect(columns, worst, float(worst.excess()[0]), p_value))
+        figures = p_value, float(worst.excess()[0]), float(worst.strength()[0]), own
+        alone = max(float(view.excess()[0]) for view in views[: len(latents)])
+        suspect = Suspect("column", latents, *figures, worst, alone)
+        suspects.append(markers.get(latents[0], suspect))
     return sorted(suspects, key=lambda suspect: -suspect.excess)
 
 
-def harm(output: torch.Tensor, without: torch.Tensor, domains: Domains) -> float:
-    """Test that the suspects deserve more weight wherever they follow the label more closely.
+def harm(parts: Tensor, attempt: Attempt) -> Array:
+    """Test that a part of the prediction deserves more weight where it follows the label more.
 
-    An effect of the label does. A cause whose spread varies is a suspect too, but deserves the
-    same weight everywhere. The result is in standard errors.
+    An effect of the label does. A cause whose spread varies follows the label unevenly too, but
+    deserves the same weight everywhere. The result is in standard errors, for each part.
     """
-    own = domains.by_outcome(output - without)[:, None]
-    weight = domains.on_residual(own, output, beside_output=True)
-    link, precisions = domains.on_label(own), weight.precisions
-    relative = link.slopes / np.where(link.common() == 0, 1, link.common())
-    relative -= Slopes(relative, precisions).common()
-    information = max((precisions * relative**2).sum(), 1e-12)
-    return float((precisions * relative * weight.slopes).sum() / information**0.5)
+    link = attempt.domains.on_label(parts)
+    weight = attempt.domains.on_residual(parts, attempt.fit.out_of_fold, beside_output=True)
+    relative, precisions = link.slopes * np.sign(link.common()), weight.precisions
+    relative = relative - Slopes(relative, precisions).common()
+    information = (precisions * relative**2).sum((0, 1)).clip(min=1e-12)
+    return (precisions * relative * weight.slopes).sum((0, 1)) / information**0.5
 
 
-def effect_differs(output: torch.Tensor, without: torch.Tensor, domains: Domains) -> float:
-    """Test that y follows the suspects' part of a prediction, and the rest, alike everywhere.
+def _markers(attempt: Attempt) -> dict[int, Suspect]:
+    """Find what predicts the label only by telling the domain, by the first of its latents.
 
-    For numbers, a shortcut's own slope can be equal by coincidence, and then the rest's differs.
+    No two domains differ in a marker's slope. It is the slope between domains that differs from
+    the one within them.
     """
-    parts = torch.stack([domains.by_outcome(part) for part in (output - without, without)], 1)
-    tests = domains.on_residual(parts, output), domains.on_residual(parts[:, :1], output, True)
-    return min(3 * min(float(test.p_values().min()) for test in tests), 1)
+    if attempt.is_flawless:
+        return {}
+    domains, (sources, values) = attempt.domains, attempt.contributions
+    within = domains.centred(values.flatten(1).double()).view(values.shape).var(0).sum(1)
+    between = (1 - within / values.var(0).sum(1)).numpy()
+    beyond = domains.on_residual(values, attempt.fit.out_of_fold)
+    precision = beyond.precisions.sum((0, 1)).clip(min=1e-12)
+    # The model gives a contribution the slope 1, and this is what it deserves within domains.
+    effect = 1 + (beyond.slopes * beyond.precisions).sum((0, 1)) / precision
+    shortfall = (1 - effect).clip(min=0) * precision**0.5
+    marks = (between > MARKER_SHARE) & (effect - precision**-0.5 < MARKER_SHARE)
+    return {
+        latents[0]: Suspect("marker", latents, float(special.ndtr(-z)), z**2, 0.0, z)
+        for latents, z, is_marker in zip(sources, shortfall.tolist(), marks, strict=True)
+        if is_marker
+    }

@@ -15,6 +15,7 @@ from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
 from cmbrl.storage.parts import load_parts
 from cmbrl.storage.records import Json, read_record, write_record
+from cmbrl.utils.nuisance import Nuisance, Probe
 from cmbrl.utils.rows import Rows
 
 if TYPE_CHECKING:
@@ -107,6 +108,20 @@ class Job:
             return []
         rows = self.rows("training")
         return [rows.with_x(torch.cat([rows.x[:, : -own.shape[1]], own], 1)) for own in learnt]
+
+    def nuisances(self) -> list[Nuisance]:
+        """Get those that came with the data. `striking.nuisances_of` adds the latents."""
+        return list(self._of_nuisances("nuisances") or [])
+
+    def before(self, part: str) -> Rows | None:
+        """Get those rows as read with no regard to the nuisances, if that changes them."""
+        before = self._of_nuisances("before")
+        return self.rows(part).with_x(before[part]) if before else None
+
+    def _of_nuisances(self, name: str) -> Any:
+        if "prepare" in self.products:
+            return getattr(self.products["prepare"], name)
+        return load_parts(self.folders["prepare"], "nuisances", [Nuisance, Probe]).get(name)
 
     def latents(self) -> Rows:
         """Get the training rows' latents, which without a VAE are the training rows themselves."""

@@ -1,6 +1,7 @@
 """Phase III: fit, check and correct the predictor, and rehearse adapting it. ERM trains too."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,12 +9,16 @@ from cmbrl.adaptation.rehearsal import Rehearsal, rehearse
 from cmbrl.adaptation.storage import load_deployment, save_deployment
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.predictor.choice import choose_learner
-from cmbrl.predictor.phase import Fitted, fit_predictor
+from cmbrl.predictor.phase import Context, Fitted, fit_predictor
 from cmbrl.predictor.predictor import Predictor
+from cmbrl.latent.representation import Representation
+from cmbrl.shortcuts.remedy import Rescoring
 from cmbrl.steps.job import Job
+from cmbrl.steps.striking import nuisances_of
+from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import OWN_FILES
 from cmbrl.utils.progress import run_in_background
-from cmbrl.utils.rows import Rows
+from cmbrl.utils.rows import Hints, Rows
 from cmbrl.utils.runtime import one_thread, resolve_device
 
 
@@ -27,6 +32,12 @@ class Predictors(NamedTuple):
     """Training rows with their held-out outputs as x. Release 0.1.0 stored neither of these."""
     by_domain: bool = False
     """Whether those outputs come from models that had not seen the row's domain."""
+    representation: Representation | None = None
+    """It takes the place of Phase I's, if a removal changed the latents that read the labels."""
+    before: Predictor | None = None
+    """A quick fit that leans on the nuisances. It reads Phase I's own latents."""
+    compared: tuple[Rows, Rows] | None = None
+    """Training rows with the held-out outputs of that fit as x, and with the model's."""
 
     @property
     def predictor(self) -> Predictor:
@@ -47,18 +58,29 @@ def run(job: Job) -> Predictors:
         # Its final fit would serve only to score the unseen domain.
         plain = replace(params, correction=False, refit=params.refit and bool(job.rows("test")))
         rows, more = job.rows("training").to(device), validation if plain.refit else None
-        return _by_split(fit_predictor(rows, NetworkLearner(plain), plain, seed, None, more))
+        return _by_split(fit_predictor(rows, NetworkLearner(plain), plain, seed, Context(None, more)))
 
     blanket, representation = job.product("verify"), job.product("train_vae").representation
     selections = blanket.widenings() if job.params.blanket.lenient else [blanket.selected]
     more = representation.training_latents(validation, device).to(device) if params.refit else None
     reread = [representation.training_latents(r, device).to(device) for r in job.without_domain()]
+    inputs, labelled = job.rows("training").to(device), latents
+    if more is not None and representation.rest is not None:
+        inputs, labelled = inputs.joined(validation), latents.joined(more)
+    rescore = representation.rest and partial(Rescoring.fit, representation, inputs, labelled, seed=seed)
+    before = job.before("training") if representation.vae is None else None
+    nuisances = nuisances_of(job, [latents, *filter(None, [more])])
+    context = Context(selections, more, reread, nuisances, before and before.to(device), rescore)
     with run_in_background(fit_baseline) as baseline:
-        fitted = fit_predictor(latents, learner, params, seed, selections, more, reread)
+        fitted = fit_predictor(latents, learner, params, seed, context)
         rehearsal = None if job.scores_only else rehearse(fitted, seed)
         held_out = fitted.across.rows.with_x(fitted.across.outputs)
         by_domain = fitted.across.by_domain and not latents.hints.fine_tuned
-        return Predictors(_by_split(fitted), baseline.result(), rehearsal, held_out, by_domain)
+        found = Predictors(_by_split(fitted), baseline.result(), rehearsal, held_out, by_domain)
+    if fitted.before is not None:
+        after = fitted.within.rows.with_x(fitted.within.outputs)
+        found = found._replace(before=fitted.before[0], compared=(fitted.before[1], after))
+    return found._replace(representation=fitted.representation)
 
 
 def _by_split(fitted: Fitted) -> dict[str, Predictor]:
@@ -74,6 +96,11 @@ def save(predictors: Predictors, folder: Path) -> None:
     save_deployment(folder, rehearsal=predictors.rehearsal, by_domain=predictors.by_domain)
     if predictors.held_out is not None:
         predictors.held_out.save(folder, "held_out")
+    if predictors.representation is not None:
+        predictors.representation.save(folder)
+    if predictors.before is not None and predictors.compared is not None:
+        predictors.before.save(folder, "before")
+        save_parts(folder, "compared", rows=predictors.compared)
 
 
 def load(folder: Path) -> Predictors:
@@ -84,4 +111,8 @@ def load(folder: Path) -> Predictors:
 
     if parts := load_deployment(folder):
         parts["held_out"] = Rows.load(folder, "held_out")
+    if (folder / "representation.json").exists():
+        parts["representation"] = Representation.load(folder)
+    if compared := load_parts(folder, "compared", [Rows, Hints]):
+        parts |= {"before": by_split("before")["test"], "compared": tuple(compared["rows"])}
     return Predictors(by_split("predictor"), by_split("baseline"), **parts)

@@ -1,0 +1,66 @@
+"""Put a fitted ensemble, its remedy and the verdict together as the predictor that is stored."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cmbrl.learners.cross_validation import CrossValidated
+from cmbrl.predictor.predictor import Predictor, Status
+from cmbrl.shortcuts.check import compare_slopes
+from cmbrl.shortcuts.remedy import Remedy
+from cmbrl.shortcuts.removal import Removal
+from cmbrl.utils.rows import Rows
+
+
+def assembled(
+    reads: list[int], tried: CrossValidated, remedy: Remedy, intercept: Tensor | None = None
+) -> Predictor:
+    """Number the latents by their positions among those that are read or taken out."""
+    projection, moves = remedy.projection, None
+    blanket = sorted({*reads, *remedy.dropped, *(projection.columns if projection else [])})
+    position = {latent: i for i, latent in enumerate(blanket)}
+    left_out = [position[i] for i in remedy.dropped]
+    axes = torch.eye(len(blanket))[:, left_out]
+    if directions := [*([projection.axes] if projection else []), *remedy.axes]:
+        axes = torch.cat(directions, 1)[blanket]
+    if projection:
+        moves = pad(projection.moves[:, blanket], (0, 0, 0, axes.shape[1] - len(projection.moves)))
+    return Predictor(
+        tried.ensemble,
+        [position[i] for i in reads],
+        axes,
+        torch.zeros(1) if intercept is None else intercept,
+        {"plain": tried.curve},
+        left_out=left_out,
+        blanket=blanket,
+        moves=None if moves is None else moves.contiguous(),
+    )
+
+
+def with_verdict(
+    predictor: Predictor, removal: Removal | None, tried: CrossValidated, rows: Rows, level: float
+) -> Predictor:
+    """Add what the check and the search found. `tried` holds the held-out outputs of `rows`."""
+    search, blanket = removal and removal.search, predictor.blanket or []
+    if removal is not None:
+        reads = {blanket[i] for i in predictor.reads}
+        findings = [
+            f for f in removal.findings if f.removed or f.name or reads.intersection(f.latents)
+        ]
+        predictor = replace(predictor, findings=findings)
+    if removal is not None and removal.result is not removal.plain:
+        curves = {"plain": removal.plain.fit.curve, "corrected": tried.curve}
+        predictor = replace(predictor, curves=curves)
+    output, rows = (search.plain.fit.out_of_fold, search.plain.rows) if search else (tried.out_of_fold, rows)
+    if (before := compare_slopes(output, rows)) is None:
+        return predictor
+    p_value, after = min(before.p_value, search.p_value if search else 1), None
+    status: Status = "invariant" if p_value >= level else "differs"
+    if search and search.result is not search.plain:
+        status, after = "corrected", compare_slopes(search.result.fit.out_of_fold, search.result.rows)
+    untested = [name for name in rows.domains if name not in before.slopes]
+    return replace(
+        predictor, status=status, p_value=p_value, before=before, after=after, untested=untested
+    )

@@ -1,0 +1,48 @@
+"""The remedies that the search tries. Of two that do equally well, it keeps the earlier."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from cmbrl.shortcuts.axes import Projection, nearest_axes, shift_axes
+from cmbrl.shortcuts.balancing import Balancing
+from cmbrl.shortcuts.remedy import Remedy
+from cmbrl.shortcuts.switch import fit_switch
+from cmbrl.utils.rows import Rows
+
+
+def remedies_for(rows: Rows, latents: list[int], seed: int) -> Iterator[Remedy]:
+    """Take out the direction that some latents share, or leave them out.
+
+    A VAE's other latents hold a trace of whatever one holds, so there the rows are reweighted too.
+    """
+    if projection := Projection.of_shift(rows, latents, seed):
+        yield Remedy(sorted({*latents} - {*projection.columns}), (projection,))
+    if rows.hints.removable or rows.classes is None:
+        yield Remedy(latents)
+    if not rows.hints.removable and (own := sorted({*latents} - {*rows.hints.scores})):
+        yield Remedy(own, (Balancing.fit(lambda some: _standard(some.x[:, own], rows.x[:, own]), rows),))
+
+
+def remedies_across(rows: Rows, latents: list[int], seed: int) -> Iterator[Remedy]:
+    """Reweight by a position among a VAE's latents, for a shortcut that none of them holds alone."""
+    if rows.hints.removable:
+        return
+    own, axes = rows.with_columns(latents), None
+    if rows.hints.many_weak_features:  # Among those a curved axis is lost in the noise.
+        axes = shift_axes(own, seed)
+        position = (lambda z: z @ axes.to(z.device)) if axes.shape[1] else None
+    else:
+        position = fit_switch(own, seed)
+    if position is not None:
+        placed = position(own.x)
+        balancing = Balancing.fit(lambda some: _standard(position(some.x[:, latents]), placed), rows)
+        whole = torch.zeros(rows.x.shape[1], placed.shape[1])
+        whole[latents] = nearest_axes(own.x, placed)
+        yield Remedy([], (balancing,), (whole,))
+
+
+def _standard(values: Tensor, reference: Tensor) -> Tensor:
+    reference = reference.to(values.device)
+    return (values - reference.mean(0)) / reference.std(0).clamp(min=1e-6)

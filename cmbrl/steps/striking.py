@@ -1,0 +1,56 @@
+"""Strike out a latent: turn its name in data.nuisance into a nuisance that is known in every row."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+
+import torch
+
+from cmbrl.errors import InputError, unknown_name
+from cmbrl.inputs.nuisance import is_latent_name
+from cmbrl.steps.job import Job
+from cmbrl.utils.nuisance import Nuisance
+from cmbrl.utils.rows import Rows
+
+TAG_ROWS = 32
+
+
+def tags(latents: Rows) -> list[str]:
+    """Give each latent a tag from its signs in the first training rows.
+
+    Other data, settings or seeds give z3 another meaning, and so another tag.
+    """
+    signs = (latents.x[:TAG_ROWS] > 0).T.cpu().numpy()
+    return [sha256(own.tobytes()).hexdigest()[:6] for own in signs]
+
+
+def nuisances_of(job: Job, parts: Sequence[Rows]) -> list[Nuisance]:
+    """List the nuisances of the data, and the struck latents with their values in these rows.
+
+    The first of the `parts` holds the training rows' latents.
+    """
+    found = job.nuisances()
+    columns = {nuisance.name.lower() for nuisance in found}
+    given = [name.strip().lower() for name in job.params.data.nuisance if is_latent_name(name)]
+    given = [name for name in given if name not in columns]
+    representation = job.product("train_vae").representation
+    if given and representation.vae is None:
+        raise InputError(
+            f"There is no column {given[0]!r}, and no latent of that name either: this data's "
+            "columns are its latents. Name a column as the nuisance."
+        )
+    struck = {}
+    for name, _, tag in (own.partition("@") for own in given):
+        if name not in representation.names:
+            raise unknown_name("latent", name, representation.names)
+        latent = representation.names.index(name)
+        if tag and tag != tags(parts[0])[latent]:
+            raise InputError(
+                f"{name}@{tag} is a latent of other data, other settings or another seed. Run "
+                "without it, and take the name from that report."
+            )
+        values = torch.full([1 + max(int(part.origin.max()) for part in parts)], torch.nan)
+        own = parts[0].x[:, latent]
+        for part in parts:
+            values[part.origin.cpu()] = ((part.x[:, latent] - own.mean()) / own.std()).cpu()
+        struck[name] = Nuisance(name, None, values)
+    return [*found, *struck.values()]

@@ -1,0 +1,47 @@
+"""Something that the user names, and that the model must not lean on."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Probe:
+    """How well a nuisance was learnt from the rows in which it is known."""
+
+    known: int
+    quality: float
+    """Cross-validated, among rows with the same label: the AUROC, or for a number the correlation."""
+    with_half: float
+    """The same from half as many rows."""
+    is_useful: bool
+    """Whether it beats chance. If not, nothing is done about the other rows."""
+
+
+@dataclass(frozen=True)
+class Nuisance:
+    """Its tensors have a row for each of the data's, by `Rows.origin`."""
+
+    name: str
+    levels: list[str] | None
+    """None for a number."""
+    values: Tensor
+    """The number, or a position in `levels`. NaN where it is unknown."""
+    scores: Tensor | None = None
+    """(rows, columns): its estimate from the inputs, if some labelled rows lack it."""
+    probe: Probe | None = None
+
+    def columns(self, origin: Tensor) -> Tensor:
+        """Give the number, or an indicator of each level but the first. Unknown rows are NaN."""
+        values = self.values[origin.cpu(), None]
+        if self.levels is None:
+            return values
+        return torch.where(values.isnan(), values, values == torch.arange(1, len(self.levels)))
+
+    def grouped(self, training: Tensor) -> tuple[Tensor, list[str]]:
+        """Number every row's level, or -1. A number is split at the median of those rows."""
+        if self.levels is not None:
+            return self.values.nan_to_num(-1).long(), self.levels
+        high = self.values > self.values[training.cpu()].nanmedian()
+        return torch.where(self.values.isnan(), -1, high.long()), ["low", "high"]
