@@ -1,6 +1,6 @@
 """The remedies that the search tries. Of two that do equally well, it keeps the earlier."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -25,22 +25,25 @@ def remedies_for(rows: Rows, latents: list[int], seed: int) -> Iterator[Remedy]:
         yield Remedy(own, (Balancing.fit(lambda some: _standard(some.x[:, own], rows.x[:, own]), rows),))
 
 
-def remedies_across(rows: Rows, latents: list[int], seed: int) -> Iterator[Remedy]:
-    """Reweight by a position among a VAE's latents, for a shortcut that none of them holds alone."""
-    if rows.hints.removable:
-        return
-    own, axes = rows.with_columns(latents), None
-    if rows.hints.many_weak_features:  # Among those a curved axis is lost in the noise.
-        axes = shift_axes(own, seed)
-        position = (lambda z: z @ axes.to(z.device)) if axes.shape[1] else None
-    else:
-        position = fit_switch(own, seed)
-    if position is not None:
-        placed = position(own.x)
-        balancing = Balancing.fit(lambda some: _standard(position(some.x[:, latents]), placed), rows)
-        whole = torch.zeros(rows.x.shape[1], placed.shape[1])
-        whole[latents] = nearest_axes(own.x, placed)
-        yield Remedy([], (balancing,), (whole,))
+def remedy_across(rows: Rows, latents: list[int], seed: int) -> tuple[Remedy, Tensor] | None:
+    """Reweight by a position among a VAE's latents, for a shortcut that none of them holds alone.
+
+    The rows' positions are returned too.
+    """
+    own = rows.with_columns(latents)
+    locate = _straight if rows.hints.many_weak_features else fit_switch  # Curves need many rows.
+    if (position := locate(own, seed)) is None:
+        return None
+    placed = position(own.x)
+    balancing = Balancing.fit(lambda some: _standard(position(some.x[:, latents]), placed), rows)
+    axes = torch.zeros(rows.x.shape[1], placed.shape[1])
+    axes[latents] = nearest_axes(own.x, placed)
+    return Remedy([], (balancing,), (axes,)), placed
+
+
+def _straight(rows: Rows, seed: int) -> Callable[[Tensor], Tensor] | None:
+    axes = shift_axes(rows, seed)
+    return (lambda z: z @ axes.to(z.device)) if axes.shape[1] else None
 
 
 def _standard(values: Tensor, reference: Tensor) -> Tensor:

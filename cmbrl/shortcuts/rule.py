@@ -52,8 +52,9 @@ class Remainder(NamedTuple):
 
     @property
     def instability(self) -> float:
-        """An upper bound, so that a remainder that is too weak to tell does not pass."""
-        bound = max(self.excess, 0) + (2 * self.degrees) ** 0.5
+        """It is never put below what chance gives, so a remainder too weak to tell cannot pass."""
+        chance = (2 * self.degrees) ** 0.5
+        bound = max(self.excess - chance, chance)
         return bound / (bound + self.strength) if self.strength else 1.0
 
 

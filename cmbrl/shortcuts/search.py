@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from scipy import special
 
 from cmbrl.params.schema import PredictorParams
 from cmbrl.shortcuts.attempts import Attempt, Fitter
-from cmbrl.shortcuts.candidates import remedies_across, remedies_for
+from cmbrl.shortcuts.candidates import remedies_for, remedy_across
 from cmbrl.shortcuts.findings import Finding, kept_findings, removed_findings
 from cmbrl.shortcuts.rule import CONTRAST, Remainder, are_unsteady, contrast, joint_harm
-from cmbrl.shortcuts.suspects import Suspect, rank_suspects
+from cmbrl.shortcuts.suspects import Suspect, rank_suspects, suspect_at
 import os
 DEBUG = os.environ.get("DBG")
 ROUNDS = 3
@@ -46,12 +47,11 @@ def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) ->
 class _Search:
     def __init__(self, plain: Attempt, fitter: Fitter, params: PredictorParams) -> None:
         self.plain, self.fitter, self.params = plain, fitter, params
-        self.seed = fitter.seed
         self.ranked = rank_suspects(plain, set(fitter.available))
 
     def run(self) -> Search:
         plain, tested, best = self.plain, len(self.ranked), None
-        for found in self._candidates():
+        for found in chain(self._one_by_one(), self._across_latents()):
             if found.contrast >= (CONTRAST if best is None else PROGRESS * best.contrast):
                 best = found
             if best is found and found.is_complete:
@@ -85,7 +85,7 @@ class _Search:
             >= least
         ]
 
-    def _candidates(self) -> Iterator[_Candidate]:
+    def _one_by_one(self) -> Iterator[_Candidate]:
         """Take out the unsteadiest latents, and then those that the next fit turns to."""
         rows = self.fitter.rows
         before, ranked, suspects = self.plain, self.ranked, list[Suspect]()
@@ -95,7 +95,7 @@ class _Search:
             latents = sorted(latent for suspect in suspects for latent in suspect.latents)
             if not (more and self._is_promising(suspects, latents)):
                 break
-            attempts = [self.fitter.attempt(own) for own in remedies_for(rows, latents, self.seed)]
+            attempts = [self.fitter.attempt(own) for own in remedies_for(rows, latents, self.fitter.seed)]
             if not attempts or not self._are_unsteady(more, before, attempts):
                 break
             found = [self._judged(suspects, attempt) for attempt in attempts]
@@ -104,11 +104,17 @@ class _Search:
                 break
             before = attempts[-1]
             ranked = rank_suspects(before, set(self.fitter.available) - set(latents))
-        if suspects := self._unsteadiest(self.ranked):
-            for remedy in remedies_across(rows, self.fitter.available, self.seed):
-                attempt = self.fitter.attempt(remedy)
-                if self._are_unsteady(suspects, self.plain, [attempt]):
-                    yield self._judged(suspects, attempt)
+
+    def _across_latents(self) -> Iterator[_Candidate]:
+        """Look among all of a VAE's latents at once, if anything is unsteady."""
+        fitter, plain = self.fitter, self.plain
+        whole = suspect_at(plain.prediction, plain).p_value < self.params.check_level
+        if fitter.rows.hints.removable or not (whole or self._unsteadiest(self.ranked)):
+            return
+        if found := remedy_across(fitter.rows, fitter.available, fitter.seed):
+            attempt, suspects = fitter.attempt(found[0]), [suspect_at(found[1], plain)]
+            if self._are_unsteady(suspects, plain, [attempt]):
+                yield self._judged(suspects, attempt)
 
     def _are_unsteady(self, suspects: list[Suspect], before: Attempt, after: list[Attempt]) -> bool:
         """A model that never errs cannot show harm. Its unsteady latents give the label away."""

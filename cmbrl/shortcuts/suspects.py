@@ -66,6 +66,14 @@ def rank_suspects(attempt: Attempt, available: set[int]) -> list[Suspect]:
     return sorted(suspects, key=lambda suspect: -suspect.excess)
 
 
+def suspect_at(position: Tensor, attempt: Attempt) -> Suspect:
+    """Test the rows' positions along some axes, which are no latents, by the unsteadiest."""
+    slopes = attempt.domains.each_on_label(position.cpu())
+    worst = slopes[int(slopes.excess().argmax())]
+    figures = (float(own[0]) for own in (worst.p_values(), worst.excess(), worst.strength()))
+    return Suspect("column", [], next(figures), next(figures), next(figures), 0.0, worst)
+
+
 def harm(parts: Tensor, attempt: Attempt) -> Array:
     """Test that a part of the prediction deserves more weight where it follows the label more.
 
