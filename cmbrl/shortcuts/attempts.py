@@ -31,8 +31,10 @@ class Attempt:
     rows: Rows
     """Under the remedy, and on the CPU."""
     fit: CrossValidated
+    outputs: Tensor
+    """Held out, and with the base rate of the rows as they came."""
     error: float
-    """Held out, on the rows as they came."""
+    """On those rows."""
 
     @property
     def is_flawless(self) -> bool:
@@ -102,8 +104,9 @@ class Fitter:
         reads = sorted({*(self.available if remedy.steps else self.reads)} - {*remedy.dropped})
         rows = remedy(self.rows)
         fit = self.cross_validate(rows.with_columns(reads), self.folds)
-        error = squared_error(fit.out_of_fold + restoring(self.rows, rows), self.rows.to(CPU))
-        return Attempt(remedy, reads, rows.to(CPU), fit, error)
+        outputs = fit.out_of_fold + restoring(self.rows, rows)
+        error = squared_error(outputs, self.rows.to(CPU))
+        return Attempt(remedy, reads, rows.to(CPU), fit, outputs, error)
 
 
 def restoring(rows: Rows, reweighted: Rows) -> Tensor:

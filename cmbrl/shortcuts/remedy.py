@@ -29,7 +29,7 @@ class Rescoring:
         new, scored = old.relearn_rest(inputs.take(at), some, seed)
         assert new.rest is not None
         z = latents.x[:, : len(new.kept)]
-        x = torch.cat([z, new.rest(z.cpu(), inputs.x.cpu()).to(z.device)], 1)
+        x = torch.cat([z, new.rest(inputs.x.cpu()).to(z.device)], 1)
         return cls(new, latents.with_x(x.index_copy(0, at, scored.x)))
 
     def __call__(self, rows: Rows) -> Rows:

@@ -17,45 +17,53 @@ from cmbrl.shortcuts.suspects import Suspect, harm, instability
 
 CONTRAST = 5
 """What remains must be shown to be this many times steadier than the suspects."""
+MAX_INSTABILITY = 0.2
+"""A weak latent's instability can be near 1, and any remainder would look steady beside it."""
 MIN_EVIDENCE = 40
 """The geometric mean of the two tests' chi-squared statistics. Both read a quick model, whose
-misfit can pass a usual level, above all where a curved effect meets a shifted mean."""
+misfit can pass a usual level, above all where a curved effect meets a shifted mean. For a VAE's
+latents that model has a network, which fits curves, and half as much will do."""
 
 
 class Remainder(NamedTuple):
     """How much some latents' links with the label differ between domains, all taken together."""
 
-    excess: float
-    degrees: float
-    strength: float
+    slopes: Slopes
+    """On the label."""
+    others: tuple[Slopes, ...] = ()
+    """Further figures that must not differ."""
 
     @classmethod
-    def of(cls, slopes: Slopes) -> Self:
-        return cls(*(float(v.sum()) for v in (slopes.excess(), slopes.degrees(), slopes.strength())))
-
-    @classmethod
-    def of_fit(cls, attempt: Attempt) -> Self:
+    def of_fit(cls, attempt: Attempt, plain: Attempt) -> Self:
         """Test how each contribution follows the label, and how the label follows the prediction.
+
+        Unsteady contributions can cancel, so the whole would not do. But a shortcut that lies
+        across the latents stays in each of them, and then only the whole can be free of it.
 
         The prediction's scatter counts too. Domains that stretch these latents could do the same
         to the suspects, whose slopes would then differ for no fault of theirs.
         """
-        domains, prediction = attempt.domains, attempt.prediction
-        each = cls.of(domains.on_label(attempt.contributions[1]))
-        whole = cls.of(domains.on_residual(prediction[:, None], attempt.fit.out_of_fold))
-        excess, degrees, _ = map(sum, zip(each, whole, cls.of(domains.spread(prediction)), strict=True))
-        return cls(excess, degrees, each.strength)
+        whole, domains = attempt.prediction[:, None], plain.domains
+        others = domains.on_residual(whole, attempt.outputs), domains.spread(attempt.prediction)
+        if attempt.remedy.axes:
+            return cls(domains.on_label(whole), others)
+        return cls(attempt.domains.on_label(attempt.contributions[1]), others)
+
+    def _totals(self) -> tuple[float, float]:
+        every = self.slopes, *self.others
+        return sum(float(s.excess().sum()) for s in every), sum(s.degrees().sum() for s in every)
 
     @property
     def p_value(self) -> float:
-        return float(chi2_tail(self.excess + self.degrees, max(int(self.degrees), 1)))
+        excess, degrees = self._totals()
+        return float(chi2_tail(excess + degrees, max(int(degrees), 1)))
 
     @property
     def instability(self) -> float:
         """It is never put below what chance gives, so a remainder too weak to tell cannot pass."""
-        chance = (2 * self.degrees) ** 0.5
-        bound = max(self.excess - chance, chance)
-        return bound / (bound + self.strength) if self.strength else 1.0
+        (excess, degrees), strength = self._totals(), self.slopes.strength().sum()
+        bound = max(excess - (2 * degrees) ** 0.5, (2 * self.slopes.degrees().sum()) ** 0.5)
+        return float(bound / (bound + strength)) if strength else 1.0
 
 
 def joint_harm(suspects: list[Suspect], before: Attempt, after: list[Attempt]) -> float:
@@ -69,12 +77,16 @@ def joint_harm(suspects: list[Suspect], before: Attempt, after: list[Attempt]) -
     return float(max([sum(harms) / max(len(harms), 1) ** 0.5, *lost]))
 
 
-def are_unsteady(suspects: list[Suspect], harmful: float, level: float) -> bool:
-    """Whether they keep neither p(z | y), as a steady effect does, nor p(y | z), as a cause does."""
+def are_unsteady(suspects: list[Suspect], harmful: float, plain: Attempt, level: float) -> bool:
+    """Whether they keep neither p(z | y), as a steady effect does, nor p(y | z), as a cause does.
+
+    A model that never errs cannot show harm. What is unsteady in it gives the label away.
+    """
     evidence = harmful * max(sum(suspect.excess for suspect in suspects), 0) ** 0.5
-    return bool(special.ndtr(-harmful) < level and evidence > MIN_EVIDENCE)
+    least = MIN_EVIDENCE if plain.rows.hints.removable else MIN_EVIDENCE / 2
+    return plain.is_flawless or bool(special.ndtr(-harmful) < level and evidence > least)
 
 
 def contrast(suspects: list[Suspect], remainder: Remainder) -> float:
     """Say how many times steadier than the suspects the remainder is shown to be."""
-    return instability(suspects) / max(remainder.instability, 1e-12)
+    return min(instability(suspects), MAX_INSTABILITY) / max(remainder.instability, 1e-12)

@@ -12,12 +12,11 @@ from cmbrl.shortcuts.attempts import Attempt, Fitter
 from cmbrl.shortcuts.candidates import remedies_for, remedy_across
 from cmbrl.shortcuts.findings import Finding, kept_findings, removed_findings
 from cmbrl.shortcuts.rule import CONTRAST, Remainder, are_unsteady, contrast, joint_harm
-from cmbrl.shortcuts.suspects import Suspect, rank_suspects, suspect_at
-import os
-DEBUG = os.environ.get("DBG")
+from cmbrl.shortcuts.suspects import Suspect, instability, rank_suspects, suspect_at
+
 ROUNDS = 3
 PROGRESS = 2
-"""A contrast, or a gain in it, from which a costlier remedy is worth its fit or its price."""
+"""Something this many times steadier is worth another fit, or a costlier remedy."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,11 @@ class Search:
 class _Candidate(NamedTuple):
     suspects: list[Suspect]
     attempt: Attempt
-    contrast: float
-    is_complete: bool
-    """Whether what remains differs between the domains no more than by chance."""
+    remainder: Remainder
+
+    @property
+    def contrast(self) -> float:
+        return contrast(self.suspects, self.remainder)
 
 
 def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) -> Search:
@@ -50,11 +51,12 @@ class _Search:
         self.ranked = rank_suspects(plain, set(fitter.available))
 
     def run(self) -> Search:
+        """Stop at a remedy that leaves no more differences than chance gives."""
         plain, tested, best = self.plain, len(self.ranked), None
         for found in chain(self._one_by_one(), self._across_latents()):
             if found.contrast >= (CONTRAST if best is None else PROGRESS * best.contrast):
                 best = found
-            if best is found and found.is_complete:
+            if best is found and found.remainder.p_value >= self.params.check_level:
                 break
         if best is not None:
             p_value = min(tested * min(suspect.p_value for suspect in best.suspects), 1)
@@ -100,7 +102,7 @@ class _Search:
                 break
             found = [self._judged(suspects, attempt) for attempt in attempts]
             yield from found
-            if max(own.contrast for own in found) < PROGRESS:
+            if not any(_is_progress(suspects, own.remainder) for own in found):
                 break
             before = attempts[-1]
             ranked = rank_suspects(before, set(self.fitter.available) - set(latents))
@@ -117,22 +119,21 @@ class _Search:
                 yield self._judged(suspects, attempt)
 
     def _are_unsteady(self, suspects: list[Suspect], before: Attempt, after: list[Attempt]) -> bool:
-        """A model that never errs cannot show harm. Its unsteady latents give the label away."""
         harmful = joint_harm(suspects, before, after)
-        if DEBUG: print('   z',round(harmful,1),end='')
-        return self.plain.is_flawless or are_unsteady(suspects, harmful, self.params.column_level)
+        return are_unsteady(suspects, harmful, self.plain, self.params.column_level)
 
     def _is_promising(self, suspects: list[Suspect], latents: list[int]) -> bool:
         """Screen by the other latents' own values, which takes no fit."""
         others = sorted({*self.fitter.available} - {*latents})
         if not others:
             return True
-        remainder = Remainder.of(self.plain.domains.each_on_label(self.plain.rows.x[:, others]))
+        remainder = Remainder(self.plain.domains.each_on_label(self.plain.rows.x[:, others]))
         is_steady = remainder.p_value >= self.params.check_level
-        return is_steady or contrast(suspects, remainder) >= PROGRESS
+        return is_steady or _is_progress(suspects, remainder)
 
     def _judged(self, suspects: list[Suspect], attempt: Attempt) -> _Candidate:
-        remainder = Remainder.of_fit(attempt)
-        is_complete = remainder.p_value >= self.params.check_level
-        if DEBUG: print(f" [{len(suspects)}{'m'*any(s.kind=='marker' for s in suspects)}{'p'*bool(attempt.remedy.projection)}{'w'*attempt.remedy.reweights}{'a'*len(attempt.remedy.axes)} Q={sum(s.excess for s in suspects):.0f} {remainder.excess:.0f}/{remainder.strength:.0f} R={contrast(suspects, remainder):.0f} c={attempt.error/self.plain.error-1:.2f}]",end='')
-        return _Candidate(suspects, attempt, contrast(suspects, remainder), is_complete)
+        return _Candidate(suspects, attempt, Remainder.of_fit(attempt, self.plain))
+
+
+def _is_progress(suspects: list[Suspect], remainder: Remainder) -> bool:
+    return instability(suspects) >= PROGRESS * remainder.instability

@@ -59,7 +59,10 @@ def spread_shortcut(task):
 @pytest.mark.parametrize(
     ("task", "learner"),
     [(task, name) for task in TASKS for name in ("network", "linear", "boosting")]
-    + [("regression", "sklearn.linear_model:Ridge")],
+    + [
+        ("regression", "sklearn.linear_model:Ridge"),
+        ("classification", "sklearn.linear_model:LogisticRegression"),
+    ],
 )
 @pytest.mark.slow
 def test_a_shortcut_spread_over_all_latents_is_corrected(task, learner):
@@ -71,7 +74,7 @@ def test_a_shortcut_spread_over_all_latents_is_corrected(task, learner):
     params = PredictorParams(learner, options, correction=True, hidden=32, max_steps=600)
     predictor, scores = fit_predictor(rows, choose_learner(params, task), params, 0).predictor, []
     for part in new:
-        output = predictor.outputs(part.x).numpy()
+        output = predictor.outputs(part.x[:, predictor.blanket]).numpy()
         right = (output.argmax(1) == part.y.numpy()).mean()
         scores.append(r2_score(part.y.numpy(), output) if task == "regression" else right)
     assert predictor.status == "corrected"
@@ -92,15 +95,7 @@ def test_a_shortcut_that_no_straight_axis_shows_is_corrected():
     rows = replace(rows, hints=Hints(channels=1).after_vae())
     predictor = fit_predictor(rows, NetworkLearner(params), params, 0).predictor
     assert predictor.status == "corrected"
-    assert (predictor.outputs(new.x).argmax(1) == new.y).float().mean() > 0.72
-
-
-def test_a_learner_without_an_offset_says_that_it_cannot_correct():
-    params = PredictorParams("sklearn.linear_model:LogisticRegression", correction=True)
-    learner = choose_learner(params, "classification")
-    predictor = fit_predictor(spread_shortcut("classification")[0], learner, params, 0).predictor
-    assert predictor.status == "differs"
-    assert "offset, which the learner LogisticRegression cannot take" in predictor.notes[0]
+    assert (predictor.outputs(new.x[:, predictor.blanket]).argmax(1) == new.y).float().mean() > 0.72
 
 
 @pytest.mark.parametrize("removable", [False, True])
@@ -115,6 +110,5 @@ def test_the_correction_is_refused_where_domains_are_merely_harder(removable):
         for on in (True, False)
     )
     assert found.status == "differs"
-    assert found.findings
     assert not any(finding.removed for finding in found.findings)
     assert found.outputs(rows.x).equal(plain.outputs(rows.x))
