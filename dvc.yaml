@@ -105,6 +105,7 @@ stages:
       - cmbrl/predictor
       - cmbrl/shortcuts
       - cmbrl/steps/job.py
+      - cmbrl/steps/striking.py
       - cmbrl/storage
       - cmbrl/utils
     params:

@@ -71,15 +71,19 @@ _DOCUMENTATION = """
         The indices of the blanket's latents, with any more that the blend needed for accuracy.
     latent_names_ : list of str
         A name for every latent. A table's columns serve as latents, and keep their names.
+    latents_ : pandas.DataFrame
+        A row for each latent, the most important first: its `name`, its `importance` as a share of
+        how far all of them move the prediction, whether the tests put it `in_blanket` and their
+        `p_value`, whether it is `used`, whether it was `removed`, and its `stability`.
     tests_ : pandas.DataFrame
         Every test of the search for the blanket.
     invariance_ : dict
         The check's `status` and `p_value`, the columns that were `left_out` as shortcuts, and the
         domains that were `untested`.
     shortcuts_ : pandas.DataFrame
-        A row for each suspect: its `name`, its `kind` ("column", "direction" or "marker"), its
-        `p_value`, whether it was `removed`, the `cost` of that as a share of the held-out error
-        in the training domains, and the `evidence` in words.
+        A row for each suspect: its `name`, its `kind` ("column", "direction", "marker" or
+        "nuisance"), its `p_value`, whether it was `removed`, the `cost` of that as a share of the
+        held-out error in the training domains, and the `evidence` in words.
     validation_ : dict
         Scores on held-out rows of the training domains.
     adaptation_ : pandas.DataFrame
@@ -125,7 +129,13 @@ class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
         self.verbose = verbose
 
     def fit(
-        self, X: Any, y: Any, domains: Any = None, groups: Any = None, sample_weight: Any = None
+        self,
+        X: Any,
+        y: Any,
+        domains: Any = None,
+        groups: Any = None,
+        sample_weight: Any = None,
+        nuisance: Any = None,
     ) -> Self:
         """Learn from rows of a few domains.
 
@@ -143,6 +153,9 @@ class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
             count once in the tests.
         sample_weight : array-like of shape (n_rows,), optional
             How much each row counts in every phase, score and interval. Only ratios matter.
+        nuisance : array-like of shape (n_rows,), or a data frame with several, optional
+            What the model must not lean on, such as the scanner: a category or a number, missing
+            where it is unknown. A few dozen known rows can do. It is never needed to predict.
 
         Returns
         -------
@@ -166,7 +179,7 @@ class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
             None if isinstance(self.learner, str) else self.learner,
         )
         choose_learner(params.predictor, self._task, learner)  # A bad one is refused at once.
-        dataset = as_dataset(X, y, domains, groups, params.data, sample_weight)
+        dataset = as_dataset(X, y, domains, groups, params.data, sample_weight, nuisance)
         float_classes = self._task == "classification" and dataset.y.dtype.kind == "f"
         if float_classes and type_of_target(dataset.y, input_name="y") == "continuous":
             raise InputError("Unknown label type: continuous. Use CMBRLRegressor.")

@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import pandas as pd
+
 from cmbrl.flows.run_record import RunRecord
 from cmbrl.flows.tracking_process import Tracking
 from cmbrl.flows.watching import run_name
+from cmbrl.inputs.tables.output import as_csv
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
 from cmbrl.report.answer import answer
-from cmbrl.report.sharing import loss_plots, without_examples, without_notes
+from cmbrl.report.sharing import plots_in, without_examples, without_notes
 from cmbrl.report.verdict import summary_lines
 from cmbrl.steps.graph import STAGES
 from cmbrl.storage.records import Json, read_record
@@ -61,20 +64,28 @@ def _worth_logging(metrics: Json, detailed: bool = True) -> Json:
     return kept
 
 
+def _latents_table(metrics: Json) -> dict[str, bytes]:
+    """A run of release 0.2.0 has none."""
+    latents = metrics.get("latents")
+    return {"latents.csv": as_csv(pd.DataFrame(latents))} if latents else {}
+
+
 def training_record(
     name: str, params: Params, out: Path, record: Json, with_model: bool = True
 ) -> RunRecord:
     """Describe the outputs in `out` and a `Job.record`, alike for a run, a DVC stage and a cell."""
     metrics, seconds, model = record["metrics"], record["step_seconds"], out / "model"
     params, page = apply_method(params), (out / "report.html").read_text("utf-8")
-    plots = loss_plots(page)
+    plots, table = plots_in(page), _latents_table(metrics)
 
     def phase(number: int, curves: Mapping[str, "Curve"], summary: Json) -> RunRecord:
         title, steps, pattern = PHASES[number]
         spent = sum(map(seconds.get, steps))
         read = {key: value for step in steps for key, value in STAGES[step].values(params).items()}
-        files: dict[str, bytes | Path] = {"curves.png": plots[number]} if number in plots else {}
+        ids = {"curves.png": f"losses-{number}", "latents.png": "latents-plot" * (number == 1)}
+        files: dict[str, bytes | Path] = {k: plots[own] for k, own in ids.items() if own in plots}
         tags = {} if files else {"mlflow.note.content": NOTHING_TRAINED}
+        files |= table if number == 1 else {}
         files |= {f"model/{file.name}": file for file in model.glob(pattern) if with_model}
         return RunRecord(title, read, spent, {**summary, "seconds": spent}, curves, tags, files)
 
@@ -93,11 +104,16 @@ def training_record(
             "metrics.json": f"{json.dumps(metrics, indent=2)}\n".encode(),
             "report.html": page.encode(),
             "tests.csv": out / "tests.csv",
+            **table,
         },
         model=model if with_model else None,
         model_metrics=scores,
         children=[
-            phase(1, {"vae": vae["curve"]}, {"latents": metrics["blanket"]["candidates"]}),
+            phase(
+                1,
+                {"vae": vae["curve"]},
+                {"latents": metrics["blanket"]["candidates"], **metrics.get("recovery", {})},
+            ),
             phase(2, {"tests": record["tests_curve"]}, {"blanket": metrics["blanket"]}),
             phase(3, predictor["curves"], {"invariance": metrics["invariance"]}),
         ],

@@ -51,7 +51,7 @@ def _likeness(job: Job, factor: Array) -> Json:
 def trials(bench: Bench) -> Iterator[Trial]:
     def colour(seed: int) -> Json:
         params = bench.params(seed, full_cmnist(bench))
-        brightness = bench.dataset(params).x.sum((2, 3))
+        brightness = np.asarray(bench.dataset(params).x).sum((2, 3))
         return _likeness(bench.job(params, "train_vae"), brightness.argmax(1))
 
     def male(seed: int) -> Json:

@@ -43,16 +43,17 @@ def mixture(rows: int, seed: int, shape: str, domains: int, mixing: str) -> Data
         x = np.tanh(z @ weights(CAUSES, COLUMNS))
     else:
         x = (z @ weights(CAUSES, 64)).clip(min=0) @ weights(64, COLUMNS)
-    return Dataset(x + 0.1 * rng.normal(size=x.shape), y, domain.astype(str), truth=z)
+    return Dataset(
+        x + 0.1 * rng.normal(size=x.shape), y, domain.astype(str), truth=z, true_blanket=PARENTS
+    )
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
     def run(name: str, seed: int) -> Json:
         if name in MIXTURES:
-            data, blanket = mixture(bench.size(15_000, toy=400), seed, *MIXTURES[name]), PARENTS
+            data = mixture(bench.size(15_000, toy=400), seed, *MIXTURES[name])
         else:
             data = scm.structural_model(bench.size(50_000, toy=400), seed, name)
-            blanket = scm.BLANKET_COLUMNS
         job = Job(bench.params(seed, {}), lambda: data).run_all("verify")
         latents, x = job.latents(), job.rows("training").x.numpy()
         assert data.truth is not None
@@ -61,7 +62,7 @@ def trials(bench: Bench) -> Iterator[Trial]:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             found = {k: p.set_params(random_state=seed).fit_transform(x) for k, p in peers.items()}
         return {
-            **recovery(truth, blanket, latents.x.numpy(), selected),
+            **recovery(truth, data.true_blanket, latents.x.numpy(), selected),
             **{peer: mean_correlation(truth, z) for peer, z in found.items()},
             "latents": latents.x.shape[1],
             "seconds": job.seconds["train_vae"],

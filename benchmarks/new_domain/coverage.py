@@ -81,7 +81,7 @@ def of_mapie(job: Job) -> Json:
         return {}
     model, prepared = job.evaluation.model, job.evaluation.prepared
     folds = job.product("train_predictor").by_split["validation"]
-    output = folds.outputs(model.latents(prepared.test.x, model.params.device))
+    output = folds.outputs(model.encode(prepared.test.x, model.params.device)[:, folds.blanket])
     parts = job.evaluation.outputs["validation"], prepared.validation.y, output, prepared.test.y
     share, size = split_conformal(*map(as_array, parts))
     return {"mapie_coverage": share, "mapie_size": size * model.preprocessing.target.std}

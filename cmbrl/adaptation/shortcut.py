@@ -71,7 +71,7 @@ class ShortcutModel:
         """Learn the features from `rows`, and how the model's outputs follow them from `others`."""
         found = {i: predictor.findings[i] for i in findings}
         named = {i: f.latents for i, f in found.items() if f.kind == "column"}
-        direction = next((i for i, f in found.items() if f.kind == "direction"), None)
+        direction = next((i for i, f in found.items() if f.is_spread), None)
         columns = sorted({latent for latents in named.values() for latent in latents})
         axes = np.zeros((rows.x.shape[1], 0 if direction is None else predictor.axes.shape[1]))
         axes[predictor.blanket or []] = as_array(predictor.axes)[:, : axes.shape[1]]
@@ -100,7 +100,7 @@ class ShortcutModel:
         return sorted({*self.columns, *np.flatnonzero(self.axes.any(1)).tolist()})
 
     def covers(self, finding: Finding) -> bool:
-        if finding.kind == "direction":
+        if finding.is_spread:
             return bool(self.axes.size)
         return finding.kind == "column" and set(finding.latents) <= set(self.columns)
 

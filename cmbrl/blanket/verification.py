@@ -27,6 +27,7 @@ LENIENT_BELOW_ROWS = 10_000
 @dataclass(frozen=True)
 class Blanket:
     selected: list[int]
+    """In a trained model, with any further latents that the predictor takes."""
     latents: int
     """How many latents they were selected from."""
     level: float | None
@@ -39,6 +40,13 @@ class Blanket:
         """Each latent's last test in the search that gave the blanket."""
         last = {test.latent: test for test in self.decisions if test.level == self.level}
         return [last[latent] for latent in sorted(last)]
+
+    @property
+    def members(self) -> list[int]:
+        """The tests' own answer."""
+        if not self.decisions:
+            return self.selected
+        return [test.latent for test in self.last_tests() if test.dependent]
 
     def widenings(self) -> list[list[int]]:
         """List the blanket, and ever larger sets that add the other latents by their tests."""

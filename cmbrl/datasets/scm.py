@@ -45,4 +45,6 @@ def structural_model(rows: int, seed: int, variant: str = "strong") -> Dataset:
     x = h @ ortho_group.rvs(COLUMNS, random_state=rng)[: len(LATENTS)]
     x += 0.02 * rng.normal(size=x.shape)
     names = np.array([f"domain-{number:02}" for number in range(DOMAINS)])
-    return Dataset(x, y, names[domain], test_domain=str(names[-1]), truth=z)
+    return Dataset(
+        x, y, names[domain], test_domain=str(names[-1]), truth=z, true_blanket=BLANKET_COLUMNS
+    )

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from cmbrl.datasets.npz import npz_dataset
+from cmbrl.datasets.table import table_dataset
 from cmbrl.errors import InputError, listing, nearest_name
-from cmbrl.inputs.arrays.npz import npz_dataset
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.images.folders import folder_dataset
 from cmbrl.inputs.nuisance import nuisance_columns, with_nuisance_files
 from cmbrl.inputs.periods import with_periods
 from cmbrl.inputs.tables import files
-from cmbrl.inputs.tables.dataset import table_dataset
 from cmbrl.params.schema import BENCHMARKS, DataParams
 
 TABLE_OPTIONS = ("target", "domain", "group", "drop", "categorical", "text", "keep", "image_column")

@@ -12,8 +12,10 @@ from cmbrl.evaluation.subgroups import shareable_rows, subgroup_scores
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.target import Target
+from cmbrl.latent.representation import tags
 from cmbrl.model.coefficients import coefficients
 from cmbrl.model.conformal import LEVEL
+from cmbrl.model.latents import latent_table
 from cmbrl.model.trained import Model
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.findings import Finding
@@ -132,15 +134,27 @@ def _mostly_missing(model: Model, prepared: Prepared) -> dict[str, list[int]]:
 
 def blanket_summary(model: Model) -> Json:
     blanket, names = model.blanket, model.latent_names()
-    tested = blanket.level is not None
+    tested, members = blanket.level is not None, set(blanket.members)
     return {
         "size": len(blanket.selected),
         "latents": blanket.selected,
         "names": [names[i] for i in blanket.selected] if tested else [],
+        "tested_size": len(members),
+        "read": len(model.used),
+        "beyond": [names[i] for i in model.used if i not in members],
         "candidates": blanket.latents,
         "tests": len({(test.latent, tuple(test.given)) for test in blanket.decisions}),
         "encoder": model.representation.encoder,
     }
+
+
+def latents_summary(model: Model, latents: Rows) -> list[Json]:
+    """List the rows of `latents_`, each with its position and the name that strikes it out."""
+    table, found = latent_table(model), model.representation
+    own = [] if found.vae is None else tags(latents)[: len(found.kept)]
+    table["strike"] = pd.Series([f"z{i}@{tag}" for i, tag in enumerate(own)], dtype=object)
+    table = table.reset_index(names="latent").astype(object)
+    return list(table.where(table.notna(), None).to_dict("records"))
 
 
 def invariance_summary(model: Model) -> Json:

@@ -72,6 +72,8 @@ class Dataset:
     weight: Array | None = None
     subgroups: pd.DataFrame | None = None
     """The columns that evaluation.by names, as categories of text. Only the scores read them."""
+    true_blanket: tuple[int, ...] = ()
+    """If `truth` holds the true latents, those that are in the label's blanket."""
     nuisance: pd.DataFrame | None = None
     """What the model must not lean on: floats or objects, with NaN where it is unknown."""
 

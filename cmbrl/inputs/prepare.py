@@ -80,6 +80,9 @@ class Prepared:
     nuisances: list[Nuisance] = field(default_factory=list)
     before: dict[str, Tensor] = field(default_factory=dict)
     """Each part's x as read with no regard to the nuisances, if that changes it."""
+    truth: Tensor | None = None
+    """The training rows' true latents, if a benchmark knows them."""
+    true_blanket: list[int] = field(default_factory=list)
     named: pd.DataFrame | None = None
     """`Dataset.nuisance` by origin, which the step turns into `nuisances`. It is not stored."""
 
@@ -89,6 +92,7 @@ class Prepared:
         save_parts(folder, "profile", columns=self.columns, test_reading=self.test_reading)
         save_parts(folder, "without_domain", columns=self.without_domain)
         save_parts(folder, "nuisances", nuisances=self.nuisances, before=self.before)
+        save_parts(folder, "truth", truth=self.truth, true_blanket=self.true_blanket)
         for part in PARTS:
             getattr(self, part).save(folder, part)
 
@@ -100,7 +104,7 @@ class Prepared:
         profile = parts.get("columns"), parts.get("test_reading")
         preprocessing = Preprocessing.load(folder, OWN_FILES)
         learnt = load_parts(folder, "without_domain", ()).get("columns", [])
-        named = load_parts(folder, "nuisances", [Nuisance, Probe])
+        named = load_parts(folder, "nuisances", [Nuisance, Probe]) | load_parts(folder, "truth", ())
         return cls(preprocessing, training, validation, test, summary, *profile, learnt, **named)
 
 
@@ -109,7 +113,12 @@ def excerpt_rows(training: Rows) -> slice:
     return slice(None, None, len(training) // EXCERPTS + 1)
 
 
-def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None, reweight: Callable[[Rows], Rows] | None = None) -> Prepared:
+def prepare(
+    dataset: Dataset,
+    params: Params,
+    backbone: nn.Module | None = None,
+    reweight: Callable[[Rows], Rows] | None = None,
+) -> Prepared:
     """Turn a data set into scaled training, validation and test rows.
 
     `reweight` changes the weights by which the reader learns from the labels, and no others.
@@ -170,7 +179,11 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None,
     summary = DataSummary(len(dataset.y), dataset.skipped, notes, *about, *_subgroups(dataset))
     raw = reading.take(np.arange(len(test))) if columns else None
     parts = training, validation, test
-    return Prepared(preprocessing, *parts, summary, columns, raw, learnt, named=dataset.nuisance)
+    found = Prepared(preprocessing, *parts, summary, columns, raw, learnt, named=dataset.nuisance)
+    if dataset.truth is None or not dataset.true_blanket:
+        return found
+    truth = torch.tensor(dataset.truth[training.origin.numpy()], dtype=torch.float32)
+    return replace(found, truth=truth, true_blanket=list(dataset.true_blanket))
 
 
 def _scaled_as_last(columns: Array, values: Array, scaler: Scaler) -> Tensor:

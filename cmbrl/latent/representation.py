@@ -1,6 +1,7 @@
 """The result of Phase I: a map from inputs to the latents that the later phases use."""
 
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +19,8 @@ from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.utils.progress import progress
 from cmbrl.utils.rows import Hints, Rows
 from cmbrl.utils.runtime import CPU
+
+TAG_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,6 @@ class Representation:
     @property
     def count(self) -> int:
         return len(self.kept) + (self.rest.count if self.rest else 0)
-
-    @property
-    def active(self) -> Tensor:
-        return torch.arange(self.count)
 
     @property
     def names(self) -> list[str]:
@@ -113,12 +112,6 @@ class Representation:
             z = [vae.encode(chunk.to(device))[0].cpu() for chunk in chunks]
         return self._latents(torch.cat(z), x)
 
-    def infer(
-        self, x: Tensor, blanket: list[int], params: InferenceParams, device: torch.device
-    ) -> Tensor:
-        """Compute the blanket's latents for new inputs."""
-        return self.encode(x, params, device, blanket)[:, blanket]
-
     def decode(self, latents: Tensor, device: torch.device) -> Tensor:
         """The scaled inputs that these latents stand for. The rest scores have no part in it."""
         if self.vae is None:
@@ -150,3 +143,12 @@ def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tenso
     parts = [torch.stack(vae.encode(x.to(device), given.to(device))).cpu() for x, given in chunks]
     means, log_variances = torch.cat(parts, 1)
     return means, log_variances
+
+
+def tags(latents: Rows) -> list[str]:
+    """Give each latent a tag from its signs in the first training rows.
+
+    Other data, settings or seeds give z3 another meaning, and so another tag.
+    """
+    signs = (latents.x[:TAG_ROWS] > 0).T.cpu().numpy()
+    return [sha256(own.tobytes()).hexdigest()[:6] for own in signs]

@@ -106,7 +106,7 @@ class BoostingLearner(Learner):
             return Fit(Networks.constant(rows), [])  # CatBoost refuses such rows.
         settings = self.settings(rows)
         loss = settings["loss_function"]
-        settings["boost_from_average"] = rows.offset is None and loss != "MultiClass"
+        settings["boost_from_average"] = loss != "MultiClass"
         settings["use_best_model"] = bool(splits.held_out) and not self.stop_together
 
         def fit_one(member: int) -> Any:
@@ -161,13 +161,9 @@ def _pool(rows: Rows, part: Tensor) -> Any:
     weight = np.ones(len(y)) if rows.weight is None else rows.weight[part].cpu().numpy()
     weight = weight / weight.mean()  # The penalty on the leaves counts in rows.
     part = torch.cat([part, part[:1].repeat(len(absent))])
-    baseline = None if rows.offset is None else rows.offset[part].double().cpu().numpy()
-    if baseline is not None and rows.classes == 2:
-        baseline = np.diff(baseline)
     return Pool(
         rows.x[part].cpu().numpy(),
         np.concatenate([y, absent]),
         weight=np.concatenate([weight, np.full(len(absent), 1e-9)]),
-        baseline=baseline,
         thread_count=1,
     )

@@ -16,7 +16,7 @@ class CrossValidated(NamedTuple):
     ensemble: Ensemble
     curve: Curve
     out_of_fold: Tensor
-    """On the CPU, and without the rows' offset."""
+    """On the CPU."""
     folds: Folds
 
 

@@ -65,7 +65,7 @@ class _Problem:
 
     def __init__(self, rows: Rows, models: int) -> None:
         self.rows, self.target = rows, observed(rows.y, rows.classes or 1).T.contiguous()
-        start = base_rate(rows) * (rows.offset is None)
+        start = base_rate(rows)
         self.slopes = rows.x.new_zeros(models, len(start), rows.x.shape[1])
         self.intercepts = start.repeat(models, 1)[..., None]
         self.curvature = 2.0 if rows.classes is None else 0.2 / max(rows.classes - 1, 1) ** 0.5
@@ -91,8 +91,7 @@ class _Problem:
             error = output - self.target
             losses, gradient = error[:, 0].square(), 2 * error
         else:
-            offset = self.rows.offset
-            log_p = (output if offset is None else output + offset.T).log_softmax(1)
+            log_p = output.log_softmax(1)
             losses, gradient = -(log_p * self.target).sum(1), log_p.exp() - self.target
         return float((losses * shares).sum(dtype=torch.float64)), gradient * shares[:, None]
 

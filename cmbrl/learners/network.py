@@ -27,8 +27,8 @@ class Networks(Ensemble):
 
     @classmethod
     def constant(cls, rows: Rows) -> Self:
-        """Predict the base rate, whatever the latents. An offset holds that already."""
-        bias = base_rate(rows)[None, None] * (rows.offset is None)
+        """Predict the base rate, whatever the latents."""
+        bias = base_rate(rows)[None, None]
         return cls(MLP.of_layers([(bias.new_zeros(1, rows.x.shape[1], bias.shape[2]), bias)]))
 
     def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
@@ -61,27 +61,23 @@ class NetworkLearner(Learner):
         generator = torch_generator(seed, "predictor")
         start = MLP(sizes, generator, members=splits.count, zero_output=True)
         schedule = Schedule(
-            "predictor" if rows.offset is None else "correction",
+            "predictor",
             self.steps or params.max_steps,
             params.batch_size,
             params.learning_rate,
             params.weight_decay,
             patience=self.patience,
         )
-        if self.objective is not None and rows.offset is None:
+        if self.objective is not None:
             trained, curve = train_with_objective(
                 self.objective, start, rows, splits, params, schedule, seed
             )
             return Fit(Networks(trained) if isinstance(trained, MLP) else trained, curve)
 
         def loss(output: Tensor, batch: Tensor) -> Tensor:
-            output = output if rows.offset is None else output + rows.offset[batch]
             losses = prediction_loss(output, rows.y[batch])
             return losses if rows.weight is None else losses * rows.weight[batch]
 
-        if rows.offset is not None:
-            # A mixture of rows has no offset, and the network would learn the shortcut instead.
-            params = replace(params, blend=0)
         network, curve = crossfit(start, augmented(loss, rows, params), splits, schedule, seed)
         return Fit(Networks(network), curve)
 

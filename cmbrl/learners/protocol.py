@@ -37,7 +37,6 @@ class Learner(ABC):
     name: str
     needs_domains = False
     """Whether it does no more than ordinary training when there is one domain."""
-    takes_offset = True
     needs_held_out = False
     """Whether its best step in one fit says nothing of the next, as in an adversarial game."""
     restarts = 1
@@ -45,7 +44,7 @@ class Learner(ABC):
 
     @abstractmethod
     def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
-        """Fit a model for each split, by the rows' weights and beside their offset.
+        """Fit a model for each split, by the rows' weights.
 
         Held-out rows, if there are any, stop the training at their lowest loss.
         """

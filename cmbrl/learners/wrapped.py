@@ -89,12 +89,14 @@ def _checked(model: Any, values: Any, shape: tuple[int, int]) -> Tensor:
 
 
 class WrappedLearner(Learner):
-    """Its `fit` gets `domains`, `offset` and `sample_weight` if it names them as arguments.
+    """Its `fit` gets `domains` and `sample_weight` if it names them as arguments.
 
     Without `sample_weight`, weighted rows are resampled.
     """
 
     def __init__(self, estimator: Any, task: str) -> None:
+        from sklearn.utils.validation import has_fit_parameter
+
         self.estimator, self.name = estimator, type(estimator).__name__
         needed = ["predict"] if task == "regression" else ["predict_proba", "decision_function"]
         for methods in (["fit"], needed):
@@ -107,17 +109,11 @@ class WrappedLearner(Learner):
             raise InputError(
                 f"The learner {self.name} is a classifier, and the task is regression."
             )
-        self.needs_domains, self.takes_offset = self.takes("domains"), self.takes("offset")
+        self.needs_domains = bool(has_fit_parameter(estimator, "domains"))
         self.weight_argument, self.scale = _weight_argument(estimator), 1.0
 
-    def takes(self, argument: str) -> bool:
-        from sklearn.utils.validation import has_fit_parameter
-
-        return bool(has_fit_parameter(self.estimator, argument))
-
     def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
-        logits, weights = rows.offset, rows.weight
-        parts = splits.training
+        parts, weights = splits.training, rows.weight
         if weights is not None and not self.weight_argument:
             parts = [resampled(part, weights[part], len(part)) for part in parts]
         models, seen = [], []
@@ -125,10 +121,9 @@ class WrappedLearner(Learner):
             y, classes = rows.y[part].cpu().numpy(), np.zeros(0, int)
             if rows.classes is not None:  # Some estimators need classes numbered without a gap.
                 classes, y = np.unique(y, return_inverse=True)
-            extras = {"domains": np.array(rows.domains)[rows.u[part].cpu().numpy()]}
-            if logits is not None:
-                extras["offset"] = logits[part].double().cpu().numpy()[:, classes]
-            extras = {name: value for name, value in extras.items() if self.takes(name)}
+            extras = {}
+            if self.needs_domains:
+                extras["domains"] = np.array(rows.domains)[rows.u[part].cpu().numpy()]
             if weights is not None and self.weight_argument:
                 extras[self.weight_argument] = weights[part].double().cpu().numpy()
             x, state = rows.x[part].double().cpu().numpy(), derive_seed(seed, self.name, member)

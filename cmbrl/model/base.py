@@ -23,13 +23,16 @@ class HasModel:
     def _adopt(self, model: Model) -> Self:
         raise NotImplementedError
 
-    def _scaled(self, X: Any) -> Tensor:
-        """Read the columns that the model uses. An image that cannot be read is an error."""
+    def _scaled(self, X: Any, every: bool = False) -> Tensor:
+        """Read the columns that the model uses, or `every` one. A bad image is an error."""
         check_is_fitted(self)
         reader = self._model.preprocessing.reader
         x = reader.accept(X)
         with show_progress(self.verbose):
-            scaled, reading = scaled_inputs(self._model, x, self.device)
+            if every and self._model.representation.vae is None:
+                scaled, reading = self._model.preprocessing.inputs(x, self.device)
+            else:
+                scaled, reading = scaled_inputs(self._model, x, self.device)
         for row, reason in sorted(reading.problems.items()):
             raise InputError(f"Cannot read {(reader.pictures(x) or [])[row][:200]}: {reason}.")
         return scaled

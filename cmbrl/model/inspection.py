@@ -1,4 +1,4 @@
-"""The estimators' view into a model: contributions, coefficients, and the latents that it uses."""
+"""The estimators' view into a model: contributions, coefficients, and its latents."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.model.base import HasModel
 from cmbrl.model.coefficients import coefficients
 from cmbrl.model.explanation import contributions
+from cmbrl.model.latents import decoded, latent_table
 
 
 class Inspected(HasModel):
@@ -23,6 +24,61 @@ class Inspected(HasModel):
                 "learner='linear', or call explain."
             )
         return found
+
+    @property
+    def latents_(self) -> pd.DataFrame:
+        """A row for each latent, the most important first."""
+        check_is_fitted(self)
+        return latent_table(self._model).reset_index(drop=True)
+
+    def encode(self, X: Any) -> pd.DataFrame:
+        """Compute every latent, whether the model uses it or not.
+
+        Parameters
+        ----------
+        X : as in `fit`
+
+        Returns
+        -------
+        pandas.DataFrame
+            A column for each of `latent_names_`. A narrow table's are its columns, standardised.
+
+        Examples
+        --------
+        >>> from cmbrl import CMBRLClassifier
+        >>> model = CMBRLClassifier("linear").fit([[0, 1], [1, 0]] * 10, [0, 1] * 10)
+        >>> model.encode([[0, 1]]).round().to_dict("records")
+        [{'x0': -1.0, 'x1': 1.0}]
+        """
+        scaled = self._scaled(X, every=True)
+        z = self._model.encode(self._model.repaired(scaled), self.device).double().numpy()
+        table = pd.DataFrame(z, columns=self._model.latent_names())
+        return table.set_axis(X.index) if isinstance(X, pd.DataFrame | pd.Series) else table
+
+    def decode(self, Z: Any) -> Array:
+        """Compute what the decoder makes of some latents.
+
+        Parameters
+        ----------
+        Z : pandas.DataFrame or array-like of shape (n_rows, n_latents)
+            As `encode` gives them.
+
+        Returns
+        -------
+        ndarray
+            The VAE's input, in its own units. Pixels have the shape (n_rows, channels, height,
+            width). For photographs it is the backbone's features, and for a table its columns as
+            numbers.
+
+        Examples
+        --------
+        >>> from cmbrl import CMBRLClassifier
+        >>> model = CMBRLClassifier("linear").fit([[2, 7], [4, 5]] * 10, [0, 1] * 10)
+        >>> model.decode(model.encode([[2, 7]])).round().tolist()
+        [[2.0, 7.0]]
+        """
+        check_is_fitted(self)
+        return decoded(self._model, Z)
 
     def explain(self, X: Any) -> pd.DataFrame:
         """Split each prediction into a contribution of each column.

@@ -24,6 +24,7 @@ from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.reader import Field
+from cmbrl.inputs.tables.files import SUFFIXES
 from cmbrl.latent.representation import Representation
 from cmbrl.model.conformal import Conformal
 from cmbrl.params.methods import apply_method
@@ -66,6 +67,8 @@ class Model:
     """The probability of the second class from which it is predicted."""
     conformal: Conformal | None = None
     """None before format version 3, and if too few rows were held out."""
+    importances: list[float] | None = None
+    """Of each latent, as it was trained. None before format version 3."""
 
     def with_threshold(self, threshold: float | None, goal: Goal | None = None) -> Self:
         """Set the threshold, and keep in the parameters the goal that it was chosen for."""
@@ -78,13 +81,14 @@ class Model:
         """The latents that decide a prediction: the blanket's, less any that the model ignores."""
         left_out, changed = self.predictor.left_out, self.adaptation
         used = [latent for i, latent in enumerate(self.blanket.selected) if i not in left_out]
-        if changed is None or self.representation.vae is not None:
+        if changed is None:
             return used
-        return sorted(set(used).union(*(own.latents for own in changed.relearnt)) - changed.ignored)
+        ignored = changed.ignored if self.representation.vae is None else set()
+        return sorted(set(used).union(*(own.latents for own in changed.relearnt)) - ignored)
 
     def ignores(self, finding: Finding) -> bool:
         """Whether a suspect has no part in the predictions. Adaptation may have changed that."""
-        if finding.kind != "direction":
+        if not finding.is_spread:
             return set(self.used).isdisjoint(finding.latents)
         relearnt = self.adaptation.relearnt if self.adaptation else []
         return finding.removed and not any(shortcut.covers(finding) for shortcut in relearnt)
@@ -107,10 +111,10 @@ class Model:
         return [field for field in fields if columns.intersection(field.columns)]
 
     @one_thread()
-    def latents(self, x: Tensor, device: str) -> Tensor:
-        """Compute the blanket's latents for scaled inputs."""
+    def encode(self, x: Tensor, device: str) -> Tensor:
+        """Compute every latent for scaled inputs."""
         selected, inference = self.blanket.selected, self.params.inference
-        return self.representation.infer(x, selected, inference, resolve_device(device))
+        return self.representation.encode(x, inference, resolve_device(device), selected)
 
     @one_thread()
     def outputs(self, x: Tensor, device: str) -> Tensor:
@@ -182,7 +186,7 @@ class Model:
         if self.representation.vae is None:
             return x
         z = x.new_zeros(len(x), self.blanket.latents)
-        z[:, self.blanket.selected] = self.latents(x, device)
+        z[:, self.blanket.selected] = self.encode(x, device)[:, self.blanket.selected]
         return z
 
     def decode(self, output: Tensor) -> Array:
@@ -197,13 +201,15 @@ class Model:
         """Name every latent. Columns that serve as latents keep their names."""
         if self.representation.vae is None:
             return self.preprocessing.reader.names
-        return [f"z{i}" for i in range(self.blanket.latents)]
+        return self.representation.names
 
     def name_of(self, finding: Finding) -> str:
         """Name a shortcut by the user's own columns."""
         reader, names = self.preprocessing.reader, self.latent_names()
+        if finding.name is not None:
+            return finding.name
         if self.representation.vae is not None:
-            return "a direction in the latents"
+            return "a direction in the latents" if finding.is_spread else names[finding.latents[0]]
         if (sources := reader.sources) and (given := reader.given_names):
             others = {source for i, source in enumerate(sources) if i not in set(finding.latents)}
             names = [n if s in others else given[s] for n, s in zip(names, sources, strict=True)]
@@ -230,8 +236,8 @@ class Model:
             save_deployment(new, **{name: getattr(self, name) for name in _DEPLOYMENT})
             if self.conformal:
                 self.conformal.save(new)
-            fields = {"params": _without_folders(self.params), "validation": self.validation}
-            fields["interface"] = self.interface()
+            fields: Json = {"params": _without_folders(self.params), "validation": self.validation}
+            fields |= {"interface": self.interface(), "importances": self.importances}
             write_record(new, "model", {**fields, "checksums": checksums(new)})
 
     @classmethod
@@ -253,10 +259,11 @@ class Model:
                 fields["validation"],
                 **(load_deployment(folder) if "checksums" in fields else {}),
                 conformal=Conformal.load(folder) if "conformal.json" in recorded else None,
+                importances=fields.get("importances"),
             )
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"The model in {folder} is damaged ({error!r}).") from None
-        sizes = (len(model.representation.active), len(model.predictor.axes))
+        sizes = (model.representation.count, len(model.predictor.axes))
         if sizes != (model.blanket.latents, len(model.blanket.selected)):
             raise InputError(f"{folder} holds files of two models. Copy the whole folder again.")
         return model
@@ -265,6 +272,10 @@ class Model:
 def _without_folders(params: Params) -> Json:
     """List the parameters, with only the last part of each path. A name on a hub stays whole."""
     values = flatten(params) | {"data.folder": None}
+    values["data.nuisance"] = [
+        PureWindowsPath(name).name if Path(name).suffix.lower() in SUFFIXES else name
+        for name in params.data.nuisance
+    ]
     for key in PATH_KEYS:
         if value := values[key]:
             on_hub = "backbone" in key and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", value)

@@ -53,13 +53,18 @@ def with_verdict(
     if removal is not None and removal.result is not removal.plain:
         curves = {"plain": removal.plain.fit.curve, "corrected": tried.curve}
         predictor = replace(predictor, curves=curves)
-    output, rows = (search.plain.fit.out_of_fold, search.plain.rows) if search else (tried.out_of_fold, rows)
+    output, rows = (
+        (search.plain.fit.out_of_fold, search.plain.rows) if search else (tried.out_of_fold, rows)
+    )
     if (before := compare_slopes(output, rows)) is None:
         return predictor
     p_value, after = min(before.p_value, search.p_value if search else 1), None
     status: Status = "invariant" if p_value >= level else "differs"
     if search and search.result is not search.plain:
-        status, after = "corrected", compare_slopes(search.result.fit.out_of_fold, search.result.rows)
+        status, after = (
+            "corrected",
+            compare_slopes(search.result.fit.out_of_fold, search.result.rows),
+        )
     untested = [name for name in rows.domains if name not in before.slopes]
     return replace(
         predictor, status=status, p_value=p_value, before=before, after=after, untested=untested

@@ -72,7 +72,7 @@ def fit_predictor(
     seed: int,
     context: Context | None = None,
 ) -> Fitted:
-    """Learn on the device of the rows. Without `params.refit` the folds' models are the final one."""
+    """Learn on the rows' device. Without `params.refit` the folds' models are the final one."""
     context = context or Context()
     given = context.selections or [[*range(rows.x.shape[1])]]
     selections = [whole_columns(own, rows) for own in given]
@@ -139,7 +139,9 @@ def _tuned(
         return learner.tune(rows, selections, seed, final_rows, steady)
     reads = removal.result.reads if removal else selections[0]
     tried = removal.result.fit if removal and len(removal.result.rows) == len(rows) else None
-    return Tuned(reads, learner, tried, forward_models(learner, rows.with_columns(reads), folds, seed))
+    return Tuned(
+        reads, learner, tried, forward_models(learner, rows.with_columns(reads), folds, seed)
+    )
 
 
 def _before(removal: Removal) -> tuple[Predictor, Rows]:

@@ -14,7 +14,7 @@ from cmbrl.inputs.dataset import Array, Inputs, take
 from cmbrl.inputs.profile import QUANTILES, ColumnProfile
 from cmbrl.model.trained import Model
 from cmbrl.report.figures import BLUE, GREY, ORANGE, png, single_plot
-from cmbrl.report.meaning import Picture, pixel_pictures, thumbnails
+from cmbrl.report.pictures import Picture, pixel_pictures, thumbnails
 from cmbrl.report.templates import data_url, render
 
 PLOTTED = 24

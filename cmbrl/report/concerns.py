@@ -156,6 +156,12 @@ def was_searched(metrics: Json) -> bool:
     return bool(metrics["data"].get("searched_for_shortcuts"))
 
 
+def kept_names(metrics: Json, named: bool = False) -> list[str]:
+    """List the suspects that were kept, or the `named` nuisances that could not be removed."""
+    kept = (found for found in metrics["shortcuts"] if not found["removed"])
+    return [found["name"] for found in kept if (found["kind"] == "nuisance") == named]
+
+
 def of_training(metrics: Json) -> Iterator[Concern]:
     """List what was not measured, what the unseen rows lack, and what the check left open."""
     check = metrics["invariance"]
@@ -185,17 +191,24 @@ def of_training(metrics: Json) -> Iterator[Concern]:
             "amber",
             "It could not be checked for shortcuts.",
             "That takes two large enough domains.",
-            "Name each row's source with `--domain`.",
+            "Name each row's source with `--domain`, or what you fear with `--nuisance`.",
         )
     if check["status"] == "invariant" and not was_searched(metrics):
         text = "It was not searched for shortcuts."
         yield Concern("amber", text, "This method does not search.", "Use `--method cmbrl`.")
-    if kept := [found["name"] for found in metrics["shortcuts"] if not found["removed"]]:
+    if kept := kept_names(metrics, named=True):
+        yield Concern(
+            "amber",
+            f"It may still lean on {listing(kept)}.",
+            "That could not be learnt from the rows in which it is known.",
+            "Give it for more rows. If hundreds do not show it, the inputs hardly hold it.",
+        )
+    if kept := kept_names(metrics):
         yield Concern(
             "amber",
             f"It uses what may be a shortcut: {listing(kept)}.",
             "Its effect differs between domains, as a real cause's also may.",
-            "If you know it to be no cause, train with `--drop` for it.",
+            "If you know it to be no cause, name it with `--nuisance`.",
         )
     if check["untested"] and check["status"] != "inconclusive":
         yield Concern(

@@ -1,42 +1,35 @@
 """Show what a latent, a direction or a text's score stands for, by the inputs at its two ends."""
 
-import io
+import re
+from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
-from torch.nn.functional import pad
 
-from cmbrl.inputs.images.decode import UnreadableImage, decode, file_bytes
 from cmbrl.inputs.prepare import Prepared, excerpt_rows
 from cmbrl.model.trained import Model
-from cmbrl.report.templates import data_url
+from cmbrl.report.pictures import Picture, pixel_pictures, thumbnails
 from cmbrl.utils.outputs import blanked
+from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
 
-SHOWN_LATENTS, SHOWN_AXES, SHOWN_COLUMNS, SHOWN_EXAMPLES = 6, 4, 4, 4
-SHOWN_TEXTS = 3
-SAMPLE_ROWS, RANKING_ROWS = 2_000, 50
-THUMBNAIL = (96, 96)
-
-
-@dataclass(frozen=True)
-class Picture:
-    url: str
-    caption: str = ""
+SHOWN_AXES, SHOWN_COLUMNS, SHOWN_EXAMPLES = 4, 4, 4
+SHOWN_TEXTS, SHOWN_WORDS = 3, 8
+SAMPLE_ROWS = 4_000
 
 
 @dataclass(frozen=True)
 class Meaning:
     name: str
-    kind: str = ""
-    pictures: list[Picture] = field(default_factory=list)
-    """From the low end to the high one."""
+    traversal: list[Picture] = field(default_factory=list)
+    examples: list[Picture] = field(default_factory=list)
+    """Both run from the low end to the high one."""
     texts: list[list[str]] = field(default_factory=list)
     """At the low end, and at the high one."""
+    words: list[list[str]] = field(default_factory=list)
+    """Those that go with each end."""
     columns: list[tuple[str, float]] = field(default_factory=list)
     """With their correlations."""
 
@@ -53,11 +46,11 @@ class Meanings:
             model.preprocessing.reader.image_shape,
             model.preprocessing.reader.fields,
         )
-        self.kind = "traversals" if self.shape else "examples" if self.paths else "columns"
+        self.kind = "pixels" if self.shape else "examples" if self.paths else "columns"
         self.own_columns = model.representation.vae is None and bool(self.fields)
 
     def of_used(self) -> list[Meaning]:
-        """Describe the prediction and the latents that move it most, unless they are columns."""
+        """Describe the prediction as a whole, unless the latents are columns."""
         if not self.model.used or (self.own_columns and not self.texts):
             return []
         if self.own_columns:
@@ -72,59 +65,53 @@ class Meanings:
                 if f.name in self.texts
             ]
         whole = self.model.outputs_of_latents(self.z)
-        found = [self._of("The prediction as a whole", _main_way(whole))]
-        if self.model.representation.vae is None:
-            return found
-        z, names, used = self.z[:RANKING_ROWS], self.model.latent_names(), self.model.used
-        changed = torch.cat([blanked(z, [latent]) for latent in used])
-        moved = self.model.outputs_of_latents(changed).view(len(used), len(z), -1) - whole[: len(z)]
-        top = [used[i] for i in moved.square().sum((1, 2)).argsort(descending=True)[:SHOWN_LATENTS]]
-        return found + [self._of(f"Pattern {names[i]}", self.z[:, i]) for i in top]
+        return [self._of("The prediction as a whole", _main_way(whole))]
 
-    def of_shortcuts(self) -> list[Meaning]:
-        """Describe both ends of each direction that shifts, and of each suspect part of a text."""
+    def is_learnt(self, latent: int) -> bool:
+        """Whether it needs showing, as one of the user's own columns does not."""
+        return self.model.representation.vae is not None or self._text_of([latent]) is not None
+
+    def of_latent(self, latent: int) -> Meaning:
+        name = self.model.latent_names()[latent]
+        if text := self._text_of([latent]):
+            return self._of_text(name, text, self.quoted[:, latent])
+        return self._of(name, self.z[:, latent])
+
+    def of_directions(self) -> list[Meaning]:
+        """Describe both ends of each direction that shifts."""
         predictor, found = self.model.predictor, []
-        for finding in predictor.findings:
-            title = "removed" if finding.removed else "kept"
-            text = next(
-                (
-                    f.name
-                    for f in self.fields
-                    if f.name in self.texts and set(f.columns) & set(finding.latents)
-                ),
-                None,
-            )
-            quotes = text is not None and self.own_columns
-            if finding.kind == "direction":
-                z = (self.quoted if quotes else self.z)[:, self.model.blanket.selected]
-                for number, position in enumerate(
-                    (z @ predictor.axes.cpu()).T[:SHOWN_AXES], start=1
-                ):
-                    name = f"Direction {number} ({title})"
-                    found.append(
-                        self._of_text(name, text, position)
-                        if text and quotes
-                        else self._of(name, position)
-                    )
-            elif text and quotes:
-                name = f"{self.model.name_of(finding)} ({title})"
-                found.append(self._of_text(name, text, self.quoted[:, finding.latents[0]]))
-        return found[:SHOWN_LATENTS]
+        for finding in (own for own in predictor.findings if own.kind == "direction"):
+            text = self._text_of(finding.latents)
+            z = (self.quoted if text else self.z)[:, self.model.blanket.selected]
+            for number, position in enumerate((z @ predictor.axes.cpu()).T[:SHOWN_AXES], start=1):
+                name = f"Direction {number} ({'removed' if finding.removed else 'kept'})"
+                found.append(
+                    self._of_text(name, text, position) if text else self._of(name, position)
+                )
+        return found
+
+    def _text_of(self, latents: list[int]) -> str | None:
+        """Name the column of text that one of these latents comes from."""
+        found = (f.name for f in self.fields if f.name in self.texts and {*f.columns} & {*latents})
+        return next(found, None) if self.own_columns else None
 
     def _of_text(self, name: str, column: str, position: Tensor) -> Meaning:
-        ordered = list(
-            dict.fromkeys(self.texts[column][row] for row in position.argsort().tolist())
-        )
-        return Meaning(name, texts=[ordered[:SHOWN_TEXTS], ordered[::-1][:SHOWN_TEXTS]])
+        texts = self.texts[column]
+        ordered = list(dict.fromkeys(texts[row] for row in position.argsort().tolist()))
+        ends = [ordered[:SHOWN_TEXTS], ordered[::-1][:SHOWN_TEXTS]]
+        return Meaning(name, texts=ends, words=_telling_words(texts, position))
 
     def _of(self, name: str, position: Tensor) -> Meaning:
         position = (position - position.mean()) / position.std().clamp(min=1e-12)
+        order = position.argsort()
+        ends = torch.cat([order[:SHOWN_EXAMPLES], order[-SHOWN_EXAMPLES:]])
         if self.shape:
-            return Meaning(name, self.kind, self._traversal(position))
+            examples = pixel_pictures(self.model, self.rows.x[ends], self.rows.x)
+            return Meaning(name, self._traversal(position), examples)
         if self.paths:
-            order = self.rows.origin[position.argsort()].tolist()
-            ends = order[:SHOWN_EXAMPLES] + order[-SHOWN_EXAMPLES:]
-            return Meaning(name, "examples ends", thumbnails([self.paths[row] for row in ends]))
+            return Meaning(
+                name, examples=thumbnails([self.paths[row] for row in self.rows.origin[ends]])
+            )
         spread = self.rows.x.std(0).clamp(min=1e-12)
         correlations = position @ self.rows.x / (len(position) - 1) / spread
         top = correlations.abs().argsort(descending=True)[:SHOWN_COLUMNS].tolist()
@@ -148,30 +135,17 @@ def _main_way(outputs: Tensor) -> Tensor:
     return torch.linalg.svd(centred - centred.mean(0), full_matrices=False).U[:, 0]
 
 
-def pixel_pictures(model: Model, x: Tensor, reference: Tensor) -> list[Picture]:
-    """Draw scaled rows of pixels, with the range of the `reference` rows as black and white."""
-    undo, shape = model.preprocessing.scaler.undo, model.preprocessing.reader.image_shape or []
-    low, high = undo(torch.stack(reference.aminmax(dim=0))).aminmax()
-    images = (undo(x) - low) / (high - low).clamp(min=1e-12)
-    return [Picture(_encoded(image.view(shape), "png")) for image in images]
-
-
-def thumbnails(paths: list[str]) -> list[Picture]:
-    pictures = []
-    for path in paths:
-        try:
-            url = _encoded(decode(file_bytes(path), THUMBNAIL), "jpeg")
-        except UnreadableImage:  # It was moved after it was read.
-            continue
-        pictures.append(Picture(url, "/".join(Path(path).parts[-3:])[:200]))
-    return pictures
-
-
-def _encoded(image: Tensor, kind: str) -> str:
-    """One channel is drawn grey, and the first three of several as red, green and blue."""
-    rgb = image.expand(3, -1, -1) if len(image) == 1 else pad(image, (0, 0, 0, 0, 0, 1))[:3]
-    buffer = io.BytesIO()
-    Image.fromarray((255 * rgb.clamp(0, 1)).round().byte().permute(1, 2, 0).numpy()).save(
-        buffer, kind
-    )
-    return data_url(buffer.getvalue(), kind)
+def _telling_words(texts: list[str], position: Tensor) -> list[list[str]]:
+    """List the words whose presence correlates most with each end."""
+    rows, centred = defaultdict(list), (position - position.mean()).numpy()
+    for row, text in enumerate(texts):
+        for word in dict.fromkeys(re.findall(r"\w\w+", text.lower())):
+            rows[word].append(row)
+    scores = {
+        word: centred[own].sum() / (len(own) * (len(texts) - len(own))) ** 0.5
+        for word, own in rows.items()
+        if MIN_PEOPLE <= len(own) < len(texts)
+    }
+    ordered = sorted(scores, key=scores.__getitem__)
+    low, high = ordered[:SHOWN_WORDS], ordered[::-1][:SHOWN_WORDS]
+    return [[w for w in low if scores[w] < 0], [w for w in high if scores[w] > 0]]

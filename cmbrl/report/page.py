@@ -14,11 +14,13 @@ from cmbrl.report import verdict
 from cmbrl.report.answer import answer, main_split
 from cmbrl.report.effects import SHOWN_COLUMNS, Effects
 from cmbrl.report.figures import curves_figure
+from cmbrl.report.latents import cards, effects_plot
 from cmbrl.report.meaning import Meanings
 from cmbrl.report.performance import performance_plots
 from cmbrl.report.templates import Axis, data_url, render
 from cmbrl.storage.records import Json
 from cmbrl.utils.outputs import as_array
+from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.runtime import one_thread
 
 SHOWN_TESTS, SHOWN_DOMAINS = 60, 20
@@ -40,7 +42,7 @@ def render_report(
         model.blanket.last_tests(), key=lambda t: (t.latent not in selected, -t.estimate)
     )
     classes, effects = model.preprocessing.target.classes, Effects.of(model, prepared.training)
-    plots = []
+    plots, meanings = [], Meanings(model, prepared)
     if split is not None:
         scorer = Scorer(getattr(prepared, split), model.preprocessing.target)
         plots = performance_plots(as_array(outputs[split]), scorer, model)
@@ -60,7 +62,10 @@ def render_report(
         missing=_missing(prepared, effects),
         effects=effects,
         shown_columns=SHOWN_COLUMNS,
-        meanings=Meanings(model, prepared),
+        meanings=meanings,
+        cards=cards(meanings, metrics),
+        latents_plot=effects_plot(meanings, metrics),
+        min_people=MIN_PEOPLE,
         verdict=verdict,
         tests=tests[:SHOWN_TESTS],
         selected=selected,

@@ -11,7 +11,7 @@ from cmbrl.evaluation.scores import Scorer
 from cmbrl.inputs.dataset import Array
 from cmbrl.model.trained import Model
 from cmbrl.report.figures import BLUE, GREY, ORANGE, png, single_plot
-from cmbrl.report.meaning import Picture
+from cmbrl.report.pictures import Picture
 from cmbrl.report.templates import data_url
 from cmbrl.utils.outputs import expected
 

@@ -23,7 +23,7 @@ def without_notes(metrics: dict[str, Any]) -> dict[str, Any]:
     return metrics | {"data": metrics["data"] | {"notes": []}}
 
 
-def loss_plots(page: str) -> dict[int, bytes]:
-    """Take each phase's plot out of a report, which is quicker than to draw it again."""
-    found = re.findall(r'<img id="losses-(\d)" src="data:image/png;base64,([^"]*)"', page)
-    return {int(phase): base64.b64decode(image) for phase, image in found}
+def plots_in(page: str) -> dict[str, bytes]:
+    """Take the plots that have an id out of a report, which is quicker than to draw them again."""
+    found = re.findall(r'<img id="([\w-]+)" src="data:image/png;base64,([^"]*)"', page)
+    return {name: base64.b64decode(image) for name, image in found}

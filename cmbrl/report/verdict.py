@@ -1,10 +1,11 @@
 """The summary that a run prints, and the outcome of the invariance check in words."""
 
 from cmbrl.errors import listing
+from cmbrl.evaluation.nuisances import WHEN
 from cmbrl.evaluation.scores import headline_metric
 from cmbrl.report.answer import answer
-from cmbrl.report.concerns import was_searched
-from cmbrl.report.wording import format_p, spelt, with_interval
+from cmbrl.report.concerns import FEW_ROWS, kept_names, was_searched
+from cmbrl.report.wording import ABOUT, format_p, spelt, with_interval
 from cmbrl.storage.records import Json
 
 HEADLINES = {
@@ -24,6 +25,7 @@ _EXPLANATIONS = {
     "inconclusive": "The check needs two training domains with enough rows or groups, and a "
     "prediction that varies.",
 }
+WELL_LEARNT, GAIN = 0.95, 0.01
 _ENCODERS = {"x": "latents of a VAE", "xyu": "latents of the paper's VAE"}
 
 
@@ -54,15 +56,53 @@ def blanket_line(metrics: Json) -> str:
         return (
             "Blanket: empty. No input tells about the label, so the model predicts the base rate."
         )
+    size, beyond = blanket.get("tested_size", blanket["size"]), len(blanket.get("beyond", []))
+    line = f"Blanket: {size} of {blanket['candidates']} {kind}, {blanket['tests']} tests."
+    return line + f" The predictor reads {beyond} more, which may help it." * bool(beyond)
+
+
+def recovery_line(recovery: Json) -> str:
     return (
-        f"Blanket: {blanket['size']} of {blanket['candidates']} {kind}, {blanket['tests']} tests."
+        f"Against the true latents: a mean correlation of {recovery['correlation']:.2f}, and the "
+        f"blanket's F1 is {recovery['blanket_f1']:.2f}."
     )
+
+
+def nuisance_lines(metrics: Json) -> list[str]:
+    """Give each nuisance's worst group, beside the cost on average."""
+    lines = []
+    for name, own in metrics.get("nuisances", {}).items():
+        if scores := own["test"] or own["validation"]:
+            worst, average = (
+                " to ".join(spelt(scores[key][when], own["metric"]) for when in WHEN)
+                for key in ("worst", "average")
+            )
+            lines.append(
+                f"Without {name!r}, the {ABOUT[own['metric']].title.lower()} of the worst group "
+                f"goes from {worst}, and that of all rows from {average}."
+            )
+    return lines
+
+
+def probe_sentences(probe: Json | None) -> str:
+    """Say how well a nuisance was learnt, and whether more rows would help."""
+    if probe is None:
+        return "It is known in every training row."
+    quality, half = probe["quality"], probe["with_half"]
+    found = (
+        f"It is known in {probe['known']:,} training rows. Among rows with the same label, they "
+        f"teach it to {probe['measure']} of {quality:.2f}, and half of them to {half:.2f}."
+    )
+    if not probe["is_useful"]:
+        return f"{found} That may be chance, so the model may still lean on it. Give more rows."
+    helps = quality < WELL_LEARNT and (quality - half > GAIN or probe["known"] < FEW_ROWS)
+    return f"{found} More rows would {'probably help' if helps else 'add little'}."
 
 
 def headline(metrics: Json) -> str:
     if metrics["invariance"]["status"] == "invariant" and not was_searched(metrics):
         return "The overall check passed, but this method does not search for shortcuts."
-    if metrics["invariance"]["status"] == "invariant" and metrics["shortcuts"]:
+    if metrics["invariance"]["status"] == "invariant" and kept_names(metrics):
         return "The check passed, but the model uses something suspect."
     return HEADLINES[metrics["invariance"]["status"]]
 
@@ -74,7 +114,7 @@ def untested_lines(metrics: Json) -> list[str]:
 
 def _outcome_sentences(metrics: Json) -> str:
     """Name what was removed, and the suspects that were kept."""
-    found = metrics["shortcuts"]
+    found = [own for own in metrics["shortcuts"] if own["kind"] != "nuisance"]
     left_out = [s["name"] for s in found if s["removed"] and s["kind"] != "direction"]
     kept = [s["name"] for s in found if not s["removed"] and s["kind"] != "direction"]
     parts = {"Left out": left_out, "Suspect, but kept": kept}
@@ -93,8 +133,10 @@ def summary_lines(metrics: Json, method: str) -> list[str]:
         f"Task: {data['task']}, on {data['rows']:,} rows ({data['skipped']:,} skipped).",
         *score_lines(metrics, method),
         blanket_line(metrics),
+        *([recovery_line(metrics["recovery"])] if "recovery" in metrics else []),
         f"Invariance: {invariance['status']}{p_value}. {outcome}",
         *untested_lines(metrics),
+        *nuisance_lines(metrics),
         "",
         *found.lines(),
         "",

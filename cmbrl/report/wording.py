@@ -78,6 +78,10 @@ def format_interval(scores: Json, metric: str, signed: bool = False) -> str:
     )
 
 
+def format_ends(ends: list[float] | None, metric: str) -> str:
+    return " to ".join(spelt(end, metric) for end in ends or [])
+
+
 def with_interval(scores: Json, metric: str) -> str:
     interval = format_interval(scores, metric)
     return spelt(scores[metric], metric) + f" (95% interval {interval})" * bool(interval)

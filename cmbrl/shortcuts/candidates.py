@@ -22,7 +22,9 @@ def remedies_for(rows: Rows, latents: list[int], seed: int) -> Iterator[Remedy]:
     if rows.hints.removable or rows.classes is None:
         yield Remedy(latents)
     if not rows.hints.removable and (own := sorted({*latents} - {*rows.hints.scores})):
-        yield Remedy(own, (Balancing.fit(lambda some: _standard(some.x[:, own], rows.x[:, own]), rows),))
+        yield Remedy(
+            own, (Balancing.fit(lambda some: _standard(some.x[:, own], rows.x[:, own]), rows),)
+        )
 
 
 def remedy_across(rows: Rows, latents: list[int], seed: int) -> tuple[Remedy, Tensor] | None:

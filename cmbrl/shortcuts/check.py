@@ -58,7 +58,12 @@ def compare_slopes(prediction: Tensor, rows: Rows) -> Check | None:
     for numbers in pools_of(rows):
         members = {rows.domains[number]: rows.u == number for number in numbers}
         pool = {
-            name: _Domain(output[here].numpy(), rows.y[here].numpy(), Groups(subject[here]), weight[here.numpy()])
+            name: _Domain(
+                output[here].numpy(),
+                rows.y[here].numpy(),
+                Groups(subject[here]),
+                weight[here.numpy()],
+            )
             for name, here in members.items()
         }
         if max(np.ptp(domain.output, axis=0).max() for domain in pool.values()) > 1e-9:

@@ -27,6 +27,11 @@ class Finding:
     name: str | None = None
     """That of a nuisance, which is no latent."""
 
+    @property
+    def is_spread(self) -> bool:
+        """Whether it lies along the predictor's axes, and not in its own latents alone."""
+        return self.kind in ("direction", "nuisance")
+
 
 def cost_of(result: Attempt, plain: Attempt) -> float:
     return result.error / max(plain.error, 1e-12) - 1

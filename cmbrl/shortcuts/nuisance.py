@@ -146,7 +146,10 @@ def _leak(estimate: Tensor, rows: Rows, dropped: list[int]) -> Projection | None
     moves, own = torch.linalg.pinv(s) @ z[:, columns], z[:, columns]
     axes = torch.linalg.solve(own.T @ own + torch.eye(len(columns)), moves.T)
     whole = torch.zeros(2, rows.x.shape[1], s.shape[1])
-    whole[0, columns], whole[1, columns] = (axes @ torch.linalg.pinv(moves @ axes)).float(), moves.T.float()
+    whole[0, columns], whole[1, columns] = (
+        (axes @ torch.linalg.pinv(moves @ axes)).float(),
+        moves.T.float(),
+    )
     return Projection(whole[0], whole[1].T)
 
 

@@ -32,7 +32,7 @@ def with_scores(nuisance: Nuisance, training: Rows, others: list[Rows], seed: in
     if not any(nuisance.values[rows.origin].isnan().any() for rows in (training, *others)):
         return nuisance
     order = torch.randperm(len(training), generator=torch_generator(seed, "probe"))
-    known, rest = (order[unknown[order] == own][: MAX_ROWS] for own in (False, True))
+    known, rest = (order[unknown[order] == own][:MAX_ROWS] for own in (False, True))
     problem = _Problem(nuisance, training.take(torch.cat([known, rest])[: 3 * MAX_ROWS // 2]))
     tried = {rounds: problem.held_out(rounds) for rounds in ROUNDS[: 1 + bool(nuisance.levels)]}
     rounds = max(tried, key=lambda own: problem.correlation(tried[own]))
@@ -43,8 +43,11 @@ def with_scores(nuisance: Nuisance, training: Rows, others: list[Rows], seed: in
     own = scores[training.origin]
     scores = (scores - own.mean(0)) / own.std(0).clamp(min=1e-12)
     z = problem.correlation(tried[rounds]) * (len(known) * scores.shape[1]) ** 0.5
-    qualities = map(problem.quality, (tried[rounds], problem.held_out(rounds, share=0.5)))
-    probe = Probe(int((~unknown).sum()), *qualities, bool(special.ndtr(-z) < LEVEL))
+    quality, with_half = map(problem.quality, (tried[rounds], problem.held_out(rounds, share=0.5)))
+    measure = "an AUROC" if nuisance.levels else "a correlation"
+    probe = Probe(
+        int((~unknown).sum()), measure, quality, with_half, bool(special.ndtr(-z) < LEVEL)
+    )
     return replace(nuisance, scores=scores * probe.is_useful, probe=probe)
 
 
@@ -76,20 +79,32 @@ class _Problem:
             _, values, vectors = torch.linalg.svd(centred[: MAX_ROWS // 4], full_matrices=False)
             variances, basis = values**2 / (MAX_ROWS // 4), vectors.T
         else:
-            variances, basis = (v.flip(-1) for v in torch.linalg.eigh(centred.T @ centred / len(rows)))
+            variances, basis = (
+                v.flip(-1) for v in torch.linalg.eigh(centred.T @ centred / len(rows))
+            )
         self.variances, self.basis = variances[:MAX_COLUMNS].clamp(min=1e-9), basis[:, :MAX_COLUMNS]
-        self.x, self.centred, self.classes = rows.x @ self.basis, centred @ self.basis, label_classes(rows)
+        self.x, self.centred, self.classes = (
+            rows.x @ self.basis,
+            centred @ self.basis,
+            label_classes(rows),
+        )
         self.known = rows.take(torch.arange(len(self.target)))
 
     def fit(self, known: Tensor, rounds: int) -> Tensor:
         """Fit a ridge regression, and then refit it to its own guesses for all the rows."""
-        both = within_label(torch.cat([self.x[known], self.target[known]], 1), self.rows.take(known))
+        both = within_label(
+            torch.cat([self.x[known], self.target[known]], 1), self.rows.take(known)
+        )
         x, target = both.split([self.x.shape[1], self.target.shape[1]], 1)
         ridge = self.variances.mean()
-        weights = torch.linalg.solve(x.T @ x + PRIOR_ROWS * ridge * torch.eye(x.shape[1]), x.T @ target)
+        weights = torch.linalg.solve(
+            x.T @ x + PRIOR_ROWS * ridge * torch.eye(x.shape[1]), x.T @ target
+        )
         for _ in range(rounds):
             guesses = self._posterior(self.x @ weights, known)
-            weights = self.centred.T @ guesses / len(guesses) / (self.variances + ridge / 10)[:, None]
+            weights = (
+                self.centred.T @ guesses / len(guesses) / (self.variances + ridge / 10)[:, None]
+            )
         return weights
 
     def _posterior(self, scores: Tensor, known: Tensor) -> Tensor:
@@ -113,7 +128,9 @@ class _Problem:
         for number in fold.unique():
             others = (fold != number).nonzero()[:, 0]
             own = self.centred @ self.fit(others[: max(round(share * len(others)), 1)], rounds)
-            scores[fold == number] = (own / own.std(0).clamp(min=1e-12))[: len(fold)][fold == number]
+            scores[fold == number] = (own / own.std(0).clamp(min=1e-12))[: len(fold)][
+                fold == number
+            ]
         return scores
 
     def correlation(self, scores: Tensor) -> float:

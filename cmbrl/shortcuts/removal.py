@@ -23,15 +23,24 @@ class Removal:
     search: Search | None
 
 
-def remove_shortcuts(fitter: Fitter, nuisances: list[Nuisance], params: PredictorParams, before: Rows | None = None) -> Removal:
+def remove_shortcuts(
+    fitter: Fitter, nuisances: list[Nuisance], params: PredictorParams, before: Rows | None = None
+) -> Removal:
     """`before` holds the rows as read with no regard to the nuisances, if that changes them."""
-    first = before and replace(fitter, rows=before.take(positions(before.origin, fitter.rows.origin)))
+    first = before and replace(
+        fitter, rows=before.take(positions(before.origin, fitter.rows.origin))
+    )
     plain = start = (first or fitter).attempt(Remedy())
     findings: list[Finding] = []
     if nuisances:
         start, findings = remove_nuisances(nuisances, plain, fitter)
-        rows, rescore = start.remedy(fitter.rows), None if start.remedy.projection else fitter.rescore
-        fitter = replace(fitter, rows=rows, reads=start.reads, available=start.reads, rescore=rescore)
+        rows, rescore = (
+            start.remedy(fitter.rows),
+            None if start.remedy.projection else fitter.rescore,
+        )
+        fitter = replace(
+            fitter, rows=rows, reads=start.reads, available=start.reads, rescore=rescore
+        )
     if not params.correction:
         return Removal(plain, start, start.remedy, findings, None)
     search = search_shortcuts(start, fitter, params)

@@ -97,7 +97,9 @@ class _Search:
             latents = sorted(latent for suspect in suspects for latent in suspect.latents)
             if not (more and self._is_promising(suspects, latents)):
                 break
-            attempts = [self.fitter.attempt(own) for own in remedies_for(rows, latents, self.fitter.seed)]
+            attempts = [
+                self.fitter.attempt(own) for own in remedies_for(rows, latents, self.fitter.seed)
+            ]
             if not attempts or not self._are_unsteady(more, before, attempts):
                 break
             found = [self._judged(suspects, attempt) for attempt in attempts]

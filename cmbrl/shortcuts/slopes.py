@@ -64,7 +64,9 @@ class Domains:
         for number, pool in enumerate(self.pools):
             of_domain[pool] = number
         self._pool = of_domain[rows.u]
-        self._weight = (torch.ones(len(rows)) if rows.weight is None else rows.weight).double()[:, None]
+        self._weight = (torch.ones(len(rows)) if rows.weight is None else rows.weight).double()[
+            :, None
+        ]
         self._pool_of_subject = self._pool.new_zeros(int(self._subject.max()) + 1)
         self._pool_of_subject[self._subject] = self._pool
         self._tested = [0] if rows.classes is None else [1]

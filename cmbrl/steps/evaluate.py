@@ -12,18 +12,23 @@ from cmbrl.adaptation.threshold import Goal, choose_threshold
 from cmbrl.audit.expectations import Expectations
 from cmbrl.evaluation.adapted import adapted_scores
 from cmbrl.evaluation.next_domain import next_domain
+from cmbrl.evaluation.nuisances import Compared, nuisance_summary, worst_group
 from cmbrl.evaluation.references import SPLITS, References, fit_references
-from cmbrl.evaluation.summary import Outputs, evaluate
+from cmbrl.evaluation.summary import Outputs, evaluate, latents_summary
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.tables.output import write_csv
+from cmbrl.latent.mcc import recovery
 from cmbrl.learners.protocol import domain_by_domain
 from cmbrl.model.conformal import LEVEL, Conformal
+from cmbrl.model.latents import importances
 from cmbrl.model.trained import Model
 from cmbrl.nn.crossfit import Curve
 from cmbrl.steps.job import Job
+from cmbrl.steps.striking import nuisances_of
 from cmbrl.storage.files import write_json
 from cmbrl.storage.records import Json
+from cmbrl.utils.origins import positions
 from cmbrl.utils.outputs import as_array, expected
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, one_thread
@@ -42,15 +47,20 @@ class Evaluation(NamedTuple):
 @one_thread()
 def run(job: Job) -> Evaluation:
     prepared, trained, params = job.product("prepare"), job.product("train_predictor"), job.params
-    representation, blanket = job.product("train_vae").representation, job.product("verify")
+    representation, blanket = (
+        trained.representation or job.product("train_vae").representation,
+        job.product("verify"),
+    )
     blanket = replace(blanket, selected=trained.predictor.blanket or blanket.selected)
     model = Model(params, prepared.preprocessing, representation, blanket, trained.predictor)
-    model = replace(model, rehearsal=trained.rehearsal)
+    model, latents = replace(model, rehearsal=trained.rehearsal), _latents(job)
+    if not job.scores_only:
+        model = replace(model, importances=importances(model, latents))
     if prepared.columns is not None and not job.scores_only:
         expectations = Expectations.of(model, prepared.training, prepared.columns)
         model = replace(model, expectations=expectations)
     if trained.held_out is not None:
-        model = _calibrated(model, trained.held_out, trained.by_domain, job)
+        model = _calibrated(model, trained.held_out, trained.by_domain, latents)
     outputs, regions = {}, {}
     for split in SPLITS:
         own = replace(model, predictor=trained.by_split[split])
@@ -61,6 +71,14 @@ def run(job: Job) -> Evaluation:
             prepared, params.seed, params.predictor.refit
         )
     metrics = evaluate(model, prepared, outputs, regions, trained.baseline, references)
+    metrics["latents"] = latents_summary(model, latents)
+    if prepared.truth is not None:
+        truth, z = as_array(prepared.truth), as_array(latents.x)
+        metrics["recovery"] = recovery(truth, prepared.true_blanket, z, blanket.members)
+    if trained.compared is not None:
+        metrics["nuisances"] = _nuisances(job, model, outputs)
+        for split in filter(metrics.get, SPLITS):
+            metrics[split] |= worst_group(metrics["nuisances"], split)
     model = replace(model, validation=metrics["validation"])
     target = prepared.preprocessing.target
     metrics["next_domain"] = trained.held_out and next_domain(
@@ -72,16 +90,44 @@ def run(job: Job) -> Evaluation:
     return Evaluation(model, metrics, prepared, curve, outputs, references)
 
 
-def _calibrated(model: Model, held_out: Rows, by_domain: bool, job: Job) -> Model:
+def _latents(job: Job) -> Rows:
+    """Get the training rows' latents, with the scores that a removal has learnt again."""
+    latents, new = job.latents().to(CPU), job.product("train_predictor").representation
+    if new is None:
+        return latents
+    scores = new.rest(job.rows("training").x)
+    return latents.with_x(torch.cat([latents.x[:, : len(new.kept)], scores], 1))
+
+
+def _nuisances(job: Job, model: Model, outputs: Outputs) -> Json:
+    """Compare the model with a quick one that leans on them. Held-out training rows count too."""
+    trained, first = job.product("train_predictor"), job.product("train_vae").representation
+    latents, splits = [job.latents()], {}
+    for split in SPLITS:
+        rows = (first.vae is None and job.before(split)) or job.rows(split)
+        z = replace(model, representation=first).encode(rows.x, model.params.device)
+        latents.append(rows.with_x(z))
+        before = trained.before.outputs(z[:, trained.before.blanket])
+        splits[split] = Compared(rows.with_x(before), rows.with_x(outputs[split]))
+    before, after = (own.to(CPU) for own in trained.compared)
+    before = before.take(torch.isin(before.origin, after.origin))
+    after = after.take(positions(after.origin, before.origin))
+    pairs = zip(splits["validation"], (before, after), strict=True)
+    splits["validation"] = Compared(*(rows.joined(more) for rows, more in pairs))
+    return {
+        nuisance.name: nuisance_summary(nuisance, model, job.rows("training"), splits)
+        for nuisance in nuisances_of(job, [own for own in latents if len(own)])
+    }
+
+
+def _calibrated(model: Model, held_out: Rows, by_domain: bool, latents: Rows) -> Model:
     """Set the threshold, and calibrate the intervals or sets, on the held-out training rows."""
     held_out = held_out.to(CPU)
     if goal := Goal.in_params(model.params.evaluation, held_out.classes):
         p, y = expected(as_array(held_out.x))[:, 1], as_array(held_out.y)
         weight = None if held_out.weight is None else as_array(held_out.weight)
         model = replace(model, threshold=choose_threshold(goal, p, p, y, weight)[0])
-    latents = job.latents().to(CPU)
-    order = latents.origin.argsort()
-    z = latents.x[order[torch.searchsorted(latents.origin[order], held_out.origin)]]
+    z = latents.x[positions(latents.origin, held_out.origin)]
     inputs = as_array(model.predictor.inputs(z[:, model.blanket.selected]))
     return replace(model, conformal=Conformal.fit(inputs, held_out, by_domain))
 

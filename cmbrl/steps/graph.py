@@ -81,7 +81,7 @@ STAGES = {
             "train_predictor",
             ("method", *_RUN, "data.nuisance", "blanket.lenient", "predictor"),
             ("prepare", "train_vae", "mi_tests", "verify"),
-            ("adaptation", "latent", "learners", "predictor", "shortcuts"),
+            ("adaptation", "latent", "learners", "predictor", "shortcuts", "steps/striking.py"),
         ),
         Stage(
             "evaluate",

@@ -29,7 +29,7 @@ def run(job: Job) -> Prepared:
 
 
 def _with_nuisances(dataset: Dataset, job: Job) -> Prepared:
-    """Estimate the nuisances. A reader that learns from the labels then learns under their weights."""
+    """Estimate the nuisances. A reader that learns from the labels does so under their weights."""
     from scipy.sparse import issparse
 
     from cmbrl.shortcuts.nuisance import balancing_for, empty_groups, encoded
@@ -41,7 +41,9 @@ def _with_nuisances(dataset: Dataset, job: Job) -> Prepared:
     assert prepared.named is not None
     with one_thread():
         given = [encoded(str(name), cells, training) for name, cells in prepared.named.items()]
-        nuisances = [with_scores(own, training, [prepared.validation], params.seed) for own in given]
+        nuisances = [
+            with_scores(own, training, [prepared.validation], params.seed) for own in given
+        ]
     before = {}
     if params.data.text or params.images.finetune_steps or issparse(dataset.x):
         before = {part: getattr(prepared, part).x for part in PARTS}
@@ -51,6 +53,10 @@ def _with_nuisances(dataset: Dataset, job: Job) -> Prepared:
     notes = [note for note in prepared.summary.notes if note != ONE_DOMAIN_WARNING]
     for nuisance in nuisances:
         notes += empty_groups(nuisance, training, list(map(str, labels))) if labels else []
-        notes += [_NOT_LEARNT.format(nuisance.name, nuisance.probe.known)] if nuisance.probe and not nuisance.probe.is_useful else []
+        notes += (
+            [_NOT_LEARNT.format(nuisance.name, nuisance.probe.known)]
+            if nuisance.probe and not nuisance.probe.is_useful
+            else []
+        )
     summary = replace(prepared.summary, notes=notes)
     return replace(prepared, summary=summary, nuisances=nuisances, before=before, named=None)

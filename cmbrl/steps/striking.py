@@ -1,26 +1,15 @@
-"""Strike out a latent: turn its name in data.nuisance into a nuisance that is known in every row."""
+"""Strike out a latent: turn its name in data.nuisance into a nuisance known in every row."""
 
 from collections.abc import Sequence
-from hashlib import sha256
 
 import torch
 
 from cmbrl.errors import InputError, unknown_name
 from cmbrl.inputs.nuisance import is_latent_name
+from cmbrl.latent.representation import tags
 from cmbrl.steps.job import Job
 from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.rows import Rows
-
-TAG_ROWS = 32
-
-
-def tags(latents: Rows) -> list[str]:
-    """Give each latent a tag from its signs in the first training rows.
-
-    Other data, settings or seeds give z3 another meaning, and so another tag.
-    """
-    signs = (latents.x[:TAG_ROWS] > 0).T.cpu().numpy()
-    return [sha256(own.tobytes()).hexdigest()[:6] for own in signs]
 
 
 def nuisances_of(job: Job, parts: Sequence[Rows]) -> list[Nuisance]:
@@ -54,3 +43,16 @@ def nuisances_of(job: Job, parts: Sequence[Rows]) -> list[Nuisance]:
             values[part.origin.cpu()] = ((part.x[:, latent] - own.mean()) / own.std()).cpu()
         struck[name] = Nuisance(name, None, values)
     return [*found, *struck.values()]
+
+
+def untagged_notes(job: Job) -> list[str]:
+    """Say which latents were struck by a bare name, which nothing can check."""
+    columns = {nuisance.name.lower() for nuisance in job.nuisances()}
+    names = (name.strip().lower() for name in job.params.data.nuisance if is_latent_name(name))
+    return [
+        f"The latent {name} was struck out. It is {name}@{tags(job.latents())[int(name[1:])]} "
+        "here, and is the one that you saw only if that report has the same tag. Give the tag too, "
+        "and any other latent is refused."
+        for name in names
+        if "@" not in name and name not in columns
+    ]

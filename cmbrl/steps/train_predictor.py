@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from cmbrl.adaptation.rehearsal import Rehearsal, rehearse
 from cmbrl.adaptation.storage import load_deployment, save_deployment
+from cmbrl.latent.representation import Representation
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.predictor.choice import choose_learner
 from cmbrl.predictor.phase import Context, Fitted, fit_predictor
 from cmbrl.predictor.predictor import Predictor
-from cmbrl.latent.representation import Representation
 from cmbrl.shortcuts.remedy import Rescoring
 from cmbrl.steps.job import Job
-from cmbrl.steps.striking import nuisances_of
+from cmbrl.steps.striking import nuisances_of, untagged_notes
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import OWN_FILES
 from cmbrl.utils.progress import run_in_background
@@ -58,7 +58,9 @@ def run(job: Job) -> Predictors:
         # Its final fit would serve only to score the unseen domain.
         plain = replace(params, correction=False, refit=params.refit and bool(job.rows("test")))
         rows, more = job.rows("training").to(device), validation if plain.refit else None
-        return _by_split(fit_predictor(rows, NetworkLearner(plain), plain, seed, Context(None, more)))
+        return _by_split(
+            fit_predictor(rows, NetworkLearner(plain), plain, seed, Context(None, more))
+        )
 
     blanket, representation = job.product("verify"), job.product("train_vae").representation
     selections = blanket.widenings() if job.params.blanket.lenient else [blanket.selected]
@@ -67,12 +69,15 @@ def run(job: Job) -> Predictors:
     inputs, labelled = job.rows("training").to(device), latents
     if more is not None and representation.rest is not None:
         inputs, labelled = inputs.joined(validation), latents.joined(more)
-    rescore = representation.rest and partial(Rescoring.fit, representation, inputs, labelled, seed=seed)
+    rescore = representation.rest and partial(
+        Rescoring.fit, representation, inputs, labelled, seed=seed
+    )
     before = job.before("training") if representation.vae is None else None
     nuisances = nuisances_of(job, [latents, *filter(None, [more])])
     context = Context(selections, more, reread, nuisances, before and before.to(device), rescore)
     with run_in_background(fit_baseline) as baseline:
         fitted = fit_predictor(latents, learner, params, seed, context)
+        fitted.predictor.notes.extend(untagged_notes(job))
         rehearsal = None if job.scores_only else rehearse(fitted, seed)
         held_out = fitted.across.rows.with_x(fitted.across.outputs)
         by_domain = fitted.across.by_domain and not latents.hints.fine_tuned

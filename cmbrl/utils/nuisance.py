@@ -11,8 +11,10 @@ class Probe:
     """How well a nuisance was learnt from the rows in which it is known."""
 
     known: int
+    measure: str
+    """In words: an AUROC, or for a number a correlation."""
     quality: float
-    """Cross-validated, among rows with the same label: the AUROC, or for a number the correlation."""
+    """Cross-validated, among rows with the same label."""
     with_half: float
     """The same from half as many rows."""
     is_useful: bool

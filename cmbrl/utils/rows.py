@@ -79,8 +79,6 @@ class Rows:
     hints: Hints = field(default_factory=Hints)
     weight: Tensor | None = None
     """Each row's weight: positive, and about 1 on average. None weights them equally."""
-    offset: Tensor | None = None
-    """(rows, classes): logits that a classifier adds to its own in training, and not after."""
 
     def __len__(self) -> int:
         return len(self.y)

@@ -10,6 +10,7 @@ from cmbrl.errors import InputError
 from cmbrl.flows.options import params_from
 from cmbrl.flows.stages.dependencies import files_read, unwatched
 from cmbrl.flows.stages.dvc_file import SOURCE, render_dvc
+from cmbrl.inputs.nuisance import is_file_name
 from cmbrl.params.file import render_params
 from cmbrl.params.parse import override, value_of
 from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, Params
@@ -29,6 +30,11 @@ def main(args: argparse.Namespace) -> None:
     for key in PATH_KEYS[args.data is None :]:
         if (given := value_of(params, key)) and (path := Path(given).expanduser()).exists():
             params = override(params, {key: _from_project(path, folder)})
+    nuisance = [
+        _from_project(Path(name).expanduser(), folder) if is_file_name(name) else name
+        for name in params.data.nuisance
+    ]
+    params = override(params, {"data.nuisance": nuisance})
     for name in (*files, "params.yaml", "dvc.yaml"):
         if (folder / name).exists():
             raise InputError(f"{folder / name} exists already. Choose another folder.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 from cmbrl.flows.stages.dvc_file import SOURCE, as_yaml
+from cmbrl.inputs.nuisance import is_file_name
 from cmbrl.params.parse import value_of
 from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, Params
 from cmbrl.storage.files import staged_folder
@@ -30,6 +31,8 @@ def files_read(stage: str, params: Params, images: Iterable[str] | None = None) 
             found += _own_modules(name)
         elif name and key in PATH_KEYS and (path := Path(name).expanduser()).exists():
             found += [path, *_beside_weights(path)]
+    if stage == "prepare":
+        found += [Path(name).expanduser() for name in params.data.nuisance if is_file_name(name)]
     if params.data.source not in BENCHMARKS:
         found += _folders_of(images or ())
     apart = (path for path in found if not Path.cwd().is_relative_to(path.resolve()))

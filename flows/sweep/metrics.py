@@ -17,9 +17,11 @@ METRICS = {
     "average_precision": Metric("Average precision", "classification"),
     "brier": Metric("Brier score", "classification", higher_is_better=False),
     "log_loss": Metric("Log loss", "classification", higher_is_better=False),
+    "worst_group_accuracy": Metric("Worst group's accuracy (%)", "classification", percent=True),
     "rmse": Metric("RMSE", "regression", higher_is_better=False),
     "r2": Metric("R²", "regression"),
     "mae": Metric("MAE", "regression", higher_is_better=False),
+    "worst_group_mae": Metric("Worst group's MAE", "regression", higher_is_better=False),
 }
 SELECTIONS = {
     "validation": "on the training domains' validation rows",

@@ -159,6 +159,8 @@ def _check_selection(sweep: Sweep, data: _Data, grids: Mapping[str, Grid]) -> No
     fitting = [name for name, metric in METRICS.items() if metric.task == data.task]
     if sweep.select not in (None, *fitting):
         raise unknown_name(f"metric for {data.task} named", str(sweep.select), fitting)
+    if "worst_group" in (sweep.select or "") and not sweep.params.data.nuisance:
+        raise InputError(f"--select {sweep.select} needs a --nuisance, which makes the groups.")
     if sweep.select_on not in SELECTIONS:
         raise unknown_name("--select-on", sweep.select_on, SELECTIONS)
     for grid in filter(None, grids.values()):

@@ -117,6 +117,8 @@ class Summary:
     def remarks(self) -> list[str]:
         """Say what would make the table mislead."""
         found = [f"Failed cells, which are left out: {self.failed}."] * bool(self.failed)
+        if "worst_group" in self.metric and self.mean.isna().any(axis=None):
+            found.append("A domain in which the nuisance is not known has no worst group.")
         if majority := self._of("majority_"):
             usual, best = (own.mean.iloc[:, -1].max() for own in (majority, self))
             if usual > best - NEAR_MAJORITY:

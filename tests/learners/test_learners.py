@@ -94,19 +94,6 @@ def test_the_linear_learner_equals_scikit_learns(regression):
         )
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("learner", ["network", "linear", "boosting"])
-def test_what_an_offset_explains_is_not_learnt(learner, classes):
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(3_000, 2))
-    parts = x[:, :, None] * np.linspace(-1, 1, classes)
-    rows = rows_of(x, (parts.sum(1) + rng.gumbel(size=(3_000, classes))).argmax(1))
-    ensemble = fit(learner, replace(rows, offset=torch.tensor(parts[:, 0]).float())).ensemble
-    logits = ensemble.outputs(rows.x).numpy()
-    slopes = np.linalg.lstsq(x, logits[:, -1] - logits[:, 0])[0]
-    assert slopes == pytest.approx([0, 2], abs=0.4)
-
-
 @pytest.mark.parametrize(
     "learner",
     [

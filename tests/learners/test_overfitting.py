@@ -10,7 +10,7 @@ from torch import nn
 from cmbrl.learners.augmentation import augmented
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.phase import fit_predictor
+from cmbrl.predictor.phase import Context, fit_predictor
 from cmbrl.utils.rows import Hints
 from cmbrl.utils.runtime import torch_generator
 from tests.support import rows_of
@@ -71,6 +71,8 @@ def test_the_luck_that_chose_a_blanket_is_not_learnt():
         > 0.6
     )
     assert (
-        confidence(fit_predictor(rows, NetworkLearner(params), params, 0, [members]).predictor)
+        confidence(
+            fit_predictor(rows, NetworkLearner(params), params, 0, Context([members])).predictor
+        )
         < 0.53
     )

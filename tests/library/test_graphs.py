@@ -132,14 +132,14 @@ def test_the_step_of_the_tests_predictor(train, numbers, both_ways):
 
 
 @pytest.mark.parametrize("numbers", [False, True])
-@pytest.mark.parametrize("name", ["erm", "offset", *OBJECTIVES])
+@pytest.mark.parametrize("name", ["erm", "weighted", *OBJECTIVES])
 def test_the_networks_step(name, numbers, both_ways):
     rows = some_rows(numbers)
-    if name == "offset":
-        rows = replace(rows, weight=torch.ones(90), offset=None if numbers else torch.ones(90, 2))
+    if name == "weighted":
+        rows = replace(rows, weight=torch.ones(90))
     settings = {"hidden": 8, "max_steps": STEPS, "warm_up": 6, "jitter": 0.1, "blend": 0.1}
     params = PredictorParams(
-        objective=name.replace("offset", "erm"), learning_rate=0.05, **settings
+        objective=name.replace("weighted", "erm"), learning_rate=0.05, **settings
     )
 
     def train():

@@ -15,10 +15,14 @@ def _as_text(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Write a table. Text that would be read as a formula gets a leading apostrophe."""
+def as_csv(table: pd.DataFrame) -> bytes:
+    """Spell a table. Text that would be read as a formula gets a leading apostrophe."""
     safe = table.rename(columns=_as_text)
     for name in safe.select_dtypes(exclude=["number", "bool"]):
         safe[name] = pd.Series([_as_text(value) for value in safe[name]], safe.index, dtype=object)
+    return str(safe.to_csv(index=False)).encode()
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
     with staged_folder(path.parent) as new:
-        safe.to_csv(new / path.name, index=False)
+        (new / path.name).write_bytes(as_csv(table))

@@ -39,7 +39,7 @@ class Mixture:
 
     @classmethod
     def fit(cls, outputs: Tensor, rows: Rows, prior: Sequence[float], sources: int) -> Self:
-        """Learn from held-out outputs, to which the rows' offset is added.
+        """Learn from held-out outputs.
 
         The weights are shrunk towards the `prior` and the slope towards 1, the less the more
         independent `sources` the rows have: left-out domains, or else groups.
@@ -48,26 +48,21 @@ class Mixture:
         domain than an average row, so the level moves a part of the way there.
         """
         sizes, target = rows.u.bincount()[rows.u, None], observed(rows.y, rows.classes or 1)
-        offset, weight = rows.offset, 1 if rows.weight is None else rows.weight[:, None]
+        weight = 1 if rows.weight is None else rows.weight[:, None]
         share, by_domain = weight * sizes**-0.5, weight / (sizes + LEVEL_ROWS)
         share, by_domain = share / share.sum(), by_domain / by_domain.sum()
-        # Beside an offset, even a poor member has nearly the error of the best.
-        penalty = (offset is None) / min(sources, MAX_SOURCES)
-
-        def predicted(output: Tensor) -> Tensor:
-            return expected(output if offset is None else output + offset)
-
-        weights = _weights((predicted(outputs) - target) * share.sqrt(), prior, penalty)
-        centre = base_rate(rows) * (offset is None)
+        penalty = 1 / min(sources, MAX_SOURCES)
+        weights = _weights((expected(outputs) - target) * share.sqrt(), prior, penalty)
+        centre = base_rate(rows)
         mean = cls(weights, 1.0, [0.0], rows.classes)(outputs) - centre
 
         def error(slope: float) -> float:
-            return float((share * (predicted(centre + slope * mean) - target) ** 2).sum())
+            return float((share * (expected(centre + slope * mean) - target) ** 2).sum())
 
         # A mean of probabilities is too unsure, so for classes the slope may exceed 1.
         slopes, scale = SLOPES if rows.classes else [s for s in SLOPES if s <= 1], error(1)
         slope = min(slopes, key=lambda slope: error(slope) + penalty * scale * (slope - 1) ** 2)
-        true, found = ((by_domain * v).sum(0) for v in (target, predicted(centre + slope * mean)))
+        true, found = ((by_domain * v).sum(0) for v in (target, expected(centre + slope * mean)))
         gap = true - found if rows.classes is None else ((true + 1e-3) / (found + 1e-3)).log()
         intercept = (1 - slope) * centre + LEVEL_SHARE * gap
         return cls(weights, slope, intercept.tolist(), rows.classes)

@@ -60,7 +60,6 @@ class Stacking:
     params: PredictorParams
     name = "blend"
     needs_domains = False
-    takes_offset = True
 
     def quick_fit(self, rows: Rows, folds: Folds, seed: int) -> CrossValidated:
         if not rows.x.shape[1]:

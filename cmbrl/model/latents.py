@@ -1,0 +1,76 @@
+"""The table of a model's latents, and the maps between them and the inputs."""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cmbrl.errors import InputError, listing
+from cmbrl.inputs.dataset import Array
+from cmbrl.model.trained import Model
+from cmbrl.utils.outputs import blanked, expected
+from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import CPU, one_thread, torch_generator
+
+PREDICTIONS, ROWS = 6_000, (20, 300)
+"""Importances take about so many predictions, on a number of rows between these."""
+
+
+@one_thread()
+def importances(model: Model, latents: Rows) -> list[float]:
+    """Measure how far the prediction moves when a latent is set to its mean, as a share of all."""
+    used, moved = model.used, torch.zeros(model.blanket.latents)
+    count = int(np.clip(PREDICTIONS // (len(used) + 1), *ROWS))
+    z = latents.sample(count, torch_generator(model.params.seed, "importances")).x.cpu()
+    outputs = model.outputs_of_latents(torch.cat([z, *(blanked(z, [i]) for i in used)]))
+    whole = expected(outputs).view(len(used) + 1, len(z), -1)
+    moved[used] = (whole[1:] - whole[0]).abs().sum(2).mean(1).float()
+    return [round(share, 4) for share in (moved / moved.sum().clamp(min=1e-12)).tolist()]
+
+
+def latent_table(model: Model) -> pd.DataFrame:
+    """List the latents, the most important first. The index holds their positions."""
+    index = pd.RangeIndex(model.blanket.latents)
+    tests = pd.DataFrame(
+        map(vars, model.blanket.last_tests()), columns=["latent", "p_value", "estimate"]
+    )
+    tests = tests.set_index("latent").reindex(index).astype(float)
+    left_out = [model.blanket.selected[i] for i in model.predictor.left_out]
+    table = pd.DataFrame(
+        {
+            "name": pd.Series(model.latent_names(), dtype=str),
+            "importance": pd.Series(model.importances, index, dtype=float),
+            "in_blanket": index.isin(model.blanket.members),
+            "p_value": tests["p_value"],
+            "used": index.isin(model.used),
+            "removed": index.isin(left_out) & ~index.isin(model.used),
+            "stability": pd.Series(model.representation.stability, index, dtype=float),
+            "estimate": tests["estimate"],
+        }
+    )
+    order = ["importance", "used", "removed", "estimate"]
+    return table.sort_values(order, ascending=False, kind="stable").drop(columns="estimate")
+
+
+@one_thread()
+def decoded(model: Model, latents: pd.DataFrame | Array) -> Array:
+    """Decode latents into the values that the reader gave the VAE."""
+    z = _ordered(model, latents)
+    values = model.preprocessing.scaler.undo(model.representation.decode(z, CPU))
+    shape = model.preprocessing.reader.image_shape or values.shape[1:]
+    return values.reshape(len(z), *shape).double().numpy()
+
+
+def _ordered(model: Model, latents: pd.DataFrame | Array) -> Tensor:
+    names = model.latent_names()
+    if isinstance(latents, pd.DataFrame):
+        if absent := [name for name in names if name not in latents]:
+            raise InputError(f"Z lacks the latents {listing(absent)}. Start from `encode`.")
+        latents = latents[names]
+    try:
+        z = np.asarray(latents, dtype=np.float32)
+    except (TypeError, ValueError):
+        raise InputError("Z must hold numbers. Start from `encode`.") from None
+    if z.ndim != 2 or z.shape[1] != len(names) or not np.isfinite(z).all():
+        raise InputError(f"Z must have a finite number for each of {len(names)} latents in a row.")
+    return torch.tensor(z)
