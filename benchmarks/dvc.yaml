@@ -13,6 +13,8 @@ stages:
       - digits
       - real
       - real-peers
+      - real-seeds
+      - last-period
       - shortcuts
       - no-shortcut
       - small-images
@@ -23,6 +25,12 @@ stages:
       - adapt-digits
       - adapt-celeba
       - intervals
+      - latents
+      - latents-factors
+      - latents-read
+      - nuisance-faces
+      - nuisance-reviews
+      - nuisance-planted
       - recovery
       - "null"
       - scaling
@@ -33,7 +41,9 @@ stages:
       deps:
         - cmbrl
         - benchmarks/blanket
+        - benchmarks/latents
         - benchmarks/new_domain
+        - benchmarks/nuisance
         - benchmarks/own_data
         - benchmarks/paper
         - benchmarks/speed.py

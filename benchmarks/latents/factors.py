@@ -35,14 +35,18 @@ def faces(bench: Bench, seed: int, label: str) -> Dataset:
 
 
 def _likeness(job: Job, factor: Array) -> Json:
-    """Rank the latents by their AUROC for the factor, in whichever direction."""
+    """Rank the latents by their AUROC for the factor, in whichever direction.
+
+    The place is that in `latents_`.
+    """
     latents = job.latents()
     aurocs = np.array([roc_auc_score(factor[latents.origin], z) for z in latents.x.T])
     aurocs = np.maximum(aurocs, 1 - aurocs)
+    order = [own["latent"] for own in job.evaluation.metrics["latents"]]
     best, second = np.argsort(-aurocs)[:2]
     return {
         "auroc": aurocs[best],
-        "place": best + 1,
+        "place": order.index(best) + 1,
         "next": aurocs[second],
         "latents": len(aurocs),
     }
@@ -52,11 +56,11 @@ def trials(bench: Bench) -> Iterator[Trial]:
     def colour(seed: int) -> Json:
         params = bench.params(seed, full_cmnist(bench))
         brightness = np.asarray(bench.dataset(params).x).sum((2, 3))
-        return _likeness(bench.job(params, "train_vae"), brightness.argmax(1))
+        return _likeness(bench.job(params), brightness.argmax(1))
 
     def male(seed: int) -> Json:
-        data = faces(bench, seed, "Smiling" if bench.toy else "Blond_Hair")
-        job = Job(bench.params(seed, {"images": IMAGES}), lambda: data).run_all("train_vae")
+        data = faces(bench, seed, "Blond_Hair")
+        job = Job(bench.params(seed, {"images": IMAGES}), lambda: data).run_all()
         assert data.truth is not None
         return _likeness(job, data.truth)
 

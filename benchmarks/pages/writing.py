@@ -7,7 +7,18 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import PROJECT
-from benchmarks.pages import blanket, claims, new_domain, own_data, paper, plots, real, speed
+from benchmarks.pages import (
+    blanket,
+    claims,
+    latents,
+    new_domain,
+    nuisance,
+    own_data,
+    paper,
+    plots,
+    real,
+    speed,
+)
 from benchmarks.pages.tables import Results
 
 BLOCK = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
@@ -23,6 +34,8 @@ TEXTS: dict[str, Callable[[Results], str]] = {
     "ablation": paper.ablation,
     "digits": own_data.digits,
     "real": real.real,
+    "real-seeds": real.real_seeds,
+    "last-period": real.last_period,
     "shortcuts": real.shortcuts,
     "no-shortcut": real.no_shortcut,
     "small-images": real.small_images,
@@ -32,6 +45,13 @@ TEXTS: dict[str, Callable[[Results], str]] = {
     "adapt-celeba": new_domain.celeba,
     "adapt-real": new_domain.real,
     "intervals": new_domain.intervals,
+    "coverage": new_domain.coverage,
+    "latents": latents.truth,
+    "latents-factors": latents.factors,
+    "latents-read": latents.reading,
+    "nuisance-faces": partial(nuisance.groups, name="nuisance-faces"),
+    "nuisance-reviews": partial(nuisance.groups, name="nuisance-reviews"),
+    "nuisance-planted": nuisance.planted,
     "recovery": blanket.recovery,
     "null": blanket.null,
     "scaling": lambda _: "![F1 and time against rows and columns](images/scaling.png)",
@@ -48,6 +68,7 @@ SOURCES = {
     "real": ["real", "real-peers"],
     "adapt-real": ["adapt-real", "adapt-peers"],
     "audit": ["adapt-real"],
+    "coverage": ["adapt-real"],
     "forecast": ["adapt-real"],
     "claims": ["table1", "table2", "table3", "figure3"],
 }

@@ -41,7 +41,7 @@ def full_cmnist(bench: Bench) -> Json:
     return {"data.source": "cmnist", "data.setting": "full", "data.folder": bench.copy_of("mnist")}
 
 
-def _by_offset(bench: Bench, params: Params) -> Json:
+def _by_weights(bench: Bench, params: Params) -> Json:
     """Correct raw pixels as latents are corrected. Left alone, they would count as a table's."""
     prepared = bench.job(params, "prepare").product("prepare")
     rows = replace(prepared.training, hints=replace(prepared.training.hints, removable=False))
@@ -52,7 +52,7 @@ def _by_offset(bench: Bench, params: Params) -> Json:
 def trials(bench: Bench) -> Iterator[Trial]:
     def run(method: Json, seed: int, values: Json) -> Json:
         params = bench.params(seed, full_cmnist(bench) | DOMAINBED | method | values)
-        return _by_offset(bench, params) if method is CORRECTED else bench.scores(params)
+        return _by_weights(bench, params) if method is CORRECTED else bench.scores(params)
 
     for seed in bench.seeds(3):
         for name, (method, settings) in ROWS.items():

@@ -6,19 +6,15 @@ from functools import partial
 from itertools import product
 
 import numpy as np
-import torch
+import pandas as pd
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.paper.tuning import DOMAINBED, SETTINGS, Settings, bounded, tuned
 from cmbrl.datasets.celeba import CONTROL, DEGENERATE_SETTINGS, SOUND_SETTINGS
-from cmbrl.evaluation.scores import scores
 from cmbrl.flows.sweep.results import named_scores
-from cmbrl.learners.network import NetworkLearner
-from cmbrl.learners.protocol import base_rate
 from cmbrl.params.schema import Params
+from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
-from cmbrl.utils.folds import Folds
-from cmbrl.utils.runtime import one_thread
 
 NARROW, WIDE = "0.95/0.85", "0.95/0.65"
 MAIN = ("erm", "oracle", "cmbrl")
@@ -35,7 +31,7 @@ def trials(bench: Bench) -> Iterator[Trial]:
 
     def run(fixed: Json, seed: int, values: Json) -> Json:
         if fixed["method"] == "oracle":
-            return _oracle(bench, bench.params(seed, fixed | {"method": "cmbrl"}))
+            return _oracle(bench, bench.params(seed, DOMAINBED | fixed | {"method": "erm"}))
         return bench.scores(bench.params(seed, DOMAINBED | fixed | values))
 
     for seed, setting in product(bench.seeds(2), (CONTROL, *SOUND_SETTINGS, *DEGENERATE_SETTINGS)):
@@ -56,22 +52,16 @@ def trials(bench: Bench) -> Iterator[Trial]:
 
 
 def _oracle(bench: Bench, params: Params) -> Json:
-    """The correction on all features, with the true p(y | attribute, domain) as its offset."""
-    dataset, prepared = bench.dataset(params), bench.job(params, "prepare").product("prepare")
-    rows, attribute = prepared.training, torch.as_tensor(dataset.truth)
-    cell = 2 * rows.u + attribute[rows.origin]
-    counts = torch.bincount(2 * cell + rows.y, minlength=4 * len(rows.domains)).view(-1, 2) + 0.5
-    offset, folds = counts.log().log_softmax(1)[cell], params.predictor.folds
-    with one_thread():
-        learner = NetworkLearner(params.predictor)
-        fit = learner.fit(
-            replace(rows, offset=offset), Folds(rows, folds, params.seed), params.seed
-        )
-    test = prepared.test
-    output = fit.ensemble.outputs(test.x) + base_rate(rows)
-    found = scores(output, test, prepared.preprocessing.target)
+    """The network on all features, with the attribute of every row named as a nuisance."""
+    dataset = bench.dataset(params)
+    attribute = np.asarray(dataset.truth)
+    dataset = replace(dataset, nuisance=pd.DataFrame({"attribute": attribute.astype(float)}))
+    job = Job(params, lambda: dataset, scores_only=True).run_all()
+    rows, test, found = job.rows("training"), job.rows("test"), job.evaluation.metrics["test"]
     cells = [
-        " ".join(map(str, np.bincount(2 * part.y + attribute[part.origin], minlength=4)))
+        " ".join(
+            map(str, np.bincount(2 * part.y.numpy() + attribute[part.origin.numpy()], minlength=4))
+        )
         for part in (rows, test)
     ]
     return {**named_scores(found), "training_cells": cells[0], "unseen_cells": cells[1]}

@@ -49,6 +49,8 @@ CASES = {
     "ablation": ({"variant": ["cmbrl-paper", "cmbrl on the parents only"]}, {"latent.size": 4}),
     "real": (ONE_SPLIT, {}),
     "real-peers": (ONE_SPLIT, {}),
+    "real-seeds": ({"table": ["hospitals"]}, {}),
+    "last-period": ({"table": ["hospitals"]}, {}),
     "shortcuts": (PLANTED, {}),
     "no-shortcut": ({}, {}),
     "small-images": ({"transformation": ["none"]}, {}),
@@ -63,6 +65,15 @@ CASES = {
     "adapt-planted": (PLANTED, {}),
     "adapt-digits": ({"colour": ["useless"], "rows": [500]}, {}),
     "adapt-celeba": ({"setting": ["Smiling/Male"]}, BACKBONE),
+    "latents": ({"data": ["weak", "200 columns"]}, {}),
+    "latents-factors": ({}, BACKBONE | {"latent.encoder": "x"}),
+    "latents-read": ({"case": ["sketch", "Smiling"], "variant": ["default"]}, BACKBONE),
+    "nuisance-faces": (
+        {"data": ["Blond_Hair/Male"], "backbone": ["ResNet-18"], "labels": [0, 50]},
+        BACKBONE | {"latent.encoder": "x"},
+    ),
+    "nuisance-reviews": ({"labels": [0, 200]}, {"data.text_backbone": "none"}),
+    "nuisance-planted": ({"leak": ["into the causes"], "task": ["numbers"], "labels": [200]}, {}),
     "recovery": ({"case": ["xor", "ecoli70-0"], "selector": ["cmbrl"]}, {}),
     "null": ({"selector": ["cmbrl"]}, {}),
     "scaling": ({"selector": ["cmbrl"], "rows": [500]}, {}),
@@ -74,8 +85,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def write_celeba(folder, rng, count=400):
     (folder / "img_align_celeba").mkdir(parents=True)
     names, signs = [f"{number:06}.jpg" for number in range(count)], rng.choice([-1, 1], (count, 2))
-    lines = [f"{name} {a} {b}" for name, (a, b) in zip(names, signs, strict=True)]
-    (folder / "list_attr_celeba.txt").write_text("\n".join([str(count), "Male Smiling", *lines]))
+    lines = [f"{name} {a} {b} {b}" for name, (a, b) in zip(names, signs, strict=True)]
+    (folder / "list_attr_celeba.txt").write_text(
+        "\n".join([str(count), "Male Smiling Blond_Hair", *lines])
+    )
     (folder / "identity_CelebA.txt").write_text("".join(f"{n} {n[:6]}\n" for n in names))
     for name, pair in zip(names, signs, strict=True):
         pixels = rng.integers(50, 200, (8, 8, 3)) + 50 * np.append(pair, 0)

@@ -5,7 +5,8 @@ import pytest
 import torch
 from scipy import special
 
-from cmbrl.shortcuts.attempts import Outcome
+from cmbrl.shortcuts.rule import CONTRAST, Remainder, contrast
+from cmbrl.shortcuts.suspects import Suspect
 from cmbrl.shortcuts.axes import shift_axes
 from cmbrl.shortcuts.check import compare_slopes
 from cmbrl.shortcuts.slopes import Domains
@@ -40,13 +41,13 @@ def test_unequal_slopes_are_measured_and_fail(discrete):
     assert list(check.slopes.values()) == pytest.approx([0.5, 1, 2], rel=0.3)
 
 
-def outcome(strengths, seed=0, rows=6_000):
-    """Of a prediction that follows the label with those strengths, plus noise."""
+def slopes_of(strengths, seed=0, rows=6_000):
+    """Of a latent that follows the label with those strengths, plus noise."""
     rng, domain = np.random.default_rng(seed), np.arange(rows) % 3
     y = rng.integers(2, size=rows)
     signal = np.array(strengths)[domain] * (2 * y - 1) + rng.normal(size=rows)
-    logits = np.mean(strengths) * np.stack([-signal, signal], 1)
-    return Outcome.of(torch.tensor(logits).float(), Domains(rows_of(logits, y, domain)))
+    rows = rows_of(signal[:, None], y, domain)
+    return Domains(rows).each_on_label(rows.x)
 
 
 @pytest.mark.parametrize(
@@ -57,11 +58,10 @@ def outcome(strengths, seed=0, rows=6_000):
         pytest.param((0.05, 0.05, 0.05), False, id="a remainder too weak to show anything"),
     ],
 )
-def test_a_cure_leaves_a_prediction_that_is_steady_and_strong_enough_to_tell(after, cured):
-    before = outcome((1.6, 1.1, 0.6))
-    instability, remainder = before.on_label.instability()[0], outcome(after, seed=1)
-    assert remainder.cures(before, instability, harm=6, level=0.001) is cured
-    assert not remainder.cures(before, instability, harm=0, level=0.001)
+def test_a_removal_must_leave_what_is_steady_and_strong_enough_to_tell(after, cured):
+    own = slopes_of((1.6, 1.1, 0.6))
+    suspect = Suspect("column", [0], 0.0, float(own.excess()[0]), float(own.strength()[0]), 0.0)
+    assert (contrast([suspect], Remainder(slopes_of(after, seed=1))) >= CONTRAST) is cured
 
 
 @pytest.mark.parametrize("visits", [1, 5])

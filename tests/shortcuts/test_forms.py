@@ -38,6 +38,8 @@ def skill(model, split):
         ("many weak", None, "linear"),
         ("marker", 2, "linear"),
         ("column", 3, "linear"),
+        ("offsetting", None, "linear"),
+        ("offsetting", 2, "linear"),
         *(
             pytest.param(form, classes, "auto", marks=SLOW)
             for form, classes in [("interaction", 2), ("spread", None), ("marker", None)]

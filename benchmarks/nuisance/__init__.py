@@ -1,0 +1,1 @@
+"""Shortcuts that the user names: the worst group, with and without the nuisance."""
