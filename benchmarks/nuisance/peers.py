@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.runtime import numpy_generator, torch_generator
 
-PENALTIES, FOLDS = (1e-4, 1e-3, 1e-2, 1e-1), 3
+PENALTIES, FOLDS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0), 3
 """As scikit-learn's C."""
 RATES, STEPS = (0.003, 0.01, 0.03, 0.1), 200
 
@@ -19,6 +19,7 @@ RATES, STEPS = (0.003, 0.01, 0.03, 0.1), 200
 def _balanced(x: Array, y: Array, group: Array, seed: int) -> Any:
     """Give each group the same weight, and choose the penalty by the loss under those weights."""
     weight = compute_sample_weight("balanced", group)
+    weight *= len(y) / 2 / np.bincount(y, weight)[y]  # A class may lack one of its groups.
     fold = np.empty(len(y), dtype=int)
     fold[np.lexsort((numpy_generator(seed, "peer").random(len(y)), y))] = np.arange(len(y)) % FOLDS
 

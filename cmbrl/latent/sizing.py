@@ -13,7 +13,8 @@ from cmbrl.utils.rows import Rows
 T = TypeVar("T", int, float)
 
 IDENTITY_LIMIT = 2_048
-PIXEL_NOISE = 0.8
+PIXEL_NOISE, IDENTIFIED_NOISE = 0.8, 0.5
+"""The second keeps more latents active, so that a shortcut does not crowd out the shapes."""
 KEPT_VARIANCE = 0.95
 MAX_AUTO_LATENTS = 256
 IDENTIFIED_LATENTS = 24
@@ -72,7 +73,7 @@ def architecture_for(rows: Rows, params: LatentParams, survey: Survey) -> Archit
     inputs = rows.x.shape[1]
     if rows.hints.channels is not None:
         latents = _unless_auto(params.size, 32 if inputs <= 1_024 else 64)
-        noise = PIXEL_NOISE
+        noise = IDENTIFIED_NOISE if identifies(params) else PIXEL_NOISE
     else:
         if identifies(params):
             needed = survey.sources or min(inputs, IDENTIFIED_LATENTS)

@@ -49,5 +49,7 @@ def _straight(rows: Rows, seed: int) -> Callable[[Tensor], Tensor] | None:
 
 
 def _standard(values: Tensor, reference: Tensor) -> Tensor:
+    """Give standard scores, and a soft step at their mean for a shortcut of two states."""
     reference = reference.to(values.device)
-    return (values - reference.mean(0)) / reference.std(0).clamp(min=1e-6)
+    scores = (values - reference.mean(0)) / reference.std(0).clamp(min=1e-6)
+    return torch.cat([scores, (3 * scores).tanh()], 1)
