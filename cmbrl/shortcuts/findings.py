@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from cmbrl.shortcuts.attempts import Attempt
-from cmbrl.shortcuts.suspects import Suspect
+from cmbrl.shortcuts.suspects import Suspect, reason_to_keep
 
 Kind = Literal["column", "direction", "marker", "nuisance"]
 LISTED = 10
@@ -65,8 +65,8 @@ def removed_findings(
 
 def kept_findings(suspects: list[Suspect], tested: int, plain: Attempt) -> list[Finding]:
     def finding(suspect: Suspect) -> Finding:
-        asked = set(suspect.latents) & set(plain.rows.hints.keep)
-        reason = "as asked" if asked else "since it was not shown to stand out from a steady rest"
+        reason = reason_to_keep(suspect, plain.rows)
+        reason = reason or "since it was not shown to stand out from a steady rest"
         evidence = f"{_evidence(suspect, plain)} It was kept, {reason}."
         p_value = min(suspect.p_value * tested, 1)
         return Finding(suspect.kind, suspect.latents, p_value, False, evidence)

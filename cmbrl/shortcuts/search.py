@@ -12,7 +12,7 @@ from cmbrl.shortcuts.attempts import Attempt, Fitter
 from cmbrl.shortcuts.candidates import remedies_for, remedy_across
 from cmbrl.shortcuts.findings import Finding, kept_findings, removed_findings
 from cmbrl.shortcuts.rule import CONTRAST, Remainder, are_unsteady, contrast, joint_harm
-from cmbrl.shortcuts.suspects import Suspect, instability, rank_suspects, suspect_at
+from cmbrl.shortcuts.suspects import Suspect, instability, rank_suspects, reason_to_keep, suspect_at
 
 ROUNDS = 3
 PROGRESS = 2
@@ -92,7 +92,7 @@ class _Search:
         rows = self.fitter.rows
         before, ranked, suspects = self.plain, self.ranked, list[Suspect]()
         for _ in range(ROUNDS):
-            more = self._unsteadiest([s for s in ranked if not {*rows.hints.keep} & {*s.latents}])
+            more = self._unsteadiest([s for s in ranked if not reason_to_keep(s, rows)])
             suspects = suspects + more
             latents = sorted(latent for suspect in suspects for latent in suspect.latents)
             if not (more and self._is_promising(suspects, latents)):

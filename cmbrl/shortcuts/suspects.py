@@ -10,9 +10,12 @@ from torch import Tensor
 from cmbrl.inputs.dataset import Array
 from cmbrl.shortcuts.attempts import Attempt
 from cmbrl.shortcuts.slopes import Slopes
+from cmbrl.utils.rows import Rows
 
 MARKER_SHARE = 1 / 3
 """A marker has more of its variance between the domains, and less of its effect within them."""
+MANY_DOMAINS = 8
+"""So many domains are themselves evidence for a column that describes a domain."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +42,15 @@ def instability(suspects: list[Suspect]) -> float:
     """Give the share of these latents' link with the label that differs between domains."""
     excess = sum(suspect.excess for suspect in suspects)
     return excess / max(excess + sum(suspect.strength for suspect in suspects), 1)
+
+
+def reason_to_keep(suspect: Suspect, rows: Rows) -> str:
+    """Say why a suspect must not be removed, if so."""
+    if {*rows.hints.keep} & {*suspect.latents}:
+        return "as asked"
+    if suspect.kind == "marker" and len(rows.domains) >= MANY_DOMAINS:
+        return "since it may describe a real difference between so many domains"
+    return ""
 
 
 def rank_suspects(attempt: Attempt, available: set[int]) -> list[Suspect]:

@@ -66,7 +66,7 @@ CASES = {
     "adapt-digits": ({"colour": ["useless"], "rows": [500]}, {}),
     "adapt-celeba": ({"setting": ["Smiling/Male"]}, BACKBONE),
     "latents": ({"data": ["weak", "200 columns"]}, {}),
-    "latents-factors": ({}, BACKBONE | {"latent.encoder": "x"}),
+    "latents-factors": ({}, BACKBONE | {"latent.encoder": "x", "latent.steps": 150}),
     "latents-read": ({"case": ["sketch", "Smiling"], "variant": ["default"]}, BACKBONE),
     "nuisance-faces": (
         {"data": ["Blond_Hair/Male"], "backbone": ["ResNet-18"], "labels": [0, 50]},

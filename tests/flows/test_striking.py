@@ -90,4 +90,4 @@ def test_a_sweep_selects_by_the_worst_group(hospitals, tmp_path):
     assert main([*command, "--nuisance=dose", "--grid=predictor.options.penalty=0.01,100"]) == 0
     results = pd.read_csv(tmp_path / "sweep/results.csv")
     best = results.loc[results["validation_worst_group_accuracy"].idxmax(), "worst_group_accuracy"]
-    assert f"{100 * best:.1f}" in (tmp_path / "sweep/summary.md").read_text()
+    assert f"{100 * best:.1f}" in (tmp_path / "sweep/table.md").read_text()

@@ -5,11 +5,11 @@ import pytest
 import torch
 from scipy import special
 
-from cmbrl.shortcuts.rule import CONTRAST, Remainder, contrast
-from cmbrl.shortcuts.suspects import Suspect
 from cmbrl.shortcuts.axes import shift_axes
 from cmbrl.shortcuts.check import compare_slopes
+from cmbrl.shortcuts.rule import CONTRAST, Remainder, contrast
 from cmbrl.shortcuts.slopes import Domains
+from cmbrl.shortcuts.suspects import Suspect
 from tests.support import rows_of
 
 DOMAIN = np.arange(1_500) % 3

@@ -19,8 +19,9 @@ SLOW = pytest.mark.slow
 
 @cache
 def planted(form, classes, learner="auto", keep=()):
-    rng = np.random.default_rng(200)
-    split, _ = forms.plant(form, *forms.synthetic(rng, 6_000, classes), classes, rng)
+    """An empty cell tells less than a number, so its unsteadiness takes more rows to show."""
+    rng, rows = np.random.default_rng(200), 10_000 if form == "missingness" else 6_000
+    split, _ = forms.plant(form, *forms.synthetic(rng, rows, classes), classes, rng)
     kind = CMBRLClassifier if classes else CMBRLRegressor
     model = kind(learner=learner, params=SHORT | {"data.keep": list(keep)}, random_state=0)
     return model.fit(split.x[split.seen], split.y[split.seen], split.domain[split.seen]), split
@@ -117,6 +118,16 @@ def test_a_cause_whose_spread_differs_is_no_suspect():
     y = x[:, :3].sum(1) + rng.normal(size=len(x))
     model = CMBRLRegressor(learner="linear", params=SHORT, random_state=0).fit(x, y, domain)
     assert (model.invariance_["status"], len(model.shortcuts_)) == ("invariant", 0)
+
+
+def test_a_column_that_describes_many_domains_is_kept():
+    """It sets each site's level. Within a site it varies only by the error of its measurement."""
+    rng, site = np.random.default_rng(0), np.arange(4_000) % 40
+    altitude, cause, seen = rng.normal(size=40)[site], rng.normal(size=len(site)), site < 20
+    x, y = np.c_[rng.normal(altitude, 0.1), cause], rng.normal(cause + altitude, 0.5)
+    model = CMBRLRegressor(params=SHORT, random_state=0).fit(x[seen], y[seen], site[seen])
+    assert not model.shortcuts_["removed"].any()
+    assert model.score(x[~seen], y[~seen]) > 0.8
 
 
 def test_the_verdict_names_a_kept_marker_an_untested_domain_and_zeros_for_missing(tmp_path):
