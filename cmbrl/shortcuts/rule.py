@@ -60,9 +60,12 @@ class Remainder(NamedTuple):
 
     @property
     def instability(self) -> float:
-        """It is never put below what chance gives, so a remainder too weak to tell cannot pass."""
+        """Give the share that differs, less two standard errors.
+
+        It is never put below what chance gives, so a remainder too weak to tell cannot pass.
+        """
         (excess, degrees), strength = self._totals(), self.slopes.strength().sum()
-        bound = max(excess - (2 * degrees) ** 0.5, (2 * self.slopes.degrees().sum()) ** 0.5)
+        bound = max(excess - 2 * (2 * degrees) ** 0.5, (2 * self.slopes.degrees().sum()) ** 0.5)
         return float(bound / (bound + strength)) if strength else 1.0
 
 

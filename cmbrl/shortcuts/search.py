@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import NamedTuple
 
 from scipy import special
@@ -14,7 +13,7 @@ from cmbrl.shortcuts.findings import Finding, kept_findings, removed_findings
 from cmbrl.shortcuts.rule import CONTRAST, Remainder, are_unsteady, contrast, joint_harm
 from cmbrl.shortcuts.suspects import Suspect, instability, rank_suspects, reason_to_keep, suspect_at
 
-ROUNDS = 3
+ROUNDS, FEW_LATENTS = 3, 2
 PROGRESS = 2
 """Something this many times steadier is worth another fit, or a costlier remedy."""
 
@@ -38,6 +37,10 @@ class _Candidate(NamedTuple):
     def contrast(self) -> float:
         return contrast(self.suspects, self.remainder)
 
+    def is_steadier_than(self, other: "_Candidate | None") -> bool:
+        """Without another, whether it passes the rule."""
+        return self.contrast >= (CONTRAST if other is None else PROGRESS * other.contrast)
+
 
 def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) -> Search:
     if len(plain.domains.pools) < 2 or not plain.reads:
@@ -51,13 +54,7 @@ class _Search:
         self.ranked = rank_suspects(plain, set(fitter.available))
 
     def run(self) -> Search:
-        """Stop at a remedy that leaves no more differences than chance gives."""
-        plain, tested, best = self.plain, len(self.ranked), None
-        for found in chain(self._one_by_one(), self._across_latents()):
-            if found.contrast >= (CONTRAST if best is None else PROGRESS * best.contrast):
-                best = found
-            if best is found and found.remainder.p_value >= self.params.check_level:
-                break
+        plain, tested, best = self.plain, len(self.ranked), self._best()
         if best is not None:
             p_value = min(tested * min(suspect.p_value for suspect in best.suspects), 1)
             findings = removed_findings(best.suspects, tested, plain, best.attempt)
@@ -68,6 +65,25 @@ class _Search:
         listed = [suspect for suspect in self.ranked if suspect.kind == "marker"]
         listed += suspects * (p_value < self.params.check_level)
         return Search(plain, plain, p_value, kept_findings(listed, tested, plain))
+
+    def _best(self) -> _Candidate | None:
+        """Stop at a remedy that leaves no more differences than chance gives.
+
+        Leaving out many of a VAE's latents also loses their honest signal. So a direction across
+        them is tried too, and preferred if it passes the rule with a lower error.
+        """
+        best, level = None, self.params.check_level
+        for found in self._one_by_one():
+            best = found if found.is_steadier_than(best) else best
+            if best is found and found.remainder.p_value >= level:
+                break
+        many = best if best and len(best.suspects) > FEW_LATENTS else None
+        if best and not many and best.remainder.p_value >= level:
+            return best
+        if (across := self._across_latents()) is None:
+            return best
+        is_cheaper = many and across.attempt.error < many.attempt.error
+        return across if across.is_steadier_than(None if is_cheaper else best) else best
 
     def _unsteadiest(self, ranked: list[Suspect]) -> list[Suspect]:
         """Take the markers, which make other latents look unsteady, or else the first suspects.
@@ -109,16 +125,17 @@ class _Search:
             before = attempts[-1]
             ranked = rank_suspects(before, set(self.fitter.available) - set(latents))
 
-    def _across_latents(self) -> Iterator[_Candidate]:
+    def _across_latents(self) -> _Candidate | None:
         """Look among all of a VAE's latents at once, if anything is unsteady."""
         fitter, plain = self.fitter, self.plain
         whole = suspect_at(plain.prediction, plain).p_value < self.params.check_level
         if fitter.rows.hints.removable or not (whole or self._unsteadiest(self.ranked)):
-            return
+            return None
         if found := remedy_across(fitter.rows, fitter.available, fitter.seed):
             attempt, suspects = fitter.attempt(found[0]), [suspect_at(found[1], plain)]
             if self._are_unsteady(suspects, plain, [attempt]):
-                yield self._judged(suspects, attempt)
+                return self._judged(suspects, attempt)
+        return None
 
     def _are_unsteady(self, suspects: list[Suspect], before: Attempt, after: list[Attempt]) -> bool:
         harmful = joint_harm(suspects, before, after)

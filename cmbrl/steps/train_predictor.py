@@ -15,11 +15,12 @@ from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.remedy import Rescoring
 from cmbrl.steps.job import Job
 from cmbrl.steps.striking import nuisances_of, untagged_notes
-from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import OWN_FILES
 from cmbrl.utils.progress import run_in_background
-from cmbrl.utils.rows import Hints, Rows
+from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread, resolve_device
+
+_COMPARED = ("outputs_before", "outputs_after")
 
 
 class Predictors(NamedTuple):
@@ -105,7 +106,8 @@ def save(predictors: Predictors, folder: Path) -> None:
         predictors.representation.save(folder)
     if predictors.before is not None and predictors.compared is not None:
         predictors.before.save(folder, "before")
-        save_parts(folder, "compared", rows=predictors.compared)
+        for name, rows in zip(_COMPARED, predictors.compared, strict=True):
+            rows.save(folder, name)
 
 
 def load(folder: Path) -> Predictors:
@@ -118,6 +120,7 @@ def load(folder: Path) -> Predictors:
         parts["held_out"] = Rows.load(folder, "held_out")
     if (folder / "representation.json").exists():
         parts["representation"] = Representation.load(folder)
-    if compared := load_parts(folder, "compared", [Rows, Hints]):
-        parts |= {"before": by_split("before")["test"], "compared": tuple(compared["rows"])}
+    if before := by_split("before"):
+        compared = tuple(Rows.load(folder, name) for name in _COMPARED)
+        parts |= {"before": before["test"], "compared": compared}
     return Predictors(by_split("predictor"), by_split("baseline"), **parts)

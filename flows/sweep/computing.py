@@ -100,5 +100,6 @@ def _save_unseen(evaluation: Evaluation, folder: Path) -> None:
     scorer = Scorer(evaluation.prepared.test, evaluation.model.preprocessing.target)
     references = evaluation.references.outputs if evaluation.references else {}
     parts = {"y": scorer.y, "group": scorer.group, "unit": scorer.unit}
+    parts |= {"weight": scorer.weight, "threshold": evaluation.model.threshold}
     parts["references"] = {name: outputs["test"] for name, outputs in references.items()}
     save_parts(folder, "unseen", output=as_array(evaluation.outputs["test"]), **parts)

@@ -18,6 +18,7 @@ def render_sweep(summary: Summary, out: Path, source: str) -> str:
     of_classes = "accuracy" in summary.results
     error = "brier" if of_classes else "rmse"
     names = [summary.metric, *(("auroc", "brier") if of_classes else ("mae", "rmse"))]
+    names = [name for name in names if name in ABOUT]  # The worst group has no interval here.
     tables = {name: compare(results, name) for name in dict.fromkeys(names)} if results else {}
     lead = "No cell has finished."
     if tables:
@@ -40,6 +41,8 @@ def render_sweep(summary: Summary, out: Path, source: str) -> str:
         domains=summary.domains,
         tables=tables,
         axes={name: _axis(table, name) for name, table in tables.items()},
+        selected=None if summary.metric in ABOUT else summary.spelt(),
+        selected_caption=summary.caption,
         adapted=adapted and adapted.spelt(),
         adapted_caption=adapted and adapted.caption,
     )
@@ -56,9 +59,9 @@ def _results(summary: Summary, out: Path) -> dict[str, dict[str, dict[int, Unsee
         }
         for name, output in own.items():
             runs = methods.setdefault(name, {}).setdefault(row["test_domain"], {})
-            runs.setdefault(
-                row["seed"], Unseen(output, stored["y"], stored["group"], stored["unit"])
-            )
+            threshold = None if name.startswith(REFERENCE) else stored.get("threshold")
+            rows = stored["y"], stored["group"], stored["unit"], stored.get("weight")
+            runs.setdefault(row["seed"], Unseen(output, *rows, threshold))
     return {name: methods[name] for name in [*summary.methods, *methods] if name in methods}
 
 

@@ -63,7 +63,7 @@ def test_run_and_predict_agree_with_the_estimator_and_reach_mlflow(hospitals, tm
         name: {file.path for file in client.list_artifacts(run)} for name, run in phases.items()
     }
     assert (files["Phase I: latents"], files["Phase III: predictor"]) == (
-        {"model"},
+        {"model", "latents.csv"},
         {"curves.png", "model"},
     )
     assert client.get_run(run_id).info.run_name == "cmbrl on hospitals.csv, unseen east, seed 0"

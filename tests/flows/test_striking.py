@@ -12,7 +12,7 @@ from PIL import Image
 from cmbrl import load
 from cmbrl.flows.cli import main
 from cmbrl.flows.servers import local_mlflow_uri
-from tests.support import call
+from tests.support import call, hospital_table
 
 pytestmark = pytest.mark.slow
 OPTIONS = ["--test-domain=new", "--backbone=none", "--learner=linear", "--no-references"]
@@ -90,4 +90,16 @@ def test_a_sweep_selects_by_the_worst_group(hospitals, tmp_path):
     assert main([*command, "--nuisance=dose", "--grid=predictor.options.penalty=0.01,100"]) == 0
     results = pd.read_csv(tmp_path / "sweep/results.csv")
     best = results.loc[results["validation_worst_group_accuracy"].idxmax(), "worst_group_accuracy"]
-    assert f"{100 * best:.1f}" in (tmp_path / "sweep/table.md").read_text()
+    for page in ("table.md", "report.html"):
+        assert f"{100 * best:.1f}" in (tmp_path / "sweep" / page).read_text()
+
+
+def test_a_sweeps_page_follows_the_weights_and_the_threshold(tmp_path):
+    table = hospital_table(600)
+    table["w"] = np.where((table["age"] - 55).abs() < 6, 9, 1)
+    table.to_csv(tmp_path / "t.csv", index=False)
+    command = ["sweep", f"{tmp_path}/t.csv", "--target=disease", "--domain=hospital", "--weight=w"]
+    command += ["--methods=linear", "--test-domain=east", "--threshold=0.1"]
+    assert main([*command, f"--out={tmp_path}/sweep"]) == 0
+    (accuracy,) = pd.read_csv(tmp_path / "sweep/results.csv")["accuracy"]
+    assert f"{accuracy:.1%}" in (tmp_path / "sweep/report.html").read_text()
