@@ -85,7 +85,12 @@ def test_a_file_gives_it_for_a_few_images_and_a_project_watches_that_file(photos
 
 def test_a_sweep_selects_by_the_worst_group(hospitals, tmp_path):
     command = ["sweep", str(hospitals), "--target=disease", "--domain=hospital", "--methods=linear"]
-    command += ["--test-domain=east", "--select=worst_group_accuracy", f"--out={tmp_path}/sweep"]
+    command += [
+        "--test-domain=east",
+        "--select=worst_group_accuracy",
+        "--seeds=1",
+        f"--out={tmp_path}/sweep",
+    ]
     assert main(command) == 2
     assert main([*command, "--nuisance=dose", "--grid=predictor.options.penalty=0.01,100"]) == 0
     results = pd.read_csv(tmp_path / "sweep/results.csv")
@@ -100,6 +105,6 @@ def test_a_sweeps_page_follows_the_weights_and_the_threshold(tmp_path):
     table.to_csv(tmp_path / "t.csv", index=False)
     command = ["sweep", f"{tmp_path}/t.csv", "--target=disease", "--domain=hospital", "--weight=w"]
     command += ["--methods=linear", "--test-domain=east", "--threshold=0.1"]
-    assert main([*command, f"--out={tmp_path}/sweep"]) == 0
+    assert main([*command, "--seeds=1", f"--out={tmp_path}/sweep"]) == 0
     (accuracy,) = pd.read_csv(tmp_path / "sweep/results.csv")["accuracy"]
     assert f"{accuracy:.1%}" in (tmp_path / "sweep/report.html").read_text()
