@@ -84,6 +84,16 @@ def test_a_found_shortcut_is_shown_by_domain_and_is_not_listed_as_used(page, tmp
     assert "which flatters it" in page.inner_text("#next")
 
 
+@pytest.mark.parametrize("target", ["disease", "age"])
+def test_a_named_nuisance_gets_its_groups(target, page, tmp_path):
+    table = hospital_table(900).replace("severe", MARKUP).rename(columns={"pain": MARKUP})
+    roles = {"target": target, "domain": "hospital", "test_domain": "east", "nuisance": [MARKUP]}
+    report(page, (table, tmp_path), LINEAR, **roles)
+    assert "of the worst group goes from" in page.inner_text("#verdict")
+    assert page.locator(".nuisance table").first.locator("tr").count() == 1 + 6 + 2
+    assert f"{MARKUP}: {MARKUP}" in page.inner_text(".nuisance")
+
+
 @pytest.mark.parametrize("target", ["pain", "age"])
 def test_several_classes_and_numbers(target, page, tmp_path):
     report(
