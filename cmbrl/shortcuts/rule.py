@@ -17,6 +17,8 @@ from cmbrl.shortcuts.suspects import Suspect, harm, instability
 
 CONTRAST = 5
 """What remains must be shown to be this many times steadier than the suspects."""
+CERTAIN = 1e-4
+"""A latent with a smaller p-value does not differ by chance, even among a few dozen."""
 MAX_INSTABILITY = 0.2
 """A weak latent's instability can be near 1, and any remainder would look steady beside it."""
 MIN_EVIDENCE = 40
@@ -91,5 +93,11 @@ def are_unsteady(suspects: list[Suspect], harmful: float, plain: Attempt, level:
 
 
 def contrast(suspects: list[Suspect], remainder: Remainder) -> float:
-    """Say how many times steadier than the suspects the remainder is shown to be."""
+    """Say how many times steadier than the suspects the remainder is shown to be.
+
+    It is 0 if they are only the first of many latents that differ about as much.
+    """
+    left = remainder.slopes.excess()[remainder.slopes.p_values() < CERTAIN]
+    if max(suspect.excess for suspect in suspects) < CONTRAST * left.max(initial=0):
+        return 0.0
     return min(instability(suspects), MAX_INSTABILITY) / max(remainder.instability, 1e-12)

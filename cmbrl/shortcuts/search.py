@@ -38,8 +38,11 @@ class _Candidate(NamedTuple):
         return contrast(self.suspects, self.remainder)
 
     def is_steadier_than(self, other: "_Candidate | None") -> bool:
-        """Without another, whether it passes the rule."""
-        return self.contrast >= (CONTRAST if other is None else PROGRESS * other.contrast)
+        """Whether it passes the rule, and gains on the other by more than its error rises."""
+        if other is None:
+            return self.contrast >= CONTRAST
+        cost = max(self.attempt.error / max(other.attempt.error, 1e-12), 1)
+        return self.contrast >= PROGRESS * cost * other.contrast
 
 
 def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) -> Search:
@@ -116,8 +119,9 @@ class _Search:
             attempts = [
                 self.fitter.attempt(own) for own in remedies_for(rows, latents, self.fitter.seed)
             ]
-            if not attempts or not self._are_unsteady(more, before, attempts):
-                break
+            if not self._are_unsteady(more, before, attempts):
+                # That test protects causes, and a projection that costs nothing has lost none.
+                attempts = [a for a in attempts if a.remedy.projection and a.error <= before.error]
             found = [self._judged(suspects, attempt) for attempt in attempts]
             yield from found
             if not any(_is_progress(suspects, own.remainder) for own in found):

@@ -64,6 +64,18 @@ def test_a_removal_must_leave_what_is_steady_and_strong_enough_to_tell(after, cu
     assert (contrast([suspect], Remainder(slopes_of(after, seed=1))) >= CONTRAST) is cured
 
 
+def test_a_suspect_must_stand_out_from_each_other_latent():
+    """Beside a strong and steady latent, one that differs as the suspect does is a small share."""
+    rng, domain = np.random.default_rng(0), np.arange(6_000) % 3
+    y, uneven = rng.integers(2, size=len(domain)), np.array([0.4, 0.25, 0.1])[domain]
+    x = rng.normal(np.c_[uneven, uneven, 3 + 0 * uneven] * (2 * y - 1)[:, None])
+    domains = Domains(rows := rows_of(x, y, domain))
+    own, both, steady = (domains.each_on_label(rows.x[:, i]) for i in ([0], [1, 2], [2]))
+    suspect = Suspect("column", [0], 0.0, float(own.excess()[0]), float(own.strength()[0]), 0.0)
+    assert Remainder(both).instability < 0.01
+    assert contrast([suspect], Remainder(both)) < CONTRAST < contrast([suspect], Remainder(steady))
+
+
 @pytest.mark.parametrize("visits", [1, 5])
 @pytest.mark.parametrize("discrete", [False, True])
 def test_the_slopes_on_the_label_keep_their_level_and_find_a_shift(discrete, visits):
