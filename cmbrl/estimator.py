@@ -73,8 +73,8 @@ _DOCUMENTATION = """
         A name for every latent. A table's columns serve as latents, and keep their names.
     latents_ : pandas.DataFrame
         A row for each latent, the most important first: its `name`, its `importance` as a share of
-        how far all of them move the prediction, whether the tests put it `in_blanket` and their
-        `p_value`, whether it is `used`, whether it was `removed`, and its `stability`.
+        all, whether the tests put it `in_blanket` and their `p_value`, whether it is `used`,
+        whether it was `removed`, and its `stability`.
     tests_ : pandas.DataFrame
         Every test of the search for the blanket.
     invariance_ : dict

@@ -8,24 +8,44 @@ from torch import Tensor
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.model.trained import Model
-from cmbrl.utils.outputs import blanked, expected
+from cmbrl.utils.outputs import blanked, expected, observed
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, one_thread, torch_generator
 
 PREDICTIONS, ROWS = 6_000, (20, 300)
-"""Importances take about so many predictions, on a number of rows between these."""
+"""The reliance takes about so many predictions, on a number of rows between these."""
+ASSOCIATION_ROWS = 10_000
 
 
 @one_thread()
 def importances(model: Model, latents: Rows) -> list[float]:
-    """Measure how far the prediction moves when a latent is set to its mean, as a share of all."""
+    """Average each latent's shares of the model's reliance, and of the association with the label.
+
+    The second keeps in sight a shortcut that was removed, and one for which others stand in.
+    """
+    parts = _reliance(model, latents), _association(latents)
+    total = torch.stack([part / part.sum().clamp(min=1e-12) for part in parts]).sum(0)
+    return [round(share, 4) for share in (total / total.sum().clamp(min=1e-12)).tolist()]
+
+
+def _association(latents: Rows) -> Tensor:
+    """Compute the share of each latent's variance that the label explains."""
+    rows = latents.sample(ASSOCIATION_ROWS, torch_generator(0, "association"))
+    z, label = rows.x - rows.x.mean(0), observed(rows.y, rows.classes or 1)
+    label = label - label.mean(0) * (rows.classes is None)
+    explained = ((label.T @ z).square() / label.square().sum(0)[:, None].clamp(min=1e-12)).sum(0)
+    return explained / z.square().sum(0).clamp(min=1e-12)
+
+
+def _reliance(model: Model, latents: Rows) -> Tensor:
+    """Measure how far the prediction moves when a latent is set to its mean."""
     used, moved = model.used, torch.zeros(model.blanket.latents)
     count = int(np.clip(PREDICTIONS // (len(used) + 1), *ROWS))
     z = latents.sample(count, torch_generator(model.params.seed, "importances")).x.cpu()
     outputs = model.outputs_of_latents(torch.cat([z, *(blanked(z, [i]) for i in used)]))
     whole = expected(outputs).view(len(used) + 1, len(z), -1)
     moved[used] = (whole[1:] - whole[0]).abs().sum(2).mean(1).float()
-    return [round(share, 4) for share in (moved / moved.sum().clamp(min=1e-12)).tolist()]
+    return moved
 
 
 def latent_table(model: Model) -> pd.DataFrame:

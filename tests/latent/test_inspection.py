@@ -78,6 +78,7 @@ def test_an_unsteady_latent_is_removed_by_its_name():
     x, y, domain, z = mixed([2.5, 1.5, 0.7], rows=6_000)
     model = CMBRLClassifier(params=SHORT, random_state=0).fit(x, y, domain)
     (name,) = model.latents_.query("removed")["name"]
+    assert name in model.latents_["name"][:2].tolist()
     assert abs(np.corrcoef(model.encode(x)[name], z[:, 1])[0, 1]) > 0.97
     assert model.shortcuts_["name"].tolist() == model.invariance_["left_out"] == [name]
     assert model.score(*REVERSED) > 0.75
