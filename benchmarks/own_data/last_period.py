@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from benchmarks.harness import Bench, Trial
 from benchmarks.own_data.real import measure
 from benchmarks.own_data.splits import Split, read_real
-from cmbrl.inputs.periods import in_time_order
 
 TABLES = (
     *("abortion_opinion", "air_sensor", "bank_marketing", "computer_prices"),
@@ -21,8 +22,9 @@ def trials(bench: Bench) -> Iterator[Trial]:
             if (name := path.name.partition(".")[0]) not in TABLES and not bench.toy:
                 continue
             x, y, domain, classes = read_real(path, seed)
-            last = in_time_order(domain)[-1]
-            split = Split(x, y, domain, domain != last, classes)
+            names, period = np.unique(domain, return_inverse=True)  # These names sort by time.
+            last = names[-1]
+            split = Split(x, y, period, domain != last, classes)
             for ordered in (False, True):
                 own = replace(bench, values={**bench.values, "data.time_ordered": ordered})
                 key = {"table": name, "test_domain": last, "seed": seed, "time_ordered": ordered}
