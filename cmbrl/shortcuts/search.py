@@ -130,13 +130,20 @@ class _Search:
             ranked = rank_suspects(before, set(self.fitter.available) - set(latents))
 
     def _across_latents(self) -> _Candidate | None:
-        """Look among all of a VAE's latents at once, if anything is unsteady."""
+        """Look among all of a VAE's latents at once, if anything is unsteady.
+
+        Wherever domains draw the classes differently, some direction shifts. A shortcut that a
+        model leans on also follows the label on average, by more than it differs.
+        """
         fitter, plain = self.fitter, self.plain
         whole = suspect_at(plain.prediction, plain).p_value < self.params.check_level
         if fitter.rows.hints.removable or not (whole or self._unsteadiest(self.ranked)):
             return None
         if found := remedy_across(fitter.rows, fitter.available, fitter.seed):
-            attempt, suspects = fitter.attempt(found[0]), [suspect_at(found[1], plain)]
+            suspect = suspect_at(found[1], plain)
+            if suspect.excess > suspect.strength:
+                return None
+            attempt, suspects = fitter.attempt(found[0]), [suspect]
             if self._are_unsteady(suspects, plain, [attempt]):
                 return self._judged(suspects, attempt)
         return None

@@ -112,3 +112,18 @@ def test_the_correction_is_refused_where_domains_are_merely_harder(removable):
     assert found.status == "differs"
     assert not any(finding.removed for finding in found.findings)
     assert found.outputs(rows.x).equal(plain.outputs(rows.x))
+
+
+def test_a_style_that_each_domain_gives_each_class_is_no_shortcut():
+    """As in PACS: the classes are steady along some latents, and drawn anew along the others."""
+    rng, domain = np.random.default_rng(0), np.arange(4_500) % 3
+    y, styles = rng.integers(6, size=len(domain)), rng.normal(size=(3, 6, 12))
+    shapes = rng.normal(size=(6, 8))[y]
+    z = rng.normal(np.c_[shapes, (styles - styles.mean(0))[domain, y]])
+    rows = rows_of(z @ stats.ortho_group.rvs(20, random_state=0), y, domain)
+    rows, params = (
+        replace(rows, hints=Hints().after_vae()),
+        PredictorParams("linear", correction=True),
+    )
+    found = fit_predictor(rows, choose_learner(params, "classification"), params, 0).predictor
+    assert not any(finding.removed for finding in found.findings)
