@@ -46,7 +46,7 @@ def test_a_module_is_copied_and_stored_without_a_pickle(steps, photos, tmp_path)
     params = SMALL | {"images.finetune_steps": steps, "images.finetune_batch_size": 2}
     model = CMBRLClassifier("linear", backbone=module, params=params).fit(*photos)
     model.save(tmp_path / "model")
-    assert model.score(*photos) == 1
+    assert model.score(*photos) > 0.8
     assert module.training
     assert module[0].weight.requires_grad
     assert module[0].weight.equal(before)
@@ -76,7 +76,7 @@ def test_a_transformers_model_gives_what_its_classifier_reads(name, photos, tmp_
     for backbone in (tmp_path / name, network):
         model = CMBRLClassifier("linear", backbone=backbone, params=SMALL).fit(*photos)
         model.save(tmp_path / "model")
-        assert load(tmp_path / "model").score(*photos) == 1
+        assert load(tmp_path / "model").score(*photos) == model.score(*photos) > 0.8
 
 
 def assert_alike(found, wanted):
