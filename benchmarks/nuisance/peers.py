@@ -71,7 +71,7 @@ def _twins(features: Array, labels: Array, rate: float, seed: int) -> tuple[floa
         logits = x @ weights + biases
         optimiser.zero_grad()
         balance = 1 / target.bincount(minlength=2).clamp(min=1)
-        cross_entropy(logits[half, rows], target, balance).backward()  # type: ignore[no-untyped-call]
+        cross_entropy(logits[half, rows], target, balance).backward()
         optimiser.step()
         confidence, guess = logits.detach()[1 - half, rows].softmax(1).max(1)
         flips = torch.rand(len(y), generator=generator) < 2 * confidence - 1

@@ -43,11 +43,16 @@ class Case:
         if method == "struck":
             return self._struck()
         attribute = np.asarray(self.data.truth, dtype=float)
-        rng, seen = numpy_generator(self.params.seed, "known"), self.data.domain == "seen"
+        rng, seen = (
+            numpy_generator(self.params.seed, "known"),
+            np.asarray(self.data.domain) == "seen",
+        )
         order = rng.permutation(np.flatnonzero(seen))
-        known = np.isin(np.arange(len(seen)), order if labels == "all" else order[: int(labels)])
+        known = np.isin(
+            np.arange(len(attribute)), order if labels == "all" else order[: int(labels)]
+        )
         if method == "unrelated":
-            attribute = rng.integers(2, size=len(seen)).astype(float)
+            attribute = rng.integers(2, size=len(attribute)).astype(float)
         attribute = np.where(known, attribute, np.nan)
         if method in peers.PEERS:
             return self._peer(method, attribute)
