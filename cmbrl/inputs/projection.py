@@ -33,12 +33,10 @@ class Projection:
 
     weights: Array
     intercept: Array
-    stability: list[float] | None = None
-    """For identified directions, how well each comes back on another half of the rows."""
 
     @classmethod
-    def of(cls, weights: Array, intercept: Array, stability: list[float] | None = None) -> Self:
-        return cls(weights.astype(np.float32, order="C"), intercept.astype(np.float32), stability)
+    def of(cls, weights: Array, intercept: Array) -> Self:
+        return cls(weights.astype(np.float32, order="C"), intercept.astype(np.float32))
 
     def __call__(self, matrix: Any) -> Array:
         return matrix @ self.weights.astype(float) + self.intercept
@@ -152,7 +150,7 @@ def fit_components(matrix: Any, labels: Rows, person: Array, seed: int) -> Proje
     values = torch.from_numpy(matrix @ main).float()
     unmixing = Unmixing.fit(labels.with_x(values), seed, linear=True)
     directions = main @ unmixing.flow.matrix.numpy()
-    projection = Projection.of(directions, np.zeros(count), unmixing.stability)
+    projection = Projection.of(directions, np.zeros(count))
 
     # The directions need no label to learn that a domain's own word for praise goes with "good".
     without_domain = []

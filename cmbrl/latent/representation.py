@@ -122,10 +122,15 @@ class Representation:
         z[:, self.kept] = latents * self.scale + self.centre
         return self.vae.to(device).decode(z.to(device)).cpu()
 
+    def with_rest(self, z: Tensor, x: Tensor) -> Tensor:
+        """Follow the VAE's latents in z by the rest scores of x, in place of any that z has."""
+        if self.rest is None:
+            return z
+        return torch.cat([z[:, : len(self.kept)], self.rest(x.cpu()).to(z.device)], 1)
+
     def _latents(self, means: Tensor, x: Tensor) -> Tensor:
         z = (means[:, self.kept] - self.centre) / self.scale
-        z = self.unmixing.flow(z) if self.unmixing else z
-        return torch.cat([z, self.rest(x.cpu())], 1) if self.rest else z
+        return self.with_rest(self.unmixing.flow(z) if self.unmixing else z, x)
 
     def save(self, folder: Path) -> None:
         save_parts(folder, "representation", **vars(self))

@@ -13,6 +13,7 @@ from cmbrl.learners.protocol import Ensemble, Learner
 from cmbrl.predictor.blend.trial import TRIAL_ROWS, LeftOutModels
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.utils.folds import domain_folds
+from cmbrl.utils.origins import positions
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
 
@@ -42,9 +43,8 @@ class HeldOut:
             return models.predict(predictor.inputs(z[:, predictor.blanket]), number)
 
         rows = rows.to(CPU)
-        order = rows.origin.argsort()
-        positions = order[torch.searchsorted(rows.origin[order], models.origin)]
-        return cls(rows.take(positions), models.fold, predict, by_domain=True)
+        held_out = rows.take(positions(rows.origin, models.origin))
+        return cls(held_out, models.fold, predict, by_domain=True)
 
     def take(self, index: Tensor) -> Self:
         return replace(self, rows=self.rows.take(index), fold=self.fold[index])

@@ -72,14 +72,11 @@ def tick(value: float, metric: str) -> str:
 
 
 def format_interval(scores: Json, metric: str, signed: bool = False) -> str:
-    ends = scores["intervals"].get(metric)
-    return (
-        " to ".join(spelt(end, _spelling(scores, metric), signed) for end in ends) if ends else ""
-    )
+    return format_ends(scores["intervals"].get(metric), _spelling(scores, metric), signed)
 
 
-def format_ends(ends: list[float] | None, metric: str) -> str:
-    return " to ".join(spelt(end, metric) for end in ends or [])
+def format_ends(ends: list[float] | None, metric: str, signed: bool = False) -> str:
+    return " to ".join(spelt(end, metric, signed) for end in ends or [])
 
 
 def with_interval(scores: Json, metric: str) -> str:

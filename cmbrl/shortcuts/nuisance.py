@@ -13,7 +13,7 @@ from cmbrl.shortcuts.attempts import Attempt, Fitter, restoring
 from cmbrl.shortcuts.axes import Projection, is_graded, nearest_axes
 from cmbrl.shortcuts.balancing import Balancing
 from cmbrl.shortcuts.findings import Finding, cost_of, format_cost
-from cmbrl.shortcuts.probe import label_classes, within_label
+from cmbrl.shortcuts.probe import label_indicators, within_label
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.outputs import normal_scores
@@ -47,7 +47,7 @@ def encoded(name: str, cells: pd.Series, training: Rows) -> Nuisance:
     else:
         found = _category(name, cells, training)
     rows = training.to(CPU).take(torch.from_numpy(own.notna().to_numpy().copy()))
-    label = label_classes(rows) if rows.classes else rows.y[:, None]
+    label = label_indicators(rows) if rows.classes else rows.y[:, None]
     columns = found.columns(rows.origin)
     if max(_explained(label, columns), _explained(columns, label)) > SAME:
         raise InputError(

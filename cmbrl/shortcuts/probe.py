@@ -51,7 +51,7 @@ def with_scores(nuisance: Nuisance, training: Rows, others: list[Rows], seed: in
     return replace(nuisance, scores=scores * probe.is_useful, probe=probe)
 
 
-def label_classes(rows: Rows) -> Tensor:
+def label_indicators(rows: Rows) -> Tensor:
     """Give an indicator of each class, or of each bin of a number."""
     borders = borders_of(rows)
     y = rows.y.cpu() if borders is None else torch.bucketize(rows.y.cpu(), borders)
@@ -60,7 +60,7 @@ def label_classes(rows: Rows) -> Tensor:
 
 def within_label(values: Tensor, rows: Rows) -> Tensor:
     """Take from some columns what the label explains of them."""
-    given = label_classes(rows)
+    given = label_indicators(rows)
     given = given if rows.classes else torch.cat([given, rows.y.cpu()[:, None]], 1)
     return values - given @ (torch.linalg.pinv(given) @ values)
 
@@ -86,7 +86,7 @@ class _Problem:
         self.x, self.centred, self.classes = (
             rows.x @ self.basis,
             centred @ self.basis,
-            label_classes(rows),
+            label_indicators(rows),
         )
         self.known = rows.take(torch.arange(len(self.target)))
 
@@ -142,7 +142,7 @@ class _Problem:
         if not self.is_category:
             return self.correlation(scores)
         wins = pairs = 0.0
-        for member in label_classes(self.known).T.bool():
+        for member in label_indicators(self.known).T.bool():
             for score, level in zip(scores[member].T, self.target[member].T.bool(), strict=True):
                 wins += float(torch.searchsorted(score[~level].sort().values, score[level]).sum())
                 pairs += float(level.sum() * (~level).sum())

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from cmbrl.latent.representation import Representation
@@ -27,9 +26,7 @@ class Rescoring:
         """Learn from `some` weighted rows. `inputs` and `latents` hold all the labelled ones."""
         at = positions(latents.origin, some.origin)
         new, scored = old.relearn_rest(inputs.take(at), some, seed)
-        assert new.rest is not None
-        z = latents.x[:, : len(new.kept)]
-        x = torch.cat([z, new.rest(inputs.x.cpu()).to(z.device)], 1)
+        x = new.with_rest(latents.x, inputs.x)
         return cls(new, latents.with_x(x.index_copy(0, at, scored.x)))
 
     def __call__(self, rows: Rows) -> Rows:

@@ -136,8 +136,10 @@ class _Search:
         model leans on also follows the label on average, by more than it differs.
         """
         fitter, plain = self.fitter, self.plain
+        if fitter.rows.hints.removable:
+            return None
         whole = suspect_at(plain.prediction, plain).p_value < self.params.check_level
-        if fitter.rows.hints.removable or not (whole or self._unsteadiest(self.ranked)):
+        if not (whole or self._unsteadiest(self.ranked)):
             return None
         if found := remedy_across(fitter.rows, fitter.available, fitter.seed):
             suspect = suspect_at(found[1], plain)

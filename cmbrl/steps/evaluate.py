@@ -93,10 +93,7 @@ def run(job: Job) -> Evaluation:
 def _latents(job: Job) -> Rows:
     """Get the training rows' latents, with the scores that a removal has learnt again."""
     latents, new = job.latents().to(CPU), job.product("train_predictor").representation
-    if new is None:
-        return latents
-    scores = new.rest(job.rows("training").x)
-    return latents.with_x(torch.cat([latents.x[:, : len(new.kept)], scores], 1))
+    return latents.with_x(new.with_rest(latents.x, job.rows("training").x)) if new else latents
 
 
 def _nuisances(job: Job, model: Model, outputs: Outputs) -> Json:
