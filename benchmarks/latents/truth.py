@@ -10,14 +10,14 @@ from sklearn.decomposition import PCA, FastICA
 from sklearn.exceptions import ConvergenceWarning
 
 from benchmarks.harness import Bench, Trial
-from cmbrl.datasets import scm
-from cmbrl.inputs.dataset import Dataset
+from cmbrl.inputs.dataset import Array, Dataset
 from cmbrl.latent.mcc import mean_correlation, recovery
 from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import numpy_generator
 
 CAUSES, COLUMNS, PARENTS = 8, 200, (0, 1, 2)
+PEERS = {"pca": PCA, "fastica": FastICA}
 MIXTURES = {
     "200 columns": ("laplace", 4, "tanh"),
     "200 columns, no domains": ("uniform", 1, "tanh"),
@@ -48,19 +48,19 @@ def mixture(rows: int, seed: int, shape: str, domains: int, mixing: str) -> Data
     )
 
 
+def peer_latents(peer: str, x: Array, count: int, seed: int) -> Array:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return PEERS[peer](count, random_state=seed).fit_transform(x)
+
+
 def trials(bench: Bench) -> Iterator[Trial]:
     def run(name: str, seed: int) -> Json:
-        if name in MIXTURES:
-            data = mixture(bench.size(15_000, toy=400), seed, *MIXTURES[name])
-        else:
-            data = scm.structural_model(bench.size(50_000, toy=400), seed, name)
+        data = mixture(bench.size(15_000, toy=400), seed, *MIXTURES[name])
         job = Job(bench.params(seed, {}), lambda: data).run_all("verify")
         latents, x = job.latents(), job.rows("training").x.numpy()
         assert data.truth is not None
         truth, selected = data.truth[latents.origin], job.product("verify").selected
-        peers = {"pca": PCA(truth.shape[1]), "fastica": FastICA(truth.shape[1])}
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            found = {k: p.set_params(random_state=seed).fit_transform(x) for k, p in peers.items()}
+        found = {peer: peer_latents(peer, x, CAUSES, seed) for peer in PEERS}
         return {
             **recovery(truth, data.true_blanket, latents.x.numpy(), selected),
             **{peer: mean_correlation(truth, z) for peer, z in found.items()},
@@ -68,5 +68,5 @@ def trials(bench: Bench) -> Iterator[Trial]:
             "seconds": job.seconds["train_vae"],
         }
 
-    for seed, name in product(bench.seeds(5), (*scm.VARIANTS, *MIXTURES)):
+    for seed, name in product(bench.seeds(5), MIXTURES):
         yield Trial({"data": name, "seed": seed}, partial(run, name, seed))

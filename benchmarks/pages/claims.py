@@ -34,7 +34,7 @@ def _lead(choices: list[pd.Series], others: list[str]) -> list[tuple[float, floa
 
 def _priors(results: Results, data: str) -> list[tuple[float, float]]:
     own, *others = (
-        results.average("figure3", "mcc", data=data, prior=prior)
+        results.average("figure3", "mcc", data=data, method=prior)
         for prior in ("nonfactorized", "standard", "factorized")
     )
     return [(own, max(others))]

@@ -1,16 +1,15 @@
 """The tables of docs/results.md."""
 
 from collections.abc import Sequence
-from typing import get_args
 
 import pandas as pd
 
 from benchmarks.pages.tables import Results, mean, seeds, table, where
+from benchmarks.paper.figure3 import METHODS
 from benchmarks.paper.table1 import ROWS
 from benchmarks.paper.table2 import BALANCED, MAIN, NARROW, TUNED, WIDE
 from benchmarks.paper.tuning import SETTINGS, selected
 from cmbrl.datasets.celeba import CONTROL, DEGENERATE_SETTINGS, SOUND_SETTINGS
-from cmbrl.params.schema import PriorName
 
 QUOTED_1 = {
     "cmbrl-paper": 74.1, "erm": 10.3, "minmax": 10.9, "irm": 62.8, "icarl": 68.8, "f-irm": 60.0,
@@ -26,6 +25,10 @@ QUOTED_3 = {
     "mtl": 84.6, "arm": 85.1, "sagnet": 86.3,
 }  # fmt: skip
 QUOTED_AUTHORS = {"irm": 66.9, "vrex": 68.7}
+LATENTS = {
+    "pca": "PCA", "fastica": "FastICA", "standard": "VAE", "factorized": "iVAE",
+    "nonfactorized": "NF-iVAE",
+}  # fmt: skip
 READ_THE_BATCH = ("arm", "mtl")
 SELECTIONS = ("training", "oracle")
 HEADLINE = ("cmbrl", "cmbrl-paper", "irm", "vrex", "f-irm", "causalrep", "erm")
@@ -86,12 +89,18 @@ def irm(results: Results) -> str:
 
 
 def figure3(results: Results) -> str:
-    priors = get_args(PriorName)
     rows = [
-        [data, seeds(part), *(mean(where(part, prior=prior), "mcc", 2, 1) for prior in priors)]
+        [
+            data,
+            seeds(part),
+            *(mean(where(part, method=method), "mcc", 2, 1) for method in METHODS),
+            mean(part, "blanket_f1", 2, 1) if part["blanket_f1"].count() else "",
+        ]
         for data, part in results("figure3").groupby("data", sort=False)
     ]
-    return table(["Data", "Seeds", *priors], rows) + "\n\n![MCC of each prior](images/figure3.png)"
+    header = ["Data", "Seeds", *(LATENTS.get(name, f"`{name}`") for name in METHODS)]
+    found = table([*header, "Its blanket's F1"], rows)
+    return f"{found}\n\n![The MCC of each method](images/figure3.png)"
 
 
 def table2(results: Results) -> str:
@@ -158,4 +167,4 @@ def ablation(results: Results) -> str:
         [*_digits(name, part), f"{part['blanket'].mean():.0f} of {part['latents'].mean():.0f}"]
         for name, part in results("ablation").groupby("variant", sort=False)
     ]
-    return table(["Variant", "Seeds", "In distribution", "Unseen", "Latents read"], rows)
+    return table(["Variant", "Seeds", "Seen", "Unseen", "Latents given"], rows)

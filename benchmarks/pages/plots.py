@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.blanket.graphs import ROWS
 from benchmarks.blanket.scaling import COLUMNS
-from benchmarks.pages.paper import READ_THE_BATCH, SELECTIONS, digits_by
+from benchmarks.pages.paper import LATENTS, READ_THE_BATCH, SELECTIONS, digits_by
 from benchmarks.pages.tables import Results
 from cmbrl.report.figures import BLUE, GREY, png
 
@@ -30,13 +30,14 @@ def table1_plot(results: Results) -> bytes:
 
 
 def figure3_plot(results: Results) -> bytes:
-    scores = results("figure3").pivot_table("mcc", "data", "prior", sort=False)
-    figure = Figure((7, 2.8), layout="constrained")
+    scores = results("figure3").pivot_table("mcc", "data", "method", sort=False)
+    scores = scores.rename(columns=LATENTS)
+    figure = Figure((8, 2.8), layout="constrained")
     axes = scores.plot.bar(
         ax=figure.subplots(), rot=0, legend=False, ylim=(0, 1), ylabel="MCC", xlabel=""
     )
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(loc="outside upper center", ncols=7, frameon=False, columnspacing=1)
     return png(figure)
 
 

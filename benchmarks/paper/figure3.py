@@ -1,61 +1,65 @@
-"""Figure 3: each prior's MCC, against the true latents of `scm` and between seeds on digits."""
+"""Figure 3: the MCC against the true latents of `scm`, and between seeds on digits.
+
+Every method has its default settings. A prior stands for the VAE alone, with no unmixing after it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
+from itertools import product
 from typing import get_args
 
 from benchmarks.harness import Bench, Trial
+from benchmarks.latents.truth import PEERS, peer_latents
 from benchmarks.paper.table1 import full_cmnist
 from cmbrl.datasets.scm import VARIANTS
 from cmbrl.inputs.dataset import Array
-from cmbrl.latent.mcc import mean_correlation
+from cmbrl.latent.mcc import mean_correlation, recovery
 from cmbrl.params.schema import Params, PriorName
 from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
 
-IDENTIFYING = {
-    "encoder": "x",
-    "identify": False,
-    "size": 6,
-    "noise": 0.05,
-    "annealing": 8,
-    "smooth": True,
-    "hidden": 32,
-    "steps": 6_000,
-    "batch_size": 256,
-    "learning_rate": 0.01,
-    "prior_learning_rate": 0.01,
-}
-"""The same budget for every prior. The VAE alone identifies, with no unmixing after it."""
+PRIORS = get_args(PriorName)
+METHODS = (*PEERS, *PRIORS, "cmbrl")
+PIXEL_COMPONENTS = 32
+
+
+def _against_truth(bench: Bench, params: Params, method: str) -> Json:
+    data, rows = bench.dataset(params), bench.job(params, "prepare").rows("training")
+    truth = data.truth[rows.origin] if data.truth is not None else None
+    assert truth is not None
+    if method in PEERS:
+        z = peer_latents(method, rows.x.numpy(), truth.shape[1], params.seed)
+        return {"mcc": mean_correlation(truth, z)}
+    if method in PRIORS:
+        return {"mcc": mean_correlation(truth, bench.job(params, "train_vae").latents().x.numpy())}
+    job = bench.job(params, "verify")
+    z, selected = job.latents().x.numpy(), job.product("verify").selected
+    found = recovery(truth, data.true_blanket, z, selected)
+    return {"mcc": found["correlation"], "blanket_f1": found["blanket_f1"]}
+
+
+def _between_seeds(bench: Bench, params: Params, method: str) -> Json:
+    """Both seeds learn from the rows that the first drew."""
+    prepared = bench.job(params, "prepare").product("prepare")
+
+    def latents(seed: int) -> Array:
+        if method in PEERS:
+            return peer_latents(method, prepared.training.x.numpy(), PIXEL_COMPONENTS, seed)
+        job = Job(replace(params, seed=seed), products={"prepare": prepared})
+        return job.run_all("train_vae").latents().x.numpy()
+
+    first, second = latents(params.seed), latents(params.seed + 1)
+    return {"mcc": (mean_correlation(first, second) + mean_correlation(second, first)) / 2}
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    def against_truth(params: Params) -> Json:
-        truth, z = bench.dataset(params).truth, bench.job(params, "train_vae").latents()
-        assert truth is not None
-        return {"mcc": mean_correlation(truth[z.origin], z.x.numpy())}
-
-    @cache
-    def latents(params: Params, seed: int) -> Array:
-        """Train the VAE with that seed, on the rows that the seed of `params` drew."""
-        rows = {"prepare": bench.job(params, "prepare").product("prepare")}
-        job = Job(replace(params, seed=seed), products=rows)
-        return job.run_all("train_vae").latents().x.numpy()
-
-    def between_seeds(params: Params, seed: int) -> Json:
-        first, second = latents(params, params.seed), latents(params, seed + 1)
-        return {"mcc": (mean_correlation(first, second) + mean_correlation(second, first)) / 2}
-
-    for variant in (*VARIANTS, "cmnist"):
-        for seed in bench.seeds(3 if variant == "strong" else 1):
-            for prior in get_args(PriorName):
-                key = {"data": variant, "prior": prior, "seed": seed}
-                if variant == "cmnist":
-                    values = {**full_cmnist(bench), "latent": {"prior": prior, "identify": False}}
-                    params = bench.params(bench.first_seed, values)
-                    yield Trial(key, partial(between_seeds, params, seed))
-                else:
-                    values = {"data": {"source": "scm", "setting": variant}, "latent": IDENTIFYING}
-                    params = bench.params(seed, {**values, "latent.prior": prior})
-                    yield Trial(key, partial(against_truth, params))
+    for name in (*VARIANTS, "cmnist"):
+        data = {"data": {"source": "scm", "setting": name}}
+        data, seeds = (data, 3) if name in VARIANTS else (full_cmnist(bench), 1)
+        measure = _against_truth if name in VARIANTS else _between_seeds
+        for seed, method in product(bench.seeds(seeds), METHODS):
+            alone = {"latent": {"encoder": "x", "identify": False, "prior": method}}
+            params = bench.params(seed, data | (alone if method in PRIORS else {}))
+            key = {"data": name, "method": method, "seed": seed}
+            yield Trial(key, partial(measure, bench, params, method))

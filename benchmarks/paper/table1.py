@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.harness import Bench, Trial, scores_of
-from benchmarks.paper.tuning import DOMAINBED, SETTINGS, Settings, bounded, paper_settings, tuned
+from benchmarks.paper.tuning import DOMAINBED, SETTINGS, Settings, bounded, tuned
 from cmbrl.params.schema import Params
 from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
@@ -20,17 +20,21 @@ def _large_batches(weight: float) -> Json:
 
 STEPS = 1_000
 _PENALISED: Settings = [{}, {"predictor.weight": 1_000}, *map(_large_batches, (1_000, 10_000))]
+_PHASE_ONE: Settings = [
+    {},
+    {"latent.size": 3, "latent.noise": 2.4},
+    {"latent.size": 30, "latent.noise": 0.8},
+    {"latent.prior_learning_rate": 0.00001},
+]
+_LATENTS = {"latent.encoder": "x", "latent.identify": True}
 CORRECTED = {"method": "erm", "predictor.correction": True}
 ROWS: dict[str, tuple[Json, Settings]] = {
     **{name: (bounded(name, STEPS), settings) for name, settings in SETTINGS.items()},
-    "cmbrl-paper": (
-        {"method": "cmbrl-paper"},
-        paper_settings((0.003, 0.0003, 0.03), ((0.5, 0.5), (0.05, 5), (5, 0.05))),
-    ),
+    **{name: ({"method": name}, _PHASE_ONE) for name in ("cmbrl-paper", "icarl")},
     "irm": ({"method": "irm"}, _PENALISED),
     "vrex": ({"method": "vrex"}, _PENALISED),
-    "irm on cmbrl's latents": ({"method": "irm", "latent.encoder": "x"}, _PENALISED),
-    "vrex on cmbrl's latents": ({"method": "vrex", "latent.encoder": "x"}, _PENALISED),
+    "irm on cmbrl's latents": ({"method": "irm", **_LATENTS}, _PENALISED),
+    "vrex on cmbrl's latents": ({"method": "vrex", **_LATENTS}, _PENALISED),
     "erm with the correction, on raw pixels": (CORRECTED, [{}]),
 }
 

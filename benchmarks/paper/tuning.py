@@ -31,7 +31,7 @@ def _games(threshold: float) -> list[Json]:
     return [{}, {"predictor.weight": 0.75}, authors, authors | {"predictor.weight": threshold}]
 
 
-def paper_settings(alphas: Sequence[float], lambdas: Sequence[tuple[float, float]]) -> list[Json]:
+def _paper_settings(alphas: Sequence[float], lambdas: Sequence[tuple[float, float]]) -> list[Json]:
     keys = "blanket.threshold", "inference.blanket_penalty", "inference.spurious_penalty"
     return [dict(zip(keys, (a, *pair), strict=True)) for a, pair in product(alphas, lambdas)]
 
@@ -40,7 +40,7 @@ _RATES = _each("learning_rate", 0.0003, 0.001, 0.01)
 _WEIGHTS = _each("weight", 0.1, 10, 100)
 SETTINGS: dict[str, Settings] = {
     "cmbrl": [{}],
-    "cmbrl-paper": paper_settings((0.003, 0.0003), ((0.5, 0.5), (0.05, 5))),
+    "cmbrl-paper": _paper_settings((0.003, 0.0003), ((0.5, 0.5), (0.05, 5))),
     "icarl": [{}, *({"blanket.level": level} for level in (0.001, 0.01, 0.2))],
     "erm": _RATES,
     "irm": _each("weight", 0.1, 1, 10_000),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from cmbrl.latent.networks import FeatureDecoder, FeatureEncoder, PixelDecoder
+from cmbrl.latent.parted import PartedDecoder
 from cmbrl.latent.priors import CustomPrior
 from cmbrl.latent.representation import Representation, posterior
 from cmbrl.latent.rest import Rest
@@ -57,7 +58,7 @@ def _fit_vae(
     for network in (vae.encoder, vae.decoder):
         if isinstance(network, FeatureEncoder | FeatureDecoder):
             network.start_from(survey.spectrum, vae.architecture.noise)
-        elif isinstance(network, PixelDecoder):
+        elif isinstance(network, PixelDecoder | PartedDecoder):
             network.start_from(rows.x)
     steps = steps_for(rows, params)
     stored_prior = vae.prior

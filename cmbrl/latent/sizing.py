@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from cmbrl.errors import InputError
+from cmbrl.latent.parted import own_latents
 from cmbrl.latent.sources import count_sources, is_evident_mixture
 from cmbrl.latent.spectrum import Spectrum
 from cmbrl.latent.vae import Architecture, context_of
@@ -15,6 +16,8 @@ T = TypeVar("T", int, float)
 IDENTITY_LIMIT = 2_048
 PIXEL_NOISE, IDENTIFIED_NOISE = 0.8, 0.5
 """The second keeps more latents active, so that a shortcut does not crowd out the shapes."""
+SHAPE_LATENTS, PARTED_NOISE = 6, 2.8
+"""Where the label is copied. A decoder that knew more of the shape would have no use for it."""
 KEPT_VARIANCE = 0.95
 MAX_AUTO_LATENTS = 256
 IDENTIFIED_LATENTS = 24
@@ -70,8 +73,11 @@ def wants_identity(rows: Rows, params: LatentParams, survey: Survey) -> bool:
 def architecture_for(rows: Rows, params: LatentParams, survey: Survey) -> Architecture:
     """Pixels hold much that does not matter, so they are compressed hard. Features are only where
     the latents are identified, since the rest scores then keep whatever else predicts."""
-    inputs = rows.x.shape[1]
-    if rows.hints.channels is not None:
+    inputs, channels, labels = rows.x.shape[1], rows.hints.channels, 0
+    if channels is not None and params.encoder == "xyu" and not params.smooth:
+        labels, noise = rows.classes or 1, PARTED_NOISE
+        latents = _unless_auto(params.size, SHAPE_LATENTS) + sum(own_latents(labels, channels))
+    elif channels is not None:
         latents = _unless_auto(params.size, 32 if inputs <= 1_024 else 64)
         noise = IDENTIFIED_NOISE if identifies(params) else PIXEL_NOISE
     else:
@@ -90,8 +96,9 @@ def architecture_for(rows: Rows, params: LatentParams, survey: Survey) -> Archit
         noise=_unless_auto(params.noise, noise),
         prior=params.prior,
         encoder_sees_context=params.encoder == "xyu",
-        channels=rows.hints.channels,
+        channels=channels,
         smooth=params.smooth,
+        labels=labels,
     )
 
 

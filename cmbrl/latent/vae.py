@@ -17,6 +17,7 @@ from cmbrl.latent.networks import (
     SmoothEncoder,
     SmoothMap,
 )
+from cmbrl.latent.parted import PartedDecoder, PartedEncoder
 from cmbrl.latent.priors import PRIORS, Prior
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils.rows import Rows
@@ -35,6 +36,8 @@ class Architecture:
     channels: int | None
     """None unless the inputs are pixels."""
     smooth: bool
+    labels: int = 0
+    """The context's columns that hold y, if the networks are those that copy it."""
 
 
 def context_of(rows: Rows) -> Tensor:
@@ -44,8 +47,8 @@ def context_of(rows: Rows) -> Tensor:
 
 
 class VAE(nn.Module):
-    encoder: PixelEncoder | FeatureEncoder | SmoothEncoder
-    decoder: PixelDecoder | FeatureDecoder | SmoothMap
+    encoder: PixelEncoder | PartedEncoder | FeatureEncoder | SmoothEncoder
+    decoder: PixelDecoder | PartedDecoder | FeatureDecoder | SmoothMap
     mean_context: Tensor
 
     def __init__(self, architecture: Architecture, generator: torch.Generator) -> None:
@@ -60,6 +63,9 @@ class VAE(nn.Module):
         elif a.channels is None:
             self.encoder = FeatureEncoder(down, seen, generator)
             self.decoder = FeatureDecoder(up, generator)
+        elif a.labels:
+            self.encoder = PartedEncoder(a.labels, a.channels, down, seen, generator)
+            self.decoder = PartedDecoder(a.labels, a.channels, up, generator)
         else:
             self.encoder = PixelEncoder(a.channels, down, seen, generator)
             self.decoder = PixelDecoder(a.channels, up, generator)

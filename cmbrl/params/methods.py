@@ -14,6 +14,13 @@ _PLAIN: dict[str, object] = {
     "inference.mode": "encoder",
 }
 _ON_INPUTS = {"latent.encoder": "identity", "blanket.test": "none"}
+_AS_PUBLISHED = {
+    **_PLAIN,
+    "latent.encoder": "xyu",
+    "predictor.jitter": 0,
+    "predictor.blend": 0,
+    "inference.mode": "optimize",
+}
 _FOR_ESTIMATORS = (
     "validation",
     "time_ordered",
@@ -34,15 +41,8 @@ PRESETS: dict[str, dict[str, object]] = {
         "predictor.learner": "blend",
         "predictor.correction": True,
     },
-    "cmbrl-paper": {
-        **_PLAIN,
-        "latent.encoder": "xyu",
-        "blanket.test": "entropy",
-        "predictor.jitter": 0,
-        "predictor.blend": 0,
-        "inference.mode": "optimize",
-    },
-    "icarl": {**_PLAIN, "blanket.test": "none", "blanket.search": "pc"},
+    "cmbrl-paper": {**_AS_PUBLISHED, "blanket.test": "entropy"},
+    "icarl": {**_AS_PUBLISHED, "blanket.test": "none", "blanket.search": "pc"},
     **{
         name: {**_PLAIN, **_ON_INPUTS, "predictor.objective": name}
         for name in get_args(ObjectiveName)
