@@ -48,7 +48,7 @@ latent:
   steps: auto                     # optimiser steps
   batch_size: 128                 # rows per step
   learning_rate: 0.003            # peak rate of the encoder and decoder
-  prior_learning_rate: 0.001      # peak rate of the prior
+  prior_learning_rate: auto       # peak rate of the prior
 
 # Phase II: the Markov blanket
 blanket:

@@ -24,7 +24,7 @@ _PHASE_ONE: Settings = [
     {},
     {"latent.size": 3, "latent.noise": 2.4},
     {"latent.size": 30, "latent.noise": 0.8},
-    {"latent.prior_learning_rate": 0.00001},
+    {"latent.prior_learning_rate": 0.001},
 ]
 _LATENTS = {"latent.encoder": "x", "latent.identify": True}
 CORRECTED = {"method": "erm", "predictor.correction": True}

@@ -18,6 +18,8 @@ PIXEL_NOISE, IDENTIFIED_NOISE = 0.8, 0.5
 """The second keeps more latents active, so that a shortcut does not crowd out the shapes."""
 SHAPE_LATENTS, PARTED_NOISE = 6, 2.8
 """Where the label is copied. A decoder that knew more of the shape would have no use for it."""
+PRIOR_RATE, PARTED_PRIOR_RATE = 0.001, 0.00001
+"""Eq. 7 does not read the prior, so it loses what a quick one learns of the classes' shapes."""
 KEPT_VARIANCE = 0.95
 MAX_AUTO_LATENTS = 256
 IDENTIFIED_LATENTS = 24
@@ -100,6 +102,11 @@ def architecture_for(rows: Rows, params: LatentParams, survey: Survey) -> Archit
         smooth=params.smooth,
         labels=labels,
     )
+
+
+def prior_rate_for(architecture: Architecture, params: LatentParams) -> float:
+    rate = PARTED_PRIOR_RATE if architecture.labels else PRIOR_RATE
+    return _unless_auto(params.prior_learning_rate, rate)
 
 
 def steps_for(rows: Rows, params: LatentParams) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from cmbrl.errors import TrainingError
 from cmbrl.latent.losses import Losses, vae_losses
+from cmbrl.latent.sizing import prior_rate_for
 from cmbrl.latent.vae import VAE
 from cmbrl.nn.checkpoint import resumable_steps
 from cmbrl.nn.crossfit import Curve
@@ -29,7 +30,7 @@ def train_vae(
     generator = torch_generator(seed, "vae batches", device=x.device)
     done = torch.arange(1, steps + 1) / steps
     sigmas = vae.architecture.noise * params.annealing ** (1 - done / ANNEALED).clamp(min=0)
-    peaks = torch.tensor([params.learning_rate, params.prior_learning_rate])
+    peaks = torch.tensor([params.learning_rate, prior_rate_for(vae.architecture, params)])
     # Each step looks up its row of two rates and sigma, so no Python number changes between steps.
     plan = torch.cat([one_cycle(steps)[:, None] * peaks, sigmas[:, None]], 1).to(x.device)
     now, taken = plan[:1].clone(), x.new_zeros(1, dtype=torch.long)

@@ -117,7 +117,7 @@ class LatentParams:
     steps: int | Auto = _param("auto", "optimiser steps", at_least=1)
     batch_size: int = _param(128, "rows per step", at_least=1, at_most=65_536)
     learning_rate: float = _param(0.003, "peak rate of the encoder and decoder", above=0)
-    prior_learning_rate: float = _param(0.001, "peak rate of the prior", above=0)
+    prior_learning_rate: float | Auto = _param("auto", "peak rate of the prior", above=0)
 
 
 @dataclass(frozen=True)
