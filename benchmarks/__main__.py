@@ -7,14 +7,18 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.harness import RESULTS, Bench
-from benchmarks.running import MODULES, run
+from benchmarks.running import MODULES, for_readme, run
 from cmbrl.errors import InputError
 from cmbrl.flows.options import assignment
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("name", choices=[*MODULES, "pages"], help="`pages` rewrites the docs")
+    parser.add_argument(
+        "name",
+        choices=[*MODULES, "readme", "pages"],
+        help="`readme` measures its figures, and `pages` rewrites the docs",
+    )
     parser.add_argument("--data", type=Path, default=Path("data"), help="see docs/datasets.md")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the folder of NAME.csv")
     parser.add_argument("--seeds", type=int, help="at most this many; default: as published here")
@@ -35,7 +39,8 @@ def main(argv: list[str] | None = None) -> int:
         with tempfile.TemporaryDirectory(prefix="cmbrl-benchmark-") as scratch:
             folders = args.data.resolve(), args.results.resolve(), Path(scratch)
             bench = Bench(args.name, *folders, args.first_seed, args.seeds, values, only, args.toy)
-            run(bench, args.keep, args.jobs)
+            for own in for_readme(bench) if args.name == "readme" else [bench]:
+                run(own, args.keep, args.jobs)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -1,6 +1,7 @@
 """The list of benchmarks, and running one in one or more processes."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from importlib import import_module
 
 from joblib import Parallel, delayed
@@ -44,6 +45,28 @@ MODULES = {
     "speed": "speed",
 }
 """Each benchmark's module, which has a function `trials`."""
+README: dict[str, dict[str, list[str]]] = {
+    "real": {},
+    "real-peers": {"model": ["boosting"]},
+    "shortcuts": {},
+    "no-shortcut": {},
+    "adapt-real": {},
+    "table1": {"method": ["cmbrl", "cmbrl-paper", "erm"]},
+    "figure3": {"data": ["strong"], "method": ["cmbrl", "fastica"]},
+}
+"""The benchmarks behind the README's figures, each with the rows that it needs."""
+
+
+def for_readme(bench: Bench) -> list[Bench]:
+    return [
+        replace(
+            bench,
+            name=name,
+            only=[*bench.only, *((key, value) for key in rows for value in rows[key])],
+            first_seed=bench.first_seed + (name == "adapt-real"),  # Other domains than `real`'s.
+        )
+        for name, rows in README.items()
+    ]
 
 
 def run(bench: Bench, keep: bool = False, jobs: int = 1) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from cmbrl.flows.headline import other_scores, own_scores
 from cmbrl.flows.run_record import RunRecord
 from cmbrl.flows.tracking_process import Tracking
 from cmbrl.flows.watching import run_name
@@ -48,22 +49,6 @@ def conclude(job: "Job", out: Path, tracking: Tracking) -> str | None:
     return link
 
 
-def _worth_logging(metrics: Json, detailed: bool = True) -> Json:
-    """Leave out what would bury the rest: each domain's intervals and references, and subgroups."""
-    kept = {}
-    for key, value in metrics.items():
-        if key == "subgroups":
-            continue
-        if key == "per_domain":
-            if detailed:
-                kept[key] = {name: own | {"intervals": {}} for name, own in value.items()}
-        elif isinstance(value, dict):
-            kept[key] = _worth_logging(value, detailed and key not in ("references", "adapted"))
-        else:
-            kept[key] = value
-    return kept
-
-
 def _latents_table(metrics: Json) -> dict[str, bytes]:
     """A run of release 0.2.0 has none."""
     latents = metrics.get("latents")
@@ -92,8 +77,9 @@ def training_record(
     vae, predictor = (read_record(model, name)[0] for name in ("representation", "predictor"))
     if not params.evaluation.share_examples:
         page, metrics = without_examples(page), without_notes(metrics)
-    figures = {**_worth_logging(metrics), "seconds": sum(seconds.values())}
-    scores = {key: figures.pop(key) for key in ("validation", "test") if with_model}
+    scores = own_scores(metrics)
+    figures = {"blanket_size": metrics["blanket"]["size"], "seconds": sum(seconds.values())}
+    figures |= other_scores(metrics) | ({} if with_model else scores)
     return RunRecord(
         name,
         flatten(params),

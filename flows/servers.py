@@ -24,6 +24,8 @@ from cmbrl.flows.stores import create_mlflow_store, create_prefect_store
 HOST = "127.0.0.1"
 START_SECONDS = 300
 UI_FILE = "ui.json"
+TRAINING_VIEW = "workflowType=machine_learning"
+"""Without it in an address, MLflow opens its view for GenAI, which lists no runs."""
 ONLY_WITH_UI = (
     *("REGISTER_BLOCKS_ON_START", "MEMOIZE_BLOCK_AUTO_REGISTRATION"),
     *(f"SERVICES_{name}_ENABLED" for name in ("FOREMAN", "LATE_RUNS", "PAUSE_EXPIRATIONS")),

@@ -19,7 +19,7 @@ from uuid import UUID
 
 import mlflow
 from filelock import FileLock
-from mlflow.entities import LoggedModelOutput, Metric, Param
+from mlflow.entities import LoggedModelOutput, Metric, Param, Run
 
 from cmbrl.flows import packaging, servers
 from cmbrl.flows.environment import created_home
@@ -35,9 +35,9 @@ DEFAULT_UI = f"http://{servers.HOST}:5000"
 
 
 def flat_metrics(values: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    """Name the numbers of metrics.json, as `test_accuracy` or `test_per_domain_東京_accuracy`.
+    """Name nested numbers, as `test_accuracy`.
 
-    Keys that would become one name, such as the domains A+ and A*, each get a hash as well.
+    Keys that would become one name, such as the methods a.b:C and a_b:C, each get a hash as well.
     """
     flat: dict[str, float] = {}
     names = {key: re.sub(r"[^\w-]", "_", key)[:100] for key in values}
@@ -46,16 +46,7 @@ def flat_metrics(values: Mapping[str, Any], prefix: str = "") -> dict[str, float
         name = prefix + names[key]
         if uses[names[key]] > 1 and key != names[key]:
             name += f"_{zlib.crc32(key.encode()):08x}"
-        if key == "intervals" and isinstance(value, Mapping):
-            for metric, ends in value.items():
-                flat |= dict(
-                    zip(
-                        (f"{prefix}{metric}_low", f"{prefix}{metric}_high"),
-                        ends or (),
-                        strict=False,
-                    )
-                )
-        elif isinstance(value, Mapping):
+        if isinstance(value, Mapping):
             flat |= flat_metrics(value, f"{name}_")
         elif isinstance(value, int | float):
             flat[name] = value
@@ -63,8 +54,8 @@ def flat_metrics(values: Mapping[str, Any], prefix: str = "") -> dict[str, float
 
 
 class Tracker:
-    def __init__(self) -> None:
-        given = os.environ.get("MLFLOW_TRACKING_URI")
+    def __init__(self, local: bool = False) -> None:
+        given = None if local else os.environ.get("MLFLOW_TRACKING_URI")
         self.uri = given or servers.local_mlflow_uri()
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
         if given:
@@ -93,7 +84,11 @@ class Tracker:
         base = self.uri if self.uri.startswith("http") else servers.ui_address("mlflow")
         base = os.environ.get("CMBRL_MLFLOW_UI") or base or DEFAULT_UI
         base = re.sub("//[^/]*@", "//", base).rstrip("/")
-        return f"{base}/#/experiments/{self.experiment}/runs/{run_id}"
+        return f"{base}/#/experiments/{self.experiment}/runs/{run_id}?{servers.TRAINING_VIEW}"
+
+    def runs_page(self) -> str:
+        """Give the path of the experiment's list of runs."""
+        return f"/#/experiments/{self.experiment}/runs?{servers.TRAINING_VIEW}"
 
     def start(
         self, name: str, parent: str | None = None, seconds: float = 0, /, **tags: str
@@ -114,15 +109,17 @@ class Tracker:
         query = f"attributes.run_id = '{UUID(run_id).hex}'"
         return bool(self.client.search_runs([self.experiment], query))
 
-    def reopen(self, run_id: str) -> bool:
+    def reopen(self, run_id: str, name: str) -> bool:
         if found := self.exists(run_id):
-            self.client.update_run(run_id, "RUNNING")
+            self.client.update_run(run_id, "RUNNING", name)
         return found
 
-    def delete_children(self, run_id: str) -> None:
-        query = f"tags.`mlflow.parentRunId` = '{UUID(run_id).hex}'"
-        for child in self.client.search_runs([self.experiment], query):
-            self.client.delete_run(child.info.run_id)
+    def children(self, run_id: str, *conditions: str) -> list[Run]:
+        query = " and ".join([f"tags.`{PARENT}` = '{UUID(run_id).hex}'", *conditions])
+        pages = [self.client.search_runs([self.experiment], query)]
+        while token := pages[-1].token:
+            pages.append(self.client.search_runs([self.experiment], query, page_token=token))
+        return [run for page in pages for run in page]
 
     @contextmanager
     def ending(self, run_id: str, seconds: float) -> Iterator[None]:

@@ -72,14 +72,19 @@ class PrefectWatcher(Watcher):
     def publish(
         self, key: str, markdown: str, flow_run: str | None = None, note: str | None = None
     ) -> None:
-        from prefect.client.schemas.actions import ArtifactCreate
+        publish(self.url, key, markdown, flow_run or str(self.run_id), note)
 
-        owner = UUID(flow_run or self.run_id)
-        artifact = ArtifactCreate(
-            key=key, type="markdown", data=markdown, flow_run_id=owner, description=note
-        )
-        with suppress(Exception), prefect_client(self.url) as client:
-            client.create_artifact(artifact)
+
+def publish(url: str, key: str, markdown: str, flow_run: str, note: str | None) -> bool:
+    """Attach an artifact to a flow run, and say whether the server took it."""
+    from prefect.client.schemas.actions import ArtifactCreate
+
+    artifact = ArtifactCreate(
+        key=key, type="markdown", data=markdown, flow_run_id=UUID(flow_run), description=note
+    )
+    with suppress(Exception), prefect_client(url) as client:
+        return bool(client.create_artifact(artifact))
+    return False
 
 
 def _pointed_at(url: str) -> AbstractContextManager[object]:
@@ -111,9 +116,9 @@ def named_task(function: Callable[..., T], name: str, label: str = "", name_by: 
 
 
 def run_name(params: Params, *domains: str) -> str:
-    unseen = " and ".join(domains or params.data.test_domains) or None
-    parts = [f"{params.method} on {Path(params.data.source).name}", f"seed {params.seed}"]
-    return ", ".join(parts if unseen is None else [parts[0], f"unseen {unseen}", parts[1]])
+    unseen = " and ".join(domains or params.data.test_domains)
+    name = f"{params.method} on {Path(params.data.source).name}, seed {params.seed}"
+    return f"{unseen}: {name}" if unseen else name
 
 
 _body: ContextVar[Callable[[], None]] = ContextVar("cmbrl_flow_body")
@@ -130,12 +135,13 @@ def as_flow(
     label: str,
     work: Callable[[Watcher], T],
     threads: int = 1,
+    cancellable: bool = False,
 ) -> T:
     """Run `work` exactly once, as a flow if that server answers."""
 
     def attempt() -> list[T] | None:
         is_up = url and servers.answers(url, **servers.prefect_tls())
-        return _try_flow(url, name, label, work, threads) if url and is_up else None
+        return _try_flow(url, name, label, work, threads, cancellable) if url and is_up else None
 
     refused = retry_if_result(lambda results: results == [])
     tries = Retrying(
@@ -144,11 +150,23 @@ def as_flow(
     return results[0] if (results := tries(attempt)) else work(Watcher())
 
 
+def _deployed_run(url: str, flow: Any, label: str) -> Any:
+    """Prefect's UI has a Cancel button only for a deployment's run. This one starts none itself."""
+    from prefect.states import Pending
+
+    about = "Runs that were started at the command line. To start one from here, use `--serve`."
+    with prefect_client(url) as client:
+        owner = client.create_flow(flow)
+        deployment = client.create_deployment(owner, "command line", description=about, paused=True)
+        return client.create_flow_run_from_deployment(deployment, state=Pending(), name=label)
+
+
 def _try_flow(
-    url: str, name: str, label: str, work: Callable[[Watcher], T], threads: int
+    url: str, name: str, label: str, work: Callable[[Watcher], T], threads: int, cancellable: bool
 ) -> list[T]:
     """The work's result, or nothing if Prefect did not begin it."""
     from prefect import Flow
+    from prefect.flow_engine import run_flow
     from prefect.task_runners import ThreadPoolTaskRunner
 
     results: list[T] = []
@@ -168,7 +186,7 @@ def _try_flow(
     )
     try:
         with _pointed_at(url):
-            flow()
+            run_flow(flow, _deployed_run(url, flow, label)) if cancellable else flow()
     except Exception as error:
         if not errors:
             fault = "lost track of" if results else "refused a try to start"

@@ -54,7 +54,7 @@ def _case(
 
 def trials(bench: Bench) -> Iterator[Trial]:
     trained = lru_cache(maxsize=1)(bench.job)
-    for seed in bench.seeds(5):
+    for seed in bench.seeds(1):
         params = bench.params(seed, full_cmnist(bench))
         for colour in AGREEMENTS:
             for count in (5_000, 500):

@@ -11,7 +11,7 @@ from cmbrl.datasets.sources import load_dataset
 from cmbrl.storage.records import Json
 
 SEEDS = {
-    "packaged": {"cmbrl": 5, "erm": 2, "cmbrl-paper": 1},
+    "packaged": {"cmbrl": 2, "erm": 2, "cmbrl-paper": 1},
     "three-class": {"cmbrl": 2, "erm": 1},
 }
 

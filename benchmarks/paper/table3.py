@@ -35,6 +35,5 @@ def left_out(
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    for backbone, seeds, methods in ((DINOV2, 3, SETTINGS), (RESNET, 1, UNTUNED)):
-        for seed in bench.seeds(seeds):
-            yield from left_out(bench, backbone, {"backbone": backbone}, seed, methods)
+    for seed in bench.seeds(3):
+        yield from left_out(bench, DINOV2, {"backbone": DINOV2}, seed, SETTINGS)

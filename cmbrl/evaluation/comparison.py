@@ -1,6 +1,6 @@
 """Compare methods over several unseen domains and seeds, and say which differences are real."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -24,10 +24,11 @@ class Unseen:
     unit: float
     weight: Array | None = None
     threshold: float | None = None
+    fixed: bool = False
 
     @cached_property
     def estimates(self) -> Estimates:
-        return estimates(self.output, self.y, self.unit, self.weight, self.threshold)
+        return estimates(self.output, self.y, self.unit, self.weight, self.threshold, self.fixed)
 
 
 Results = Mapping[str, Mapping[str, Mapping[int, Unseen]]]
@@ -44,28 +45,39 @@ class _Pooled(NamedTuple):
         return {metric: self.value, "intervals": {metric: interval_of(*self, level)}}
 
 
-def compare(results: Results, metric: str) -> Json:
-    """Give each method's scores, and its differences from the first method.
+def compare(
+    results: Results, metric: str, higher_is_better: bool, references: Collection[str] = ()
+) -> Json:
+    """Rank the methods, best first, and give the `best` one's difference from each other.
 
-    Averages are over the domains that every method has a score for, so they are all alike. The
-    intervals of the differences are widened for the number of methods (Bonferroni).
+    Averages are over the domains that every method has a score for, so they are all alike. One of
+    the `references` is never the best. The intervals of the differences are widened for their
+    number (Bonferroni): `here` for these domains, and `anywhere` for the mean over similar ones.
     """
-    first, *others = results
-    scores = {method: _by_domain(own, None, metric) for method, own in results.items()}
-    shared = [domain for domain in scores[first] if all(domain in own for own in scores.values())]
-    found: Json = {"domains": shared, "scores": {}, "differences": {}}
-    for method, own in scores.items():
+    scores = {method: _by_domain(results[method], None, metric) for method in sorted(results)}
+    shared = sorted(set.intersection(*map(set, scores.values())))
+    sign = -1 if higher_is_better else 1
+    order = sorted(scores, key=lambda name: sign * sum(scores[name][d].value for d in shared))
+    best = next(name for name in order if name not in references) if shared else None
+    found: Json = {"domains": shared, "best": best, "scores": {}, "differences": {}}
+    for method in order:
+        own = scores[method]
         each = {domain: pooled.scores(metric) for domain, pooled in own.items()}
         average = _average([own[domain] for domain in shared]).scores(metric) if shared else None
         found["scores"][method] = {"per_domain": each, "average": average}
-    for method in others:
-        own, level = _by_domain(results[first], results[method], metric), 0.05 / len(others)
+        if best in (None, method):
+            continue
+        own, level = (
+            _by_domain(results[str(best)], results[method], metric),
+            0.05 / (len(order) - 1),
+        )
         if parts := [own[domain] for domain in shared if domain in own]:
             values, here = [part.value for part in parts], _average(parts)
             between = max(np.var(values) / max(len(values) - 1, 1), here.variance)
             found["differences"][method] = {
                 "here": here.scores(metric, level),
                 "anywhere": _Pooled(here.value, between, len(values), "any").scores(metric, level),
+                "wins": sum(sign * value < 0 for value in values),
             }
     return found
 

@@ -23,11 +23,17 @@ def estimates(
     unit: float,
     weight: Array | None = None,
     threshold: float | Array | None = None,
+    fixed: bool = False,
 ) -> Estimates:
+    """A `fixed` model gives the best single answer: the commonest class of these very rows."""
     weight = np.ones(len(y)) if weight is None else weight
     if y.dtype.kind == "f":
         return number_estimates(output, y, unit, weight)
     answers = output.argmax(1) if threshold is None else 1 * (expected(output)[:, 1] >= threshold)
+    if fixed:
+        answers = np.full(
+            len(y), np.bincount(y, weight, output.shape[1])[: output.shape[1]].argmax()
+        )
     return class_estimates(output, y, weight, answers)
 
 
@@ -41,7 +47,14 @@ def with_intervals(found: Estimates, group: Array, level: float = 0.05) -> Json:
 class Scorer:
     """Scores outputs for some rows. `regions` are their prediction intervals or sets."""
 
-    def __init__(self, rows: Rows, target: Target, threshold: float | Array | None = None) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        target: Target,
+        threshold: float | Array | None = None,
+        fixed: bool = False,
+    ) -> None:
+        self.fixed = fixed
         self.rows, self.unit, self.y = rows, target.std, as_array(rows.y)
         self.weight = np.ones(len(rows)) if rows.weight is None else as_array(rows.weight)
         self.threshold = None if threshold is None else np.broadcast_to(threshold, len(rows))
@@ -60,7 +73,7 @@ class Scorer:
     ) -> Estimates:
         y, weight = self.y[rows], self.weight[rows]
         threshold = None if self.threshold is None else self.threshold[rows]
-        found = estimates(output[rows], y, self.unit, weight, threshold)
+        found = estimates(output[rows], y, self.unit, weight, threshold, self.fixed)
         if regions is None:
             return found
         own = regions[rows]

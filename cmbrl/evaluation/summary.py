@@ -47,8 +47,12 @@ def evaluate(
     target = model.preprocessing.target
     scorers = {split: Scorer(getattr(prepared, split), target, model.threshold) for split in SPLITS}
 
-    def scored(own: Outputs) -> Json:
-        return {split: scorer.scores(own[split]) for split, scorer in scorers.items()}
+    def scorer_of(name: str, split: str) -> Scorer:
+        is_fixed = name == "constant"
+        return Scorer(scorers[split].rows, target, fixed=True) if is_fixed else scorers[split]
+
+    def scored(name: str) -> Json:
+        return {split: scorer_of(name, split).scores(others[name][split]) for split in SPLITS}
 
     metrics: Json = {
         **{split: own.scores(outputs[split], regions[split]) for split, own in scorers.items()},
@@ -70,14 +74,17 @@ def evaluate(
     if references is not None:
         for name, own in references.outputs.items():
             others[name] = {split: torch.from_numpy(values) for split, values in own.items()}
-        metrics["references"] = {name: scored(own) for name, own in others.items()}
+        metrics["references"] = {name: scored(name) for name in others}
         metrics["data"]["reference_rows"] = references.rows
     if baseline:
         others["erm"] = {split: baseline[split].outputs(s.rows.x) for split, s in scorers.items()}
-        metrics["baseline"] = scored(others["erm"])
+        metrics["baseline"] = scored("erm")
     if others:
         metrics["differences"] = {
-            name: {split: s.differences(outputs[split], own[split]) for split, s in scorers.items()}
+            name: {
+                split: s.differences(outputs[split], own[split], scorer_of(name, split))
+                for split, s in scorers.items()
+            }
             for name, own in others.items()
         }
     return metrics

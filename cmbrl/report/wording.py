@@ -47,6 +47,12 @@ REFERENCES = {
 }
 
 
+def reference_title(name: str, metric: str) -> str:
+    """The constant's probabilities are training's, and its answer is the best fixed one."""
+    answers = name == "constant" and metric.endswith("accuracy")
+    return "always answering the commonest class" if answers else REFERENCES[name]
+
+
 def spelt(value: float | None, metric: str, signed: bool = False) -> str:
     sign = "+" * signed
     if value is None:

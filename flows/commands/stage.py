@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cmbrl.flows import servers
+from cmbrl.flows.links import await_link, keep_link, publish_link
 from cmbrl.flows.stages.dependencies import complete_pipeline
 from cmbrl.flows.stages.dvc_file import RUN_FILES, output_of, stage_folder
 from cmbrl.flows.stores import create_prefect_store
@@ -20,6 +21,8 @@ from cmbrl.params.methods import runs_tests
 from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
 from cmbrl.storage.files import SCRATCH_PREFIX
+
+FLOW = "dvc repro"
 
 
 def main(args: argparse.Namespace) -> None:
@@ -49,15 +52,21 @@ def _run(name: str, params: Params, tracking: Tracking, address: Callable[[], st
 
     folders = {step: Path(stage_folder(step)) for step in STAGES}
     job = Job(params, with_baseline=True, folders=folders)
-    label = f"{name}: {run_name(params)}"
+    label = f"{run_name(params)} ({name})"
     _remove_unfinished(folders["prepare"].parent)
 
     def tests_as_flow(test: Callable[[int], Any], latents: Sequence[int]) -> list[Any]:
         assert address is not None
         import_module("prefect.flow_engine")  # While the server starts.
-        return as_flow(address(), name, label, lambda own: own.map(test, latents), params.workers)
 
-    def work(watcher: Watcher) -> None:
+        def tests(watcher: Watcher) -> list[Any]:
+            if watcher.run_id:
+                await_link(watcher.run_id)
+            return watcher.map(test, latents)
+
+        return as_flow(address(), FLOW, run_name(params), tests, params.workers)
+
+    def work(watcher: Watcher) -> Watcher:
         if address:
             replace(job, map=tests_as_flow).run(name)
         else:
@@ -68,12 +77,15 @@ def _run(name: str, params: Params, tracking: Tracking, address: Callable[[], st
         if name == "prepare":
             check_learner(job)
         save_step(job, name, folders[name])
+        return watcher
 
-    as_flow(servers.running_prefect(), name, label, work, params.workers)
+    watcher = as_flow(servers.running_prefect(), FLOW, label, work, params.workers)
     if name == "evaluate":
         from cmbrl.flows.reproduction import conclude
 
-        conclude(job, folders[name], tracking)
+        if link := conclude(job, folders[name], tracking):
+            publish_link(watcher, "run", link)
+            keep_link(link)
 
 
 def _remove_unfinished(stages: Path) -> None:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from cmbrl.errors import InputError
 from cmbrl.evaluation.adapted import account, adapted_scores, adapted_to_unseen
+from cmbrl.flows.headline import own_scores
+from cmbrl.flows.markdown import markdown_text
 from cmbrl.flows.run_record import RunRecord
 from cmbrl.flows.stages.dvc_file import ADAPTED, OUTPUTS, stage_folder
 from cmbrl.flows.tracking_process import Tracking
@@ -45,23 +47,33 @@ def conclude_adaptation(
     with Output(out, "cmbrl adapt", exclusive=False).writing() as new:
         model.save(new / "model")
         write_json(new / "adaptation.json", content)
-    print(f"Adapting to {content['rows']:,} rows, of which {content['labels']:,} have a label.")
-    for step in content["steps"]:
-        gain = "" if step["gain"] is None else f" Gain in the rehearsal: {step['gain']:+.1%}."
-        print(f"{'taken' if step['taken'] else 'left':5}  {step['step']}: {step['reason']}{gain}")
-    if not any(step["taken"] for step in content["steps"]):
-        print(unchanged(model))
-    elif model.conformal and model.conformal.labels:
-        print("The labels also calibrated the intervals or sets of `cmbrl predict --level`.")
-    print(f"Model: {out / 'model'}", flush=True)
+    lines = _account_lines(model, content)
+    print(*lines, f"Model: {out / 'model'}", sep="\n", flush=True)
+    changed = ", ".join(step["step"] for step in content["steps"] if step["taken"]) or "nothing"
+    note = "\n\n".join(map(markdown_text, [f"Changed: {changed}.", *lines]))
+    counts = {key: content[key] for key in ("rows", "labels", "threshold", "yields")}
     record = RunRecord(
-        f"{model.params.method} adapted to {domain}",
+        f"{domain}: {model.params.method} adapted",
         flatten(model.params),
-        tags={"protocol": "adapted"},
+        tags={"protocol": "adapted", "changed": changed, "mlflow.note.content": note[:5_000]},
         files={"adaptation.json": out / "adaptation.json"},
         model=out / "model",
-        model_metrics=content,
+        model_metrics=counts | {"adapted": own_scores(content.get("adapted") or {})},
         below_model=parent,
     )
     if logged := tracking.call(record.log):
         print(f"MLflow: runs:/{logged[0]}/model")
+
+
+def _account_lines(model: Model, content: Json) -> list[str]:
+    """Say what was changed and what was left, and why."""
+    lines = [f"Adapting to {content['rows']:,} rows, of which {content['labels']:,} have a label."]
+    for step in content["steps"]:
+        gain = "" if step["gain"] is None else f" Gain in the rehearsal: {step['gain']:+.1%}."
+        verb = "taken" if step["taken"] else "left"
+        lines.append(f"{verb:5}  {step['step']}: {step['reason']}{gain}")
+    if not any(step["taken"] for step in content["steps"]):
+        lines.append(unchanged(model))
+    elif model.conformal and model.conformal.labels:
+        lines.append("The labels also calibrated the intervals or sets of `cmbrl predict --level`.")
+    return lines

@@ -68,11 +68,16 @@ class Cell:
 
     @property
     def name(self) -> str:
+        """The unseen domain comes first, since Prefect and MLflow cut long names."""
         p, values = self.params, (f"{key}={value}" for key, value in self.grid.items())
-        unseen = f"unseen {p.data.test_domain}"
-        if self.excluded is not None:
-            unseen = f"unseen {self.excluded}, choosing on {p.data.test_domain}"
-        return ", ".join([p.method, unseen, f"seed {p.seed}", *values])
+        if self.excluded is None:
+            return ", ".join([f"{p.data.test_domain}: {p.method}", f"seed {p.seed}", *values])
+        parts = (
+            f"{self.excluded}: {p.method}",
+            f"choosing on {p.data.test_domain}",
+            f"seed {p.seed}",
+        )
+        return ", ".join([*parts, *values])
 
     @property
     def cache(self) -> StepCache:

@@ -1,19 +1,19 @@
 """A sweep in MLflow: one parent run, a child for each cell, and below that one for each phase.
 
-Only the sweep's tracking process logs, so workers need no tracking server. A cell that could not be
-logged is logged by the next run of the sweep.
+Only the sweep's tracking process logs, so workers need no tracking server. MLflow itself says which
+cells it has, so one that was never logged, or was deleted, is logged by the next run of the sweep.
 
-Sweeps into one folder that differ in their cells have a parent each, so no table replaces another.
-A cell that they share is logged once, and stands below the sweep that ran last.
+A sweep that has all the cells of an earlier one in its folder takes that one's parent over. Any
+other gets a parent and children of its own.
 """
 
 import hashlib
 import json
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from uuid import UUID
 
 from cmbrl.flows import servers
 from cmbrl.flows.run_record import RunRecord
@@ -27,64 +27,62 @@ CELL_TAG = "cmbrl.cell"
 
 
 class Ledger:
-    """Notes in the sweep's folder what is logged. What takes a tracker is for `Tracking`."""
+    """Notes the sweep's run in its folder. What takes a tracker is for `Tracking`."""
 
-    def __init__(self, out: Path, name: str, identity: str = "") -> None:
-        """`identity` holds all that decides the sweep's table."""
-        self.name, self.key = name, f"sweep-{hashlib.sha256(identity.encode()).hexdigest()[:20]}"
+    def __init__(self, out: Path, name: str, cells: Collection[str] = ()) -> None:
+        """`cells` holds the keys of all the cells that decide the sweep's table."""
+        self.name, self.cells = name, sorted(cells)
         given = os.environ.get("MLFLOW_TRACKING_URI")
         uris = [given] if given else map(servers.local_mlflow_uri, [None, *follow_move()])
         stores = [hashlib.sha256(uri.rpartition("@")[2].encode()).hexdigest()[:12] for uri in uris]
         folders = [out / "mlflow" / store for store in stores]
-        self.folder = next((folder for folder in folders if folder.exists()), folders[0])
+        folder = next((folder for folder in folders if folder.exists()), folders[0])
+        digest = hashlib.sha256(repr(self.cells).encode()).hexdigest()[:20]
+        self.note = folder / f"sweep-{digest}.json"
 
-    def _known(self, key: str) -> dict[str, Any]:
-        path = self.folder / f"{key}.json"
-        return json.loads(path.read_bytes()) if path.exists() else {}
+    def noted_runs(self) -> dict[str, str]:
+        """Each cell's run when this sweep last ended, for when MLflow does not answer."""
+        return _read(self.note).get("runs", {})
 
-    def _remember(self, key: str, run_id: str, **more: str) -> None:
-        with staged_folder(self.folder) as new:
-            write_json(new / f"{key}.json", {"run_id": run_id, **more})
+    def open(self, tracker: "Tracker") -> tuple[str, dict[str, str]]:
+        """Start the sweep's run or take it up again. This comes first.
 
-    @property
-    def status(self) -> str | None:
-        return self._known(self.key).get("status")
-
-    def run_of(self, key: str) -> str | None:
-        """Look up the run of a cell's key, if it is logged in full below this sweep."""
-        known = self._known(key)
-        return known["run_id"] if known.get("sweep") == self.key else None
-
-    def open(self, tracker: "Tracker") -> str:
-        """Start the sweep's run or take it up again, and return its link. This comes first."""
-        # Only one sweep runs in a folder, so any other that is still open was killed.
-        for other in (file.stem for file in self.folder.glob("sweep-*.json")):
-            if other != self.key and self._known(other)["status"] == "RUNNING":
-                self._end(tracker, other, "KILLED")
-        run_id = self._known(self.key).get("run_id")
-        if run_id is None or not tracker.reopen(run_id):
-            run_id = tracker.start(self.name)
-        self._remember(self.key, run_id, status="RUNNING")
-        return tracker.link(run_id)
+        Return its link, and the run of each cell that stands below it in full.
+        """
+        notes = {path: _read(path) for path in self.note.parent.glob("sweep-*.json")}
+        parts = [path for path in notes if set(notes[path].get("cells", [""])) <= set(self.cells)]
+        parts.sort(key=lambda path: -len(notes[path]["cells"]))
+        taken = next(
+            (path for path in parts if tracker.reopen(notes[path]["run_id"], self.name)), None
+        )
+        run_id = notes[taken]["run_id"] if taken else tracker.start(self.name)
+        _write(self.note, {"run_id": run_id, "status": "RUNNING", "cells": self.cells})
+        for path in notes.keys() - {self.note}:
+            if path == taken:
+                path.unlink()
+                continue
+            status, other = notes[path]["status"], notes[path]["run_id"]
+            if status == "RUNNING":  # Only one sweep runs in a folder, so it was killed.
+                _end(tracker, path, "KILLED")
+            if status in ("RUNNING", "KILLED") and not tracker.children(other):
+                if tracker.exists(
+                    other
+                ):  # It was stopped before its first cell, and holds nothing.
+                    tracker.client.delete_run(other)
+                path.unlink()
+        return tracker.link(run_id), _cell_runs(tracker, run_id)
 
     @property
     def _parent(self) -> str:
-        return self._known(self.key)["run_id"]
-
-    def adopt(self, key: str, tracker: "Tracker") -> str | None:
-        """Put a cell that another sweep logged below this one, if its run still exists."""
-        if (run_id := self._known(key).get("run_id")) and tracker.exists(run_id):
-            tracker.client.set_tag(run_id, "mlflow.parentRunId", self._parent)
-            self._remember(key, run_id, sweep=self.key)
-        return self.run_of(key)
+        return _read(self.note)["run_id"]
 
     def log_cell(self, key: str, record: RunRecord, tracker: "Tracker") -> tuple[str, str]:
         """Return the run's id and link. A record with the tag `error` is that of a failed cell."""
         # A run that a kill or a failure left behind is taken up again.
-        query = f"tags.`{CELL_TAG}` = '{key}' and tags.`mlflow.parentRunId` = '{self._parent}'"
-        if earlier := tracker.client.search_runs([tracker.experiment], query, max_results=1):
+        if earlier := tracker.children(self._parent, f"tags.`{CELL_TAG}` = '{key}'"):
             run_id, data = earlier[0].info.run_id, earlier[0].data
-            tracker.delete_children(run_id)
+            for phase in tracker.children(run_id):
+                tracker.client.delete_run(phase.info.run_id)
             if "error" in data.tags:
                 tracker.client.delete_tag(run_id, "error")
             for tag, value in record.tags.items():
@@ -98,34 +96,45 @@ class Ledger:
             tracker.client.set_terminated(run_id, "FAILED")
         else:
             record.complete(tracker, run_id)
-            self._remember(key, run_id, sweep=self.key)
         return run_id, tracker.link(run_id)
 
-    def log_metrics(self, metrics: dict[str, dict[str, Any]], tracker: "Tracker") -> None:
-        """Add metrics to the runs of the cells with those keys."""
-        for key, own in metrics.items():
-            if run_id := self.run_of(key):
-                tracker.log(run_id, {}, own)
-
-    def close(self, record: RunRecord, status: str, tracker: "Tracker") -> None:
+    def close(
+        self, record: RunRecord, status: str, metrics: dict[str, Any], tracker: "Tracker"
+    ) -> None:
+        """`metrics` are added to the runs of the cells with those keys."""
+        runs = _cell_runs(tracker, self._parent)
+        for key in metrics.keys() & runs.keys():
+            tracker.log(runs[key], {}, metrics[key])
         tracker.log(self._parent, {}, record.metrics)
         tracker.log_files(self._parent, record.files)
         for tag, value in record.tags.items():
             tracker.client.set_tag(self._parent, tag, value)
         tracker.client.set_terminated(self._parent, status)
-        self._remember(self.key, self._parent, status=status)
+        _write(self.note, _read(self.note) | {"status": status, "runs": runs})
 
     def abandon(self, status: str, tracker: "Tracker") -> None:
         """End the sweep's run, and any cell's that was being logged, when the sweep stops early."""
-        self._end(tracker, self.key, status)
+        _end(tracker, self.note, status)
 
-    def _end(self, tracker: "Tracker", key: str, status: str) -> None:
-        run_id = self._known(key)["run_id"]
-        query = (
-            f"tags.`mlflow.parentRunId` = '{UUID(run_id).hex}' and attributes.status = 'RUNNING'"
-        )
-        for child in tracker.client.search_runs([tracker.experiment], query):
-            tracker.client.set_terminated(child.info.run_id, status)
-        if tracker.reopen(run_id):
-            tracker.client.set_terminated(run_id, status)
-        self._remember(key, run_id, status=status)
+
+def _read(note: Path) -> dict[str, Any]:
+    return json.loads(note.read_bytes()) if note.exists() else {}
+
+
+def _write(note: Path, content: dict[str, Any]) -> None:
+    with staged_folder(note.parent) as new:
+        write_json(new / note.name, content)
+
+
+def _cell_runs(tracker: "Tracker", parent: str) -> dict[str, str]:
+    runs = tracker.children(parent, "attributes.status = 'FINISHED'")
+    return {run.data.tags[CELL_TAG]: run.info.run_id for run in runs if CELL_TAG in run.data.tags}
+
+
+def _end(tracker: "Tracker", note: Path, status: str) -> None:
+    known = _read(note)
+    for child in tracker.children(known["run_id"], "attributes.status = 'RUNNING'"):
+        tracker.client.set_terminated(child.info.run_id, status)
+    if tracker.exists(known["run_id"]):
+        tracker.client.set_terminated(known["run_id"], status)
+    _write(note, known | {"status": status})

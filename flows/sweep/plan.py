@@ -63,7 +63,7 @@ class Sweep:
     def name(self) -> str:
         """Tells it from other sweeps into the same folder, in Prefect and MLflow."""
         data, seeds = self.params.data, f"{self.seeds} seed{'s' * (self.seeds > 1)}"
-        parts = [", ".join(self.methods), seeds, *self.grid]
+        parts = [", ".join(sorted(map(str.strip, self.methods))), seeds, *self.grid]
         parts += [f"unseen {', '.join(data.test_domains)}"] * bool(data.test_domains)
         return (
             f"sweep of {Path(data.source).name} into {self.out.resolve().name}: {'; '.join(parts)}"
@@ -108,7 +108,7 @@ def plan(sweep: Sweep) -> list[Cell]:
     params = _with_absolute_paths(sweep.params)
     if sweep.seeds < 1 or sweep.workers < 1:
         raise InputError("--seeds and --workers must be at least 1.")
-    grids = _grids(sweep.grid, _values("method", sweep.methods))
+    grids = _grids(sweep.grid, sorted(_values("method", sweep.methods)))
     planner = Planner(sweep.out)
     data = planner.data(params)
     if len(data.domains) < 2:

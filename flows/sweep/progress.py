@@ -11,7 +11,9 @@ from cmbrl.flows.run_record import RunRecord
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.executors import Ending
 from cmbrl.flows.sweep.ledger import Ledger
+from cmbrl.flows.sweep.page import without_links
 from cmbrl.flows.sweep.plan import FILES, Sweep
+from cmbrl.flows.sweep.ranking import Ranking
 from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results_table
 from cmbrl.flows.tracking_process import Tracking
 from cmbrl.flows.withholding import WITHHELD
@@ -42,17 +44,12 @@ class Progress:
         self.logging: deque[tuple[Cell, Ending, Future[tuple[str, str] | None]]] = deque()
 
     @cached_property
-    def _opening(self) -> "Future[str | None]":
+    def _opening(self) -> "Future[tuple[str, dict[str, str]] | None]":
         return self.tracking.submit(self.ledger.open)
-
-    @property
-    def opened(self) -> bool:
-        """Whether this process has anything to tell MLflow. A finished sweep does not import it."""
-        return "_opening" in vars(self)
 
     def link(self) -> str | None:
         """Open the sweep's run in MLflow, and return its address."""
-        return self._opening.result()
+        return opened[0] if (opened := self._opening.result()) else None
 
     def add(self, cell: Cell, ending: Ending) -> Json:
         """Record a cell that has just ended, and begin to log it."""
@@ -69,16 +66,15 @@ class Progress:
             self.withheld.add(error)
         return row
 
-    def add_finished(self, cell: Cell) -> None:
-        """Record a cell of an earlier sweep, and log it if that is still to do."""
-        run_id = self.ledger.run_of(key := cell.folder.name)
-        if run_id is None and self.link():
-            run_id = self.tracking.call(partial(self.ledger.adopt, key))
-        if run_id is None and self.tracking.working:
-            self.add(cell, Ending())
-            list(self.logged(wait=True))
-        else:
-            self.rows[cell.name] = result_row(cell, "", run_id)
+    def add_finished(self, cells: Sequence[Cell]) -> None:
+        """Record the cells of an earlier sweep, and begin to log those that MLflow lacks."""
+        opened = self._opening.result() if cells else None
+        runs = opened[1] if opened else self.ledger.noted_runs()
+        for cell in cells:
+            if opened and cell.folder.name not in runs:
+                self.add(cell, Ending())
+            else:
+                self.rows[cell.name] = result_row(cell, "", runs.get(cell.folder.name))
 
     def logged(self, wait: bool = False) -> Iterator[tuple[Ending, str]]:
         """Note the runs that MLflow has got by now, and yield their cells' endings and links."""
@@ -101,19 +97,29 @@ class Progress:
         return row | {"status": "failed", "error": row["error"] or errors[0]} if errors else row
 
     def write(self) -> Summary:
+        """Write results.csv, and remove the page and tables that were made of an earlier one."""
         table = results_table([self._row(cell) for cell in self.cells if cell.name in self.rows])
         with self.sweep.output.writing(keep_rest=True) as new:
             write_csv(table, new / "results.csv")
+        for name in set(FILES) - {"results.csv"}:
+            (self.sweep.out / name).unlink(missing_ok=True)
         self.written = time.monotonic()
         return Summary(table, self.grid, self.sweep.select, self.sweep.select_on)
 
-    def close(self, summary: Summary) -> None:
-        """Give the sweep's run its table and files, unless it has them."""
-        if (not self.opened and self.ledger.status == "FINISHED") or not self.link():
+    @cached_property
+    def ranking(self) -> Ranking:
+        """This is for when all cells have ended."""
+        list(self.logged(wait=True))
+        return Ranking(self.write(), self.sweep.out)
+
+    def close(self) -> None:
+        """Give the sweep's run its table and files."""
+        summary = self.ranking.summary
+        if not self.link():
             return
         choices = {c.folder.name: self.inner[c.name] for c in self.cells if self.inner[c.name]}
-        self.tracking.submit(partial(self.ledger.log_metrics, choices))
         files = {name: (self.sweep.out / name).read_bytes() for name in FILES}
+        files["report.html"] = without_links(files["report.html"])
         with scratch_near(self.sweep.out) as scratch:
             shared = summary.results.replace({"error": dict.fromkeys(self.withheld, WITHHELD)})
             write_csv(shared, scratch / "results.csv")
@@ -124,13 +130,13 @@ class Progress:
         metrics = {f"mean_test_{summary.metric}": averages.to_dict()}
         record = RunRecord("", {}, metrics=metrics, tags={"mlflow.note.content": note}, files=files)
         status = "FAILED" if summary.failed else "FINISHED"
-        self.tracking.call(partial(self.ledger.close, record, status))
+        self.tracking.call(partial(self.ledger.close, record, status, choices))
 
     def abandon(self, status: str) -> None:
         """Cells that wait to be logged are left to the next sweep."""
         for _, _, future in self.logging:
             future.cancel()
-        if self.opened:
+        if "_opening" in vars(self):
             self.tracking.call(partial(self.ledger.abandon, status))
 
 

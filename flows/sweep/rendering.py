@@ -1,49 +1,47 @@
 """A sweep's summary for the terminal, Markdown, LaTeX and a plot. Domains' names stay text."""
 
-import html
-import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from pandas.io.formats.style import Styler
 from tabulate import tabulate
 
+from cmbrl.flows.markdown import markdown_text, one_line
 from cmbrl.flows.sweep.page import render_sweep
+from cmbrl.flows.sweep.ranking import Ranking
 from cmbrl.flows.sweep.results import Summary
 from cmbrl.report.figures import png
 
 
-def _one_line(name: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in name)
-
-
-def _markdown_text(text: str) -> str:
-    return html.escape(re.sub(r"([\\`*_\[\]|~$!:@])", r"\\\1", _one_line(text)), quote=False)
-
-
-def as_text(summary: Summary) -> str:
+def as_text(summary: Summary, lead: Sequence[str] = ()) -> str:
     table = summary.spelt()
-    names = [_one_line(name) for name in table.columns]
+    names = [one_line(name) for name in table.columns]
     text = f"{summary.caption}\n\n{tabulate(table.to_numpy(), names, disable_numparse=True)}"
+    text = "\n\n".join([text, *filter(None, ["\n".join(map(one_line, lead))])])
     return f"{text}\n\n{as_text(adapted)}" if (adapted := summary.adapted) else text
 
 
-def as_markdown(summary: Summary) -> str:
+def as_markdown(summary: Summary, lead: Sequence[str] = ()) -> str:
     table = summary.spelt()
-    names = [_markdown_text(name) for name in table.columns]
+    names = [markdown_text(name) for name in table.columns]
     body = tabulate(table.to_numpy(), names, "github", disable_numparse=True)
-    text = f"{_markdown_text(summary.caption)}\n\n{body}\n"
+    text = "\n\n".join([*map(markdown_text, [*lead, summary.caption]), body]) + "\n"
     return f"{text}\n{as_markdown(adapted)}" if (adapted := summary.adapted) else text
 
 
 def as_latex(summary: Summary) -> str:
     """It needs the package booktabs."""
-    styler = Styler(summary.spelt().rename(columns=_one_line), escape="latex").hide()
+    styler = Styler(summary.spelt().rename(columns=one_line), escape="latex").hide()
     styler.format_index(escape="latex", axis="columns")
-    caption = re.sub("[%_]", r"\\\g<0>", summary.caption)
+    # The remarks name domains, so the caption is escaped as a cell is.
+    words = one_line(" ".join([summary.caption, *summary.remarks]))
+    cell = Styler(pd.DataFrame([words]), escape="latex").hide().hide(axis="columns")
+    caption = cell.to_string().strip()
     text: str = styler.to_latex(caption=caption, hrules=True)
     return text.replace("±", r"$\pm$").replace("R²", "$R^2$")
 
@@ -59,7 +57,7 @@ def as_plot(summary: Summary) -> bytes:
         places = np.arange(len(names)) + 0.7 * ((i + 0.5) / len(methods) - 0.5)
         mean, spread = summary.mean.iloc[i], summary.std.iloc[i].fillna(0)
         axes.errorbar(places, mean, spread, fmt="o", color=colours(i), label=method, capsize=2)
-    axes.set_xticks(range(len(names)), [_one_line(name)[:20] for name in names])
+    axes.set_xticks(range(len(names)), [one_line(name)[:20] for name in names])
     axes.set_xticks(np.arange(len(names) + 1) - 0.5, minor=True)
     axes.grid(axis="x", which="minor", color="0.9")
     axes.tick_params(axis="x", which="both", length=0, labelrotation=45 * (len(names) > 6))
@@ -70,9 +68,10 @@ def as_plot(summary: Summary) -> bytes:
         return png(figure)
 
 
-def write_summary(summary: Summary, out: Path, folder: Path, source: str) -> None:
-    """Write the page, tables and plot of the sweep in `out` into a folder."""
-    (folder / "report.html").write_text(render_sweep(summary, out, source), "utf-8")
-    (folder / "table.md").write_text(as_markdown(summary), "utf-8")
+def write_summary(ranking: Ranking, folder: Path, source: str) -> None:
+    """Write the sweep's page, tables and plot into a folder."""
+    summary = ranking.summary
+    (folder / "report.html").write_text(render_sweep(ranking, source), "utf-8")
+    (folder / "table.md").write_text(as_markdown(summary, ranking.lines), "utf-8")
     (folder / "table.tex").write_text(as_latex(summary), "utf-8")
     (folder / "results.png").write_bytes(as_plot(summary))

@@ -1,11 +1,15 @@
 """results.csv, and its summary in the layout of the paper's Table 3."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import pandas as pd
 
+from cmbrl.errors import listing
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
+from cmbrl.report.answer import answer
+from cmbrl.report.concerns import FEW_ROWS, commonest
 from cmbrl.storage.records import Json
 
 NEAR_MAJORITY = 2
@@ -28,6 +32,8 @@ def result_row(cell: Cell, error: str, run_id: str | None) -> Json:
     return row | {
         "seconds": round(result["seconds"], 3),
         "mlflow_run_id": run_id,
+        "rows": metrics["test"]["rows"],
+        "verdict": answer(metrics).colour,
         "invariance": metrics["invariance"]["status"],
         "blanket_size": metrics["blanket"]["size"],
         "model": f"cells/{cell.folder.name}/model",
@@ -41,8 +47,8 @@ def _further_scores(metrics: Json) -> Json:
     for name, ends in test["intervals"].items():
         found[name] = test[name]
         found |= dict(zip((f"{name}_low", f"{name}_high"), ends or (None, None), strict=True))
-    if counts := metrics["data"].get("class_counts"):
-        found["majority_accuracy"] = max(counts["test"]) / test["rows"]
+    if metrics["data"].get("classes"):
+        found["majority_accuracy"] = commonest(metrics["data"], "test")[1]
     others = metrics.get("references", {}) | {"adapted": metrics.get("adapted")}
     for name, own in others.items():
         found |= named_scores(own and own["test"], f"{name}_")
@@ -81,7 +87,7 @@ class Summary:
         self.unit, self.factor = about.title, 100 if about.percent else 1
         self.grid, self.seeds = list(grid), results["seed"].nunique()
         self.failed = int((results["status"] != "ok").sum())
-        self.methods, self.domains = (list(results[k].unique()) for k in ("method", "test_domain"))
+        self.domains = list(results["test_domain"].unique())
         place = ["method", "seed", "test_domain"]
         criterion = f"{'inner' if select_on == 'domains' else 'validation'}_{self.metric}"
         finished = results[results["status"] == "ok"].reindex(
@@ -90,15 +96,31 @@ class Summary:
         chosen = finished.astype({criterion: float}).sort_values(
             criterion, ascending=not about.higher_is_better, kind="stable"
         )
-        self.chosen = chosen.drop_duplicates(place).index
-        scores = chosen.loc[self.chosen].set_index(place)[prefix + self.metric].astype(float)
+        chosen = chosen.drop_duplicates(place)
+        self.cells = results.loc[chosen.index].sort_index()
+        """The rows of the cells that were chosen."""
+        scores = chosen.set_index(place)[prefix + self.metric].astype(float)
         table = scores.unstack().reindex(columns=self.domains)
         # A seed that lacks a domain has no average.
         table.insert(len(self.domains), "Average", table.mean(axis=1, skipna=False), True)
         by_method = (table * self.factor).groupby("method")
-        self.mean, self.std = (
-            part.reindex(self.methods) for part in (by_method.mean(), by_method.std())
-        )
+        self.mean = by_method.mean()
+        self.methods = list(dict.fromkeys([*self.ranked().index, *sorted(results["method"])]))
+        """The best first."""
+        self.mean, self.std = self.mean.reindex(self.methods), by_method.std().reindex(self.methods)
+
+    def ranked(self, without: Sequence[str] = ()) -> pd.Series:
+        """Give each method's mean over the domains that all have a score for, the best first."""
+        own = self.mean.iloc[:, :-1].drop(columns=list(without)).dropna(how="all").dropna(axis=1)
+        ascending = not METRICS[self.metric].higher_is_better
+        means = own.mean(axis=1).dropna().sort_index()
+        return means.sort_values(ascending=ascending, kind="stable")
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        """Of each domain that has a finished cell."""
+        found = self.cells.reindex(columns=["test_domain", "rows"]).dropna()
+        return dict(zip(found["test_domain"], map(int, found["rows"]), strict=True))
 
     def _of(self, prefix: str) -> "Summary | None":
         if prefix + self.metric not in self.results or self.prefix:
@@ -119,14 +141,37 @@ class Summary:
         found = [f"Failed cells, which are left out: {self.failed}."] * bool(self.failed)
         if "worst_group" in self.metric and self.mean.isna().any(axis=None):
             found.append("A domain in which the nuisance is not known has no worst group.")
-        if majority := self._of("majority_"):
-            usual, best = (own.mean.iloc[:, -1].max() for own in (majority, self))
-            if usual > best - NEAR_MAJORITY:
-                found.append(
-                    f"Always answering a domain's commonest class scores {usual:.1f}%, so accuracy "
-                    "says little here. Use --select auroc or --select brier."
-                )
-        return found
+        return [*found, *self._of_majority(), *self._of_small_domains()]
+
+    def _of_majority(self) -> Iterator[str]:
+        if not (majority := self._of("majority_")):
+            return
+        usual, best = majority.mean.max(), self.mean.max()
+        if usual.iloc[-1] > best.iloc[-1] - NEAR_MAJORITY:
+            yield (
+                f"Always answering a domain's commonest class scores {usual.iloc[-1]:.1f}% on "
+                "average, so accuracy says little here. Use --select auroc or --select brier."
+            )
+        elif beaten := list(usual.index[:-1][(usual >= best).to_numpy()[:-1]]):
+            yield f"In {listing(beaten)}, no method beats always answering the commonest class."
+
+    def _of_small_domains(self) -> Iterator[str]:
+        few = min(FEW_ROWS, sum(self.rows.values()) / max(len(self.rows), 1) / 2)
+        if not (small := [name for name, rows in self.rows.items() if rows < few]):
+            return
+        most, ranked, rest = (
+            max(self.rows[name] for name in small),
+            self.ranked(),
+            self.ranked(small),
+        )
+        size = f"has only {most}" if len(small) == 1 else f"have at most {most}"
+        text = f"{listing(small)} {size} rows, and the average counts each domain alike."
+        if len(ranked) and len(rest):
+            best, figure = rest.index[0], self.spelt_score(rest.iloc[0])
+            still = "still " * (best == ranked.index[0])
+            found = f"{best} is {still}best, with" if len(rest) > 1 else "the average is"
+            text += f" In the other domains, {found} {figure}."
+        yield text
 
     @property
     def caption(self) -> str:
@@ -136,8 +181,10 @@ class Summary:
                 f"{self.unit} after adapting, {seeds}. These models saw other rows of the unseen "
                 "domain, so the figures cannot be compared with unadapted ones."
             )
-        parts = f"{self.unit} on the unseen domain, {seeds}.", self.choice, *self.remarks
-        return " ".join(filter(None, parts))
+        return f"{self.unit} on the unseen domain, {seeds}. {self.choice}".strip()
+
+    def spelt_score(self, value: float) -> str:
+        return f"{value:.1f}%" if self.factor == 100 else f"{value:.3f}"
 
     def spelt(self) -> pd.DataFrame:
         digits = 1 if self.factor == 100 else 3

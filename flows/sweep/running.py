@@ -39,37 +39,41 @@ def run_sweep(sweep: Sweep, served: Watcher | None = None) -> Summary:
         resolve_device(sweep.params.device)
     cells = plan(sweep)
     planned = [*cells, *(inner for cell in cells for inner in cell.inner)]
-    identity = repr((sorted(cell.folder.name for cell in planned), sweep.select))
+    keys = [cell.folder.name for cell in planned]
     with _claimed(sweep), Tracking() as tracking:
-        progress = Progress(cells, sweep, Ledger(sweep.out, sweep.name, identity), tracking)
+        progress = Progress(cells, sweep, Ledger(sweep.out, sweep.name, keys), tracking)
         missing = [cell for cell in planned if not cell.folder.exists()]
         print(f"{len(planned)} cells, of which {len(missing)} are still to run.", flush=True)
         if others := len(list(sweep.out.glob("cells/*"))) - len(planned) + len(missing):
             print(f"{others} cells from other settings, data or code stay in cells/.", flush=True)
+        tracking.start()
         if missing:
             servers.check_configured_servers()
-            tracking.start()
             _refuse_bad_data(missing, sweep)
             tracking.open_store()
         try:
-            for cell in cells:
-                if cell.folder.exists():
-                    progress.add_finished(cell)
+            progress.add_finished([cell for cell in cells if cell.folder.exists()])
             if missing:
                 _run(missing, sweep, progress, served)
-            summary = progress.write()
+            ranking = progress.ranking
             with sweep.output.writing(keep_rest=True) as new:
-                write_summary(summary, sweep.out, new, Path(sweep.params.data.source).name)
-            progress.close(summary)
+                write_summary(ranking, new, Path(sweep.params.data.source).name)
+            progress.close()
         except BaseException as error:
             progress.abandon("FAILED" if isinstance(error, Exception) else "KILLED")
             if progress.rows and not isinstance(error, Exception):
                 progress.write()
             raise
-    print("", as_text(summary), "", f"Outputs in {sweep.out}: {', '.join(FILES)}", sep="\n")
-    if progress.opened and tracking.working:
+    print(
+        "",
+        as_text(ranking.summary, ranking.lines),
+        "",
+        f"Outputs in {sweep.out}: {', '.join(FILES)}",
+        sep="\n",
+    )
+    if tracking.working:
         print(f"In MLflow, which `cmbrl ui` serves: {progress.link()}")
-    return summary
+    return ranking.summary
 
 
 @contextmanager
@@ -134,7 +138,7 @@ def _run(cells: Sequence[Cell], sweep: Sweep, progress: Progress, served: Watche
             if served:
                 work(served)
             else:
-                as_flow(url, "cmbrl sweep", sweep.name, work)
+                as_flow(url, "cmbrl sweep", sweep.name, work, cancellable=True)
     except BaseException as error:
         if flow_run and not isinstance(error, Exception):
             mark_cancelled(url, flow_run)
@@ -167,8 +171,8 @@ def _follow(
         if progress.rows and time.monotonic() - progress.written > WRITE_SECONDS:
             progress.write()
     link_cells(wait=True)
-    summary = progress.write()
-    watcher.publish("sweep-results", as_markdown(summary))
+    summary = progress.ranking.summary
+    watcher.publish("sweep-results", as_markdown(summary, progress.ranking.lines))
     if summary.failed:
         raise _CellsFailed(f"{summary.failed} cells failed. results.csv says why.")
 

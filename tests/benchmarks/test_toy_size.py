@@ -36,7 +36,7 @@ CASES = {
     "table1": ({"method": ["cmbrl", "erm", "erm with the correction, on raw pixels"]}, {}),
     "irm": ({}, {}),
     "figure3": (
-        {"data": ["weak", "cmnist"], "prior": ["nonfactorized"]},
+        {"data": ["weak", "cmnist"], "method": ["nonfactorized", "pca", "cmbrl"]},
         {"data.rows": 400, "latent.steps": 100},
     ),
     "table2": (
@@ -46,7 +46,7 @@ CASES = {
     "table3": (PACS | {"backbone": ["facebook/dinov2-small"]}, BACKBONE),
     "table3-small": (PACS | {"backbone": ["fine-tuned"]}, FINE_TUNED),
     "table3-finetuned": (PACS | {"backbone": ["timm/resnet50.a1_in1k, with SWAD"]}, FINE_TUNED),
-    "ablation": ({"variant": ["cmbrl-paper", "cmbrl on the parents only"]}, {"latent.size": 4}),
+    "ablation": ({"variant": ["no blanket"]}, {"latent.size": 4}),
     "real": (ONE_SPLIT, {}),
     "real-peers": (ONE_SPLIT, {}),
     "real-seeds": ({"table": ["hospitals"]}, {}),
@@ -65,7 +65,7 @@ CASES = {
     "adapt-planted": (PLANTED, {}),
     "adapt-digits": ({"colour": ["useless"], "rows": [500]}, {}),
     "adapt-celeba": ({"setting": ["Smiling/Male"]}, BACKBONE),
-    "latents": ({"data": ["weak", "200 columns"]}, {}),
+    "latents": ({"data": ["200 columns"]}, {}),
     "latents-factors": ({}, BACKBONE | {"latent.encoder": "x", "latent.steps": 150}),
     "latents-read": ({"case": ["sketch", "Smiling"], "variant": ["default"]}, BACKBONE),
     "nuisance-faces": (

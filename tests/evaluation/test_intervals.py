@@ -87,9 +87,13 @@ def test_methods_are_averaged_over_the_same_domains_and_only_a_real_difference_c
         return found
 
     found = compare(
-        {"one": runs(0.2, 10, "abc"), "alike": runs(0.2, 11, "abc"), "poor": runs(1, 12, "ab")},
+        {"poor": runs(1, 12, "ab"), "one": runs(0.2, 10, "abc"), "alike": runs(0.2, 11, "abc")},
         "rmse",
+        higher_is_better=False,
+        references=["alike"],
     )
+    assert (found["best"], list(found["scores"])[-1]) == ("one", "poor")
+    assert found["differences"]["poor"]["wins"] == 2
     assert found["domains"] == ["a", "b"]
     assert found["scores"]["one"]["average"]["rmse"] == pytest.approx(1.02, abs=0.05)
     alike, poor = (

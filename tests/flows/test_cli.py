@@ -66,7 +66,7 @@ def test_run_and_predict_agree_with_the_estimator_and_reach_mlflow(hospitals, tm
         {"model", "latents.csv"},
         {"curves.png", "model"},
     )
-    assert client.get_run(run_id).info.run_name == "cmbrl on hospitals.csv, unseen east, seed 0"
+    assert client.get_run(run_id).info.run_name == "east: cmbrl on hospitals.csv, seed 0"
 
 
 @pytest.mark.parametrize("command", ["run", "sweep"])

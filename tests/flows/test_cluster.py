@@ -184,7 +184,7 @@ def test_a_sweep_runs_through_the_services_and_survives_a_killed_worker(
     client = mlflow_client(urls["MLFLOW_TRACKING_URI"])
     assert {client.get_run(run).info.status for run in table["mlflow_run_id"]} == {"FINISHED"}
     names = {run["name"] for run in prefect_items(urls["PREFECT_API_URL"], "flow_runs")}
-    assert {"cmbrl, unseen east, seed 0", "cmbrl, unseen south, seed 1"} <= names
+    assert {"east: cmbrl, seed 0", "south: cmbrl, seed 1"} <= names
     seen = hospital_table().query("hospital != 'east'")
     x = seen.drop(columns=["hospital", "disease"])
     local = CMBRLClassifier(params=QUICK | settings, random_state=0).fit(

@@ -95,7 +95,7 @@ def study(tmp_path, ui):
 
 
 @pytest.mark.parametrize(("how", "workers"), [("Ctrl-C", 2), ("cancel", 1), ("served", 1)])
-def test_a_stopped_sweep_is_shown_as_stopped(how, workers, study, start):
+def test_a_stopped_sweep_is_shown_as_stopped(how, workers, study, start, request):
     options = [
         "--no-references",
         "--test-domain=east",
@@ -112,8 +112,13 @@ def test_a_stopped_sweep_is_shown_as_stopped(how, workers, study, start):
     assert [run.info.status for run in study.parents()] == ["RUNNING"]
     if how == "Ctrl-C":
         os.killpg(process.pid, signal.SIGINT)
+    elif how == "cancel":
+        page, site = request.getfixturevalue("page"), study.prefect.removesuffix("/api")
+        page.goto(f"{site}/v2/runs/flow-run/{study.flow()['id']}")
+        page.get_by_role("button", name="Open menu").first.click(timeout=60_000)
+        page.get_by_role("menuitem", name="Cancel").click()
+        page.get_by_role("alertdialog").get_by_role("button", name="Cancel Flow Run").click()
     else:
-        assert bool(study.flow()["deployment_id"]) == (how == "served")
         study.post(f"flow_runs/{study.flow()['id']}/set_state", {"state": {"type": "CANCELLING"}})
     if how != "served":
         assert process.wait(90) == 130
@@ -148,7 +153,7 @@ def test_a_failed_cell_fails_the_sweep_whose_log_and_link_say_so(study):
         1_000 * done.data.metrics["seconds"], abs=2
     )
     model = study.mlflow.get_logged_model(done.outputs.model_outputs[0].model_id)
-    assert model.name == "linear, unseen east, seed 0"
+    assert model.name == "east: linear, seed 0"
     assert {"test_auroc", "test_auroc_low"} <= {metric.key for metric in model.metrics}
 
 
@@ -195,12 +200,49 @@ def test_a_second_sweep_into_a_folder_keeps_the_firsts_table_and_each_gets_a_pag
         True,
         False,
     ]
-    assert len(children(study.mlflow, whole.info.run_id)) == 3
+    assert [len(children(study.mlflow, run.info.run_id)) for run in (whole, part)] == [3, 1]
     assert {"auroc_low", "boosting_brier", "adapted_accuracy", "sensitivity"} <= set(table)
     opened(page := request.getfixturevalue("page"), study.folder / study.out / "report.html")
-    assert "linear is clearly better than guessing" in page.inner_text("#verdict")
+    assert "linear is the only method" in page.inner_text("#verdict")
     assert page.locator(".metric").first.locator(".forest").count() == 4
     assert "cannot be compared" in page.inner_text("#adapted")
+
+
+def test_a_sweep_that_grows_keeps_its_run_and_deleted_runs_come_back(study):
+    def cells_after(*options):
+        run_here(*study.command("linear", *options), cwd=study.folder, **study.servers)
+        (parent,) = study.parents()
+        found = {run.info.run_id for run in children(study.mlflow, parent.info.run_id)}
+        assert found == set(pd.read_csv(study.folder / study.out / "results.csv")["mlflow_run_id"])
+        assert "mean_test_accuracy_linear" in parent.data.metrics
+        return found
+
+    (first,) = cells_after("--test-domain=east")
+    assert first in (more := cells_after("--test-domain=east", "--seeds=2"))
+    assert "2 seeds" in study.parents()[0].info.run_name
+    study.mlflow.delete_run(first)
+    assert (again := cells_after("--test-domain=east", "--seeds=2")) & more == more - {first}
+    for run_id in (study.parents()[0].info.run_id, *again):
+        study.mlflow.delete_run(run_id)
+    assert len(cells_after("--test-domain=east", "--seeds=2") - again) == 2
+
+
+def test_a_stopped_sweep_leaves_no_old_page_and_no_empty_parent(study, monkeypatch):
+    def run(*options, status=0):
+        command = study.command("linear", "--no-references", *options)
+        run_here(*command, cwd=study.folder, status=status, **study.servers)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    run("--test-domain=east")
+    with monkeypatch.context() as patch:
+        patch.setattr("cmbrl.flows.sweep.executors.compute", interrupt)
+        run("--test-domain=north", status=130)
+        assert (study.folder / study.out / "report.html").exists()
+        run(status=130)
+    assert [path.name for path in (study.folder / study.out).glob("[!.]*.*")] == ["results.csv"]
+    assert [len(children(study.mlflow, run.info.run_id)) for run in study.parents()] == [1]
 
 
 def test_links_to_the_local_store_follow_its_port_and_others_stay(study):

@@ -60,7 +60,7 @@ def test_see_it_strike_it_out_and_compare(photos, tmp_path, monkeypatch, capsys)
     experiment = client.get_experiment_by_name("backgrounds").experiment_id
     after, before = client.search_runs([experiment], "metrics.test_accuracy >= 0")
     assert before.data.metrics["test_accuracy"] < 0.4 < 0.75 < after.data.metrics["test_accuracy"]
-    assert after.data.metrics[f"nuisances_{name}_test_worst_after"] > 0.6
+    assert after.data.metrics["test_worst_group_accuracy"] > 0.6
     assert "latents.csv" in [file.path for file in client.list_artifacts(after.info.run_id)]
 
     capsys.readouterr()

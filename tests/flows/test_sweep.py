@@ -63,7 +63,7 @@ def whole(sweep):
 
 
 def test_prefect_shows_each_cell_with_its_phases_tests_and_link(whole, ui, page):
-    url, name = ui["prefect"], "cmbrl, unseen east, seed 0"
+    url, name = ui["prefect"], "east: cmbrl, seed 0"
     cell = prefect_items(url, "flow_runs", flow_runs={"name": {"any_": [name]}})[0]
     of_cell = {"flow_runs": {"id": {"any_": [cell["id"]]}}}
     wanted = {
@@ -103,6 +103,7 @@ def test_mlflow_compares_registers_and_serves_the_cells(whole, ui, start):
     assert logged == pytest.approx(
         dict(zip(table["mlflow_run_id"], table["accuracy"], strict=True))
     )
+    assert 20 < len(runs[0].data.metrics) <= 32
     assert len({frozenset(run.data.params) for run in runs}) == 1
     phases = {
         run.info.run_name: run.info.run_id for run in children(client, first["mlflow_run_id"])
@@ -188,10 +189,10 @@ def test_a_failing_cell_is_recorded_and_a_grid_trains_no_extra_vae(sweep, tmp_pa
 
 
 def test_a_finished_sweep_needs_no_server(sweep, whole, monkeypatch):
-    monkeypatch.delattr("cmbrl.flows.tracking_process.Worker")
-    before, dead = results(whole), f"http://127.0.0.1:{free_port()}/api"
+    monkeypatch.setattr("cmbrl.flows.tracking_process.Worker.call", lambda *_: (None, "Down."))
+    before, dead = pd.read_csv(whole / "results.csv"), f"http://127.0.0.1:{free_port()}/api"
     assert "0 are still to run" in run_here(*sweep, "--out", whole, PREFECT_API_URL=dead)
-    pd.testing.assert_frame_equal(results(whole), before)
+    pd.testing.assert_frame_equal(pd.read_csv(whole / "results.csv"), before)
 
 
 def test_a_served_sweep_starts_when_prefect_asks(sweep, whole, ui, start, tmp_path):

@@ -68,7 +68,7 @@ def test_the_tracking_process_logs_without_torch_and_ends_with_its_input(tmp_pat
     assert worker.call(bool) == (None, "Its process was stopped.")
 
 
-def test_domains_with_any_names_get_a_metric_each():
+def test_keys_with_any_names_get_a_metric_each():
     tracker, names = Tracker(), ["東京", "大阪", "A+", "A*", "A_", "flip-0.9"]
     scores = {name: {"accuracy": number} for number, name in enumerate(names)}
     tracker.log(run_id := tracker.start("test"), {}, {"per_domain": scores})
