@@ -1,4 +1,4 @@
-# Prefect, MLflow, PostgreSQL and a Dask cluster. docs/cluster.md says how to use it.
+# Prefect, MLflow, PostgreSQL and a Dask cluster. docs/sweeps.md says how to use it.
 name: cmbrl
 
 x-image: &image

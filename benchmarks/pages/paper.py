@@ -31,8 +31,6 @@ LATENTS = {
 }  # fmt: skip
 READ_THE_BATCH = ("arm", "mtl")
 SELECTIONS = ("training", "oracle")
-HEADLINE = ("cmbrl", "cmbrl-paper", "irm", "vrex", "f-irm", "causalrep", "erm")
-IN_TABLE_1 = tuple(dict.fromkeys([*HEADLINE, *ROWS]))
 
 
 def _named(row: str) -> str:
@@ -67,9 +65,9 @@ def photographs_by(results: Results, by: str, name: str = "table3") -> pd.DataFr
     return rows[found == rows["data"].map(domains)]
 
 
-def table1(results: Results, methods: Sequence[str] = IN_TABLE_1) -> str:
+def table1(results: Results) -> str:
     rows, choices = [], [digits_by(results, by) for by in SELECTIONS]
-    for name in methods:
+    for name in ROWS:
         parts = [where(part, method=name) for part in choices]
         scores = [mean(part, key) for part in parts for key in ("validation_accuracy", "accuracy")]
         rows.append([_named(name), min(map(seeds, parts)), *scores, QUOTED_1.get(name, "")])

@@ -14,6 +14,7 @@ PEERS = {
     "better": "The better of the two",
     "autogluon": "AutoGluon",
 }
+WAY = 0.9
 HARMLESS = 0.05
 """A shortcut that costs boosting less skill than this leaves nothing to measure."""
 
@@ -26,7 +27,7 @@ def _by_table(results: Results, column: str) -> pd.DataFrame:
     return splits.groupby("table").mean(skipna=False)
 
 
-def _ratios(results: Results) -> pd.DataFrame:
+def error_ratios(results: Results) -> pd.DataFrame:
     """Divide cmbrl's error on each table by each peer's."""
     errors = _by_table(results, "error")
     errors["better"] = errors[["boosting", "linear"]].min(axis=1, skipna=False)
@@ -58,13 +59,8 @@ def _headings(ratios: pd.DataFrame) -> list[str]:
     ]
 
 
-def real_headline(results: Results) -> str:
-    ratios = _ratios(results).drop(columns="better")
-    return table([f"On {len(ratios)} tables, against", *_headings(ratios)], _summary(ratios))
-
-
 def real(results: Results) -> str:
-    ratios, quality, own = _ratios(results), _by_table(results, "quality"), results("real")
+    ratios, quality, own = error_ratios(results), _by_table(results, "quality"), results("real")
     rows, seconds = [], own.groupby("table")["seconds"].mean()
     for name, row in ratios.iterrows():
         removed = where(own, table=name)["removed"]
@@ -109,7 +105,7 @@ def last_period(results: Results) -> str:
     return table(["Table", "Last period", "Error with time order over without"], [*rows, mean])
 
 
-def _planted(results: Results) -> pd.DataFrame:
+def planted(results: Results) -> pd.DataFrame:
     """Add how far cmbrl's skill is along the way from boosting's to the oracle's."""
     found = results("shortcuts")
     gap = found["oracle"] - found["boosting"]
@@ -117,14 +113,14 @@ def _planted(results: Results) -> pd.DataFrame:
 
 
 def shortcuts(results: Results) -> str:
-    found = _planted(results)
+    found = planted(results)
     cases = found.groupby(["task", "table"], sort=False)
 
     def cell(rows: pd.DataFrame) -> str:
         if rows.empty or rows["way"].isna().all():
             return "" if rows.empty else "harmless"
         way = rows["way"].mean()
-        return f"{way:.0%}" if way >= 0.9 else f"**{way:.0%}**"
+        return f"{way:.0%}" if way >= WAY else f"**{way:.0%}**"
 
     forms = [form for form in (*FORMS, FOR_EACH_DOMAIN) if form != "none"]
     rows = [[form, *(cell(where(part, form=form)) for _, part in cases)] for form in forms]

@@ -10,6 +10,7 @@ from benchmarks.harness import PROJECT
 from benchmarks.pages import (
     blanket,
     claims,
+    headline,
     latents,
     new_domain,
     nuisance,
@@ -56,23 +57,22 @@ TEXTS: dict[str, Callable[[Results], str]] = {
     "null": blanket.null,
     "scaling": lambda _: "![F1 and time against rows and columns](images/scaling.png)",
     "speed": speed.speed,
-    "headline": partial(paper.table1, methods=paper.HEADLINE),
-    "real-headline": real.real_headline,
+    "headline": headline.headline,
     "audit": new_domain.audit,
     "forecast": new_domain.forecast,
     "claims": claims.claims,
 }
 SOURCES = {
-    "headline": ["table1"],
-    "real-headline": ["real", "real-peers"],
+    "headline": [],
     "real": ["real", "real-peers"],
     "adapt-real": ["adapt-real", "adapt-peers"],
     "audit": ["adapt-real"],
     "coverage": ["adapt-real"],
     "forecast": ["adapt-real"],
-    "claims": ["table1", "table2", "table3", "figure3"],
+    "claims": [],
 }
-"""The benchmarks behind each block that is not named after its own."""
+"""The benchmarks behind each block that is not named after its own. One that only repeats the
+figures of others names none."""
 PLOTS = {"table1": plots.table1_plot, "figure3": plots.figure3_plot, "scaling": plots.scaling_plot}
 
 

@@ -64,6 +64,7 @@ def _write(metrics: "Json", page: str, out: Path) -> None:
 
 def _record(args: argparse.Namespace, metrics: "Json", page: str, colour: str) -> "RunRecord":
     """Each column of `--by` becomes curves, whose steps are its values in order."""
+    from cmbrl.flows.headline import own_scores
     from cmbrl.flows.run_record import RunRecord
 
     def point(step: int, own: "Json") -> dict[str, float]:
@@ -79,7 +80,7 @@ def _record(args: argparse.Namespace, metrics: "Json", page: str, colour: str) -
     return RunRecord(
         f"evaluation on {args.input.name}",
         options | dict(zip(curves, metrics["by"], strict=True)),
-        metrics={"test": metrics["all"]},
+        metrics=own_scores({"test": metrics["all"]}),
         curves=curves,
         tags={"protocol": "evaluation", "verdict": colour},
         files={

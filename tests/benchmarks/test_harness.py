@@ -187,7 +187,8 @@ def test_a_tables_errors_are_averaged_before_their_ratio_and_ratios_geometricall
 def test_the_docs_show_the_recorded_results_and_their_links_lead_somewhere():
     for page, text in filled_pages(RESULTS).items():
         assert page.read_text("utf-8") == text, "run `python -m benchmarks pages`"
-        assert all("`python -m benchmarks " in block[0] for block in BLOCK.finditer(text))
+        blocks = [block[0] for block in BLOCK.finditer(text) if block[1] != "claims"]
+        assert all("`python -m benchmarks " in block for block in blocks)
         for path, anchor in re.findall(r"]\(([\w./-]+)#?([\w-]*)\)", text):
             headings = re.findall(rb"(?m)^#+ (.*)", (page.parent / path).read_bytes())
             names = [

@@ -44,7 +44,7 @@ def test_the_compose_file_publishes_on_loopback_only_and_checks_every_service():
     assert services["postgres"]["environment"]["POSTGRES_PASSWORD"].startswith(
         "${POSTGRES_PASSWORD:?"
     )
-    workers = re.findall(r"dask worker .*", (PROJECT / "docs/cluster.md").read_text())
+    workers = re.findall(r"dask worker .*", (PROJECT / "docs/sweeps.md").read_text())
     assert ["--memory-limit 0" in command for command in workers] == [True, True]
     (build,) = [service["build"] for service in services.values() if "build" in service]
     assert "\nUSER 1000\n" in (COMPOSE.parent / build["context"] / build["dockerfile"]).read_text()

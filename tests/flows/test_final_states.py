@@ -221,7 +221,8 @@ def test_a_sweep_that_grows_keeps_its_run_and_deleted_runs_come_back(study):
     assert first in (more := cells_after("--test-domain=east", "--seeds=2"))
     assert "2 seeds" in study.parents()[0].info.run_name
     study.mlflow.delete_run(first)
-    assert (again := cells_after("--test-domain=east", "--seeds=2")) & more == more - {first}
+    again = cells_after("--test-domain=east", "--seeds=2")
+    assert again & more == more - {first}
     for run_id in (study.parents()[0].info.run_id, *again):
         study.mlflow.delete_run(run_id)
     assert len(cells_after("--test-domain=east", "--seeds=2") - again) == 2
