@@ -69,7 +69,7 @@ predictor:
   objective: auto                 # the network's loss: erm, or a baseline's; see docs/baselines.md
   weight: auto                    # that baseline's main hyperparameter
   warm_up: auto                   # that baseline's warm-up, if it has one
-  correction: auto                # correct a predictor that fails the invariance check
+  correction: auto                # search for shortcuts, and remove them
   check_level: 0.001              # significance level of that check
   column_level: 0.01              # the level for a column that is already suspect
   jitter: auto                    # noise on the latents in training; auto: 0.25 for pixels

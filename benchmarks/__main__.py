@@ -21,7 +21,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--data", type=Path, default=Path("data"), help="see docs/datasets.md")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the folder of NAME.csv")
-    parser.add_argument("--seeds", type=int, help="at most this many; default: as published here")
+    parser.add_argument("--seeds", type=int, help="how many; default: as published here")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--keep", action="store_true", help="run only the rows that are missing")
     parser.add_argument("--jobs", type=int, default=1, help="processes that share the rows")

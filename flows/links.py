@@ -40,6 +40,11 @@ def await_link(flow_run: str) -> None:
     _waiting().write_text(flow_run)
 
 
+def forget_waiting() -> None:
+    """New tests begin, so a flow run that still waits will get no MLflow run."""
+    _waiting().unlink(missing_ok=True)
+
+
 def keep_link(link: str) -> None:
     """Store the link for that flow run, until `cmbrl ui` has a server to give it to."""
     if (waiting := _waiting()).exists():

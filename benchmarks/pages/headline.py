@@ -28,9 +28,9 @@ def headline(results: Results) -> str:
         f"[Colored MNIST](docs/results.md#table-1-colored-mnist), where 75% is the most: "
         f"**{accuracy('cmbrl')}** in the unseen domain. `cmbrl-paper` has "
         f"{accuracy('cmbrl-paper')}, and a plain network {accuracy('erm')}.",
-        f"[Shortcuts planted in tables](docs/defaults.md#planted-shortcuts): **{(ways >= WAY).sum()} "
-        f"of {len(ways)}** lose at least {WAY:.0%} of their harm. Something is removed from "
-        f"{clean.count()} of {len(clean)} tables that have none.",
+        "[Shortcuts planted in tables](docs/defaults.md#planted-shortcuts): for "
+        f"**{(ways >= WAY).sum()} of {len(ways)}**, at least {WAY:.0%} of the harm is undone. "
+        f"Something is removed from {clean.count()} of {len(clean)} tables that have none.",
         f"[Real tables](docs/defaults.md#real-tables), untuned: the median error is "
         f"**{_figure(ratios.median(), '.2f')}** of gradient boosting's, and lower on "
         f"{(ratios < 1).sum()} of {len(ratios)}.",

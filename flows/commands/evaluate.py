@@ -66,6 +66,7 @@ def _record(args: argparse.Namespace, metrics: "Json", page: str, colour: str) -
     """Each column of `--by` becomes curves, whose steps are its values in order."""
     from cmbrl.flows.headline import own_scores
     from cmbrl.flows.run_record import RunRecord
+    from cmbrl.report.sharing import without_examples
 
     def point(step: int, own: "Json") -> dict[str, float]:
         found = {name: own[name] for name in own["intervals"] if own[name] is not None}
@@ -85,7 +86,7 @@ def _record(args: argparse.Namespace, metrics: "Json", page: str, colour: str) -
         tags={"protocol": "evaluation", "verdict": colour},
         files={
             "metrics.json": f"{json.dumps(metrics, indent=2)}\n".encode(),
-            "evaluation.html": page.encode(),
+            "evaluation.html": without_examples(page).encode(),
         },
         below_model=model_folder(args.model),
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cmbrl.flows import servers
-from cmbrl.flows.links import await_link, keep_link, publish_link
+from cmbrl.flows.links import await_link, forget_waiting, keep_link, publish_link
 from cmbrl.flows.stages.dependencies import complete_pipeline
 from cmbrl.flows.stages.dvc_file import RUN_FILES, output_of, stage_folder
 from cmbrl.flows.stores import create_prefect_store
@@ -37,6 +37,8 @@ def main(args: argparse.Namespace) -> None:
             return run_adapt_stage(params, tracking)
         names = (*RUN_FILES, "metrics.json", "model/model.json") if name == "evaluate" else ()
         output_of(name, Path(stage_folder(name))).check(*names)
+        if name == "mi_tests":
+            forget_waiting()
         # Without a server that is up, only the parallel tests are worth starting one for.
         needs_server = runs_tests(params) and not servers.running_prefect()
         if needs_server and name == "train_vae":

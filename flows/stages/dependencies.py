@@ -17,6 +17,9 @@ from cmbrl.utils.plugins import import_object, is_import_path
 
 KEYS = {
     "prepare": PATH_KEYS,
+    "train_vae": ("latent.prior",),
+    "mi_tests": ("blanket.test",),
+    "verify": ("blanket.test",),
     "train_predictor": ("method", "predictor.learner", "predictor.objective"),
 }
 """The parameters by which a stage may read a file, a folder or a module."""

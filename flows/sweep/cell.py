@@ -55,7 +55,7 @@ class Cell:
     extracts: bool
     """Whether a backbone reads the data."""
     weights: str = ""
-    """The digest of a backbone that is a local file or the user's code."""
+    """The digest of the user's files that the shared stages read: a backbone, prior or test."""
     outside: str = ""
     """The digest of the user's code for the method, learner or objective."""
     grid: Json = field(default_factory=dict)

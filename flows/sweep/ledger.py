@@ -51,7 +51,7 @@ class Ledger:
         """
         notes = {path: _read(path) for path in self.note.parent.glob("sweep-*.json")}
         parts = [path for path in notes if set(notes[path].get("cells", [""])) <= set(self.cells)]
-        parts.sort(key=lambda path: -len(notes[path]["cells"]))
+        parts.sort(key=lambda path: (-len(notes[path]["cells"]), "runs" not in notes[path]))
         taken = next(
             (path for path in parts if tracker.reopen(notes[path]["run_id"], self.name)), None
         )

@@ -85,6 +85,7 @@ class Planner:
     def __init__(self, out: Path) -> None:
         self.out = out.resolve()
         self._read, self._weights = cache(_read), cache(_local_weights)
+        self._source = cache(source_digest)
         self._outside, self._check_learner = cache(outside_digest), cache(choose_learner)
 
     def data(self, params: Params) -> _Data:
@@ -99,6 +100,7 @@ class Planner:
         backbone = params.images.backbone if data.has_images else params.data.text_backbone
         extracts = data.has_images or bool(params.data.text)
         weights = self._weights(backbone) if extracts else ""
+        weights += self._source(params.latent.prior) + self._source(params.blanket.test)
         outside = self._outside(params.predictor, params.method)
         return Cell(params, self.out, data.digest, extracts, weights, outside, dict(grid or {}))
 

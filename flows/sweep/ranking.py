@@ -78,6 +78,8 @@ class Ranking:
         if not (found := self.tables.get(metric, {}).get("differences", {}).get(second)):
             return f"{second} is next. There is no interval here, so the lead may be chance."
         sign = 1 if ABOUT[metric].higher_is_better else -1
+        if sign * found["here"][metric] < 0:
+            return f"On the seeds that both have, {second} is ahead, so the lead may be chance."
         ends = sorted(sign * end for end in found["here"]["intervals"][metric] or [])
         interval = f" (95% interval {format_ends(ends, metric, signed=True)})" * bool(ends)
         size = spelt(sign * found["here"][metric], metric, signed=True).lstrip("+")
@@ -106,11 +108,11 @@ class Ranking:
             if name != metric and found["best"] not in (None, best):
                 yield f"By {ABOUT[name].title}, {found['best']} is best."
         differences = self.tables.get(metric, {}).get("differences", {})
-        for name, own in differences.items():
-            # The summary speaks of a constant's accuracy.
-            is_spoken_of = name == f"{REFERENCE}constant" and metric == "accuracy"
-            if comparison(own["here"], metric) == "worse" and not is_spoken_of:
-                yield f"A reference, {REFERENCES[name.removeprefix(REFERENCE)]}, is clearly better."
+        for name, title in REFERENCES.items():
+            own = differences.get(REFERENCE + name)
+            is_remarked = name == "constant" and metric == "accuracy"  # By the summary.
+            if own and comparison(own["here"], metric) == "worse" and not is_remarked:
+                yield f"A reference, {title}, is clearly better."
 
     @property
     def lines(self) -> list[str]:

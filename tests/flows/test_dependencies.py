@@ -53,6 +53,8 @@ def test_init_names_a_module_of_the_users_with_what_it_imports_and_no_library(ho
     Path("watched.py").write_text("from watched_helper import SVC\n")
     assert main(["init", ".", str(hospitals), *ROLE_OPTIONS, "--learner=watched:SVC"]) == 0
     assert (deps(), deps("train_predictor")) == ([SOURCE], ["watched.py", "watched_helper.py"])
+    own = quick({"latent.prior": "watched:SVC", "blanket.test": "watched:SVC"})
+    assert all(Path("watched.py") in files_read(stage, own) for stage in ("train_vae", "mi_tests"))
     assert files_read("train_predictor", quick({"method": "sklearn.svm:SVC"})) == []
 
 

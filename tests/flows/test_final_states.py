@@ -144,7 +144,7 @@ def test_a_failed_cell_fails_the_sweep_whose_log_and_link_say_so(study):
         log["message"]
         for log in prefect_items(study.prefect, "logs", logs={"flow_run_id": of_sweep})
     ]
-    assert any("/2] own:Failing" in line and "It broke." in line for line in lines)
+    assert any("/2] east: own:Failing" in line and "It broke." in line for line in lines)
     artifacts = prefect_items(study.prefect, "artifacts", flow_runs={"id": of_sweep})
     assert any(f"runs/{parent.info.run_id}" in artifact["data"] for artifact in artifacts)
 

@@ -93,3 +93,13 @@ def test_a_small_domain_that_decides_the_average_is_named():
 def test_a_method_gains_nothing_by_lacking_the_hard_domain():
     summary = summary_of({"whole": [0.8, 0.8, 0.3], "partial": [0.7, 0.7, None]}, [300] * 3)
     assert summary.ranked().to_dict() == pytest.approx({"whole": 80, "partial": 70})
+
+
+def test_a_lead_that_rests_on_a_seed_which_the_next_lacks_is_not_real(ranked):
+    """The tree's cells stand in for a second seed of `linear`, which makes its mean the best."""
+    whole = ranked("linear", TREE)
+    table = whole.summary.results
+    lucky = table[table["method"] == TREE].assign(method="linear", seed=1, accuracy=2.0)
+    ranking = Ranking(Summary(pd.concat([table, lucky], ignore_index=True), []), whole.out)
+    assert "linear is best" in ranking.headline
+    assert "may be chance" in ranking.lines[1]

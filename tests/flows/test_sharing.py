@@ -44,3 +44,13 @@ def test_images_and_their_names_stay_in_the_output_folder(pixels, backbone_file,
     assert len(pictures) >= 8
     assert b"Surname.png" in local
     assert not [part for part in (*pictures, b"Surname", b"dark/0.png") if part in shared]
+
+
+def test_a_plot_with_a_dot_for_each_row_stays_in_the_output_folder(hospitals, tmp_path, capsys):
+    local, shared = run(hospitals, tmp_path / "out", capsys, "--target=dose", "--domain=hospital")
+    assert (b"Each grey dot is a row" in local, b"Each grey dot" in shared) == (True, False)
+    scoring = ["evaluate", str(tmp_path / "out/model"), str(hospitals), "--target=dose"]
+    assert main([*scoring, f"--out={tmp_path / 'scored'}"]) == 0
+    assert b"Each grey dot" in (tmp_path / "scored/evaluation.html").read_bytes()
+    shared = everything_logged(re.search(r"MLflow: run (\w+)", capsys.readouterr().out)[1])
+    assert (b"On all rows" in shared, b"Each grey dot" in shared) == (True, False)

@@ -122,6 +122,16 @@ def test_a_key_follows_the_code_of_an_outside_method(hospitals, monkeypatch):
     assert [len(set(folders)) for folders in zip(*keys, strict=True)] == [1, 2]
 
 
+@pytest.mark.parametrize("key", ["latent.prior", "blanket.test"])
+def test_the_shared_stages_follow_the_code_of_a_prior_or_test(key, hospitals, monkeypatch):
+    monkeypatch.syspath_prepend(hospitals.parent)
+    name, folders = key.replace(".", "_"), set()
+    for comment in ("", "# changed"):
+        hospitals.with_name(f"{name}.py").write_text(f"from torch.nn import Linear {comment}\n")
+        folders.add(cells(hospitals, **{key: f"{name}:Linear"})[0].stage_folder("mi_tests"))
+    assert len(folders) == 2
+
+
 def test_choosing_by_training_domains_never_reads_the_unseen_one(hospitals):
     def inner_results():
         options = {"grid": ["predictor.options.penalty=0.1,1"], "data.test_domain": "east"}

@@ -13,7 +13,7 @@ from cmbrl.flows.servers import answers, free_port
 from tests.support import PROJECT, call, wait_until, write_images
 
 pytestmark = pytest.mark.slow
-INSTALLING = ("pip install uv", "uv ")
+INSTALLING = ("pip install uv", "uv pip install", "uv run pytest")
 """CI installs the project and runs the README's tests. test_dvc.py runs `dvc repro` in a clone."""
 
 
@@ -54,12 +54,13 @@ def typed(page):
 def test_the_readme(tmp_path):
     write_files(tmp_path)
     (_, example), (_, command) = typed("README.md")
-    code = f"{example}\nprint(CMBRLClassifier('boosting').fit(X[old], ill[old]).score(X[new], ill[new]))"
+    plain = "CMBRLClassifier('boosting').fit(X[old], ill[old])"
+    code = f"{example}\nprint({plain}.score(X[new], ill[new]))"
     output = call(sys.executable, "-W", "ignore", "-c", code, cwd=tmp_path)
     assert re.findall(r"0 +(\w+) +(True)", output) == [("dose", "True")]
     own, boosting = map(float, output.split()[-2:])
     assert (own, boosting < 0.5) == (pytest.approx(0.75, abs=0.03), True)
-    call("bash", "-ec", command, cwd=tmp_path)
+    call("bash", "-ec", command.removeprefix("uv run "), cwd=tmp_path)
     assert (tmp_path / "heart/report.html").exists()
 
 
