@@ -22,7 +22,7 @@ STEPS = 1_000
 _PENALISED: Settings = [{}, {"predictor.weight": 1_000}, *map(_large_batches, (1_000, 10_000))]
 _PHASE_ONE: Settings = [
     {},
-    {"latent.size": 3, "latent.noise": 2.4},
+    {"latent.size": 6, "latent.noise": 2.8},
     {"latent.size": 30, "latent.noise": 0.8},
     {"latent.prior_learning_rate": 0.001},
 ]

@@ -16,7 +16,7 @@ T = TypeVar("T", int, float)
 IDENTITY_LIMIT = 2_048
 PIXEL_NOISE, IDENTIFIED_NOISE = 0.8, 0.5
 """The second keeps more latents active, so that a shortcut does not crowd out the shapes."""
-SHAPE_LATENTS, PARTED_NOISE = 6, 2.8
+SHAPE_LATENTS, PARTED_NOISE = 3, 2.4
 """Where the label is copied. A decoder that knew more of the shape would have no use for it."""
 PRIOR_RATE, PARTED_PRIOR_RATE = 0.001, 0.00001
 """Eq. 7 does not read the prior, so it loses what a quick one learns of the classes' shapes."""
