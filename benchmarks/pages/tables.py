@@ -1,5 +1,6 @@
 """What the blocks share: reading results, and spelling means, tables and verdicts."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,8 @@ class Results:
         """Name the command, the commit and the machine that gave the rows, or all of them."""
         rows = pd.read_csv(self.folder / f"{name}.csv", dtype=str, keep_default_na=False)
         commands, commits, machines = (rows[column].unique() for column in PROVENANCE)
+        if len(machines) > 1:  # The rows say which instructions each processor had.
+            machines = dict.fromkeys(re.sub(" with [^,]*", "", machine) for machine in machines)
         spelt = " and ".join(f"`python -m benchmarks {command}`" for command in commands)
         return f"{spelt} at {', '.join(commits)}, on {', and on '.join(machines)}."
 

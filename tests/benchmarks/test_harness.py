@@ -11,11 +11,13 @@ from benchmarks import harness
 from benchmarks.__main__ import main
 from benchmarks.harness import RESULTS, Bench, Trial, record, replacing_rows
 from benchmarks.pages.claims import claims
+from benchmarks.pages.headline import headline
 from benchmarks.pages.paper import celeba_by, digits_by, photographs_by
-from benchmarks.pages.real import real_headline
+from benchmarks.pages.real import real
 from benchmarks.pages.tables import Results, mean
 from benchmarks.pages.writing import BLOCK, filled_pages
 from benchmarks.paper.tuning import SETTINGS, tuned
+from benchmarks.running import for_readme
 from cmbrl.datasets.celeba import DEGENERATE_SETTINGS, SOUND_SETTINGS
 from cmbrl.errors import TrainingError
 from cmbrl.params.parse import override
@@ -174,14 +176,24 @@ def test_pages_of_interrupted_benchmarks_say_what_is_missing(tmp_path):
 
 def test_a_tables_errors_are_averaged_before_their_ratio_and_ratios_geometrically(tmp_path):
     splits = pd.DataFrame({"table": list("aab"), "test_domain": list("xyx"), "seed": 0})
+    more = {"quality": 0.5, "seconds": 1, "removed": None}
+    splits = splits.assign(**more)
     splits.assign(error=[1, 3, 8]).to_csv(tmp_path / "real.csv")
     errors = {"boosting": [8, 8, 4], "linear": [1, 1, 4], "autogluon": [2, 2, None]}
     peers = [splits.assign(model=name, error=error) for name, error in errors.items()]
     pd.concat(peers).to_csv(tmp_path / "real-peers.csv")
-    text = re.sub(r"[ *]", "", real_headline(Results(tmp_path)))
-    assert "|Geometricmean|0.71|2.00|1.00|" in text
-    assert "|Aheadon|1of2|0of2|0of1|" in text
+    text = re.sub(r"[ *]", "", real(Results(tmp_path)))
+    assert "|Geometricmean|0.71|2.00|2.00|1.00|" in text
+    assert "|Aheadon|1of2|0of2|0of2|0of1|" in text
     assert "|AutoGluon,on1ofthem|" in text
+
+
+def test_the_readmes_command_measures_the_rows_that_its_figures_need(bench, tmp_path):
+    """With only those rows, the figures are the published ones."""
+    for own in for_readme(bench):
+        rows = replace(own, results=RESULTS).recorded()
+        pd.DataFrame(filter(own.selects, rows)).to_csv(tmp_path / f"{own.name}.csv", index=False)
+    assert headline(Results(tmp_path)) == headline(Results(RESULTS))
 
 
 def test_the_docs_show_the_recorded_results_and_their_links_lead_somewhere():

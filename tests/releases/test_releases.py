@@ -74,9 +74,8 @@ def test_params_yaml_still_holds_the_defaults(study):
         "domain": "site",
         "test_domain": "site-3",
     }
-    assert read_params(study / "params.yaml") == override(
-        Params(), {"data": example, "blanket.max_steps": 2_000}
-    )
+    former = {"blanket.max_steps": 2_000, "latent.prior_learning_rate": 0.001}
+    assert read_params(study / "params.yaml") == override(Params(), {"data": example, **former})
 
 
 def test_every_file_of_a_run_is_recognised_as_ours(study):
