@@ -11,9 +11,9 @@ def digits(results: Results) -> str:
             seeds(part),
             *(mean(part, k) for k in ("validation_accuracy", "accuracy")),
         ]
-        for (setting, method), part in results("digits").groupby(["setting", "method"], sort=False)
+        for (setting, method), part in results("digits").groupby(["setting", "method"])
     ]
-    return table(["Digits", "Method", "Seeds", "In distribution", "Unseen"], rows)
+    return table(["Digits", "Method", "Seeds", "Seen", "Unseen"], rows)
 
 
 def text(results: Results) -> str:

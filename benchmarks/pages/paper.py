@@ -143,7 +143,8 @@ def table3(results: Results, name: str = "table3") -> str:
     parts, (training, oracle) = [], (photographs_by(results, by, name) for by in SELECTIONS)
     for (data, backbone), found in training.groupby(["data", "backbone"], sort=False):
         domains, rows = list(found["test_domain"].unique()), []
-        for method, part in found.groupby("method", sort=False):
+        for method in (name for name in SETTINGS if name in set(found["method"])):
+            part = where(found, method=method)
             best = mean(where(oracle, data=data, backbone=backbone, method=method), "accuracy")
             quoted = QUOTED_3.get(method, "") if data == "pacs" else ""
             rows.append([_named(method), *_by_domain(part, domains), best, quoted])
