@@ -45,6 +45,7 @@ def claims(results: Results) -> str:
     celeba = [_means(celeba_by(results, by), BALANCED) for by in SELECTIONS]
     photographs = [photographs_by(results, by) for by in SELECTIONS]
     pacs = [_means(where(rows, data="pacs", backbone=DINOV2)) for rows in photographs]
+    others = [name for name in BASELINES if name != "icarl"]
     identifies = "NF-iVAE's MCC beats VAE's and iVAE's"
     rows = [
         _claim(
@@ -52,7 +53,7 @@ def claims(results: Results) -> str:
             [(means["cmbrl-paper"], MIN_CLAIMED) for means in digits],
             margin=0,
         ),
-        _claim("It beats the baselines there", _lead(digits, BASELINES)),
+        _claim("It beats the baselines there, iCaRL aside", _lead(digits, others)),
         _claim("Its blanket beats iCaRL's parents there", _lead(digits, ["icarl"])),
         _claim("It beats the baselines on CelebA", _lead(celeba, BASELINES)),
         _claim("It beats the baselines on PACS", _lead(pacs, BASELINES)),

@@ -143,7 +143,7 @@ def test_only_a_clear_lead_of_the_papers_method_reproduces_a_claim(
     rows = {"method": ["cmbrl", "icarl", "cmbrl-paper", "cmbrl-paper"], "tuning": list("aaab")}
     rows |= {"accuracy": [0.75, 0.1, training, oracle], "validation_accuracy": [1, 1, 1, 0]}
     pd.DataFrame(rows | {"seed": 0}).to_csv(tmp_path / "table1.csv")
-    (line,) = (line for line in claims(Results(tmp_path)).splitlines() if "iCaRL" in line)
+    (line,) = (line for line in claims(Results(tmp_path)).splitlines() if "iCaRL's" in line)
     assert line.split("|")[-2].strip() == verdict
 
 
