@@ -7,6 +7,7 @@ from benchmarks.blanket.graphs import ROWS
 from benchmarks.blanket.scaling import COLUMNS
 from benchmarks.pages.paper import LATENTS, READ_THE_BATCH, SELECTIONS, digits_by
 from benchmarks.pages.tables import Results
+from benchmarks.paper.figure3 import METHODS
 from cmbrl.report.figures import BLUE, GREY, png
 
 
@@ -31,7 +32,7 @@ def table1_plot(results: Results) -> bytes:
 
 def figure3_plot(results: Results) -> bytes:
     scores = results("figure3").pivot_table("mcc", "data", "method", sort=False)
-    scores = scores.rename(columns=LATENTS)
+    scores = scores.reindex(columns=METHODS).rename(columns=LATENTS)
     figure = Figure((8, 2.8), layout="constrained")
     axes = scores.plot.bar(
         ax=figure.subplots(), rot=0, legend=False, ylim=(0, 1), ylabel="MCC", xlabel=""
