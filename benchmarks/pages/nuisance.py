@@ -22,7 +22,9 @@ def groups(results: Results, name: str) -> str:
             *(mean(part, column) for column in ("worst", "mean")),
             f"{part['seconds'].median():.0f}",
         ]
-        for (data, backbone, method, labels), part in results(name).groupby(["data", "backbone", "method", "labels"])
+        for (data, backbone, method, labels), part in results(name).groupby(
+            ["data", "backbone", "method", "labels"]
+        )
     ]
     header = ["Data", "Method", "Known rows", "Seeds", "Worst group", "Groups' mean", "Seconds"]
     return table(header, rows)
