@@ -70,7 +70,7 @@ predictor:
   weight: auto                    # that baseline's main hyperparameter
   warm_up: auto                   # that baseline's warm-up, if it has one
   correction: auto                # search for shortcuts, and remove them
-  check_level: 0.001              # significance level of that check
+  check_level: 0.001              # level of the invariance check
   column_level: 0.01              # the level for a column that is already suspect
   jitter: auto                    # noise on the latents in training; auto: 0.25 for pixels
   blend: auto                     # another row's mean share in a row; auto: 0.1 for features

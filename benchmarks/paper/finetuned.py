@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 
 from benchmarks.harness import Bench, Trial
-from benchmarks.paper.table3 import RESNET, UNTUNED, left_out
-from benchmarks.paper.tuning import SETTINGS
+from benchmarks.paper.table3 import left_out
+from benchmarks.paper.tuning import SETTINGS, Settings
+
+RESNET = "timm/resnet50.a1_in1k"
+UNTUNED: dict[str, Settings] = {"cmbrl": [{}], "erm": [{}]}
 
 
 def trials(bench: Bench) -> Iterator[Trial]:

@@ -9,9 +9,8 @@ from benchmarks.paper.tuning import DOMAINBED, SETTINGS, Settings, bounded, tune
 from cmbrl.datasets.photographs import PACS_DOMAINS, VLCS_DOMAINS
 from cmbrl.storage.records import Json
 
-DINOV2, RESNET = "facebook/dinov2-small", "timm/resnet50.a1_in1k"
+DINOV2 = "facebook/dinov2-small"
 STEPS = 500
-UNTUNED: dict[str, Settings] = {"cmbrl": [{}], "erm": [{}]}
 
 
 def left_out(

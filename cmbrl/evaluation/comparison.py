@@ -65,12 +65,10 @@ def compare(
         each = {domain: pooled.scores(metric) for domain, pooled in own.items()}
         average = _average([own[domain] for domain in shared]).scores(metric) if shared else None
         found["scores"][method] = {"per_domain": each, "average": average}
-        if best in (None, method):
+        if best is None or method == best:
             continue
-        own, level = (
-            _by_domain(results[str(best)], results[method], metric),
-            0.05 / (len(order) - 1),
-        )
+        own = _by_domain(results[best], results[method], metric)
+        level = 0.05 / (len(order) - 1)
         if parts := [own[domain] for domain in shared if domain in own]:
             values, here = [part.value for part in parts], _average(parts)
             between = max(np.var(values) / max(len(values) - 1, 1), here.variance)

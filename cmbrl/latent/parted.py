@@ -1,9 +1,9 @@
 """The networks for pixels when the encoder sees the label, as the paper's does.
 
-The latents are, in order: a copy of the label, the image's tint, and its shape. An encoder that
-sees y comes to copy it anyway, and Eq. 5 then finds that nothing else tells y. For a new image,
-Eq. 7 fills the copy with the label under which the decoder draws it best. Only a decoder whose tint
-cannot read the copy keeps colour out of that choice.
+The latents are, in order: a copy of the label, the image's tint, and its shape. Given the copy,
+Eq. 5 finds that no other latent tells y. For a new image, Eq. 7 fills the copy with the label under
+which the decoder draws it best. The decoder's tint cannot read the copy, which keeps colour out of
+that choice.
 """
 
 import math

@@ -158,7 +158,7 @@ class PredictorParams:
     weight: float | Auto = _param("auto", "that baseline's main hyperparameter", at_least=0)
     warm_up: int | Auto = _param("auto", "that baseline's warm-up, if it has one", at_least=0)
     correction: Auto | bool = _param("auto", "search for shortcuts, and remove them")
-    check_level: float = _param(0.001, "significance level of that check", above=0, below=1)
+    check_level: float = _param(0.001, "level of the invariance check", above=0, below=1)
     column_level: float = _param(
         0.01, "the level for a column that is already suspect", above=0, below=1
     )

@@ -127,7 +127,7 @@ class Summary:
             return None
         return Summary(self.results, self.grid, self.metric, self.select_on, prefix)
 
-    @property
+    @cached_property
     def adapted(self) -> "Summary | None":
         return self._of("adapted_")
 
@@ -135,7 +135,7 @@ class Summary:
     def choice(self) -> str:
         return f"{', '.join(self.grid)}: chosen {SELECTIONS[self.select_on]}." * bool(self.grid)
 
-    @property
+    @cached_property
     def remarks(self) -> list[str]:
         """Say what would make the table mislead."""
         found = [f"Failed cells, which are left out: {self.failed}."] * bool(self.failed)
@@ -159,11 +159,8 @@ class Summary:
         few = min(FEW_ROWS, sum(self.rows.values()) / max(len(self.rows), 1) / 2)
         if not (small := [name for name, rows in self.rows.items() if rows < few]):
             return
-        most, ranked, rest = (
-            max(self.rows[name] for name in small),
-            self.ranked(),
-            self.ranked(small),
-        )
+        most = max(self.rows[name] for name in small)
+        ranked, rest = self.ranked(), self.ranked(without=small)
         size = f"has only {most}" if len(small) == 1 else f"have at most {most}"
         text = f"{listing(small)} {size} rows, and the average counts each domain alike."
         if len(ranked) and len(rest):
