@@ -168,9 +168,10 @@ class Tracker:
         """List it among MLflow's models under that name, with those metrics.
 
         MLflow finds `runs:/RUN/model` only by the name "model" or among the run's own files, so a
-        copy goes there.
+        copy goes there. It refuses some characters in a name, among them the colon of a cell's.
         """
-        now, name = int(time.time() * 1_000), re.sub(r"""[/:.%"']""", "_", name)[:200]
+        name = re.sub(r"""[/:.%"']""", "_", name.replace(": ", ", "))[:200]
+        now = int(time.time() * 1_000)
         stored = json.loads((folder / "model.json").read_bytes())
         params = {key: str(value) for key, value in stored["params"].items()}
         logged = self.client.create_logged_model(self.experiment, name, run_id, params=params)

@@ -153,7 +153,7 @@ def test_a_failed_cell_fails_the_sweep_whose_log_and_link_say_so(study):
         1_000 * done.data.metrics["seconds"], abs=2
     )
     model = study.mlflow.get_logged_model(done.outputs.model_outputs[0].model_id)
-    assert model.name == "east: linear, seed 0"
+    assert model.name == "east, linear, seed 0"
     assert {"test_auroc", "test_auroc_low"} <= {metric.key for metric in model.metrics}
 
 

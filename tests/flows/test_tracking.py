@@ -54,6 +54,16 @@ def test_logging_a_model_does_not_choose_the_store_of_later_work(tmp_path, monke
     assert os.listdir() == ["model"]
 
 
+def test_a_model_is_listed_under_a_name_that_mlflow_allows(tmp_path):
+    CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10).save(tmp_path / "model")
+    tracker = Tracker()
+    name = """St. Mary's "A/B": own:Net, 5%"""
+    tracker.log_model(run_id := tracker.start(name), tmp_path / "model", name)
+    (output,) = tracker.client.get_run(run_id).outputs.model_outputs
+    listed = tracker.client.get_logged_model(output.model_id)
+    assert listed.name == "St_ Mary_s _A_B_, own_Net, 5_"
+
+
 @pytest.mark.slow
 def test_the_tracking_process_logs_without_torch_and_ends_with_its_input(tmp_path):
     CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10).save(tmp_path)
