@@ -175,7 +175,7 @@ def _try_flow(
     def body() -> None:
         results.append(withholding(lambda: work(PrefectWatcher()), errors))
 
-    token = _body.set(body)
+    token, created = _body.set(body), None
     flow: Any = Flow(
         _run_body,
         name=name,
@@ -186,8 +186,11 @@ def _try_flow(
     )
     try:
         with _pointed_at(url):
-            run_flow(flow, _deployed_run(url, flow, label)) if cancellable else flow()
+            run_flow(flow, created := _deployed_run(url, flow, label)) if cancellable else flow()
     except Exception as error:
+        if created and not (results or errors):  # It would be Pending for ever.
+            with suppress(Exception), prefect_client(url) as client:
+                client.delete_flow_run(created.id)
         if not errors:
             fault = "lost track of" if results else "refused a try to start"
             print(f"warning: Prefect {fault} {label}: {error!r}", file=sys.stderr)

@@ -133,11 +133,13 @@ class Progress:
         self.tracking.call(partial(self.ledger.close, record, status, choices))
 
     def abandon(self, status: str) -> None:
-        """Cells that wait to be logged are left to the next sweep."""
+        """Cells that wait to be logged are left to the next sweep. A final table keeps its page."""
         for _, _, future in self.logging:
             future.cancel()
         if "_opening" in vars(self):
             self.tracking.call(partial(self.ledger.abandon, status))
+        if status == "KILLED" and self.rows and "ranking" not in vars(self):
+            self.write()
 
 
 def _record(cell: Cell, ending: Ending) -> RunRecord:

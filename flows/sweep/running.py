@@ -61,8 +61,6 @@ def run_sweep(sweep: Sweep, served: Watcher | None = None) -> Summary:
             progress.close()
         except BaseException as error:
             progress.abandon("FAILED" if isinstance(error, Exception) else "KILLED")
-            if progress.rows and not isinstance(error, Exception):
-                progress.write()
             raise
     print(
         "",

@@ -246,6 +246,16 @@ def test_a_stopped_sweep_leaves_no_old_page_and_no_empty_parent(study, monkeypat
     assert [len(children(study.mlflow, run.info.run_id)) for run in study.parents()] == [1]
 
 
+def test_a_sweep_that_is_stopped_after_its_last_cell_keeps_its_page(study, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("cmbrl.flows.sweep.progress.Progress.close", interrupt)
+    command = study.command("linear", "--no-references", "--test-domain=east")
+    run_here(*command, cwd=study.folder, status=130, **study.servers)
+    assert "linear is the only method" in (study.folder / study.out / "report.html").read_text()
+
+
 def test_links_to_the_local_store_follow_its_port_and_others_stay(study):
     old = "[A cell](http://127.0.0.1:5000/#/experiments/1/runs/"
     for name, note in (("local", None), ("own", "On a server of your own")):
@@ -276,6 +286,24 @@ def test_work_runs_once_and_is_shown_unless_the_server_stays_busy(busy, study, m
     as_flow(study.prefect, "cell", f"in {study.out}:", lambda watcher: runs.append(watcher.run_id))
     deliver_events()
     assert runs == [None if busy == "always" else study.flow()["id"]]
+
+
+def test_a_refused_start_leaves_no_pending_run(study, monkeypatch):
+    from prefect import flow_engine
+
+    run_flow, requests = flow_engine.run_flow, count()
+
+    def refusing(*arguments):
+        if next(requests) < 2:
+            raise httpx2.HTTPError("503 Service Unavailable")
+        return run_flow(*arguments)
+
+    monkeypatch.setattr(flow_engine, "run_flow", refusing)
+    as_flow(study.prefect, "sweep", f"in {study.out}:", lambda _: None, cancellable=True)
+    runs = prefect_items(
+        study.prefect, "flow_runs", flow_runs={"name": {"like_": f" {study.out}:"}}
+    )
+    assert [run["state_type"] for run in runs] == ["COMPLETED"]
 
 
 @pytest.mark.parametrize(("refusals", "status"), [(2, 0), (100, 2)])
