@@ -23,8 +23,10 @@ def _run(bench: Bench, selector: str, rows: int, columns: int, seed: int) -> Jso
 
 
 def trials(bench: Bench) -> Iterator[Trial]:
-    for seed, selector, (rows, columns) in product(bench.seeds(1), ("cmbrl", *PEERS), SHAPES):
+    for selector, (rows, columns) in product(("cmbrl", *PEERS), SHAPES):
         most_rows, most_columns = LARGEST.get(selector, (rows, columns))
-        if rows <= most_rows and columns <= most_columns:
+        if rows > most_rows or columns > most_columns:
+            continue
+        for seed in bench.seeds(1 if selector in PEERS else 5):
             key = {"selector": selector, "rows": rows, "columns": columns, "seed": seed}
             yield Trial(key, partial(_run, bench, selector, rows, columns, seed))

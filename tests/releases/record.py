@@ -35,8 +35,11 @@ SMALL = {
     "inference.steps": 5,
     "device": "cpu",
 }
+IMAGES = {"pixels": "new.npz", "parted": "new.npz", "backbone": "new-photos"}
+"""The models of images, each with its new inputs."""
 TREE = "sklearn.tree._tree.Tree"
 OPTIONS = [f"--set={key}={value}" for key, value in SMALL.items()]
+LEVEL = "--level=0.8"
 ROLES = ["--target=ill", "--domain=site", "--drop=cost", "--categorical=ward", "--categorical=rate"]
 
 
@@ -124,12 +127,17 @@ def write_models():
         fit("words", classifier, "linear", words, x, table["ill"], table["site"])
         write_adapted_model(x, table)
         fit("outside", regressor, outside, {"predictor.options.max_depth": 3}, x, table["cost"])
+    if cmbrl.__version__ not in ("0.1.0", "0.2.0"):
+        unmixed = {"latent.encoder": "x", "latent.size": 2, "data.nuisance": ["marker"]}
+        marked = x.assign(marker=table["marker"])
+        fit("unmixed", classifier, "cmbrl", unmixed, marked, table["ill"], table["site"])
+        fit("parted", classifier, "cmbrl-paper", {}, *(arrays[n] for n in ("x", "y", "domain")))
 
 
 def write_python_predictions():
     """For the tables' models that were trained in Python. Version 1's command misread their 5%."""
-    new, known = pd.read_csv("new.csv", dtype={"ward": str}), {"pixels", "backbone"}
-    for folder in (folder for folder in Path("models").iterdir() if folder.name not in known):
+    new = pd.read_csv("new.csv", dtype={"ward": str})
+    for folder in (folder for folder in Path("models").iterdir() if folder.name not in IMAGES):
         trust = {"trust": [TREE]} if any(folder.glob("*.skops")) else {}
         model = cmbrl.load(folder, **trust)
         table = pd.DataFrame({"prediction": model.predict(new)})
@@ -166,12 +174,15 @@ def main(out):
     write_models()
     call("cmbrl", "run", "patients.csv", *ROLES, *OPTIONS, "--out=run")
     copy_mlflow_model()
-    inputs = {"run": "new.csv", "models/pixels": "new.npz", "models/backbone": "new-photos"}
-    for model, new in inputs.items():
-        call("cmbrl", "predict", model, new, f"--out=predictions/{Path(model).name}.csv")
+    call("cmbrl", "predict", "run", "new.csv", "--out=predictions/run.csv")
+    for name in IMAGES.keys() & os.listdir("models"):
+        call("cmbrl", "predict", f"models/{name}", IMAGES[name], f"--out=predictions/{name}.csv")
     write_python_predictions()
     if cmbrl.__version__ != "0.1.0":
         write_new_domain()
+    if cmbrl.__version__ not in ("0.1.0", "0.2.0"):
+        for name in ("numbers", "unmixed"):
+            call("cmbrl", "predict", f"models/{name}", "new.csv", LEVEL, f"--out=levels/{name}.csv")
     cells = ["--methods=erm", "--seeds=1", "--test-domain=east", "--grid=predictor.hidden=4,8"]
     call("cmbrl", "sweep", "patients.csv", *ROLES, *OPTIONS, *cells, "--out=sweep")
     call("cmbrl", "init", "project", "patients.csv", *ROLES, *OPTIONS, "--test-domain=east")

@@ -16,13 +16,12 @@ from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
-from cmbrl.storage.ownership import Output
-from tests.releases.record import OPTIONS, ROLES, TREE
+from cmbrl.storage.ownership import MANIFEST, Output
+from tests.releases.record import IMAGES, LEVEL, OPTIONS, ROLES, TREE
 from tests.support import CMBRL, call, predicted
 
 HERE = Path(__file__).parent
 VERSIONS = sorted(HERE.glob("v[0-9]*"))
-INPUTS = {"pixels": "new.npz", "backbone": "new-photos"}
 TRUST = f"--trust={TREE}"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 since_version_2 = pytest.mark.parametrize(
@@ -45,12 +44,19 @@ def test_every_model_predicts_what_it_did(study):
     for stored in study.glob("predictions/*.csv"):
         name, wanted = stored.stem, pd.read_csv(stored)
         model = study / name if name in ("run", "adapt") else study / "models" / name
-        found = predicted(model, study / INPUTS.get(name, "new.csv"), TRUST)
+        found = predicted(model, study / IMAGES.get(name, "new.csv"), TRUST)
         # A backbone runs in bfloat16 on some processors only.
         pd.testing.assert_frame_equal(found, wanted, atol=0.1 if name == "backbone" else 1e-4)
         load(model, trust=[TREE]).save(study / "again")
-        again = predicted(study / "again", study / INPUTS.get(name, "new.csv"), TRUST)
+        again = predicted(study / "again", study / IMAGES.get(name, "new.csv"), TRUST)
         pd.testing.assert_frame_equal(again, found)
+
+
+@pytest.mark.parametrize("study", VERSIONS[2:], indirect=True, ids=lambda path: path.name)
+@pytest.mark.parametrize("name", ["numbers", "unmixed"])
+def test_intervals_and_sets_are_what_they_were(name, study):
+    found = predicted(study / "models" / name, study / "new.csv", LEVEL)
+    pd.testing.assert_frame_equal(found, pd.read_csv(f"levels/{name}.csv"), atol=1e-3)
 
 
 def test_a_loaded_model_keeps_its_findings(study):
@@ -67,7 +73,7 @@ def test_a_file_of_another_model_is_noticed(study):
         load(study / "run")
 
 
-def test_params_yaml_still_holds_the_defaults(study):
+def test_params_yaml_still_holds_the_defaults(study, request):
     example = {
         "source": "example.csv",
         "target": "label",
@@ -75,6 +81,7 @@ def test_params_yaml_still_holds_the_defaults(study):
         "test_domain": "site-3",
     }
     former = {"blanket.max_steps": 2_000, "latent.prior_learning_rate": 0.001}
+    former = former if request.node.callspec.id in ("v1", "v2") else {}
     assert read_params(study / "params.yaml") == override(Params(), {"data": example, **former})
 
 
@@ -82,7 +89,7 @@ def test_every_file_of_a_run_is_recognised_as_ours(study):
     files = {
         path.relative_to("run").as_posix() for path in Path("run").rglob("*") if path.is_file()
     }
-    assert set(Output(study / "run", "cmbrl run").check()) == files
+    assert set(Output(study / "run", "cmbrl run").check()) == files - {MANIFEST}
 
 
 @pytest.mark.parametrize("step", list(STAGES)[1:])
