@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 from uuid import UUID
@@ -87,9 +88,21 @@ def publish(url: str, key: str, markdown: str, flow_run: str, note: str | None) 
     return False
 
 
+@lru_cache(maxsize=1)
+def _send_events_to(_url: str) -> None:
+    """Prefect's sender of tasks stays with its first server, so end it when the address changes.
+
+    It delivers what it holds in the background, and the next event starts a new one.
+    """
+    from prefect.events.worker import EventsWorker
+
+    EventsWorker.drain_all(timeout=0)
+
+
 def _pointed_at(url: str) -> AbstractContextManager[object]:
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
+    _send_events_to(url)
     # Copying Prefect's settings is slow, and within a flow they are right already.
     pointed = PREFECT_API_URL.value() == url
     return nullcontext() if pointed else temporary_settings({PREFECT_API_URL: url})
