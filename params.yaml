@@ -9,6 +9,7 @@ data:
   folder: null                    # a benchmark's files; null downloads them, if need be
   setting: null                   # a benchmark's variant; see docs/datasets.md
   target: null                    # a table's column to predict
+  positive: null                  # of two classes, the one that sensitivity is about
   domain: null                    # a table's column that names each row's domain
   group: null                     # a table's column whose rows stay together, such as a patient
   weight: null                    # a table's column with each row's weight
@@ -94,7 +95,7 @@ inference:
 evaluation:
   references: true                # compare with a constant, a linear model and boosting
   by: []                          # a table's columns whose subgroups are scored too
-  threshold: null                 # predict the second of two classes from this probability
+  threshold: null                 # predict the positive class from this probability
   sensitivity: null               # or set the threshold for this
   specificity: null               # or for this
   adapt: false                    # also score after adapting to the unseen domain's inputs

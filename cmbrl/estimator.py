@@ -90,9 +90,12 @@ _DOCUMENTATION = """
         Empty unless `adapt` made this model. A row for each `step` that it considered: whether it
         was `taken`, its `gain` as a share of the error in the rehearsal, and the `reason`.
     threshold_ : float or None
-        The probability from which the second of two classes is predicted. You may assign it, or
+        The probability from which the positive class is predicted. You may assign it, or
         have it set by `adapt` or by the params "evaluation.sensitivity" or
-        "evaluation.specificity". None predicts the most likely class.
+        "evaluation.specificity". None predicts the most likely class. The positive class is the
+        one that "data.positive" names, the later of an ordered Categorical, or the "yes" of a
+        pair such as no and yes, or 0 and 1. Failing those, it is the second of `classes_`, and a
+        sensitivity or specificity is refused.
     coefficients_ : pandas.DataFrame
         Only with the linear learner on a table: the intercept and each column's `coefficient` in
         its own unit, and for two classes its `odds_ratio`.
@@ -187,7 +190,7 @@ class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
         job = Job(params, lambda: dataset, learner, backbone)
         with show_progress(self.verbose):
             prepared = job.run("prepare")
-            Goal.in_params(params.evaluation, prepared.training.classes)  # So is a bad threshold.
+            Goal.in_params(params.evaluation, prepared.preprocessing.target)  # So is a bad goal.
             for note in prepared.summary.notes:
                 if domains is not None or note != ONE_DOMAIN_WARNING:
                     warnings.warn(note, stacklevel=2)
@@ -238,8 +241,8 @@ class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
         self.adaptation_ = pd.DataFrame(
             decisions, columns=[f.name for f in fields(Decision)]
         ).astype({"taken": bool, "gain": float})
-        if model.preprocessing.target.labels is not None:
-            self.classes_ = model.preprocessing.target.label_array()
+        if (target := model.preprocessing.target).labels is not None:
+            self.classes_ = target.label_array()[target.sorted_order()]
         record_features(self, reader.width, reader.given_names)
         return self
 
@@ -250,13 +253,15 @@ class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
 
     @property
     def threshold_(self) -> float | None:
-        """The probability from which the second of two classes is predicted, if there is one."""
+        """The probability from which the positive class is predicted, if there is one."""
         return self._model.threshold
 
     @threshold_.setter
     def threshold_(self, value: float | None) -> None:
         check_is_fitted(self)
-        check_share("threshold_", value, self._model.preprocessing.target.classes)
+        check_share("threshold_", value)
+        if value is not None and self._model.preprocessing.target.classes != 2:
+            raise InputError("threshold_ needs a model of two classes.")
         model = self._model.with_threshold(None if value is None else float(value))
         if adaptation := model.adaptation:  # The account of an earlier threshold no longer holds.
             decisions = [own for own in adaptation.decisions if own.step != "threshold"]
@@ -362,7 +367,8 @@ class CMBRLClassifier(_CheckedScore, WithSets, ClassifierMixin, _CMBRL):
         >>> model.predict_proba([[1]]).round(1).tolist()
         [[0.0, 1.0]]
         """
-        return probabilities(self._outputs(X))
+        p = probabilities(self._outputs(X))
+        return p[:, self._model.preprocessing.target.sorted_order()]
 
 
 class CMBRLRegressor(_CheckedScore, WithIntervals, RegressorMixin, _CMBRL):

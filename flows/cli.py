@@ -80,7 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
     adapt.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets DIR/model")
     adapt.add_argument("--target", metavar="COL", help=TARGET_HELP)
     for name, text in {
-        "--threshold": "predict the second of two classes from this probability",
+        "--threshold": "predict the positive class from this probability",
         "--sensitivity": "or set the threshold that catches this share of that class",
         "--specificity": "or that clears this share of the first",
     }.items():

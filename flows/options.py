@@ -11,6 +11,7 @@ from cmbrl.params.schema import Params
 OPTIONS = {
     "--test-domain": ("data.test_domain", "NAME"),
     "--target": ("data.target", "COL"),
+    "--positive": ("data.positive", "CLASS"),
     "--domain": ("data.domain", "COL"),
     "--period": ("data.period", "UNIT"),
     "--drop": ("data.drop", "COL"),

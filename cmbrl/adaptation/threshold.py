@@ -1,4 +1,4 @@
-"""The probability from which the second of two classes is predicted, and what that yields."""
+"""The probability from which the positive class is predicted, and what that yields."""
 
 from numbers import Real
 from typing import NamedTuple, Self
@@ -8,6 +8,7 @@ from scipy import special
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.target import Target
 from cmbrl.params.schema import EvaluationParams
 from cmbrl.utils.privacy import MIN_PEOPLE
 
@@ -15,14 +16,12 @@ MIN_ROWS = 20
 GOALS = ("threshold", "sensitivity", "specificity")
 
 
-def check_share(name: str, value: object, classes: int | None = 2) -> None:
+def check_share(name: str, value: object) -> None:
     """Check a level, a threshold, or the goal that is to set one."""
     if value is None:
         return
     if not (isinstance(value, Real) and 0 < float(value) < 1):
         raise InputError(f"{name} must lie between 0 and 1, such as 0.9, not {value!r}.")
-    if classes != 2:
-        raise InputError(f"{name} needs a model of two classes.")
 
 
 class Goal(NamedTuple):
@@ -33,18 +32,20 @@ class Goal(NamedTuple):
     value: float
 
     @classmethod
-    def of(cls, classes: int | None, **given: float | None) -> Self | None:
+    def of(cls, target: Target, **given: float | None) -> Self | None:
         """Check the user's arguments, of which one at most may be given."""
         for name, value in given.items():
-            check_share(name, value, classes)
+            check_share(name, value)
         goals = [cls(name, float(value)) for name, value in given.items() if value is not None]
         if len(goals) > 1:
             raise InputError(f"Give {goals[0].name} or {goals[1].name}, and not both.")
+        for goal in goals:
+            target.require_positive(goal.name)
         return goals[0] if goals else None
 
     @classmethod
-    def in_params(cls, params: EvaluationParams, classes: int | None) -> Self | None:
-        return cls.of(classes, **{name: getattr(params, name) for name in GOALS})
+    def in_params(cls, params: EvaluationParams, target: Target) -> Self | None:
+        return cls.of(target, **{name: getattr(params, name) for name in GOALS})
 
 
 def choose_threshold(

@@ -17,6 +17,7 @@ from cmbrl.inputs.tables.cells import as_text, keys_of
 from cmbrl.inputs.tables.files import read_table
 from cmbrl.inputs.tables.numbers import TableSpelling
 from cmbrl.inputs.tables.values import one_spelling, read_labels, read_weights
+from cmbrl.inputs.target import last_category
 from cmbrl.inputs.weights import with_checked_weights
 from cmbrl.params.schema import DataParams
 
@@ -63,6 +64,7 @@ def table_dataset(path: Path, params: DataParams, by: Sequence[str] = ()) -> Dat
     known = read_nuisance(table, nuisance, params.categorical, notes)
 
     dataset = Dataset(x, y, domain, group, notes=notes, weight=weight, nuisance=known)
+    dataset = replace(dataset, positive=last_category(column(params.target)))
     dataset = dataset.skipping(pd.isna(y), "without a label")
     usable = pd.notna(y)
     if dataset.domain is not None:

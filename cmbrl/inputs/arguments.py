@@ -22,6 +22,7 @@ from cmbrl.inputs.nuisance import (
     with_nuisance_files,
 )
 from cmbrl.inputs.periods import with_periods
+from cmbrl.inputs.target import last_category
 from cmbrl.inputs.weights import with_checked_weights
 from cmbrl.params.schema import DataParams
 
@@ -87,6 +88,7 @@ def as_dataset(
     refuse_other_order(
         X=x, y=y, domains=domains, groups=groups, sample_weight=sample_weight, nuisance=nuisance
     )
+    positive = last_category(from_other_libraries(y))
     inputs, y = training_inputs(x, params), as_column(y, warn=True)
     domains = None if domains is None else as_column(domains, "domains")
     groups = None if groups is None else as_column(groups, "groups")
@@ -96,7 +98,9 @@ def as_dataset(
         raise InputError(f"X has {len(y):,} rows, and sample_weight {len(weight):,}.")
     if pd.isna(y).any():
         raise InputError(f"y is NaN or missing in row {pd.isna(y).argmax()}. Leave that row out.")
-    dataset = Dataset(inputs, y, domains, groups, ignored=params.drop, weight=weight)
+    dataset = Dataset(
+        inputs, y, domains, groups, ignored=params.drop, weight=weight, positive=positive
+    )
     dataset = _with_named_nuisance(dataset, params)
     if nuisance is not None:
         dataset = with_nuisance(dataset, given_nuisance(nuisance, len(y)))

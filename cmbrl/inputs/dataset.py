@@ -76,6 +76,8 @@ class Dataset:
     """If `truth` holds the true latents, those that are in the label's blanket."""
     nuisance: pd.DataFrame | None = None
     """What the model must not lean on: floats or objects, with NaN where it is unknown."""
+    positive: Any = None
+    """The positive class, if the labels came with an order."""
 
     def subset(self, rows: Array) -> Self:
         """Keep the rows at those positions."""

@@ -75,16 +75,25 @@ def seen_rows(dataset: Dataset, unseen: Sequence[str] = ()) -> Array:
     return seen
 
 
+def fit_target(dataset: Dataset, unseen: Sequence[str], params: DataParams) -> Target:
+    """Fit the label's coding on the training domains, with the positive class if one is given."""
+    target = Target.fit(dataset.y[seen_rows(dataset, unseen)], params.task)
+    if params.positive is not None:
+        return target.with_positive(params.positive)
+    if dataset.positive is not None and target.classes == 2 and not target.positive_is_known:
+        return target.with_positive(dataset.positive)
+    return target
+
+
 def fit_labels(
-    dataset: Dataset, unseen: Sequence[str], task: str
+    dataset: Dataset, unseen: Sequence[str], params: DataParams
 ) -> tuple[Dataset, Target, Array | None]:
     """Fit the label's coding, without letting a few absurd numbers decide it.
 
     Returns the data set less the rows whose label is a code for "missing", the coding, and the
     two limits to which training should clip the labels, if any.
     """
-    y = dataset.y[seen_rows(dataset, unseen)]
-    target = Target.fit(y, task)
+    y, target = dataset.y[seen_rows(dataset, unseen)], fit_target(dataset, unseen, params)
     if target.classes is not None:
         return dataset, target, None
     found = find_outliers(as_floats(y))

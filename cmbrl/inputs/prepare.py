@@ -17,6 +17,7 @@ from cmbrl.inputs.kinds import READER_KINDS, reader_class, reader_for
 from cmbrl.inputs.labels import (
     domain_names,
     fit_labels,
+    fit_target,
     seen_rows,
     unseen_domains,
     without_later_periods,
@@ -128,11 +129,11 @@ def prepare(
     if in_time:
         dataset = without_later_periods(dataset, test_domains)
     # Bad labels are refused before a backbone is loaded.
-    Target.fit(dataset.y[seen_rows(dataset, test_domains)], params.data.task)
+    fit_target(dataset, test_domains, params.data)
     setup = Setup(_for_features(params, dataset), backbone, dataset.ignored)
     reader = reader_for(dataset.x).start(dataset.x, setup)
     dataset = reader.usable(dataset, params.device)
-    dataset, target, limits = fit_labels(dataset, test_domains, params.data.task)
+    dataset, target, limits = fit_labels(dataset, test_domains, params.data)
 
     seen = _labelled(dataset, seen_rows(dataset, test_domains), target, in_time)
     held = validation_rows(seen, params.data.validation, params.seed)

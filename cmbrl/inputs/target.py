@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cmbrl.errors import InputError
+from cmbrl.errors import InputError, listing
 from cmbrl.inputs.conversion import as_scalars
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.names import MISSING, NO_NUMBER, Names, key_of
@@ -19,14 +19,28 @@ from cmbrl.utils import limits
 
 MAX_INFERRED_CLASSES = 20
 _TRUTH = {"true": "1", "false": "0", "1": "true", "0": "false"}
+_NO_AND_YES = {
+    ("0", "1"),
+    ("-1", "1"),
+    ("false", "true"),
+    ("f", "t"),
+    ("no", "yes"),
+    ("n", "y"),
+    ("negative", "positive"),
+    ("neg", "pos"),
+    ("absent", "present"),
+}
+"""Pairs of labels that say by themselves which is the positive class."""
 
 
 @dataclass(frozen=True)
 class Target:
     labels: list[Any] | None
-    """Sorted. None for regression."""
+    """Sorted, except that the positive class of two is the second. None for regression."""
     mean: float = 0.0
     std: float = 1.0
+    positive_named: bool = False
+    """Whether the user named the positive class."""
 
     @classmethod
     def fit(cls, y: Array, task: str) -> Self:
@@ -49,7 +63,38 @@ class Target:
         cure = "If the label is a quantity, use --task regression."
         limits.refuse_above(limits.CLASSES, len(distinct), "classes", cure)
         labels = [_plain(label) for label in distinct]
-        return cls(sorted(labels, key=str if numbers is None else None))
+        labels = sorted(labels, key=str if numbers is None else None)
+        return cls(labels[::-1] if _are_no_and_yes(labels[::-1]) else labels)
+
+    def with_positive(self, name: Any) -> Self:
+        """Make that class the positive one, which sensitivity and a threshold are about."""
+        if self.labels is None or len(self.labels) != 2:
+            has = "is a number" if self.labels is None else f"has {len(self.labels)} classes"
+            raise InputError(f"A positive class is one of two, and this label {has}.")
+        positive = class_numbers([name], self.labels)[0]
+        labels = [self.labels[1 - positive], self.labels[positive]]
+        return replace(self, labels=labels, positive_named=True)
+
+    @property
+    def positive_is_known(self) -> bool:
+        return self.positive_named or _are_no_and_yes(self.labels or [])
+
+    def require_positive(self, purpose: str) -> None:
+        """Refuse a threshold or its goal unless there are two classes, and a known positive one."""
+        if self.labels is None or len(self.labels) != 2:
+            raise InputError(f"{purpose} needs a model of two classes.")
+        if not self.positive_is_known:
+            raise InputError(
+                f"{purpose} is about the positive class, which could be either of "
+                f"{listing(list(map(str, self.labels)))}. Name it when you train: --positive "
+                'CLASS, or params={"data.positive": CLASS}.'
+            )
+
+    def sorted_order(self) -> list[int]:
+        """List the classes' numbers in the sorted order of their labels, as `classes_` has them."""
+        labels = self.labels or []
+        key = str if _numbers(np.array(labels, dtype=object)) is None else None
+        return class_numbers(sorted(labels, key=key), labels)
 
     @property
     def classes(self) -> int | None:
@@ -90,18 +135,22 @@ class Target:
         values[:-1][given] = as_floats(distinct[given])
         if np.isinf(values).any():
             raise InputError("A label is infinite. Correct it or leave it empty.")
-        return (self._without_outliers(values[codes]) - self.mean) / self.std
+        return (self._without_codes(values[codes]) - self.mean) / self.std
 
-    def _without_outliers(self, y: Array) -> Array:
-        """Blank the codes for "missing", and clip absurd labels, as training does."""
+    def _without_codes(self, y: Array) -> Array:
+        """Blank the codes for "missing", as training does."""
         if codes := [c for c in find_outliers(y).codes if abs(c - self.mean) > FENCE * self.std]:
             message = f"The label {spelt(codes)} looks like a code for 'missing', and is read so."
             warnings.warn(message, stacklevel=2)
             y = np.where(np.isin(y, codes), np.nan, y)
+        return y
+
+    def clipped(self, y: Array) -> Array:
+        """Clip absurd encoded labels before they are learnt from. A score must never use these."""
         known = y[~np.isnan(y)]
-        if not len(known) or (bounds := label_limits(known)) is None:
+        if self.labels is not None or not len(known) or (bounds := label_limits(known)) is None:
             return y
-        bounds = np.sort([*bounds, self.mean - self.std, self.mean + self.std])[[0, -1]]
+        bounds = np.sort([*bounds, -1, 1])[[0, -1]]
         if (known != known.clip(*bounds)).any():
             warnings.warn(clipped_note(known, bounds), stacklevel=2)
         return y.clip(*bounds)
@@ -110,6 +159,19 @@ class Target:
         if self.labels is None:
             return output[:, 0].double().numpy() * self.std + self.mean
         return self.label_array()[output.argmax(1).numpy()]
+
+
+def last_category(labels: Any) -> Any:
+    """Give the later of an ordered Categorical's two classes. Any other labels give None."""
+    dtype = getattr(labels, "dtype", None)
+    if not (isinstance(dtype, pd.CategoricalDtype) and dtype.ordered):
+        return None
+    present = pd.Categorical(labels).remove_unused_categories().categories
+    return present[-1] if len(present) == 2 else None
+
+
+def _are_no_and_yes(labels: list[Any]) -> bool:
+    return tuple(map(key_of, labels)) in _NO_AND_YES
 
 
 def class_numbers(labels: Iterable[Any], classes: list[Any]) -> list[int]:

@@ -64,7 +64,7 @@ def adapt(
         )
     for note in new.reading.warnings:
         warnings.warn(note, stacklevel=2)
-    y = np.full(len(new.x), np.nan) if y is None else y.copy()
+    y = np.full(len(new.x), np.nan) if y is None else model.preprocessing.target.clipped(y).copy()
     y[list(new.reading.problems)] = np.nan
     batch = _batch(model, new, y, check=not hidden_at_random)
     if model.rehearsal is None and not len(batch.y) and not (goal and goal.name == "threshold"):
@@ -88,7 +88,7 @@ def adapt(
         conformal = model.conformal.recalibrated(batch.labelled.inputs, held_out, batch.y)
         model = replace(model, conformal=conformal)
     if goal is None and len(batch.z) >= MIN_ROWS:
-        goal = Goal.in_params(model.params.evaluation, model.preprocessing.target.classes)
+        goal = Goal.in_params(model.params.evaluation, model.preprocessing.target)
     yielded = None
     if goal is not None:
         model, decision, yielded = _with_threshold(model, goal, batch, held_out)
@@ -120,8 +120,9 @@ def _with_threshold(
     found = yields(threshold, labelled, batch.y) if measured else yields(threshold, p, p)
     figures = (f"{YIELDS[name]} {value:.0%}" for name, value in found.items() if value is not None)
     source = f"On the {len(batch.y):,} labels" if measured else "By the model's own probabilities"
+    positive = str(model.preprocessing.target.label_array()[1])
     reason = (
-        f"The second class is predicted from a probability of {threshold:.3g}, {basis}. That is "
+        f"{positive!r} is predicted from a probability of {threshold:.3g}, {basis}. That is "
         f"{np.mean(p >= threshold):.0%} of these rows. {source} it yields: {', '.join(figures)}."
     )
     return model.with_threshold(threshold, goal), Decision("threshold", True, None, reason), found

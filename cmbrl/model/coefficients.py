@@ -16,7 +16,7 @@ INTERCEPT = "(intercept)"
 def coefficients(model: Model) -> pd.DataFrame | None:
     """Give a row for the intercept and each column that is used. None unless the model is linear.
 
-    Numbers have a `coefficient`. Two classes have one in log-odds of the second, and its
+    Numbers have a `coefficient`. Two classes have one in log-odds of the positive, and its
     `odds_ratio`. More have one for each class, in its logit.
     """
     if not _is_linear(model):

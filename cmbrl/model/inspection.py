@@ -85,8 +85,9 @@ class Inspected(HasModel):
 
         They are Shapley values, estimated from a few fixed orders of the columns. A row's
         contributions add up to its prediction less that for an average row. For numbers they are in
-        the label's units. For two classes they are log-odds of the second, and for more they are
-        in the logit of the row's most likely class. They describe the model, and not causes.
+        the label's units. For two classes they are log-odds of the positive one, and for more
+        they are in the logit of the row's most likely class. They describe the model, and not
+        causes.
 
         Parameters
         ----------

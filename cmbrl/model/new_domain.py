@@ -68,8 +68,8 @@ class Deployed(HasModel):
             Their labels, with None or NaN where there is none. It takes 10 to learn from them.
             They also calibrate `predict_interval` and `predict_set` for this domain.
         threshold, sensitivity, specificity : float, optional
-            For two classes, one of: the probability from which `predict` gives the second class,
-            the share of that class that it should catch, or the share of the first that it should
+            For two classes, one of: the probability from which `predict` gives the positive class,
+            the share of that class that it should catch, or the share of the other that it should
             clear. `adaptation_` says what the threshold yields.
 
         Returns
@@ -97,9 +97,9 @@ class Deployed(HasModel):
         [80.0]
         """
         refuse_other_order(X=X, y=y)
-        new, classes = self._target_batch(X), self._model.preprocessing.target.classes
+        new, target = self._target_batch(X), self._model.preprocessing.target
         goal = Goal.of(
-            classes, threshold=threshold, sensitivity=sensitivity, specificity=specificity
+            target, threshold=threshold, sensitivity=sensitivity, specificity=specificity
         )
         model = adapt(self._model, new, None if y is None else self._labels(y, len(new.x)), goal)
         decisions = model.adaptation.decisions if model.adaptation else []

@@ -64,7 +64,7 @@ class Model:
     """A model of format version 1 has neither."""
     adaptation: Adaptation | None = None
     threshold: float | None = None
-    """The probability of the second class from which it is predicted."""
+    """The probability of the positive class from which it is predicted."""
     conformal: Conformal | None = None
     """None before format version 3, and if too few rows were held out."""
     importances: list[float] | None = None

@@ -91,4 +91,4 @@ class WithSets(_Uncertain):
         >>> model.predict_set([[0], [3]]).tolist()
         [[True, True], [False, True]]
         """
-        return self._regions(X, level)
+        return self._regions(X, level)[:, self._model.preprocessing.target.sorted_order()]

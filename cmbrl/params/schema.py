@@ -50,6 +50,7 @@ class DataParams:
     folder: str | None = _param(None, "a benchmark's files; null downloads them, if need be")
     setting: str | None = _param(None, "a benchmark's variant; see docs/datasets.md")
     target: str | None = _param(None, "a table's column to predict")
+    positive: str | None = _param(None, "of two classes, the one that sensitivity is about")
     domain: str | None = _param(None, "a table's column that names each row's domain")
     group: str | None = _param(None, "a table's column whose rows stay together, such as a patient")
     weight: str | None = _param(None, "a table's column with each row's weight")
@@ -195,7 +196,7 @@ class EvaluationParams:
     references: bool = _param(True, "compare with a constant, a linear model and boosting")
     by: tuple[str, ...] = _param((), "a table's columns whose subgroups are scored too")
     threshold: float | None = _param(
-        None, "predict the second of two classes from this probability", above=0, below=1
+        None, "predict the positive class from this probability", above=0, below=1
     )
     sensitivity: float | None = _param(None, "or set the threshold for this", above=0, below=1)
     specificity: float | None = _param(None, "or for this", above=0, below=1)

@@ -120,7 +120,7 @@ def _nuisances(job: Job, model: Model, outputs: Outputs) -> Json:
 def _calibrated(model: Model, held_out: Rows, by_domain: bool, latents: Rows) -> Model:
     """Set the threshold, and calibrate the intervals or sets, on the held-out training rows."""
     held_out = held_out.to(CPU)
-    if goal := Goal.in_params(model.params.evaluation, held_out.classes):
+    if goal := Goal.in_params(model.params.evaluation, model.preprocessing.target):
         p, y = expected(as_array(held_out.x))[:, 1], as_array(held_out.y)
         weight = None if held_out.weight is None else as_array(held_out.weight)
         model = replace(model, threshold=choose_threshold(goal, p, p, y, weight)[0])

@@ -15,7 +15,7 @@ from cmbrl.errors import InputError
 from cmbrl.storage.files import checksum_of, files_below, write_json
 from cmbrl.storage.upgrades import upgrade
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Json = dict[str, Any]
 Trust = Container[str]

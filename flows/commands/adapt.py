@@ -26,7 +26,7 @@ def main(args: argparse.Namespace) -> None:
 
         model = load_model(args)
         asked = {name: getattr(args, name) for name in GOALS}
-        goal = Goal.of(model.preprocessing.target.classes, **asked)
+        goal = Goal.of(model.preprocessing.target, **asked)
         x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)
         adapted = adapt(model, TargetBatch.of(model, x, args.device), y, goal)
         conclude_adaptation(adapted, parent, args.input.name, args.out, tracking)

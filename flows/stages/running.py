@@ -23,7 +23,7 @@ def check_learner(job: Job) -> None:
 
     target = job.product("prepare").preprocessing.target
     choose_learner(apply_method(job.params).predictor, target.task)
-    Goal.in_params(job.params.evaluation, target.classes)
+    Goal.in_params(job.params.evaluation, target)
 
 
 def save_step(job: Job, step: str, folder: Path) -> None:

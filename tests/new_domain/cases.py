@@ -8,6 +8,7 @@ import pandas as pd
 from cmbrl import CMBRLClassifier, CMBRLRegressor
 
 PARAMS = {"blanket.test": "none", "predictor.options.penalty": 1e-4}
+CLINIC = PARAMS | {"data.positive": "well"}
 STRENGTHS = np.array([1.6, 1.1, 0.6])
 
 
@@ -31,7 +32,7 @@ def clinic_model():
     """Trained on three sites, whose patients differ in age."""
     sites = [patients(1_000, seed, older=older) for seed, older in enumerate((-4, 0, 4))]
     x, y = pd.concat([x for x, _ in sites]), np.concatenate([y for _, y in sites])
-    model = CMBRLClassifier(learner="linear", params=PARAMS, random_state=0)
+    model = CMBRLClassifier(learner="linear", params=CLINIC, random_state=0)
     return model.fit(x, y, np.repeat([0, 1, 2], 1_000))
 
 

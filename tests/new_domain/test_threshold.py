@@ -6,13 +6,13 @@ import pytest
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError
 from cmbrl.adaptation.threshold import Goal, choose_threshold
 from cmbrl.report.performance import net_benefit
-from tests.new_domain.cases import PARAMS, clinic_model, patients
+from tests.new_domain.cases import CLINIC, clinic_model, patients
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def trained(**goal):
-    model = CMBRLClassifier("linear", params=PARAMS | {"evaluation": goal}, random_state=0)
+    model = CMBRLClassifier("linear", params=CLINIC | {"evaluation": goal}, random_state=0)
     return model.fit(*patients(4_000, 0))
 
 

@@ -15,6 +15,7 @@ Upgrade = Callable[[dict[str, Any], dict[str, Tensor], int], None]
 
 
 def upgrade(name: str, fields: dict[str, Any], tensors: dict[str, Tensor], version: int) -> None:
-    for module in (tables, backbones, phases, new_domain):
-        if step := module.UPGRADES.get(name):
-            step(fields, tensors, version)
+    if version < 3:
+        for module in (tables, backbones, phases, new_domain):
+            if step := module.UPGRADES.get(name):
+                step(fields, tensors, version)
