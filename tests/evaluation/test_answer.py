@@ -87,7 +87,7 @@ def test_a_subgroup_that_is_off_is_named_with_a_cause_and_a_cure():
 
 
 def test_a_threshold_is_shown_and_its_lower_accuracy_is_no_fault():
-    metrics = run(1_500, level=2.5, **{"evaluation.sensitivity": 0.97})
+    metrics = run(1_500, level=2.5, **{"evaluation.sensitivity": 0.97, "data.positive": "well"})
     assert metrics["test"]["sensitivity"] > 0.9
     assert "always answering" not in said(answer(metrics))
     assert f"From a probability of {metrics['threshold']:.3g}" in said(answer(metrics))
