@@ -2,8 +2,9 @@
 
 import calendar
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -72,9 +73,25 @@ def with_periods(dataset: Dataset, params: DataParams) -> Dataset:
     return replace(dataset, domain=period_names(days, unit), notes=notes)
 
 
-def in_time_order(names: Iterable[str]) -> list[str]:
+def category_order(column: Any, values: Any = None) -> tuple[str, ...]:
+    """List the names in an ordered Categorical, first to last. Any other column gives ().
+
+    `values` are the column's cells as they were read, if that may have changed their spelling.
+    """
+    dtype = getattr(column, "dtype", None)
+    if not (isinstance(dtype, pd.CategoricalDtype) and dtype.ordered):
+        return ()
+    cells = np.asarray(column, dtype=object) if values is None else values
+    ordered = pd.unique(cells[pd.Categorical(column).codes.argsort(kind="stable")])
+    return tuple(str(name) for name in ordered[pd.notna(ordered)])
+
+
+def in_time_order(names: Iterable[str], known: Sequence[str] = ()) -> list[str]:
     """Sort the names of periods: dates as dates, numbers as numbers, and others naturally."""
-    cells = pd.Series(sorted(set(names)), dtype="str", name="domains")
+    distinct = dict.fromkeys(names)
+    if distinct.keys() <= set(known):
+        return [name for name in known if name in distinct]
+    cells = pd.Series(sorted(distinct), dtype="str", name="domains")
     if len(cells) < 2:
         return list(cells)
     times = as_days(cells)
