@@ -1,14 +1,39 @@
-"""The rule for what a model may store: several people stand behind every value in it.
+"""The rule for what is stored or shared: several people stand behind every value.
 
 A person is a group of rows if the user named groups, and otherwise a row.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 MIN_PEOPLE = 5
+Name = TypeVar("Name")
+
+
+def count_people(person: NDArray[Any]) -> int:
+    return len(np.unique(person))
+
+
+def too_small(parts: Mapping[Name, NDArray[Any]], person: NDArray[Any]) -> list[Name]:
+    """Name the parts whose figures must be pooled or withheld, where the whole's are shared.
+
+    `parts` holds the positions of each part's rows, and must cover the whole. The result is the
+    parts of under `MIN_PEOPLE` people. If they are too few even together, the whole less the other
+    parts would give them away, so the next smallest part comes last (complementary suppression).
+
+    >>> parts = {"F": np.arange(9), "M": np.arange(9, 15), "X": np.array([15])}
+    >>> too_small(parts, person=np.arange(16))
+    ['X', 'M']
+    """
+    people = {name: count_people(person[rows]) for name, rows in parts.items() if len(rows)}
+    small = [name for name, count in people.items() if count < MIN_PEOPLE]
+    if small and count_people(np.concatenate([person[parts[name]] for name in small])) < MIN_PEOPLE:
+        others = [name for name, count in people.items() if count >= MIN_PEOPLE]
+        small += sorted(others, key=people.__getitem__)[:1]
+    return small
 
 
 def pooled_quantiles(values: NDArray[Any], person: NDArray[Any], levels: ArrayLike) -> NDArray[Any]:
