@@ -1,4 +1,4 @@
-"""Decide how many of the latents outside the blanket the blend can do without."""
+"""Decide how many of the latents outside the blanket a learner can do without."""
 
 from collections.abc import Callable
 
@@ -15,31 +15,32 @@ SELECTION_PENALTY, SELECTION_PENALTY_HIGH_DIM = 0.5, 3.0
 
 
 def smallest_harmless(
-    selections: list[list[int]], rows: Rows, predict: Callable[[Tensor], Tensor]
+    selections: list[list[int]], rows: Rows, predict: Callable[[list[int]], Tensor]
 ) -> list[int]:
-    """Choose the first selection that is shown to lose nothing, or else all the columns.
+    """Choose the first selection that is shown to lose nothing, or else the last, which is largest.
 
-    `predict` maps all columns to calibrated held-out outputs. The tests chose the blanket on these
-    very rows, which makes its loss optimistic. So it pays a penalty that grows with what pruning
-    changes.
+    `predict` gives the held-out outputs of a model that reads only those columns. The tests chose
+    the blanket on these very rows, which makes its loss optimistic. So it pays a penalty that grows
+    with what pruning changes.
     """
-    if len(selections[0]) == rows.x.shape[1]:
-        return selections[0]
-    whole, target = expected(predict(rows.x)), observed(rows.y, rows.classes or 1)
+    widest = selections[-1]
+    if selections[0] == widest:
+        return widest
+    whole, target = expected(predict(widest)), observed(rows.y, rows.classes or 1)
     allowed = MARGIN * rows.weighted((target - whole).square().sum(1)).mean()
     groups = Groups.at_least(MIN_GROUPS, rows.group)
     is_wide = rows.hints.many_weak_features and not rows.hints.identified
     penalty = SELECTION_PENALTY_HIGH_DIM if is_wide else SELECTION_PENALTY
     for columns in selections:
-        if len(columns) == rows.x.shape[1]:
+        if columns == widest:
             break
-        pruned = expected(predict(inferred_from(rows.x, columns)))
+        pruned = expected(predict(columns))
         lost = (target - pruned) ** 2 - (target - whole) ** 2 + penalty * (whole - pruned) ** 2
         lost = rows.weighted(lost.sum(1))
         standard_error = groups.sums(lost - lost.mean()).norm() / len(rows)
         if lost.mean() + standard_error <= allowed:
             return columns
-    return list(range(rows.x.shape[1]))
+    return widest
 
 
 def whole_columns(latents: list[int], rows: Rows) -> list[int]:
@@ -50,7 +51,7 @@ def whole_columns(latents: list[int], rows: Rows) -> list[int]:
 
 def inferred_from(x: Tensor, columns: list[int]) -> Tensor:
     """Replace the other columns by their regression on these, which a refit could learn too."""
-    return filler(x, columns)(x[:, columns])
+    return x if len(columns) == x.shape[1] else filler(x, columns)(x[:, columns])
 
 
 def filler(x: Tensor, columns: list[int]) -> Callable[[Tensor], Tensor]:

@@ -19,7 +19,7 @@ from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.blend.ensemble import Blend, BlendLearner
 from cmbrl.predictor.blend.members import Member, members_for
 from cmbrl.predictor.blend.mixture import Mixture
-from cmbrl.predictor.pruning import filler, smallest_harmless
+from cmbrl.predictor.pruning import filler, inferred_from, smallest_harmless
 from cmbrl.utils.folds import DomainFolds, Folds, ForwardFolds, domain_folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
@@ -91,10 +91,13 @@ class Stacking:
 
         position = {column: i for i, column in enumerate(widest)}
         choices = [[position[column] for column in columns] for columns in selections]
-        kept = smallest_harmless(choices, trial.rows, lambda x: trial.result(x).out_of_fold)
+        x = trial.rows.x
+        kept = smallest_harmless(
+            choices, trial.rows, lambda own: trial.result(inferred_from(x, own)).out_of_fold
+        )
         if not kept:
             return Tuned([], LinearLearner())
-        x, is_whole = trial.rows.x, len(kept) == len(widest)
+        is_whole = len(kept) == len(widest)
         fill = (lambda z: z) if is_whole else filler(x, kept)
         result, reads = trial.result(fill(x[:, kept])), [widest[i] for i in kept]
         assert isinstance(result.ensemble, Blend)
