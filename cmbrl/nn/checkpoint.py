@@ -13,6 +13,7 @@ from torch import nn
 from cmbrl.nn.schedule import AdamW
 from cmbrl.storage.records import under_prefix, with_prefix, write_tensors
 from cmbrl.utils.progress import progress
+from cmbrl.utils.runtime import derive_seed
 
 INTERVAL_SECONDS = 20.0
 
@@ -46,7 +47,10 @@ def resumable_steps(
         stored = safetensors.torch.load(path.read_bytes())
         done = int(stored["step"])
         network.load_state_dict(under_prefix("network", stored))
-        generator.set_state(stored["generator"])
+        if stored["generator"].shape == generator.get_state().shape:
+            generator.set_state(stored["generator"])
+        else:  # A CPU and a GPU draw by different algorithms, so the rest gets draws of its own.
+            generator.manual_seed(derive_seed(generator.initial_seed(), "resumed", done))
         for number, tensor in enumerate(optimizer.state()):
             tensor.copy_(stored[f"optimizer.{number}"])
     saved = time.monotonic()

@@ -3,7 +3,6 @@
 A graph repeats the kernels that it recorded, on the same memory. So a step must not read the
 device, and whatever changes between steps must be a tensor that the step updates in place.
 Graphs have not been run on a GPU, so they are off unless CMBRL_CUDA_GRAPHS is 1.
-They are written for PyTorch 2.14, whose graphs need no generator to be registered.
 """
 
 import os
@@ -48,7 +47,7 @@ def replayed(step: Step, generator: torch.Generator) -> Step:
         for _ in range(EAGER_STEPS):
             _on_side_stream(step)
             yield
-        replay = capture(step)
+        replay = capture(step, generator)
         while True:
             replay()
             yield
@@ -56,9 +55,11 @@ def replayed(step: Step, generator: torch.Generator) -> Step:
     return steps().__next__
 
 
-def capture(step: Step) -> Step:
-    """Record a step without running it. The graph takes note of each generator that it uses."""
+def capture(step: Step, generator: torch.Generator) -> Step:
+    """Record a step without running it. Each replay draws new numbers from the generator."""
     graph = torch.cuda.CUDAGraph()
+    if torch.__version__ < "2.14":  # Later versions find the generator by themselves.
+        graph.register_generator_state(generator)
     # Another thread may be training meanwhile, and its calls are no error of this capture.
     with _one_capture, torch.cuda.graph(graph, capture_error_mode="thread_local"):
         step()

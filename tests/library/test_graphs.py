@@ -5,10 +5,12 @@ steps would stay as it was recorded, so the weights would differ from those of p
 """
 
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -65,7 +67,7 @@ def both_ways(monkeypatch):
     """Gives what a training returns when run plainly, and when replayed."""
     recordings = []
 
-    def capture(step):
+    def capture(step, generator):
         recordings.append(Recording())
         with recordings[-1]:
             step()
@@ -108,6 +110,18 @@ def test_graphs_are_off_unless_asked_for(monkeypatch):
     assert not replay.uses_graphs(gpu)
     monkeypatch.setenv("CMBRL_CUDA_GRAPHS", "1")
     assert (replay.uses_graphs(gpu), replay.uses_graphs(torch.device("cpu"))) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("version", "registers"), [("2.6.0", 1), ("2.13.1", 1), ("2.14.1+cu130", 0)]
+)
+def test_an_older_torch_is_told_the_generator_before_the_capture(version, registers, monkeypatch):
+    cuda, generator = MagicMock(), torch_generator(0)
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    monkeypatch.setattr(torch, "cuda", cuda)
+    replay.capture(cuda.step, generator)
+    names = [name for name, *_ in cuda.mock_calls]
+    assert names[1 : names.index("graph")] == ["CUDAGraph().register_generator_state"] * registers
 
 
 @pytest.mark.parametrize(("channels", "smooth"), [(None, False), (2, False), (None, True)])
