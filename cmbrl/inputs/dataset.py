@@ -78,6 +78,8 @@ class Dataset:
     """What the model must not lean on: floats or objects, with NaN where it is unknown."""
     positive: Any = None
     """The positive class, if the labels came with an order."""
+    periods: tuple[str, ...] = ()
+    """The domains from first to last, if their order is known."""
 
     def subset(self, rows: Array) -> Self:
         """Keep the rows at those positions."""

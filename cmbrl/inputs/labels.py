@@ -55,7 +55,7 @@ def without_later_periods(dataset: Dataset, unseen: Sequence[str]) -> Dataset:
     if dataset.domain is None:
         raise InputError("data.time_ordered needs domains, which say each row's period.")
     names = domain_names(dataset)
-    order = in_time_order(names)
+    order = in_time_order(names, dataset.periods)
     shown = order if len(order) <= PERIODS_LISTED else [*order[:3], "...", *order[-3:]]
     note = f"The periods were taken in the order {', '.join(shown)}."
     first = min((order.index(name) for name in unseen if name in order), default=len(order))

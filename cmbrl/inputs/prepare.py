@@ -24,6 +24,7 @@ from cmbrl.inputs.labels import (
 )
 from cmbrl.inputs.missing import empty_cells, missing_by_domain
 from cmbrl.inputs.names import Names
+from cmbrl.inputs.overlap import copy_numbers, groups_with_copies, unseen_rows
 from cmbrl.inputs.periods import in_time_order
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.profile import PROFILE_CLASSES, ColumnProfile, covering, profile_columns
@@ -62,6 +63,9 @@ class DataSummary:
     """For each column of evaluation.by, every row's subgroup, by its origin."""
     subgroup_order: dict[str, list[str]] = field(default_factory=dict)
     """For each of those columns, its subgroups in the order in which to list them."""
+    set_aside: dict[str, int] = field(default_factory=dict)
+    test_has_returning: bool = False
+    """As in `overlap.Unseen`."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,8 @@ class Prepared:
     true_blanket: list[int] = field(default_factory=list)
     named: pd.DataFrame | None = None
     """`Dataset.nuisance` by origin, which the step turns into `nuisances`. It is not stored."""
+    returning: Rows | None = None
+    """Among periods, the unseen rows of people who are in training."""
 
     def save(self, folder: Path) -> None:
         write_record(folder, "summary", asdict(self.summary))
@@ -96,6 +102,8 @@ class Prepared:
         save_parts(folder, "truth", truth=self.truth, true_blanket=self.true_blanket)
         for part in PARTS:
             getattr(self, part).save(folder, part)
+        if self.returning is not None:
+            self.returning.save(folder, "returning")
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -106,6 +114,8 @@ class Prepared:
         preprocessing = Preprocessing.load(folder, OWN_FILES)
         learnt = load_parts(folder, "without_domain", ()).get("columns", [])
         named = load_parts(folder, "nuisances", [Nuisance, Probe]) | load_parts(folder, "truth", ())
+        if (folder / "returning.json").exists():
+            named["returning"] = Rows.load(folder, "returning")
         return cls(preprocessing, training, validation, test, summary, *profile, learnt, **named)
 
 
@@ -136,6 +146,10 @@ def prepare(
     dataset, target, limits = fit_labels(dataset, test_domains, params.data)
 
     seen = _labelled(dataset, seen_rows(dataset, test_domains), target, in_time)
+    copies = copy_numbers(dataset, seen.origin.numpy(), params.data, target.classes is None)
+    unseen = unseen_rows(dataset, seen.origin.numpy(), copies, in_time)
+    group = groups_with_copies(seen.group.numpy(), copies[seen.origin.numpy()])
+    seen = replace(seen, group=torch.tensor(group))
     held = validation_rows(seen, params.data.validation, params.seed)
     training, validation = (seen.take(torch.from_numpy(mask)) for mask in (~held, held))
     if len(training.group.unique()) < 2:
@@ -165,10 +179,14 @@ def prepare(
         empty.append(empty_cells(reader, reading, rows))
         return replace(rows, x=x, hints=hints), reading
 
-    unseen = np.setdiff1d(np.arange(len(dataset.y)), seen.origin.numpy())
     validation, reading = scaled(validation)
     columns = covering(columns, reading)
-    test, reading = scaled(_labelled(dataset, unseen, target, in_time))
+    returning = None
+    if len(unseen.returning):
+        returning = _labelled(dataset, unseen.returning, target, in_time)
+        x = preprocessing.inputs(take(dataset.x, unseen.returning), params.device)[0]
+        returning = replace(returning, x=x, hints=hints)
+    test, reading = scaled(_labelled(dataset, unseen.scored, target, in_time))
     notes = [*dataset.notes, *_idle_options(reader, setup), *remarks.values()]
     notes += [*zeros, *training_notes(training, reader, codes)]
     if len(seen.domains) == 1:
@@ -178,9 +196,11 @@ def prepare(
     texts = reader.excerpts(take(dataset.x, training.origin[excerpt_rows(training)].numpy()))
     about = reader.pictures(dataset.x), missing_by_domain(empty), texts
     summary = DataSummary(len(dataset.y), dataset.skipped, notes, *about, *_subgroups(dataset))
+    summary = replace(summary, set_aside=unseen.set_aside, test_has_returning=unseen.has_returning)
     raw = reading.take(np.arange(len(test))) if columns else None
     parts = training, validation, test
     found = Prepared(preprocessing, *parts, summary, columns, raw, learnt, named=dataset.nuisance)
+    found = replace(found, returning=returning)
     if dataset.truth is None or not dataset.true_blanket:
         return found
     truth = torch.tensor(dataset.truth[training.origin.numpy()], dtype=torch.float32)
@@ -221,7 +241,8 @@ def _for_features(params: Params, dataset: Dataset) -> Params:
 def _labelled(dataset: Dataset, origin: Array, target: Target, in_time: bool) -> Rows:
     """Take those rows of the data set, as yet without their inputs."""
     names = domain_names(dataset)
-    order, present = in_time_order(names) if in_time else sorted(set(names)), set(names[origin])
+    order = in_time_order(names, dataset.periods) if in_time else sorted(set(names))
+    present = set(names[origin])
     domains = [name for name in order if name in present]
     u = pd.Index(domains, dtype=object).get_indexer(names[origin])
     group = None if dataset.group is None else dataset.group[origin]

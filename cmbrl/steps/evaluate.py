@@ -14,6 +14,7 @@ from cmbrl.evaluation.adapted import adapted_scores
 from cmbrl.evaluation.next_domain import next_domain
 from cmbrl.evaluation.nuisances import Compared, nuisance_summary, worst_group
 from cmbrl.evaluation.references import SPLITS, References, fit_references
+from cmbrl.evaluation.scores import Scorer
 from cmbrl.evaluation.summary import Outputs, evaluate, latents_summary
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
@@ -71,6 +72,11 @@ def run(job: Job) -> Evaluation:
             prepared, params.seed, params.predictor.refit
         )
     metrics = evaluate(model, prepared, outputs, regions, trained.baseline, references)
+    metrics["data"]["set_aside"] = prepared.summary.set_aside
+    metrics["data"]["test_has_returning"] = prepared.summary.test_has_returning
+    if (rows := prepared.returning) is not None:
+        scorer = Scorer(rows, prepared.preprocessing.target, model.threshold)
+        metrics["returning"] = scorer.scores(*_predicted(model, rows))
     metrics["latents"] = latents_summary(model, latents)
     if prepared.truth is not None:
         truth, z = as_array(prepared.truth), as_array(latents.x)
