@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.conversion import is_sparse
@@ -112,14 +110,6 @@ def _log_frequency(x: Any, label: list[Array], seen: Array, size: Array) -> Arra
         cell = _numbered([values])[seen]
         found += log_share(np.bincount(cell)[cell], size)
     return found
-
-
-def groups_with_copies(group: Array, copies: Array) -> Array:
-    """Join the groups that hold copies of one row, so that no fold is scored on what it learnt."""
-    rows = (copies >= 0).nonzero()[0]
-    first = pd.Series(group[rows]).groupby(copies[rows]).transform("first").to_numpy()
-    links = coo_array((np.ones(len(rows)), (group[rows], first)), shape=[group.max() + 1] * 2)
-    return pd.factorize(connected_components(links, directed=False)[1][group])[0]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from cmbrl.inputs.labels import (
 )
 from cmbrl.inputs.missing import empty_cells, missing_by_domain
 from cmbrl.inputs.names import Names
-from cmbrl.inputs.overlap import copy_numbers, groups_with_copies, unseen_rows
+from cmbrl.inputs.overlap import copy_numbers, unseen_rows
 from cmbrl.inputs.periods import in_time_order
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.profile import PROFILE_CLASSES, ColumnProfile, covering, profile_columns
@@ -148,8 +148,9 @@ def prepare(
     seen = _labelled(dataset, seen_rows(dataset, test_domains), target, in_time)
     copies = copy_numbers(dataset, seen.origin.numpy(), params.data, target.classes is None)
     unseen = unseen_rows(dataset, seen.origin.numpy(), copies, in_time)
-    group = groups_with_copies(seen.group.numpy(), copies[seen.origin.numpy()])
-    seen = replace(seen, group=torch.tensor(group))
+    if dataset.group is None:  # Copies of a row stay in one fold, and count once.
+        own = np.where(copies < 0, np.nan, copies)[seen.origin.numpy()]
+        seen = replace(seen, group=torch.tensor(group_numbers(own, len(own))))
     held = validation_rows(seen, params.data.validation, params.seed)
     training, validation = (seen.take(torch.from_numpy(mask)) for mask in (~held, held))
     if len(training.group.unique()) < 2:

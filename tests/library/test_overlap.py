@@ -9,7 +9,7 @@ from scipy import sparse
 
 from cmbrl import CMBRLRegressor, InputError
 from cmbrl.inputs.dataset import Dataset, ImageFiles
-from cmbrl.inputs.overlap import copy_numbers, groups_with_copies
+from cmbrl.inputs.overlap import copy_numbers
 from cmbrl.params.schema import DataParams
 from cmbrl.steps.job import Job
 from tests.support import quick, write_images
@@ -104,8 +104,3 @@ def test_a_text_or_an_image_is_a_copy_by_its_content(tmp_path):
     files = sorted(write_images(tmp_path, each=2).rglob("*.png"))
     shutil.copy(files[1], files[-1])
     assert copied(ImageFiles(np.array(list(map(str, files)))), 8).tolist() == [1, 11]
-
-
-def test_copies_join_their_groups():
-    found = groups_with_copies(np.array([0, 0, 1, 2, 2, 3]), np.array([5, -1, -1, 5, 9, 9]))
-    assert found.tolist() == [0, 0, 1, 0, 0, 0]
