@@ -15,10 +15,11 @@ from cmbrl.learners.network import NetworkLearner
 from cmbrl.learners.protocol import Ensemble, Learner
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.assembly import assembled, with_verdict
-from cmbrl.predictor.blend.trial import Stacking, Tuned
-from cmbrl.predictor.held_out import HeldOut, forward_models, refitted_by_domain
+from cmbrl.predictor.blend.trial import Stacking
+from cmbrl.predictor.held_out import HeldOut, refitted_by_domain
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.predictor.pruning import whole_columns
+from cmbrl.predictor.tuning import tune
 from cmbrl.shortcuts.attempts import Fitter, restoring
 from cmbrl.shortcuts.remedy import Remedy, Rescore
 from cmbrl.shortcuts.removal import Removal, remove_shortcuts
@@ -88,7 +89,7 @@ def fit_predictor(
     remedy = removal.remedy if removal else Remedy()
     cleaned = remedy(rows)
     final_rows = len(rows) + len(context.validation or ())
-    tuned = _tuned(cleaned, learner, selections, removal, final_rows, params.folds, seed)
+    tuned = tune(cleaned, learner, selections, removal, final_rows, params.folds, seed)
 
     # Held-out rows are scored by their own weights, and the predictor does the projecting.
     training, rows = rows, remedy.rescoring(rows) if remedy.rescoring else rows
@@ -121,29 +122,6 @@ def fit_predictor(
     return Fitted(final, within, across or within, predictor, representation, before)
 
 
-def _tuned(
-    rows: Rows,
-    learner: Learner | Stacking,
-    selections: list[list[int]],
-    removal: Removal | None,
-    final_rows: int,
-    folds: int,
-    seed: int,
-) -> Tuned:
-    """Settle the learner and its latents. One that is no blend has been tried in the search."""
-    if isinstance(learner, Stacking):
-        remedy, findings = (removal.remedy, removal.findings) if removal else (Remedy(), [])
-        selections = [sorted({*own} - {*remedy.dropped}) for own in selections]
-        # Weights leave some domains few rows. A marker shows that their base rates differ.
-        steady = remedy.reweights or any(f.removed and f.kind == "marker" for f in findings)
-        return learner.tune(rows, selections, seed, final_rows, steady)
-    reads = removal.result.reads if removal else selections[0]
-    tried = removal.result.fit if removal and len(removal.result.rows) == len(rows) else None
-    return Tuned(
-        reads, learner, tried, forward_models(learner, rows.with_columns(reads), folds, seed)
-    )
-
-
 def _before(removal: Removal) -> tuple[Predictor, Rows]:
     plain = removal.plain
     return assembled(plain.reads, plain.fit, Remedy()), plain.rows.with_x(plain.fit.out_of_fold)
@@ -169,9 +147,8 @@ def _fitter(
     seed: int,
     rescore: Rescore | None,
 ) -> Fitter:
-    """The blend is searched by a quicker one on every latent, and any other learner as it is."""
+    """Search on every latent that the model may read. A quicker blend stands in for the blend."""
     rows = rows.sample(SEARCH_ROWS, torch_generator(seed, "search rows"))
-    common = selections[-1], Folds(rows, count, seed), seed, rescore
-    if isinstance(learner, Stacking):
-        return Fitter(rows, partial(learner.quick_fit, seed=seed), selections[-1], *common)
-    return Fitter(rows, partial(cross_validate, learner, seed=seed), selections[0], *common)
+    fit = learner.quick_fit if isinstance(learner, Stacking) else partial(cross_validate, learner)
+    reads, folds = selections[-1], Folds(rows, count, seed)
+    return Fitter(rows, partial(fit, seed=seed), reads, reads, folds, seed, rescore)

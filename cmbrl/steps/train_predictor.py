@@ -64,7 +64,8 @@ def run(job: Job) -> Predictors:
         )
 
     blanket, representation = job.product("verify"), job.product("train_vae").representation
-    selections = blanket.widenings() if job.params.blanket.lenient else [blanket.selected]
+    may_widen = job.params.blanket.lenient and job.params.method != "cmbrl-paper"
+    selections = blanket.widenings() if may_widen else [blanket.selected]
     more = representation.training_latents(validation, device).to(device) if params.refit else None
     reread = [representation.training_latents(r, device).to(device) for r in job.without_domain()]
     inputs, labelled = job.rows("training").to(device), latents
