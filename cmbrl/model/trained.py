@@ -1,10 +1,9 @@
 """A trained model: its preprocessing, and the results of the three phases."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -24,12 +23,11 @@ from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.reader import Field
-from cmbrl.inputs.tables.files import SUFFIXES
 from cmbrl.latent.representation import Representation
 from cmbrl.model.conformal import Conformal
 from cmbrl.params.methods import apply_method
-from cmbrl.params.parse import flatten, override
-from cmbrl.params.schema import PATH_KEYS, Params
+from cmbrl.params.parse import override, without_folders
+from cmbrl.params.schema import Params
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.findings import Finding
 from cmbrl.storage.ownership import MODEL, Output
@@ -236,7 +234,7 @@ class Model:
             save_deployment(new, **{name: getattr(self, name) for name in _DEPLOYMENT})
             if self.conformal:
                 self.conformal.save(new)
-            fields: Json = {"params": _without_folders(self.params), "validation": self.validation}
+            fields: Json = {"params": without_folders(self.params), "validation": self.validation}
             fields |= {"interface": self.interface(), "importances": self.importances}
             write_record(new, "model", {**fields, "checksums": checksums(new)})
 
@@ -267,18 +265,3 @@ class Model:
         if sizes != (model.blanket.latents, len(model.blanket.selected)):
             raise InputError(f"{folder} holds files of two models. Copy the whole folder again.")
         return model
-
-
-def _without_folders(params: Params) -> Json:
-    """List the parameters, with only the last part of each path. A name on a hub stays whole."""
-    values = flatten(params) | {"data.folder": None}
-    values["data.nuisance"] = [
-        PureWindowsPath(name).name if Path(name).suffix.lower() in SUFFIXES else name
-        for name in params.data.nuisance
-    ]
-    for key in PATH_KEYS:
-        if value := values[key]:
-            on_hub = "backbone" in key and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", value)
-            if not on_hub or Path(value).exists():
-                values[key] = PureWindowsPath(value).name or "data"  # It splits at / and at \.
-    return values

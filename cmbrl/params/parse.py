@@ -3,12 +3,15 @@
 import json
 import math
 import operator
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass, fields, is_dataclass, replace
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, get_args, get_origin
 
 from cmbrl.errors import InputError, unknown_name
-from cmbrl.params.schema import Options, Params
+from cmbrl.params.schema import PATH_KEYS, Options, Params
 from cmbrl.utils.plugins import ImportPath, is_import_path
 
 _BOUNDS = {
@@ -186,3 +189,22 @@ def override(params: Params, values: Mapping[Any, object]) -> Params:
             change = {section: replace(getattr(params, section), **change)}
         params = replace(params, **change)
     return params
+
+
+def without_folders(params: Params) -> dict[str, Any]:
+    """List the parameters, with only the last part of each path. A name on a hub stays whole."""
+    values = flatten(params) | {"data.folder": None}
+    values["data.nuisance"] = [_file_name(name) for name in params.data.nuisance]
+    values["predictor.options"] = tuple((k, _file_name(v)) for k, v in params.predictor.options)
+    for key in PATH_KEYS:
+        if value := values[key]:
+            on_hub = "backbone" in key and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", value)
+            if not on_hub or Path(value).exists():
+                values[key] = PureWindowsPath(value).name or "data"  # It splits at / and at \.
+    return values
+
+
+def _file_name(value: Any) -> Any:
+    """Shorten a value that is a path. Any other stays as it is, such as the column mg/dl."""
+    is_path = isinstance(value, str) and (PureWindowsPath(value).anchor or os.path.isfile(value))
+    return PureWindowsPath(value).name if is_path else value
