@@ -8,7 +8,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cmbrl.adaptation.threshold import Goal, choose_threshold
 from cmbrl.audit.expectations import Expectations
 from cmbrl.evaluation.adapted import adapted_scores
 from cmbrl.evaluation.next_domain import next_domain
@@ -21,7 +20,8 @@ from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.tables.output import write_csv
 from cmbrl.latent.mcc import recovery
 from cmbrl.learners.protocol import domain_by_domain
-from cmbrl.model.conformal import LEVEL, Conformal
+from cmbrl.model.calibrating import calibrated
+from cmbrl.model.conformal import LEVEL
 from cmbrl.model.latents import importances
 from cmbrl.model.trained import Model
 from cmbrl.nn.crossfit import Curve
@@ -30,7 +30,7 @@ from cmbrl.steps.striking import nuisances_of
 from cmbrl.storage.files import write_json
 from cmbrl.storage.records import Json
 from cmbrl.utils.origins import positions
-from cmbrl.utils.outputs import as_array, expected
+from cmbrl.utils.outputs import as_array
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, one_thread
 
@@ -61,7 +61,7 @@ def run(job: Job) -> Evaluation:
         expectations = Expectations.of(model, prepared.training, prepared.columns)
         model = replace(model, expectations=expectations)
     if trained.held_out is not None:
-        model = _calibrated(model, trained.held_out, trained.by_domain, latents)
+        model = calibrated(model, trained.held_out, trained.by_domain, latents)
     outputs, regions = {}, {}
     for split in SPLITS:
         own = replace(model, predictor=trained.by_split[split])
@@ -121,18 +121,6 @@ def _nuisances(job: Job, model: Model, outputs: Outputs) -> Json:
         nuisance.name: nuisance_summary(nuisance, model, job.rows("training"), splits)
         for nuisance in nuisances_of(job, [own for own in latents if len(own)])
     }
-
-
-def _calibrated(model: Model, held_out: Rows, by_domain: bool, latents: Rows) -> Model:
-    """Set the threshold, and calibrate the intervals or sets, on the held-out training rows."""
-    held_out = held_out.to(CPU)
-    if goal := Goal.in_params(model.params.evaluation, model.preprocessing.target):
-        p, y = expected(as_array(held_out.x))[:, 1], as_array(held_out.y)
-        weight = None if held_out.weight is None else as_array(held_out.weight)
-        model = replace(model, threshold=choose_threshold(goal, p, p, y, weight)[0])
-    z = latents.x[positions(latents.origin, held_out.origin)]
-    inputs = as_array(model.predictor.inputs(z[:, model.blanket.selected]))
-    return replace(model, conformal=Conformal.fit(inputs, held_out, by_domain))
 
 
 def _predicted(model: Model, rows: Rows) -> tuple[Tensor, Array | None]:
