@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from cmbrl.learners.protocol import base_rate, squared_error
 from cmbrl.shortcuts.attempts import Attempt
 from cmbrl.shortcuts.suspects import Suspect, reason_to_keep
 
@@ -23,7 +24,9 @@ class Finding:
     removed: bool
     evidence: str
     cost: float | None = None
-    """The share by which the removal raised the held-out error in the training domains."""
+    """The share by which the removal raised the held-out error in the training domains.
+
+    None if there was hardly an error before."""
     name: str | None = None
     """That of a nuisance, which is no latent."""
 
@@ -33,13 +36,24 @@ class Finding:
         return self.kind in ("direction", "nuisance")
 
 
-def cost_of(result: Attempt, plain: Attempt) -> float:
-    return result.error / max(plain.error, 1e-12) - 1
+def cost_of(result: Attempt, plain: Attempt) -> float | None:
+    """Give the share by which the error rose. None if there was hardly an error to compare with."""
+    return result.error / plain.error - 1 if _percent_explained(plain, plain) < 100 else None
 
 
-def format_cost(cost: float) -> str:
-    way = "higher" if cost >= 0 else "lower"
-    return f"the error in the training domains is {abs(cost):.0%} {way}"
+def describe_cost(result: Attempt, plain: Attempt) -> str:
+    before, after = (_percent_explained(own, plain) for own in (plain, result))
+    return (
+        f"a quick model explains {after}% of the label's variance in the training domains, "
+        f"against {before}% before"
+    )
+
+
+def _percent_explained(attempt: Attempt, plain: Attempt) -> int:
+    constant = base_rate(plain.rows).expand(len(plain.rows), -1)
+    return max(
+        round(100 * (1 - attempt.error / max(squared_error(constant, plain.rows), 1e-12))), 0
+    )
 
 
 def removed_findings(
@@ -55,7 +69,7 @@ def removed_findings(
         if dropped := [latent for latent in suspect.latents if latent in remedy.dropped]:
             parts.append((suspect.kind, dropped, suspect, _evidence(suspect, plain)))
     which = "it" if len(parts) == 1 else f"it and {len(parts) - 1} more"
-    outcome = f" Without {which}, the rest is steady, and {format_cost(cost)}."
+    outcome = f" Without {which}, the rest is steady, and {describe_cost(result, plain)}."
     outcome += " The rows were reweighted, so that no other latent stands in." * remedy.reweights
     return [
         Finding(kind, latents, min(suspect.p_value * tested, 1), True, evidence + outcome, cost)

@@ -12,7 +12,7 @@ from cmbrl.learners.protocol import squared_error
 from cmbrl.shortcuts.attempts import Attempt, Fitter, restoring
 from cmbrl.shortcuts.axes import Projection, is_graded, nearest_axes
 from cmbrl.shortcuts.balancing import Balancing
-from cmbrl.shortcuts.findings import Finding, cost_of, format_cost
+from cmbrl.shortcuts.findings import Finding, cost_of, describe_cost
 from cmbrl.shortcuts.probe import label_indicators, within_label
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.utils.nuisance import Nuisance
@@ -181,7 +181,9 @@ def remove_nuisances(
     cost, findings = cost_of(result, plain), []
     for nuisance, own in zip(nuisances, copies, strict=True):
         is_done = bool(own) or nuisance.probe is None or nuisance.probe.is_useful
-        evidence = f"It was named as a nuisance. Without leaning on it, {format_cost(cost)}."
+        evidence = (
+            f"It was named as a nuisance. Without leaning on it, {describe_cost(result, plain)}."
+        )
         evidence += " It could not be learnt for the rows that lack it." * (not is_done)
         findings.append(Finding("nuisance", own, None, is_done, evidence, cost, nuisance.name))
     return result, findings

@@ -1,5 +1,6 @@
 """Shortcuts of each form are removed, and `shortcuts_` says what happened."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -77,7 +78,11 @@ def test_the_cost_is_the_rise_of_the_held_out_error():
     """The shortcut's mean strength is 1.1, and a linear model leaves 55% of the variance."""
     (row,) = planted("column", None, "linear")[0].shortcuts_.itertuples()
     assert row.cost == pytest.approx(0.55 * 1.1**2 / (1 + 1 / 6), abs=0.12)
-    assert f"{row.cost:.0%} higher" in row.evidence
+    after, before = map(int, re.findall(r"(?:explains|against) (\d+)%", row.evidence))
+    assert (after, (100 - after) / (100 - before) - 1) == (
+        pytest.approx(45, abs=4),
+        pytest.approx(row.cost, abs=0.04),
+    )
     assert "in '2' it is 3" in row.evidence  # 0.6 is 37.5% of 1.6.
 
 
