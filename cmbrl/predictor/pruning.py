@@ -21,7 +21,8 @@ def smallest_harmless(
 
     `predict` gives the held-out outputs of a model that reads only those columns. The tests chose
     the blanket on these very rows, which makes its loss optimistic. So it pays a penalty that grows
-    with what pruning changes.
+    with the squared change in the predictions. And it is never credited with a larger gain than
+    that change, which is all that it would gain if the other columns were pure noise.
     """
     widest = selections[-1]
     if selections[0] == widest:
@@ -35,10 +36,11 @@ def smallest_harmless(
         if columns == widest:
             break
         pruned = expected(predict(columns))
-        lost = (target - pruned) ** 2 - (target - whole) ** 2 + penalty * (whole - pruned) ** 2
-        lost = rows.weighted(lost.sum(1))
+        change = rows.weighted((whole - pruned).square().sum(1))
+        lost = rows.weighted(((target - pruned) ** 2 - (target - whole) ** 2).sum(1))
+        lost, least = lost + penalty * change, (penalty - 1) * change.mean()
         standard_error = groups.sums(lost - lost.mean()).norm() / len(rows)
-        if lost.mean() + standard_error <= allowed:
+        if lost.mean().maximum(least) + standard_error <= allowed:
             return columns
     return widest
 
