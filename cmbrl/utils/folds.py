@@ -8,7 +8,8 @@ from torch import Tensor
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import numpy_generator, torch_generator
 
-LARGEST_FOLD = 0.9
+LEAST_SHARE = 0.1
+"""A model that leaves domains out must keep this share of a class's rows to learn that class."""
 LATEST_ROWS = 100
 
 
@@ -82,11 +83,13 @@ class ForwardFolds(DomainFolds):
 def forward_folds(rows: Rows, count: int, seed: int) -> ForwardFolds | None:
     """Cut the periods into at most `count` + 1 runs of like size, whatever their groups.
 
-    None if no period has enough rows before it to learn from.
+    A period is held out only if those before it have enough of the classes. None if none is.
     """
     shares = rows.u.bincount().cpu().numpy() / len(rows)
     before = shares.cumsum() - shares
-    run = ((before + shares / 2) * (count + 1)).astype(int) * (before >= 1 - LARGEST_FOLD)
+    counts = _class_counts(rows, rows.u.cpu().numpy())
+    can_learn = [_can_learn(earlier, counts.sum(0), rows) for earlier in counts.cumsum(0) - counts]
+    run = ((before + shares / 2) * (count + 1)).astype(int) * can_learn
     runs, fold = np.unique(run[rows.u.cpu().numpy()], return_inverse=True)
     if len(runs) < 2:
         return None
@@ -101,9 +104,9 @@ def in_latest_period(u: Tensor) -> Tensor:
 def domain_folds(rows: Rows, count: int, seed: int) -> DomainFolds | None:
     """Deal whole domains into at most `count` folds of like size.
 
-    None if leaving out the largest fold would leave too few rows to learn from, as with one
-    domain. A group that spans domains stays whole, in the fold of its first row. Periods are
-    chained forward instead.
+    None if leaving out a fold would leave too little to learn from, as with one domain, or where
+    one has nearly all the cases. A group that spans domains stays whole, in the fold of its first
+    row. Periods are chained forward instead.
     """
     if rows.hints.time_ordered:
         return forward_folds(rows, count, seed)
@@ -115,10 +118,30 @@ def domain_folds(rows: Rows, count: int, seed: int) -> DomainFolds | None:
         totals[of_domain[domain]] += sizes[domain]
     _, first, group = np.unique(rows.group.cpu().numpy(), return_index=True, return_inverse=True)
     fold = of_domain[rows.u.cpu().numpy()[first[group]]]
-    shares = np.bincount(fold, minlength=len(totals)) / len(rows)
-    if shares.max() > LARGEST_FOLD or not shares.all():
+    if len(np.unique(fold)) < len(totals):
+        return None
+    counts = _class_counts(rows, fold)
+    if not _can_learn(counts.sum(0) - counts.max(0), counts.sum(0), rows):
         return None
     return DomainFolds(rows, len(totals), seed, torch.from_numpy(fold))
+
+
+def _class_counts(rows: Rows, part: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Count the rows as (parts, classes). Numbers have two: the commonest value, and all others."""
+    y = rows.y.cpu()
+    classes = y if rows.classes else (y != y.mode().values).long()
+    counts = np.zeros((part.max() + 1, rows.classes or 2), dtype=np.int64)
+    np.add.at(counts, (part, classes.numpy()), 1)
+    return counts
+
+
+def _can_learn(kept: NDArray[np.int64], total: NDArray[np.int64], rows: Rows) -> bool:
+    """Whether a model that keeps so many rows of each class can learn all but a few rare ones.
+
+    Otherwise its failure would be blamed on the columns, though the final model has every class.
+    """
+    outside_commonest = total.sum() - (total.max() if rows.classes else total[0])
+    return bool(total[kept < LEAST_SHARE * total].sum() <= LEAST_SHARE * outside_commonest)
 
 
 def resampled(part: Tensor, weight: Tensor, size: int) -> Tensor:
