@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -152,7 +153,8 @@ class WrappedLearner(Learner):
         if unseeded:
             model.set_params(**dict.fromkeys(unseeded, seed))
         try:
-            model.fit(x, y, **extras)
+            with _without_routing(model) if self.weight_argument in extras else nullcontext():
+                model.fit(x, y, **extras)
         except Exception as error:
             raise InputError(f"The learner {self.name} failed: {one_line(error)}.") from error
         return model
@@ -167,6 +169,16 @@ def _weight_argument(estimator: Any) -> str | None:
         step, last = estimator.steps[-1]
         return (argument := _weight_argument(last)) and f"{step}__{argument}"
     return "sample_weight" if has_fit_parameter(estimator, "sample_weight") else None
+
+
+def _without_routing(estimator: Any) -> AbstractContextManager[None]:
+    """Let a meta-estimator pass the weights on, though none of its parts has requested them."""
+    from sklearn import config_context
+    from sklearn.utils.metadata_routing import MetadataRouter, get_routing_for_object
+
+    if isinstance(get_routing_for_object(estimator), MetadataRouter):
+        return config_context(enable_metadata_routing=False)
+    return nullcontext()
 
 
 def _scaled(ensemble: Estimators, rows: Rows, folds: Splits) -> Estimators:
