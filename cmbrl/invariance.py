@@ -18,6 +18,7 @@ from cmbrl.inputs.labels import domain_names
 from cmbrl.inputs.names import key_of
 from cmbrl.inputs.splits import group_numbers
 from cmbrl.inputs.target import as_floats, class_numbers
+from cmbrl.inputs.weights import checked_weights, normalised
 from cmbrl.nn.likelihoods import log_probabilities
 from cmbrl.shortcuts.check import compare_slopes
 from cmbrl.shortcuts.pools import MIN_ROWS
@@ -53,7 +54,12 @@ class Invariance:
 
 @one_thread()
 def check_invariance(
-    prediction: Any, y: Any, domains: Any, groups: Any = None, classes: Any = None
+    prediction: Any,
+    y: Any,
+    domains: Any,
+    groups: Any = None,
+    classes: Any = None,
+    sample_weight: Any = None,
 ) -> Invariance:
     """Test whether the label follows a model's predictions alike in every domain.
 
@@ -77,6 +83,9 @@ def check_invariance(
         The class of each column of `prediction`, such as the model's `classes_`. By default, a
         frame's column names. An array's columns are taken as the classes of `y` in sorted order,
         as in scikit-learn, but only if `y` has one for each column and nothing contradicts that.
+    sample_weight : array-like of shape (n_rows,), optional
+        How much each row counts, such as a survey's weights. The slopes are then those of the
+        weighted population. Only the ratios matter, and 0 leaves a row out.
 
     Returns
     -------
@@ -104,12 +113,16 @@ def check_invariance(
     """
     if domains is None:
         raise InputError("The check compares domains, so it needs each row's domain.")
-    refuse_other_order(prediction=prediction, y=y, domains=domains, groups=groups)
+    refuse_other_order(
+        prediction=prediction, y=y, domains=domains, groups=groups, sample_weight=sample_weight
+    )
     prediction = from_other_libraries(prediction)
     values = as_floats(np.asarray(prediction), "prediction")
     y, domains = as_column(y), as_column(domains, "domains")
     groups = None if groups is None else as_column(groups, "groups")
-    for name, part in (("prediction", values), ("domains", domains), ("groups", groups)):
+    weight = np.ones(len(y)) if sample_weight is None else as_column(sample_weight, "sample_weight")
+    parts = {"prediction": values, "domains": domains, "groups": groups, "sample_weight": weight}
+    for name, part in parts.items():
         if part is not None and part.shape[:1] != y.shape:
             raise InputError(f"y has {len(y):,} rows, and {name} the shape {part.shape}.")
     if pd.isna(y).any() or not np.isfinite(values).all():
@@ -118,10 +131,13 @@ def check_invariance(
         _named_classes(prediction, y) if classes is None else as_column(classes, "classes").tolist()
     )
     output, labels, count = _outputs(values.reshape(len(y), -1), y, classes)
-    u, names = pd.factorize(domain_names(Dataset(values, y, domains)), sort=True)
-    group = group_numbers(groups, len(y))
-    indices = torch.tensor(u), torch.tensor(group), torch.arange(len(y))
-    check = compare_slopes(output, Rows(output, labels, *indices, count, list(names)))
+    weight = checked_weights(weight, "sample_weight")
+    kept = np.flatnonzero(weight)
+    u, names = pd.factorize(domain_names(Dataset(values, y, domains))[kept], sort=True)
+    group = group_numbers(groups, len(y))[kept]
+    columns = output[kept], labels[kept], torch.tensor(u), torch.tensor(group), torch.tensor(kept)
+    rows = Rows(*columns, count, list(names), weight=normalised(weight[kept]))
+    check = compare_slopes(rows.x, rows)
     if check is None:
         raise InputError(
             f"The check needs two domains where the prediction varies, each with {MIN_ROWS} rows "

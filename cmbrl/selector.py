@@ -71,7 +71,7 @@ class MarkovBlanketSelector(SelectorMixin, Configurable):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
         """Find the label's Markov blanket.
 
         Parameters
@@ -81,6 +81,9 @@ class MarkovBlanketSelector(SelectorMixin, Configurable):
             The labels.
         groups : array-like of shape (n_rows,), optional
             The subject of each row, such as its patient. A subject counts once in the tests.
+        sample_weight : array-like of shape (n_rows,), optional
+            How much each row counts, such as a survey's weights. The blanket is then that of the
+            weighted population. Only the ratios matter, and 0 leaves a row out.
 
         Returns
         -------
@@ -102,7 +105,7 @@ class MarkovBlanketSelector(SelectorMixin, Configurable):
         }
         params = override(override(Params(), own), self.params or {})
         params = override(params, {"latent.encoder": "identity"})
-        dataset = as_dataset(X, y, None, groups, params.data)
+        dataset = as_dataset(X, y, None, groups, params.data, sample_weight)
         job = Job(params, lambda: dataset)
         needed = (
             f"X must have rows and at most {limits.TESTED_LATENTS:,} columns, and fit in memory."
