@@ -9,7 +9,6 @@ from torch import Tensor
 
 from cmbrl.learners.cross_validation import CrossValidated, out_of_fold
 from cmbrl.learners.protocol import base_rate, squared_error
-from cmbrl.shortcuts.pools import MIN_ROWS
 from cmbrl.shortcuts.remedy import Remedy, Rescore
 from cmbrl.shortcuts.slopes import Domains
 from cmbrl.utils.folds import Folds
@@ -35,11 +34,6 @@ class Attempt:
     """Held out, and with the base rate of the rows as they came."""
     error: float
     """On those rows."""
-
-    @property
-    def is_flawless(self) -> bool:
-        """Whether it makes too few mistakes for any test of its residuals."""
-        return bool(self.rows.classes) and self.error * len(self.rows) < MIN_ROWS
 
     @cached_property
     def domains(self) -> Domains:

@@ -83,13 +83,10 @@ def joint_harm(suspects: list[Suspect], before: Attempt, after: list[Attempt]) -
 
 
 def are_unsteady(suspects: list[Suspect], harmful: float, plain: Attempt, level: float) -> bool:
-    """Whether they keep neither p(z | y), as a steady effect does, nor p(y | z), as a cause does.
-
-    A model that never errs cannot show harm. What is unsteady in it gives the label away.
-    """
+    """Whether both p(z | y), which an effect keeps, and p(y | z), which a cause keeps, differ."""
     evidence = harmful * max(sum(suspect.excess for suspect in suspects), 0) ** 0.5
     least = MIN_EVIDENCE if plain.rows.hints.removable else MIN_EVIDENCE / 2
-    return plain.is_flawless or bool(special.ndtr(-harmful) < level and evidence > least)
+    return bool(special.ndtr(-harmful) < level and evidence > least)
 
 
 def contrast(suspects: list[Suspect], remainder: Remainder) -> float:

@@ -106,8 +106,6 @@ def _markers(attempt: Attempt) -> dict[int, Suspect]:
     No two domains differ in a marker's slope. It is the slope between domains that differs from
     the one within them.
     """
-    if attempt.is_flawless:
-        return {}
     domains, (sources, values) = attempt.domains, attempt.contributions
     within = domains.centred(values.flatten(1).double()).view(values.shape).var(0).sum(1)
     between = (1 - within / values.var(0).sum(1)).numpy()
