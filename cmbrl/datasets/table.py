@@ -11,7 +11,7 @@ from cmbrl.inputs.conversion import as_scalars
 from cmbrl.inputs.dataset import Dataset, ImageFiles, Inputs
 from cmbrl.inputs.names import MISSING, Names
 from cmbrl.inputs.nuisance import nuisance_columns, read_nuisance
-from cmbrl.inputs.periods import with_periods
+from cmbrl.inputs.periods import category_order, with_periods
 from cmbrl.inputs.subgroups import subgroups_in
 from cmbrl.inputs.tables.cells import as_text, keys_of
 from cmbrl.inputs.tables.files import read_table
@@ -65,6 +65,8 @@ def table_dataset(path: Path, params: DataParams, by: Sequence[str] = ()) -> Dat
 
     dataset = Dataset(x, y, domain, group, notes=notes, weight=weight, nuisance=known)
     dataset = replace(dataset, positive=last_category(column(params.target)))
+    if params.domain is not None:
+        dataset = replace(dataset, periods=category_order(column(params.domain), domain))
     dataset = dataset.skipping(pd.isna(y), "without a label")
     usable = pd.notna(y)
     if dataset.domain is not None:

@@ -21,7 +21,7 @@ from cmbrl.inputs.nuisance import (
     with_nuisance,
     with_nuisance_files,
 )
-from cmbrl.inputs.periods import with_periods
+from cmbrl.inputs.periods import category_order, with_periods
 from cmbrl.inputs.target import last_category
 from cmbrl.inputs.weights import with_checked_weights
 from cmbrl.params.schema import DataParams
@@ -90,7 +90,8 @@ def as_dataset(
     )
     positive = last_category(from_other_libraries(y))
     inputs, y = training_inputs(x, params), as_column(y, warn=True)
-    domains = None if domains is None else as_column(domains, "domains")
+    given = from_other_libraries(domains)
+    domains = None if domains is None else as_column(given, "domains")
     groups = None if groups is None else as_column(groups, "groups")
     check_consistent_length(range(inputs.shape[0]), y, domains, groups)
     weight = None if sample_weight is None else as_column(sample_weight, "sample_weight")
@@ -101,7 +102,7 @@ def as_dataset(
     dataset = Dataset(
         inputs, y, domains, groups, ignored=params.drop, weight=weight, positive=positive
     )
-    dataset = _with_named_nuisance(dataset, params)
+    dataset = _with_named_nuisance(replace(dataset, periods=category_order(given, domains)), params)
     if nuisance is not None:
         dataset = with_nuisance(dataset, given_nuisance(nuisance, len(y)))
     dataset = with_checked_weights(dataset, "sample_weight")

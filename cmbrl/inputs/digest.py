@@ -11,7 +11,7 @@ from cmbrl.inputs.images.decode import UnreadableImage, file_bytes
 
 
 def digest_of(dataset: Dataset) -> str:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr((dataset.periods, dataset.positive)).encode())
     beside = dataset.weight, dataset.subgroups, dataset.nuisance
     for part in (dataset.x, dataset.y, dataset.domain, dataset.group, *beside):
         for piece in _pieces(part):

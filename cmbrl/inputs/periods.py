@@ -1,7 +1,5 @@
 """Domains that are periods: cut dates into them, and put their names in the order of time."""
 
-import calendar
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from cmbrl.errors import InputError, listing
+from cmbrl.inputs.chronology import chronological_order
 from cmbrl.inputs.dataset import Array, Dataset
-from cmbrl.inputs.names import NUMBER, key_of
-from cmbrl.inputs.tables.dates import MONTHS, DateFormat, looks_like_dates
+from cmbrl.inputs.tables.dates import DateFormat, looks_like_dates
 from cmbrl.params.schema import DataParams
 from cmbrl.utils import limits
 
@@ -20,10 +18,8 @@ UNITS = ("year", "quarter", "month", "week", "day")
 MIN_PERIODS, MAX_PERIODS = 6, 24
 """`auto` takes the longest unit that gives the first, if there are more dates than the second."""
 MIN_ROWS_PER_DATE = 30
-_CYCLIC = {"spring", "summer", "autumn", "fall", "winter"} | {
-    day.lower() for day in (*calendar.day_name, *calendar.day_abbr)
-}
-_CURE = "Name them by numbers or dates, such as 2024-03."
+USUAL_SHARE = 0.95
+"""Only the fullest periods that hold this share of the rows count, so stray dates add none."""
 
 
 def as_days(cells: pd.Series) -> Array | None:
@@ -46,13 +42,27 @@ def period_names(days: Array, unit: str) -> Array:
 
 
 def fitting_unit(days: Array) -> str:
-    """Choose the longest unit of time that gives enough periods."""
-    known = np.unique(np.floor(days[~np.isnan(days)]))
-    counts = {unit: len(set(period_names(known, unit))) for unit in UNITS}
-    return next((unit for unit in UNITS if counts[unit] >= MIN_PERIODS), UNITS[-1])
+    """Choose the longest unit of time that gives enough periods, or else the most."""
+    dates = pd.Series(np.floor(days)).value_counts(normalize=True)
+
+    def periods(unit: str) -> int:
+        shares = dates.groupby(period_names(dates.index.to_numpy(), unit)).sum()
+        return 1 + int((shares.sort_values(ascending=False).cumsum() < USUAL_SHARE).sum())
+
+    return max(UNITS, key=lambda unit: min(periods(unit), MIN_PERIODS))
 
 
 def with_periods(dataset: Dataset, params: DataParams) -> Dataset:
+    """Cut dates into periods, and settle the periods' order while no row has been set aside."""
+    dataset = _with_dates_cut(dataset, params)
+    if not params.time_ordered or dataset.domain is None:
+        return dataset
+    names = [str(name) for name in pd.unique(dataset.domain[pd.notna(dataset.domain)])]
+    limits.refuse_above(limits.DOMAINS, len(names), "periods", "Give dates, or longer periods.")
+    return replace(dataset, periods=tuple(in_time_order(names, dataset.periods)))
+
+
+def _with_dates_cut(dataset: Dataset, params: DataParams) -> Dataset:
     """Cut domains that are dates into periods, as data.period asks."""
     if params.period == "none":
         return dataset
@@ -61,7 +71,7 @@ def with_periods(dataset: Dataset, params: DataParams) -> Dataset:
     if params.period == "auto":
         dates = cells.nunique()
         too_many = dates > min(limits.DOMAINS, len(cells) / MIN_ROWS_PER_DATE)
-        if dates <= MAX_PERIODS or not (params.time_ordered or too_many):
+        if dates <= MAX_PERIODS or not (too_many or (params.time_ordered and not dataset.periods)):
             return dataset
     if (days := as_days(cells)) is None:
         if params.period == "auto":
@@ -70,7 +80,7 @@ def with_periods(dataset: Dataset, params: DataParams) -> Dataset:
     unit = fitting_unit(days) if params.period == "auto" else params.period
     note = f"The dates were cut into a domain for each {unit}. data.period sets another length."
     notes = dataset.notes + [note] * (params.period == "auto")
-    return replace(dataset, domain=period_names(days, unit), notes=notes)
+    return replace(dataset, domain=period_names(days, unit), notes=notes, periods=())
 
 
 def category_order(column: Any, values: Any = None) -> tuple[str, ...]:
@@ -78,6 +88,7 @@ def category_order(column: Any, values: Any = None) -> tuple[str, ...]:
 
     `values` are the column's cells as they were read, if that may have changed their spelling.
     """
+    column = column.squeeze(axis=1) if isinstance(column, pd.DataFrame) else column
     dtype = getattr(column, "dtype", None)
     if not (isinstance(dtype, pd.CategoricalDtype) and dtype.ordered):
         return ()
@@ -87,34 +98,22 @@ def category_order(column: Any, values: Any = None) -> tuple[str, ...]:
 
 
 def in_time_order(names: Iterable[str], known: Sequence[str] = ()) -> list[str]:
-    """Sort the names of periods: dates as dates, numbers as numbers, and others naturally."""
-    distinct = dict.fromkeys(names)
-    if distinct.keys() <= set(known):
-        return [name for name in known if name in distinct]
-    cells = pd.Series(sorted(distinct), dtype="str", name="domains")
-    if len(cells) < 2:
-        return list(cells)
-    times = as_days(cells)
-    if cells.str.fullmatch(NUMBER).all():
-        times = cells.astype(float).to_numpy()
-    if times is not None and len(np.unique(times)) == len(cells):
-        return list(cells.iloc[times.argsort()])
-    parts = {name: re.findall(r"[0-9]+|[^\W\d_]+", key_of(name)) for name in cells}
-    if unclear := [name for name, own in parts.items() if _is_unclear(own)]:
-        raise InputError(f"The order in time of {listing(unclear[:3])} is unclear. {_CURE}")
-    return sorted(parts, key=lambda name: _natural_key(parts[name]))
+    """Sort the names of periods as `known` lists them, or else as they show beyond doubt.
 
-
-def _is_unclear(parts: list[str]) -> bool:
-    """Recognise a season or weekday, and Mar-17 or Q1-17, whose last number may be a year."""
-    digits = [len(part) for part in parts if part.isdecimal()]
-    within_year = parts[:1] in (["q"], ["h"]) and len(digits) > 1
-    within_year |= bool(digits) and not MONTHS.keys().isdisjoint(parts)
-    return not _CYCLIC.isdisjoint(parts) or (within_year and 4 not in digits)
-
-
-def _natural_key(parts: list[str]) -> list[tuple[int, int, str]]:
-    """Compare a year first, wherever it stands, then months and numbers by their values."""
-    parts = sorted(parts, key=lambda part: not re.fullmatch("(19|20)[0-9][0-9]", part))
-    numbers = [int(part) if part.isdecimal() else MONTHS.get(part) for part in parts]
-    return [(1, 0, p) if n is None else (0, n, "") for p, n in zip(parts, numbers, strict=True)]
+    They should come in the order of their rows, which can tell where twelve months start.
+    """
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) < 2:
+        return distinct
+    if set(distinct) <= set(known):
+        return sorted(distinct, key={name: i for i, name in enumerate(known)}.__getitem__)
+    days = as_days(pd.Series(distinct, dtype="str", name="domains"))
+    if days is not None and len(np.unique(days)) == len(days) and not np.isnan(days).any():
+        return [distinct[i] for i in days.argsort()]
+    if (order := chronological_order(distinct)) is None:
+        raise InputError(
+            f"The order in time of {listing(distinct)} is unclear. Name the periods by numbers or "
+            "dates, such as 2024-03. In Python or a Parquet file, you can also give their order "
+            "with pd.Categorical(periods, categories=[first, ..., last], ordered=True)."
+        )
+    return order

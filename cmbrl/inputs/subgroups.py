@@ -8,7 +8,7 @@ import pandas as pd
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.names import Names
-from cmbrl.inputs.periods import MAX_PERIODS, as_days, fitting_unit, period_names
+from cmbrl.inputs.periods import MAX_PERIODS, as_days, category_order, fitting_unit, period_names
 from cmbrl.inputs.tables.numbers import FEW_VALUES, TableSpelling
 from cmbrl.inputs.tables.values import read_values
 from cmbrl.utils import limits
@@ -29,9 +29,12 @@ def subgroups_in(table: pd.DataFrame, by: Sequence[str], codes: Sequence[str] = 
 def subgroups_of(cells: pd.Series, spelling: TableSpelling, codes: bool = False) -> pd.Categorical:
     """Name each row's subgroup. The categories are in the order in which to list them.
 
-    Many numbers are cut at their quartiles, and many dates into periods.
+    Many numbers are cut at their quartiles, and many dates into periods. An ordered Categorical
+    stays as it is.
     """
-    if (days := as_days(cells)) is not None:
+    if order := category_order(cells):
+        found = pd.Categorical(cells.astype(object).map(str, na_action="ignore"), order)
+    elif (days := as_days(cells)) is not None:
         few = pd.Series(np.floor(days)).nunique() <= MAX_PERIODS
         found = pd.Categorical(period_names(days, "day" if few else fitting_unit(days)))
     elif (values := read_values(cells, spelling, [], codes)).dtype.kind != "f":
