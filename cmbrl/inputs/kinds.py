@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cmbrl.errors import InputError
 from cmbrl.inputs.arrays.reader import ArrayReader, checked_array
 from cmbrl.inputs.conversion import as_strings, from_other_libraries, is_sparse
 from cmbrl.inputs.dataset import ImageFiles, Inputs
@@ -51,8 +52,14 @@ def training_inputs(x: Any, params: DataParams) -> Inputs:
     if strings is not None and params.text:
         return strings.to_frame(params.text[0])
     if strings is not None or isinstance(x, str | os.PathLike | ImageFiles):
+        from cmbrl.inputs.images.folders import may_be_image
         from cmbrl.inputs.images.reader import image_files
 
+        if strings is not None and strings.dropna().map(may_be_image).mean() < 0.5:
+            raise InputError(
+                "X is a list of strings, and most of them are not paths of images. To read them as "
+                'texts, pass params={"data.text": ["text"]}. For categories, pass a DataFrame.'
+            )
         return image_files(x)
     names_columns = params.drop or params.categorical or params.text or params.keep
     if not is_sparse(x) and (names_columns or _holds_words(x)) and np.ndim(x) == 2:

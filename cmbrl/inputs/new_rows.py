@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from cmbrl.errors import InputError
@@ -12,6 +11,7 @@ from cmbrl.inputs.arrays.npz import read_arrays
 from cmbrl.inputs.conversion import to_strings
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.names import Names
+from cmbrl.inputs.periods import category_order
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.reader import Reader, Wanted
 from cmbrl.inputs.tables import files
@@ -29,6 +29,9 @@ def open_with_columns(
     x, table = _open(path, reader, wanted, names, notes)
     copied = table[[*dict.fromkeys(map(Names("column", table.columns).find, names))]]
     text = {name: to_strings(cells) for name, cells in copied.items()}
+    for name, cells in text.items():
+        if order := category_order(copied[name], cells.to_numpy(object)):
+            text[name] = cells.astype(pd.CategoricalDtype(list(order), ordered=True))
     return x, pd.DataFrame(text).reset_index(drop=True)
 
 
@@ -46,8 +49,10 @@ def open_new_rows(
     elif target is not None:
         if target.casefold() != FOLDER:
             raise InputError(f"The labels of a folder laid out class/image are --target {FOLDER}.")
-        places = [Path(file).relative_to(path).parts[:-1] for file in reader.pictures(x) or []]
-        y = np.array([place[-1] if place else None for place in places], dtype=object)
+        from cmbrl.inputs.images.folders import folder_labels, places_of  # Pillow takes long.
+
+        places = places_of(reader.pictures(x) or [], path)
+        y = folder_labels(places, preprocessing.target.labels or [])
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return x, None if y is None else preprocessing.target.encode_some(y)
