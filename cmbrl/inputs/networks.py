@@ -5,7 +5,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -131,7 +131,7 @@ def refuse_pickles(folder: Path) -> None:
 
 
 def load_weights(kind: Any, folder: Path, config: Any) -> tuple[Any, bool]:
-    """Load a transformers model, and say whether its pooler is trained. All else must be."""
+    """Load a transformers model, and say whether it had its pooler's weights. It needs all else."""
     refuse_pickles(folder)
     network, report = kind.from_pretrained(
         folder,
@@ -147,9 +147,29 @@ def load_weights(kind: Any, folder: Path, config: Any) -> tuple[Any, bool]:
     return network.float(), not missing
 
 
+def unshared(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copy the tensors that share an earlier one's memory, which safetensors refuses to store."""
+    first = {value.untyped_storage().data_ptr(): key for key, value in reversed([*weights.items()])}
+    own = set(first.values())
+    return {key: value if key in own else value.clone() for key, value in weights.items()}
+
+
+@contextmanager
+def _saving_copies(part: Any) -> Iterator[None]:
+    """Make the models in `part` give `unshared` weights to the library that saves them."""
+    with ExitStack() as hooks:
+        for module in part.modules() if isinstance(part, nn.Module) else []:
+            if hasattr(module, "save_pretrained"):
+                hook = module.register_state_dict_post_hook(
+                    lambda _, weights, *__: weights.update(unshared(weights))
+                )
+                hooks.callback(hook.remove)
+        yield
+
+
 def save_pretrained(part: Any, folder: Path, **options: Any) -> None:
     """Save a model or tokenizer as its library does, so that its later versions can read it."""
-    with quiet_transformers(), writing(folder):
+    with quiet_transformers(), writing(folder), _saving_copies(part):
         part.save_pretrained(str(folder), **options)
     # safetensors writes for the owner alone, which a serving account could not read.
     for name in files_below(folder):
@@ -175,11 +195,18 @@ def module_structure(module: nn.Module) -> bytes:
 
 
 def save_module(module: nn.Module, path: Path) -> dict[str, Tensor]:
-    """Write a user's module to a skops file, and return the tensors to store beside it."""
+    """Write a user's module to a skops file, and return the tensors to store beside it.
+
+    A tensor that several layers share is stored once, under their keys, one on each line.
+    """
     path.write_bytes(module_structure(module))
+    keys: dict[Tensor, list[str]] = {}
+    for key, value in _named_tensors(module).items():
+        keys.setdefault(value, []).append(key)
     return {
-        f"{'parameter' if isinstance(value, nn.Parameter) else 'buffer'}.{key}": value.clone()
-        for key, value in _named_tensors(module).items()
+        ("parameter." if isinstance(value, nn.Parameter) else "buffer.")
+        + "\n".join(own): value.clone()
+        for value, own in keys.items()
     }
 
 
@@ -201,6 +228,8 @@ class _AndTorchLayers:
 def load_module(path: Path, tensors: Mapping[str, Tensor], trust: Trust) -> nn.Module:
     module: nn.Module = load_object(path, _AndTorchLayers(trust))
     for stored, value in tensors.items():
-        role, _, key = stored.partition(".")
-        _set_tensor(module, key, nn.Parameter(value, False) if role == "parameter" else value)
+        role, _, keys = stored.partition(".")
+        shared = nn.Parameter(value, False) if role == "parameter" else value
+        for key in keys.split("\n"):
+            _set_tensor(module, key, shared)
     return module

@@ -13,7 +13,7 @@ from torch import nn
 
 from cmbrl import CMBRLClassifier, InputError, load
 from cmbrl.inputs.images.backbone import Backbone
-from cmbrl.inputs.images.pretrained import load_backbone
+from cmbrl.inputs.images.pretrained import backbone_of, load_backbone
 from cmbrl.inputs.networks import model_folder
 from cmbrl.utils.runtime import CPU, fast_bfloat16
 from tests.support import QUICK, write_images
@@ -77,6 +77,42 @@ def test_a_transformers_model_gives_what_its_classifier_reads(name, photos, tmp_
         model = CMBRLClassifier("linear", backbone=backbone, params=SMALL).fit(*photos)
         model.save(tmp_path / "model")
         assert load(tmp_path / "model").score(*photos) == model.score(*photos) > 0.8
+
+
+def test_a_pooler_is_read_only_if_it_was_trained(tmp_path):
+    classifier, images = TRANSFORMERS["vit"](), torch.rand(4, 3, 16, 16)
+    classifier.save_pretrained(tmp_path / "classifier")
+    module = transformers.AutoModel.from_pretrained(tmp_path / "classifier")
+    wanted = load_backbone(str(tmp_path / "classifier"))(images)
+    assert backbone_of(module)(images).equal(wanted)
+
+    nn.init.ones_(module.layernorm.bias)  # As if all but the pooler had been trained further.
+    module.save_pretrained(tmp_path / "saved again")
+    assert_alike(load_backbone(str(tmp_path / "saved again"))(images), wanted + 1)
+    nn.init.ones_(module.pooler.dense.bias)
+    assert_alike(backbone_of(module)(images), module.pooler((wanted + 1)[:, None]))
+
+
+@pytest.mark.parametrize("library", ["module", "transformers", "timm"])
+def test_a_backbone_with_shared_layers_is_stored(library, tmp_path):
+    if library == "timm":  # CoaT's blocks share their encodings of position.
+        path = tmp_path / "coat_lite_tiny.safetensors"
+        weights = timm.create_model(path.stem).state_dict()
+        safetensors.torch.save_file({key: value.clone() for key, value in weights.items()}, path)
+        backbone = load_backbone(str(path))
+    elif library == "transformers":
+        module = transformers.ViTModel(transformers.ViTConfig(**VISION | {"num_hidden_layers": 2}))
+        blocks = next(part for part in module.modules() if isinstance(part, nn.ModuleList))
+        blocks[1] = blocks[0]
+        backbone = backbone_of(module)
+    else:
+        first, second = nn.Conv2d(3, 3, 3), nn.Conv2d(3, 3, 3)
+        second.weight = first.weight
+        backbone = backbone_of(nn.Sequential(first, second, first), 16)
+    backbone.save(tmp_path / "stored")
+    loaded, images = Backbone.load(tmp_path / "stored", ()), torch.rand(2, 3, *backbone.size)
+    assert loaded(images).equal(backbone(images))
+    assert len([*loaded.parameters()]) == len([*backbone.parameters()])
 
 
 def assert_alike(found, wanted):

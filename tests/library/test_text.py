@@ -139,6 +139,20 @@ def test_t5_is_read_by_its_encoder(encoder, tmp_path):
         part.save_pretrained(tmp_path)
     wanted = network.encoder(torch.tensor([tokenizer.encode("cough")])).last_hidden_state.mean(1)
     torch.testing.assert_close(vectors_of(tmp_path)[:1], wanted / wanted.norm())
+    SentenceEncoder.named(str(tmp_path)).save(tmp_path / "stored")
+    found = SentenceEncoder.load(tmp_path / "stored", ()).embed(["cough"], CPU)
+    torch.testing.assert_close(found, wanted / wanted.norm())
+
+
+@pytest.mark.parametrize("given", ["sentence-transformers", "transformers"])
+def test_an_encoder_with_shared_layers_is_stored(given, encoder, tmp_path):
+    own = SentenceTransformer(str(encoder))
+    attention = own[0].model.encoder.layer[0].attention.self
+    attention.key, attention.value.weight = attention.query, attention.query.weight
+    wanted = own.encode(["cough fever"], normalize_embeddings=True, convert_to_tensor=True)
+    SentenceEncoder.of_module(own[0].model if given == "transformers" else own).save(tmp_path)
+    found = SentenceEncoder.load(tmp_path, ()).embed(["cough fever"], CPU)
+    torch.testing.assert_close(found, wanted)
 
 
 def test_vectors_are_cached_until_a_setting_changes(encoder, tmp_path):

@@ -91,7 +91,7 @@ class Backbone(nn.Module):
         elif self.spec.library == "module":
             tensors = networks.save_module(self.network, folder / "backbone.skops")
         else:
-            tensors = self.network.state_dict()
+            tensors = networks.unshared(self.network.state_dict())
         write_record(folder, "backbone", asdict(self.spec), tensors)
 
     @classmethod

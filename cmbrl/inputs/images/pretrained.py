@@ -107,9 +107,9 @@ def _named(weights: Path) -> dict[str, Any]:
 
 
 def _transformers(name: str, folder: Path, origin: Path, side: int | None) -> Backbone:
-    """Load the model in `folder`. Its size and normalisation are those published in `origin`."""
+    """Load the model in `folder`. It was first loaded from `origin`, which has its settings."""
     with loading(name):
-        network = ImageTransformer.pretrained(folder)
+        network = ImageTransformer.pretrained(folder, origin)
         own, mean, std, network.bgr = published_inputs(origin, network.model.config)
     arguments = {"pooled": network.pooled, "class_token": network.class_token, "bgr": network.bgr}
     spec = BackboneSpec(name, "", arguments, side or own, mean, std, "transformers")

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from cmbrl.inputs.networks import load_weights, loading
@@ -23,7 +24,7 @@ class ImageTransformer(nn.Module):
         self.model, self.pooled, self.class_token, self.bgr = model, pooled, class_token, bgr
 
     @classmethod
-    def pretrained(cls, folder: Path) -> Self:
+    def pretrained(cls, folder: Path, origin: Path) -> Self:
         """Load a model without its head. Of CLIP and its like, only the image tower is loaded."""
         from transformers import AutoConfig, AutoModel
 
@@ -31,9 +32,10 @@ class ImageTransformer(nn.Module):
         config = getattr(config, "vision_config", config)
         if config.model_type == "vit_mae":
             config.mask_ratio = 0.0
-        model, pooled = load_weights(AutoModel, folder, config)
+        model, is_whole = load_weights(AutoModel, folder, config)
         if "pixel_values" not in model.main_input_name:
             raise ValueError(f"a {config.model_type} model reads no images")
+        pooled = is_whole and not _has_random_pooler(model, origin)
         return cls(model, pooled, any("cls_token" in key for key in model.state_dict()))
 
     @classmethod
@@ -57,6 +59,24 @@ class ImageTransformer(nn.Module):
         if last.ndim == 4:
             return last.mean((2, 3))
         return last[:, 0] if self.class_token else last.mean(1)
+
+
+def _has_random_pooler(model: nn.Module, origin: Path) -> bool:
+    """Whether transformers drew the pooler, because the model was a classifier's, which has none.
+
+    Then the files in `origin` lack it. If the model was saved again since, the pooler's biases are
+    still 0, as they start, while other layers' have been trained.
+    """
+    biases = {key: value for key, value in model.named_parameters() if key.endswith("bias")}
+    own = [value for key, value in biases.items() if "pooler" in key]
+    if not own or any(value.any() for value in own):
+        return False
+    published = []
+    for path in origin.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            published += file.keys()
+    was_published = any("pooler" in key for key in published)
+    return not was_published or any(value.any() for value in biases.values())
 
 
 def published_inputs(folder: Path, config: Any) -> tuple[int, list[float], list[float], bool]:
