@@ -7,13 +7,11 @@ import torch
 from cmbrl.errors import listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.outliers import zeros_look_missing
-from cmbrl.inputs.reader import GROUP_ADVICE, Reader
+from cmbrl.inputs.reader import Reader
 from cmbrl.utils.groups import MIN_GROUPS
 from cmbrl.utils.rows import Rows
 
-SAMPLE_ROWS, SAMPLE_COLUMNS = 2_000, 64
-MANY_VALUES = 10
-REPEATED_SHARE = 0.1
+SAMPLE_ROWS = 2_000
 
 
 def training_notes(rows: Rows, reader: Reader, remarks: dict[int, str]) -> list[str]:
@@ -32,8 +30,6 @@ def training_notes(rows: Rows, reader: Reader, remarks: dict[int, str]) -> list[
             f"One value in each domain, so it merely repeats the domain, and says little in a "
             f"new one: {listing(given[source] for source in markers)}. Consider data.drop."
         )
-    if groups == len(rows) and (share := _copied_share(rows, reader.sources)):
-        notes.append(f"{share:.0%} of the training rows repeat another row. {GROUP_ADVICE}")
     if groups < min(MIN_GROUPS, len(rows)):
         notes.append(
             f"There are only {groups} training groups, so the blanket's tests count rows, and "
@@ -73,23 +69,3 @@ def _domain_markers(rows: Rows, sources: list[int]) -> list[int]:
     columns.loc[constant.numpy(), "constant"] = True
     by_source = columns.groupby(np.array(sources)).agg({"constant": "all", "differs": "any"})
     return list(by_source.index[by_source.all(axis=1)])
-
-
-def _copied_share(rows: Rows, sources: list[int] | None) -> float:
-    """Measure the share of rows that are copies of another, if chance cannot explain them."""
-    step = max(rows.x.shape[1] // SAMPLE_COLUMNS, 1)
-    columns = np.unique(sources or range(rows.x.shape[1]), return_index=True)[1][::step]
-    sample = pd.DataFrame(rows.x[:SAMPLE_ROWS, columns].numpy())
-    distinct = sample.drop_duplicates().nunique()
-    if (distinct > MANY_VALUES).sum() < 2:
-        return 0.0
-    if len(rows.x[:, columns[distinct.argmax()]].unique()) > (1 - REPEATED_SHARE) * len(rows):
-        return 0.0
-    table = pd.DataFrame(rows.x[:, columns].numpy())
-    share = float(pd.util.hash_pandas_object(table, index=False).duplicated().mean())
-    if share < REPEATED_SHARE:
-        return 0.0
-    rng = np.random.default_rng(0)
-    by_chance = table.apply(lambda column: rng.permutation(column.to_numpy())).duplicated().mean()
-    whole = 1 - len(rows.x.unique(dim=0)) / len(rows) if step > 1 else share
-    return whole if by_chance < whole / 10 and whole >= REPEATED_SHARE else 0.0

@@ -167,8 +167,9 @@ def test_a_files_labels_have_its_decimal_mark(classes, numbers, tmp_path):
 
 @pytest.mark.parametrize(("label", "read", "said"), [(9_999, np.nan, "code"), (12_345, 2, "clips")])
 def test_an_absurd_new_label_is_treated_as_in_training(label, read, said):
+    target = Target(None)
     with pytest.warns(UserWarning, match=said):
-        found = Target(None).encode_some(np.array([*np.linspace(-2, 2, 30), label]))
+        found = target.clipped(target.encode_some(np.array([*np.linspace(-2, 2, 30), label])))
     np.testing.assert_array_equal(found[-2:], [2, read])
 
 

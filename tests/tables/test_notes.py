@@ -44,19 +44,13 @@ def test_three_absurd_labels_do_not_ruin_a_regression(label, said):
     assert "123456" not in notes
 
 
-@pytest.mark.parametrize(
-    ("column", "noise", "said"),
-    [
-        ("patient_id", 1, "'patient_id'"),
-        ("k", 1, "the column 'k'"),
-        (None, 0, "repeat another row"),
-    ],
-)
-def test_rows_that_repeat_a_patient_are_noticed_unless_they_are_grouped(column, noise, said):
+@pytest.mark.parametrize("column", ["patient_id", "k"])
+def test_rows_that_repeat_a_patient_are_noticed_unless_they_are_grouped(column):
     who = np.repeat(np.arange(100), 6)
-    x, y = X.iloc[who] + noise * RNG.normal(size=(600, 3)), RNG.integers(2, size=100)[who]
-    x = x.assign(**{column: 1_000 + who}) if column else x.to_numpy()
-    assert said in fitted(x, y, site=who % 3)[1]
+    x, y = X.iloc[who] + RNG.normal(size=(600, 3)), RNG.integers(2, size=100)[who]
+    x = x.assign(**{column: 1_000 + who})
+    x.iloc[1:3] = x.iloc[0]  # Copies are put in one group, which must not hide the rest.
+    assert f"the column {column!r}" in fitted(x, y, site=who % 3)[1]
     assert "--group" not in fitted(x, y, site=who % 3, groups=who)[1]
 
 

@@ -71,15 +71,12 @@ def _holds_emails(cells: pd.Series) -> bool:
 
 
 def people_of(table: pd.DataFrame, group: Array) -> pd.Series:
-    """Number the person of each row: its group, or else by a column that names people."""
-    if pd.Index(group).is_unique:
-        for _, cells in table.items():
-            with suppress(InputError):  # Binary data in a column that is not read.
-                if names_people(cells) and _has_few_rows_each(
-                    (text := filled_text(cells)).dropna()
-                ):
-                    found = group_numbers(text.to_numpy(object), len(text))
-                    group = min(group, found, key=lambda person: len(np.unique(person)))
+    """Number the person of each row: by its group, or a column that names fewer people."""
+    for _, cells in table.items():
+        with suppress(InputError):  # Binary data in a column that is not read.
+            if names_people(cells) and _has_few_rows_each((text := filled_text(cells)).dropna()):
+                found = group_numbers(text.to_numpy(object), len(text))
+                group = min(group, found, key=lambda person: len(np.unique(person)))
     return pd.Series(group, table.index)
 
 
