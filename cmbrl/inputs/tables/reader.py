@@ -14,7 +14,7 @@ from cmbrl.inputs.arrays.npz import read_new_rows
 from cmbrl.inputs.conversion import as_strings, from_other_libraries, is_sparse
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.names import Names
-from cmbrl.inputs.pixels import looks_like_pixels
+from cmbrl.inputs.pixels import looks_like_pixels, may_name_pixels
 from cmbrl.inputs.reader import GROUP_ADVICE, Field, Reader, Reading, Setup, Wanted
 from cmbrl.inputs.tables import files
 from cmbrl.inputs.tables.cells import as_text
@@ -181,7 +181,7 @@ class TableReader(Reader):
     def hints(self, values: Array, setup: Setup) -> Hints:
         kept = set(self.find(setup.params.data.keep))
         keep = [i for i, source in enumerate(self.sources) if self.given[source] in kept]
-        if not keep and looks_like_pixels(values):
+        if not keep and may_name_pixels(self.needed()) and looks_like_pixels(values, self.sources):
             return Hints(channels=1)
         # Each score and topic of a text can be removed alone, so it counts as its own source.
         texts = set(self.find(setup.params.data.text))
@@ -235,9 +235,11 @@ def _left_out_notes(left_out: dict[str, str]) -> dict[str, str]:
 
 
 def _subject_notes(table: pd.DataFrame, texts: Collection[str], labels: Rows) -> dict[str, str]:
-    if len(labels.group.unique()) < len(labels):
+    """Name the columns that join rows of different groups, unless most rows are grouped already."""
+    first = ~pd.Index(labels.group.numpy()).duplicated()
+    if first.mean() < 0.5:
         return {}
-    y = labels.y.numpy()
-    found = [name for name in table.columns.drop(texts) if names_a_subject(table[name], y)]
+    y = labels.y.numpy()[first]
+    found = [name for name in table.columns.drop(texts) if names_a_subject(table[name][first], y)]
     note = f"Several rows seem to share one subject, by the column {listing(found)}. {GROUP_ADVICE}"
     return {"subjects": note} if found else {}
