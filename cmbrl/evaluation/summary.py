@@ -6,11 +6,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from cmbrl.adaptation.threshold import Goal
+from cmbrl.evaluation.diagnosis import column_of, label_copies, lost_links, one_class_domains
 from cmbrl.evaluation.references import SPLITS, References
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.evaluation.subgroups import shareable_rows, subgroup_scores
 from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.nuisance import is_file_name
 from cmbrl.inputs.prepare import Prepared
+from cmbrl.inputs.reader import GROUP_ADVICE
 from cmbrl.inputs.target import Target
 from cmbrl.latent.representation import tags
 from cmbrl.model.coefficients import coefficients
@@ -25,6 +29,11 @@ from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread
 
 SHORTCUT_FIELDS = ("name", "kind", "p_value", "removed", "cost", "evidence")
+ADVISED = (
+    *("target", "domain", "group", "weight"),
+    *("nuisance", "drop", "keep", "text", "categorical"),
+)
+"""The options that advice must neither repeat nor contradict."""
 IMPORTANT = 0.02
 """Of the prediction's variance."""
 NO_EVIDENCE = "The release that trained this model stored no evidence."
@@ -57,11 +66,13 @@ def evaluate(
     metrics: Json = {
         **{split: own.scores(outputs[split], regions[split]) for split, own in scorers.items()},
         "threshold": model.threshold,
+        "goal": goal_of(model),
         "blanket": blanket_summary(model),
         "invariance": invariance_summary(model),
         "shortcuts": shortcuts_summary(model),
         "data": data_summary(model, prepared),
     }
+    metrics["lost_links"] = _lost_links(model, prepared, metrics)
     if prepared.summary.subgroups:
         metrics["subgroups"] = {
             split: _subgroups(scorer, outputs[split], regions[split], prepared)
@@ -90,6 +101,23 @@ def evaluate(
     return metrics
 
 
+def goal_of(model: Model) -> Json | None:
+    """Give the `name` and `value` of the sensitivity or specificity that set the threshold."""
+    goal = Goal.in_params(model.params.evaluation, model.preprocessing.target)
+    return goal._asdict() if goal and goal.name != "threshold" else None
+
+
+def _lost_links(model: Model, prepared: Prepared, metrics: Json) -> Json:
+    """Look for a cause in each unseen domain whose error is above that of held-out rows."""
+    test, held_out = prepared.test, metrics["validation"]
+    error = "brier" if test.classes else "rmse"
+    return {
+        name: lost_links(model, prepared.training, test.take(test.u == test.domains.index(name)))
+        for name, own in (metrics["test"] or {}).get("per_domain", {}).items()
+        if name in test.domains and (held_out is None or own[error] > held_out[error])
+    }
+
+
 def _subgroups(scorer: Scorer, output: Tensor, regions: Array | None, prepared: Prepared) -> Json:
     origin, found = scorer.rows.origin.numpy(), {}
     for name, values in prepared.summary.subgroups.items():
@@ -101,6 +129,7 @@ def _subgroups(scorer: Scorer, output: Tensor, regions: Array | None, prepared: 
 
 def data_summary(model: Model, prepared: Prepared) -> Json:
     target, refit = model.preprocessing.target, model.params.predictor.refit
+    seen = _without_inputs(prepared.training).joined(_without_inputs(prepared.validation))
     summary: Json = {
         "rows": prepared.summary.rows,
         "training_rows": len(prepared.training) + refit * len(prepared.validation),
@@ -112,8 +141,52 @@ def data_summary(model: Model, prepared: Prepared) -> Json:
         "notes": [*prepared.summary.notes, *model.predictor.notes],
         "weighted": prepared.training.weight is not None,
         "mostly_missing": _mostly_missing(model, prepared),
+        "label_copies": label_copies(model, prepared.training),
+        "shares_subjects": any(GROUP_ADVICE in note for note in prepared.summary.notes),
+        **_for_advice(model, seen),
+        **class_summary(target, {split: getattr(prepared, split) for split in SPLITS}),
     }
-    return summary | class_summary(target, {split: getattr(prepared, split) for split in SPLITS})
+    if target.labels is not None:
+        test = _without_inputs(prepared.test)
+        summary["one_class_domains"] = one_class_domains(seen, summary["classes"])
+        summary["unseen_domains"] = {
+            name: class_summary(target, {"test": test.take(torch.from_numpy(rows))})
+            for name, rows in Scorer(test, target).domains().items()
+        }
+    return summary
+
+
+def _without_inputs(rows: Rows) -> Rows:
+    return rows.with_x(rows.x[:, :0])
+
+
+def _for_advice(model: Model, seen: Rows) -> Json:
+    """Record what decides which options would be accepted. It holds no path."""
+    params, reader = model.params, model.preprocessing.reader
+    options = {"method": [params.method]}
+    for name in ADVISED:
+        value = getattr(params.data, name)
+        options[name] = [value] if isinstance(value, str) else list(value or ())
+    options["nuisance"] = [name for name in options["nuisance"] if not is_file_name(name)]
+    is_table = reader.given_names is not None
+    are_latents = is_table and model.representation.vae is None
+    return {
+        "options": options,
+        "is_table": is_table,
+        "columns": len(reader.fields),
+        "inputs": {field.name: field.kind for field in model.needed_fields() if are_latents},
+        "spare_domain": _spare_domain(seen),
+    }
+
+
+def _spare_domain(seen: Rows) -> str | None:
+    """Name the last domain that could be unseen: it has new people, and the rest has all labels."""
+    for u in reversed(range(len(seen.domains))):
+        own, rest = seen.take(seen.u == u), seen.take(seen.u != u)
+        has_labels = len(rest.y.unique()) >= (seen.classes or 2)
+        if has_labels and (seen.hints.time_ordered or not torch.isin(own.group, rest.group).all()):
+            return seen.domains[u]
+    return None
 
 
 def class_summary(target: Target, splits: dict[str, Rows]) -> Json:
@@ -126,7 +199,8 @@ def class_summary(target: Target, splits: dict[str, Rows]) -> Json:
         weights = rows.y.bincount(rows.weight, classes).double()
         shares[split] = (weights / weights.sum().clamp(min=1e-300)).tolist()
     names = [str(label) for label in target.labels]
-    return {"classes": names, "class_counts": counts, "class_shares": shares}
+    found = {"classes": names, "class_counts": counts, "class_shares": shares}
+    return found | {"positive_is_known": target.positive_is_known}
 
 
 def _mostly_missing(model: Model, prepared: Prepared) -> dict[str, list[int]]:
@@ -181,7 +255,7 @@ def invariance_summary(model: Model) -> Json:
 
 
 def shortcuts_summary(model: Model) -> list[Json]:
-    """Describe each finding by the `SHORTCUT_FIELDS`.
+    """Describe each finding by the `SHORTCUT_FIELDS`, and by the user's `column` that it is of.
 
     Format version 1 stored only the columns that were left out, or that a direction was ignored.
     """
@@ -192,4 +266,7 @@ def shortcuts_summary(model: Model) -> list[Json]:
         findings = [old("column", [selected[i]]) for i in predictor.left_out]
         findings = findings or [old("direction", selected)]
     named = [{**vars(finding), "name": model.name_of(finding)} for finding in findings]
-    return [{key: finding[key] for key in SHORTCUT_FIELDS} for finding in named]
+    return [
+        {key: own[key] for key in SHORTCUT_FIELDS} | {"column": column_of(model, own["latents"])}
+        for own in named
+    ]

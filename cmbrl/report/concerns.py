@@ -1,66 +1,127 @@
-"""What speaks against a model, each with its likely cause and its cure.
+"""What speaks against a model on the rows that it was scored on, and what to do about it.
 
 Red means that something measured speaks against it. Amber means that something is doubtful or was
-not measured.
+not measured. A concern gives a cause only if that was measured too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from cmbrl.errors import listing
-from cmbrl.report.wording import REFERENCES, format_interval, joined, spelt
+from cmbrl.evaluation.drift import OFF_SHARE
+from cmbrl.report import advice
+from cmbrl.report.wording import REFERENCES, format_interval, joined, spelt, with_interval
 from cmbrl.storage.records import Json
 
 Colour = Literal["red", "amber", "green"]
 FEW_ROWS = 100
 """Of the rarer class. Validation studies commonly ask for at least this many."""
 LOW_RECALL = 0.2
-ADAPT = "Give `cmbrl adapt` 50 or more labelled rows from there."
-NO_SIGNAL = (
-    "The columns say little about the label, or mean something else in these rows.",
-    "Check the rows with `cmbrl audit`. Then add better columns, or more domains.",
-)
-SET_THRESHOLD = "Use its probabilities, or set a threshold with `--sensitivity` or `--threshold`."
+_OF_ERRORS = {"constant", "accuracy", "recall", "goal", "level", "slope", "coverage", "subgroups"}
+CONSEQUENCES = {
+    "reversed": {"no skill", "few rows", *_OF_ERRORS},
+    "no skill": _OF_ERRORS,
+    "accuracy": {"constant"},
+    "constant": {"slope", "coverage"},
+    "level": {"coverage"},
+    "slope": {"coverage"},
+    "recall": {"accuracy"},
+    "one class": {"few rows"},
+    "no intervals": {"few rows"},
+}
+"""For a kind of concern, the kinds that merely follow from it."""
 
 
 class Concern(NamedTuple):
     colour: Colour
     text: str
     cause: str
+    """Empty unless it was measured."""
     cure: str
+    kind: str = ""
+
+    def replaces(self, other: "Concern") -> bool:
+        follows = other.kind in CONSEQUENCES.get(self.kind, ()) or other.text == self.cause
+        return follows and self._is_as_grave(other)
+
+    def repeats(self, other: "Concern") -> bool:
+        return self._is_as_grave(other) and other.kind == self.kind
+
+    def _is_as_grave(self, other: "Concern") -> bool:
+        return self.colour == "red" or other.colour != "red"
+
+
+def without_consequences(found: Iterable[Concern]) -> list[Concern]:
+    """Leave out each concern that follows from another about the same rows."""
+    found = list(found)
+    return [own for own in found if not any(other.replaces(own) for other in found)]
+
+
+def has_skill(own: Json) -> bool:
+    """Whether scores show a ranking better than chance, or an R² above 0."""
+    if "r2" in own:
+        return own["r2"] is not None and bool(own["r2"] > 0)
+    return own.get("auroc") is not None and bool(_ends(own, "auroc")[0] > 0.5)
+
+
+def _ends(own: Json, metric: str) -> list[float]:
+    """Give a metric's interval, or the value itself twice if it has none."""
+    return list(own["intervals"].get(metric) or [own[metric]] * 2)
 
 
 def of_skill(own: Json, data: Json, split: str, has_threshold: bool) -> Iterator[Concern]:
     """Doubt whether the model is of any use, and whether the rows can show it."""
+    found = [*of_ranking(own, data), *_of_sample(own, data, split)]
+    if data.get("classes"):
+        found += _of_answers(own, data, split, has_threshold)
+    yield from without_consequences(found)
+
+
+def of_ranking(own: Json, data: Json) -> Iterator[Concern]:
+    cure = f"{advice.audit()} {advice.adapt(data)}"
+    if own.get("r2") is not None and not has_skill(own):
+        text = f"It is worse than always answering these rows' own mean: R² is {own['r2']:.2f}."
+        share = own["mean_error"] ** 2 / max(own["rmse"] ** 2, 1e-300)
+        cause = f"{_level(own, [])} That is {share:.0%} of its squared error." * (share > 0.5)
+        yield Concern("red", text, cause, cure, "no skill")
+    elif own.get("auroc") is not None and not has_skill(own):
+        auroc = f"AUROC is {with_interval(own, 'auroc')}"
+        if _ends(own, "auroc")[1] < 0.5:
+            text = f"It ranks the rows the wrong way round: {auroc}, and chance is 0.5."
+            yield Concern("red", text, "", advice.audit(), "reversed")
+        else:
+            text = f"It is not shown to rank the rows better than chance: {auroc}."
+            yield Concern("red", text, "", advice.audit(), "no skill")
+
+
+def is_unclear(own: Json) -> bool:
+    """Whether the interval of AUROC or R² holds the value of a model that knows nothing."""
+    metric, nothing = ("r2", 0) if "r2" in own else ("auroc", 0.5)
+    return own[metric] is not None and _ends(own, metric)[0] <= nothing <= _ends(own, metric)[1]
+
+
+def _of_sample(own: Json, data: Json, split: str) -> Iterator[Concern]:
     classes: list[str] = data.get("classes", [])
     counts: list[int] = data["class_counts"][split] if classes else []
-    if own.get("r2") is not None and own["r2"] <= 0:
-        yield Concern(
-            "red",
-            "It is worse than always answering these rows' own mean.",
-            "The label has another level here, or follows the columns differently.",
-            f"Check the rows with `cmbrl audit`. {ADAPT}",
-        )
-    if own.get("auroc") is not None and (own["intervals"]["auroc"] or [0])[0] <= 0.5:
-        yield Concern("red", "It is not shown to rank the rows better than chance.", *NO_SIGNAL)
-    if classes and not has_threshold:  # A threshold gives up accuracy on purpose.
-        yield from _of_answers(own, classes, *commonest(data, split))
-    fewest = min(counts[:2]) if len(classes) == 2 else own["rows"]
-    if fewest < FEW_ROWS:
-        which = f"are {classes[counts.index(fewest)]!r}" if len(classes) == 2 else "were scored"
-        yield Concern(
-            "amber",
-            f"Only {fewest} of these rows {which}, so the figures are rough.",
-            f"A validation commonly takes {FEW_ROWS}.",
-            "Score it on more rows with `cmbrl evaluate`, or on every domain with `cmbrl sweep`.",
-        )
+    fewest, more = min(counts[:2]) if len(classes) == 2 else own["rows"], advice.score_more(data)
+    people, usual = own.get("groups", own["rows"]), f"A validation commonly takes {FEW_ROWS}."
+    if own["auroc" if classes else "r2"] is None:
+        text = "These rows' labels do not vary enough to show how well it tells rows apart."
+        yield Concern("amber", text, "", more, "one class")
     if not own["intervals"]["brier" if classes else "rmse"]:
-        yield Concern(
-            "amber",
-            "The figures have no intervals.",
-            "These rows are all of one group.",
-            "Score it on several groups, or check `--group`.",
-        )
+        cause = "These rows are all of one group."
+        yield Concern("amber", "The figures have no intervals.", cause, more, "no intervals")
+    if min(fewest, people) < FEW_ROWS:
+        few = f"Only {fewest} rows were scored"
+        if people < fewest:
+            few = f"These rows are of only {people} people or groups"
+        elif len(classes) == 2:
+            few = f"Only {fewest} of these rows are {classes[counts.index(fewest)]!r}"
+        yield Concern("amber", f"{few}, so the figures are rough. {usual}", "", more, "few rows")
+    if new := sum(counts[len(classes) :]):
+        text = f"{new:,} of these rows have a class that it never answers."
+        cause, cure = "No training row has that class.", "Check its spelling, or train with it."
+        yield Concern("amber", text, cause, cure, "new class")
 
 
 def commonest(data: Json, split: str) -> tuple[str, float]:
@@ -70,150 +131,97 @@ def commonest(data: Json, split: str) -> tuple[str, float]:
     return data["classes"][shares.index(top)], top / sum(shares)
 
 
-def _of_answers(own: Json, classes: list[str], top: str, share: float) -> Iterator[Concern]:
-    low, high = own["intervals"]["accuracy"] or [0, 1]
-    if low <= share:
+def _of_answers(own: Json, data: Json, split: str, has_threshold: bool) -> Iterator[Concern]:
+    classes, (top, share) = data["classes"], commonest(data, split)
+    low, high = _ends(own, "accuracy")
+    # A threshold gives up accuracy on purpose, and no model beats one answer on one class.
+    if not has_threshold and low <= (share if share < 1 else 0.5):
         how = "right less often" if high < share else "not shown to be right more often"
-        yield Concern(
-            "red" if high < share else "amber",
-            f"It is {how} than always answering {top!r}.",
-            "That class is commoner here than the model expects, or the columns say little.",
-            SET_THRESHOLD if len(classes) == 2 else "Use its probabilities, and not its answers.",
-        )
+        text = f"It is {how} than always answering {top!r}."
+        cause, cure = "", "Use its probabilities, and not its answers."
+        if own.get("prevalence") is not None and abs(own["mean_error"]) > OFF_SHARE:
+            cause, cure = _level(own, classes), advice.adapt(data)
+        yield Concern("red" if high < share else "amber", text, cause, cure, "accuracy")
     for metric, label in zip(("specificity", "sensitivity"), classes, strict=False):
         if (recall := own.get(metric)) is not None and recall < LOW_RECALL:
             found = f"only {recall:.0%}" if recall else "none"
-            cause = "It answers with the more likely class, which a rare one seldom is."
             text = f"It catches {found} of the rows that are {label!r}."
-            yield Concern("amber", text, cause, SET_THRESHOLD)
+            cause, cure = "", "Choose a threshold, or a goal for it, that is less extreme."
+            if not has_threshold:
+                rate = own["prevalence"] + own["mean_error"]
+                rate = rate if metric == "sensitivity" else 1 - rate
+                cause = f"It answers with the more likely class, and expects {rate:.0%} of these."
+                cure = advice.catch_more(data, label)
+            yield Concern("amber", text, cause, cure, "recall")
 
 
-def of_drift(own: Json, names: list[str], classes: list[str], level: float) -> Iterator[Concern]:
+def of_goal(own: Json, goal: Json | None, data: Json | None = None) -> Iterator[Concern]:
+    """Compare the sensitivity or specificity with the one that was asked for.
+
+    It is red if the shortfall is both clear and large, and amber if it is one of the two.
+    """
+    if goal is None or own.get(goal["name"]) is None:
+        return
+    name, asked = goal["name"], goal["value"]
+    is_clear, is_large = _ends(own, name)[1] < asked, own[name] < asked - OFF_SHARE
+    if is_clear or is_large:
+        text = f"A {name} of {100 * asked:g}% was asked for, and it is {with_interval(own, name)}."
+        cure = advice.adapt(data or {}, goal)
+        yield Concern("red" if is_clear and is_large else "amber", text, "", cure, "goal")
+
+
+def _level(own: Json, classes: list[str]) -> str:
+    bias, rate = own["mean_error"], own.get("prevalence")
+    if rate is None:
+        way = "high" if bias > 0 else "low"
+        return f"Its predictions are too {way}, by {spelt(abs(bias), 'mae')} on average."
+    digits = int(rate < 0.1)
+    return f"It expects {rate + bias:.{digits}%} to be {classes[1]!r}, and {rate:.{digits}%} are."
+
+
+def of_drift(
+    own: Json, names: list[str], classes: list[str], level: float, data: Json | None = None
+) -> Iterator[Concern]:
     """Word the metrics that `drift` named."""
+    adapt = advice.adapt(data or {})
     if "mean_error" in names:
-        bias, rate = own["mean_error"], own.get("prevalence")
-        text = (
-            f"Its predictions are too {'high' if bias > 0 else 'low'}, by "
-            f"{spelt(abs(bias), 'mae')} on average."
-        )
-        if rate is not None:
-            digits = int(rate < 0.1)
-            text = (
-                f"It expects {rate + bias:.{digits}%} to be {classes[1]!r}, and "
-                f"{rate:.{digits}%} are."
-            )
-        cause = "Something that no column records differs from training, or a column is broken."
-        yield Concern("amber", text, cause, f"Check the rows with `cmbrl audit`. {ADAPT}")
+        yield Concern("amber", _level(own, classes), "", f"{advice.audit()} {adapt}", "level")
     if "calibration_slope" in names:
-        sure = own["calibration_slope"] < 1
-        yield Concern(
-            "amber",
-            f"Its probabilities are too {'sure' if sure else 'timid'}: the calibration slope is "
-            f"{format_interval(own, 'calibration_slope')}, not 1.",
-            f"The columns tell {'less' if sure else 'more'} here than they did in training.",
-            ADAPT,
+        text = (
+            f"Its probabilities are too {'sure' if own['calibration_slope'] < 1 else 'timid'}: "
+            f"the calibration slope is {format_interval(own, 'calibration_slope')}, not 1."
         )
+        yield Concern("amber", text, "", adapt, "slope")
     if "coverage" in names:
-        yield Concern(
-            "amber",
+        text = (
             f"Its {100 * level:g}% {'sets' if classes else 'intervals'} hold only "
-            f"{own['coverage']:.0%} of the labels.",
-            "Its errors are larger here than where they were calibrated.",
-            ADAPT,
+            f"{own['coverage']:.0%} of the labels."
         )
+        yield Concern("amber", text, "", adapt, "coverage")
 
 
-def of_subgroups(by: Json, overall: list[str]) -> Iterator[Concern]:
+def of_subgroups(by: Json, overall: list[str], data: Json | None = None) -> Iterator[Concern]:
     """Name the subgroups that are off in a way that the rows as a whole are not."""
+    data = data or {}
     for column, parts in by.items():
         if off := [name for name, own in parts.items() if set(own["drift"]) - set(overall)]:
-            yield Concern(
-                "amber",
-                f"It is miscalibrated where {column!r} is {listing(off)}.",
-                "The model lacks what sets those rows apart, or saw few of them.",
-                "Train with that column and `--keep`, or adapt a model to those rows alone.",
-            )
+            cause, cure = "", advice.adapt(data)
+            if column not in data.get("inputs", {}) and (keep := advice.keep(data, column)):
+                cause, cure = "The model does not read that column.", f"If it may, {keep}."
+            text = f"It is miscalibrated where {column!r} is {listing(off)}."
+            yield Concern("amber", text, cause, cure, "subgroups")
 
 
-def of_references(outcomes: dict[str, str]) -> Iterator[Concern]:
-    """`outcomes` holds the `comparison` with each reference."""
-    if "constant" not in outcomes:
-        text = "It was not compared with simpler models."
-        yield Concern("amber", text, "They were turned off.", "Run without `--no-references`.")
-    elif outcomes["constant"] != "better":
+def of_constant(outcome: str, own: Json, data: Json) -> Iterator[Concern]:
+    """`outcome` is the `comparison` with the constant. Without intervals it shows nothing."""
+    if outcome != "better" and own["intervals"]["brier" if "brier" in own else "rmse"]:
         text = "It is not shown to do better than guessing the training average."
-        yield Concern("red", text, *NO_SIGNAL)
-    if worse := [REFERENCES[n] for n, o in outcomes.items() if o == "worse" and n != "constant"]:
-        yield Concern(
-            "amber",
-            f"It did worse here than {joined(worse)}.",
-            "What suited the training domains may not suit this one.",
-            "Compare them on every domain with `cmbrl sweep`, and use the better.",
-        )
+        cure = advice.adapt(data) if outcome == "worse" else advice.score_more(data)
+        yield Concern("red", text, "", cure, "constant")
 
 
-def was_searched(metrics: Json) -> bool:
-    return bool(metrics["data"].get("searched_for_shortcuts"))
-
-
-def kept_names(metrics: Json, named: bool = False) -> list[str]:
-    """List the suspects that were kept, or the `named` nuisances that could not be removed."""
-    kept = (found for found in metrics["shortcuts"] if not found["removed"])
-    return [found["name"] for found in kept if (found["kind"] == "nuisance") == named]
-
-
-def of_training(metrics: Json) -> Iterator[Concern]:
-    """List what was not measured, what the unseen rows lack, and what the check left open."""
-    check = metrics["invariance"]
-    if not metrics["test"]:
-        yield Concern(
-            "amber",
-            "No domain was kept unseen, so nothing here tests the model in a new one.",
-            "All domains went into training, as they should for the final model.",
-            "Test the same settings with `--test-domain` or `cmbrl sweep`.",
-        )
-    for name, (empty, rows) in metrics["data"]["mostly_missing"].items():
-        yield Concern(
-            "amber",
-            f"It relies on {name!r}, which is missing for {empty:,} of the {rows:,} unseen rows.",
-            "That domain may not record it.",
-            "Collect it there, or train with `--drop` for that column.",
-        )
-    if check["status"] == "differs":
-        yield Concern(
-            "amber",
-            "It works differently from one training domain to another.",
-            "Some domains are harder, or a shortcut remains.",
-            "Look at each column's curves, and `--drop` one that you know to be no cause.",
-        )
-    if check["status"] == "inconclusive":
-        yield Concern(
-            "amber",
-            "It could not be checked for shortcuts.",
-            "That takes two large enough domains.",
-            "Name each row's source with `--domain`, or what you fear with `--nuisance`.",
-        )
-    if check["status"] == "invariant" and not was_searched(metrics):
-        text = "It was not searched for shortcuts."
-        yield Concern("amber", text, "This method does not search.", "Use `--method cmbrl`.")
-    if kept := kept_names(metrics, named=True):
-        yield Concern(
-            "amber",
-            f"It may still lean on {listing(kept)}.",
-            "That could not be learnt from the rows in which it is known.",
-            "Give it for more rows. If hundreds do not show it, the inputs hardly hold it.",
-        )
-    if kept := kept_names(metrics):
-        yield Concern(
-            "amber",
-            f"It uses what may be a shortcut: {listing(kept)}.",
-            "Its effect differs between domains, as a real cause's also may.",
-            "If you know it to be no cause, name it with `--nuisance`.",
-        )
-    if check["untested"] and check["status"] != "inconclusive":
-        yield Concern(
-            "amber",
-            f"Some domains could not be checked: {listing(check['untested'])}.",
-            "They have too few rows, or too little variation.",
-            "Merge small domains that are alike.",
-        )
+def of_references(better: list[str], data: Json) -> Iterator[Concern]:
+    """`better` names the references that are of use here, and clearly beat the model."""
+    if better:
+        text = f"It did worse here than {joined([REFERENCES[name] for name in better])}."
+        yield Concern("amber", text, "", advice.compare(data, better), "references")

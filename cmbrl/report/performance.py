@@ -14,6 +14,7 @@ from cmbrl.report.figures import BLUE, GREY, ORANGE, png, single_plot
 from cmbrl.report.pictures import Picture
 from cmbrl.report.templates import data_url
 from cmbrl.utils.outputs import expected
+from cmbrl.utils.privacy import too_small
 
 MAX_BINS, ROWS_PER_BIN, MAX_POINTS, MAX_CURVES = 10, 25, 2_000, 20
 SIZE = (3.6, 3.2)
@@ -78,7 +79,8 @@ def _decision_curve(p: Array, scorer: Scorer, threshold: float | None) -> Pictur
 def _binned(axes: Axes, predicted: Array, observed: Array, scorer: Scorer, kind: Range) -> None:
     count = int(np.clip(len(predicted) // ROWS_PER_BIN, 3, MAX_BINS))
     bins = np.ceil(pd.Series(predicted).rank(pct=True).to_numpy() * count)
-    for here in (bins == number for number in np.unique(bins)):
+    parts = {number: (bins == number).nonzero()[0] for number in np.unique(bins)}
+    for here in (bins == number for number in parts.keys() - too_small(parts, scorer.group)):
         mean = Estimate.mean(observed, kind, here, scorer.weight)
         x = np.average(predicted[here], weights=scorer.weight[here])
         low, high = mean.interval(scorer.group) or [mean.value] * 2

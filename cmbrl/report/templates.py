@@ -1,6 +1,7 @@
 """Fill a page's template. A page is one file, with no script and nothing to fetch."""
 
 import base64
+import re
 from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator
 
 from cmbrl import __version__
-from cmbrl.report import wording
+from cmbrl.report import advice, wording
 from cmbrl.storage.records import Json
 
 
@@ -47,8 +48,9 @@ class Axis(NamedTuple):
 
 def _commands(text: str) -> Markup:
     """Set what stands between backticks as code."""
-    parts = enumerate(text.split("`"))
-    return Markup().join(Markup("<code>%s</code>") % part if i % 2 else part for i, part in parts)
+    first, *parts = re.split(advice.CODE, text)
+    spans = zip(parts[1::3], parts[2::3], strict=True)
+    return Markup().join([first, *(Markup("<code>%s</code>%s") % span for span in spans)])
 
 
 @cache
@@ -61,6 +63,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(vars(wording), version=__version__, Axis=Axis)
+    environment.globals["cures"] = advice
     environment.filters["count"] = "{:,}".format
     environment.filters["commands"] = _commands
     return environment

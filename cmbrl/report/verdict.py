@@ -1,15 +1,15 @@
 """The summary that a run prints, and the outcome of the invariance check in words."""
 
 from cmbrl.errors import listing
-from cmbrl.evaluation.nuisances import WHEN
 from cmbrl.evaluation.scores import headline_metric
 from cmbrl.report.answer import answer
-from cmbrl.report.concerns import FEW_ROWS, kept_names, was_searched
+from cmbrl.report.concerns import FEW_ROWS
+from cmbrl.report.training import kept, was_searched
 from cmbrl.report.wording import ABOUT, format_p, spelt, with_interval
 from cmbrl.storage.records import Json
 
 HEADLINES = {
-    "invariant": "No shortcut was found.",
+    "invariant": "No shortcut was found in the training domains.",
     "corrected": "A shortcut was found and removed.",
     "differs": "The domains differ, and the model is not corrected for it.",
     "inconclusive": "The model could not be checked for shortcuts.",
@@ -29,23 +29,31 @@ WELL_LEARNT, GAIN = 0.95, 0.01
 _ENCODERS = {"x": "latents of a VAE", "xyu": "latents of the paper's VAE"}
 
 
+def _at(threshold: float) -> str:
+    return f"at a threshold of {100 * threshold:.3g}%"
+
+
 def score_lines(metrics: Json, method: str) -> list[str]:
-    task, lines = metrics["data"]["task"], []
-    name = headline_metric(task)
-    for split in ("validation", "test"):
-        if metrics[split] is not None:
-            unseen = f"on the unseen domain {listing(metrics[split]['per_domain'])}"
-            line = (
-                f"{'R2' if task == 'regression' else 'Accuracy'} "
-                f"{unseen if split == 'test' else 'in distribution'}: "
-                f"{method} {spelt(metrics[split][name], name)}"
-            )
-            if "baseline" in metrics:
-                line += f", ERM {spelt(metrics['baseline'][split][name], name)}"
-            lines.append(f"{line}.")
+    """A threshold gives up accuracy on purpose, so with one the models are compared by AUROC."""
+    data, threshold, lines = metrics["data"], metrics.get("threshold"), []
+    name = headline_metric(data["task"]) if threshold is None else "auroc"
+    title = "R2" if name == "r2" else ABOUT[name].title
+    for split in filter(metrics.get, ("validation", "test")):
+        where = "in distribution"
+        if split == "test":
+            kind = "later period" if data.get("test_has_returning") else "unseen domain"
+            where = f"on the {kind} {listing(metrics[split]['per_domain'])}"
+        line = f"{title} {where}: {method} {spelt(metrics[split][name], name)}"
+        if "baseline" in metrics:
+            line += f", ERM {spelt(metrics['baseline'][split][name], name)}"
+        if threshold is not None:
+            accuracy = spelt(metrics[split]["accuracy"], "accuracy")
+            line += f". The accuracy of {method} is {accuracy}, {_at(threshold)}"
+        lines.append(f"{line}.")
     if adapted := metrics.get("adapted"):
         seen = f"its inputs and {adapted['labels']:,} labels" if adapted["labels"] else "its inputs"
-        lines.append(f"Adapted, after seeing {seen}: {with_interval(adapted['test'], name)}.")
+        score = with_interval(adapted["test"], name)
+        lines.append(f"Adapted, after seeing {seen}: {f'{title} ' * bool(threshold)}{score}.")
     return lines
 
 
@@ -53,9 +61,7 @@ def blanket_line(metrics: Json) -> str:
     blanket = metrics["blanket"]
     kind = _ENCODERS.get(blanket["encoder"], "columns")
     if not blanket["size"]:
-        return (
-            "Blanket: empty. No input tells about the label, so the model predicts the base rate."
-        )
+        return "Blanket: empty. No input passed the tests, so the model predicts the base rate."
     size, beyond = blanket.get("tested_size", blanket["size"]), len(blanket.get("beyond", []))
     line = f"Blanket: {size} of {blanket['candidates']} {kind}, {blanket['tests']} tests."
     return line + f" The predictor reads {beyond} more, which may help it." * bool(beyond)
@@ -69,18 +75,23 @@ def recovery_line(recovery: Json) -> str:
 
 
 def nuisance_lines(metrics: Json) -> list[str]:
-    """Give each nuisance's worst group, beside the cost on average."""
+    """Give each nuisance's worst group, with the rule by which its rows were answered."""
     lines = []
     for name, own in metrics.get("nuisances", {}).items():
-        if scores := own["test"] or own["validation"]:
-            worst, average = (
-                " to ".join(spelt(scores[key][when], own["metric"]) for when in WHEN)
-                for key in ("worst", "average")
+        if not (scores := own["test"] or own["validation"]):
+            continue
+        rows, metric = "unseen" if own["test"] else "held-out", own["metric"]
+        line = (
+            f"In the worst group of label and {name!r}, the {ABOUT[metric].title.lower()} on "
+            f"{rows} rows is {spelt(scores['worst']['after'], metric)}"
+        )
+        if metric == "accuracy" and metrics["threshold"] is None:
+            rule = "with each class's probability divided by its share in training"
+            line += (
+                f", {rule if own['threshold'] is None else _at(own['threshold'])}, so that the "
+                "classes count equally. The model itself answers with the most likely class"
             )
-            lines.append(
-                f"Without {name!r}, the {ABOUT[own['metric']].title.lower()} of the worst group "
-                f"goes from {worst}, and that of all rows from {average}."
-            )
+        lines.append(f"{line}.")
     return lines
 
 
@@ -102,7 +113,7 @@ def probe_sentences(probe: Json | None) -> str:
 def headline(metrics: Json) -> str:
     if metrics["invariance"]["status"] == "invariant" and not was_searched(metrics):
         return "The overall check passed, but this method does not search for shortcuts."
-    if metrics["invariance"]["status"] == "invariant" and kept_names(metrics):
+    if metrics["invariance"]["status"] == "invariant" and kept(metrics):
         return "The check passed, but the model uses something suspect."
     return HEADLINES[metrics["invariance"]["status"]]
 
@@ -116,8 +127,8 @@ def _outcome_sentences(metrics: Json) -> str:
     """Name what was removed, and the suspects that were kept."""
     found = [own for own in metrics["shortcuts"] if own["kind"] != "nuisance"]
     left_out = [s["name"] for s in found if s["removed"] and s["kind"] != "direction"]
-    kept = [s["name"] for s in found if not s["removed"] and s["kind"] != "direction"]
-    parts = {"Left out": left_out, "Suspect, but kept": kept}
+    left_in = [s["name"] for s in found if not s["removed"] and s["kind"] != "direction"]
+    parts = {"Left out": left_out, "Suspect, but kept": left_in}
     return "".join(f" {what}: {listing(names)}." for what, names in parts.items() if names)
 
 

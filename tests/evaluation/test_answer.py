@@ -1,14 +1,19 @@
 """The box of a report, in the cases where accuracy alone would mislead."""
 
+import json
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from cmbrl import CMBRLClassifier
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.report.answer import answer
+from cmbrl.report.verdict import summary_lines
 from cmbrl.steps.job import Job
+from tests.evaluation import runs
 from tests.new_domain.cases import PARAMS, patients
-from tests.support import quick
+from tests.support import PROJECT, quick
 
 
 def run(rows, level=0.0, new_level=0.0, signal=True, change=lambda x: x, **values):
@@ -29,6 +34,19 @@ def run(rows, level=0.0, new_level=0.0, signal=True, change=lambda x: x, **value
 
 def said(found):
     return " ".join(found.lines())
+
+
+def verdict(name):
+    return answer(runs.case(name).evaluation.metrics)
+
+
+def kinds(found):
+    return [concern.kind for concern in found.concerns]
+
+
+def metrics_of(rows, options, folder):
+    rows.to_csv(folder / "rows.csv", index=False)
+    return runs.run(folder / "rows.csv", options.split()).evaluation.metrics
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +80,17 @@ def test_a_model_that_a_fixed_answer_beats_is_red():
 
 
 def test_a_rare_outcome_that_is_never_predicted_is_said_at_once():
+    (concern,) = [own for own in verdict("rare, a guess").concerns if own.kind == "recall"]
+    assert concern.text == "It catches none of the rows that are 'died'."
+    assert "`--positive died --sensitivity 0.8`" in concern.cure
+    assert "`--specificity 0.8`" in said(verdict("rare negatives"))
+
+
+def test_a_model_without_signal_gets_that_warning_and_not_its_consequences():
     found = answer(run(900, level=-4.5, signal=False))
-    assert found.colour == "red"
-    assert "It catches none of the rows that are 'ill'" in said(found)
-    assert "not shown to be right more often than always answering" in said(found)
+    assert (found.colour, found.concerns[0].kind) == ("red", "no skill")
+    assert "no skill on held-out training rows either" in found.concerns[0].cause
+    assert not {"recall", "accuracy", "constant", "slope"} & set(kinds(found))
 
 
 def test_what_was_not_measured_or_is_missing_keeps_a_model_from_green():
@@ -91,3 +116,169 @@ def test_a_threshold_is_shown_and_its_lower_accuracy_is_no_fault():
     assert metrics["test"]["sensitivity"] > 0.9
     assert "always answering" not in said(answer(metrics))
     assert f"From a probability of {metrics['threshold']:.3g}" in said(answer(metrics))
+    lines = " ".join(summary_lines(metrics, "cmbrl"))
+    assert f"cmbrl {metrics['test']['auroc']:.3f}, ERM" in lines
+    at = f"at a threshold of {100 * metrics['threshold']:.3g}%"
+    assert f"The accuracy of cmbrl is {metrics['test']['accuracy']:.1%}, {at}" in lines
+
+
+def test_a_worst_groups_accuracy_comes_with_its_own_threshold():
+    metrics = runs.case("subgroup as nuisance").evaluation.metrics
+    own, lines = metrics["nuisances"]["sex"], " ".join(summary_lines(metrics, "cmbrl"))
+    at = f"at a threshold of {100 * own['threshold']:.3g}%"
+    assert f"{own['test']['worst']['after']:.1%}, {at}" in lines
+
+
+def test_one_failed_domain_is_red_although_the_pooled_score_is_good():
+    test = runs.case("one bad domain").evaluation.metrics["test"]
+    assert test["per_domain"]["d"]["r2"] < 0 < 0.7 < test["r2"]
+    found = verdict("one bad domain")
+    assert found.colour == "red"
+    assert found.concerns[0].text.startswith("In 'd': It is worse than always answering")
+    assert "It leans on 'a'" in found.concerns[0].cause
+
+
+@pytest.mark.parametrize(("rows", "colour"), [(500, "red"), (12, "amber")])
+def test_chance_in_one_domain_is_a_failure_only_with_enough_rows(rows, colour, tmp_path):
+    table = runs.table()
+    pairs = table.query("site == 'd'")[: rows // 2]  # Each row comes with both labels.
+    table = pd.concat([table.query("site != 'd'"), pairs.assign(y=0), pairs.assign(y=1)])
+    found = answer(metrics_of(table, f"{runs.USUAL} --test-domain c", tmp_path))
+    assert found.colour == colour
+    assert "In 'd': It is not shown to rank the rows better than chance" in said(found)
+
+
+def test_a_goal_that_did_not_come_is_not_green(sound):
+    metrics = runs.case("missed goal").evaluation.metrics
+    assert 0.7 < metrics["test"]["sensitivity"] < 0.85
+    found = answer(metrics)
+    assert (found.colour, found.concerns[0].kind) == ("red", "goal")
+    assert f"90% was asked for, and it is {metrics['test']['sensitivity']:.1%}" in said(found)
+    for name in ("sensitivity", "specificity"):
+        came = sound["test"][name]
+        for asked, colour in ((came + 0.01, "green"), (came + 0.11, "red")):
+            goal = {"goal": {"name": name, "value": asked}, "threshold": 0.5}
+            assert answer(sound | goal).colour == colour
+
+
+@pytest.mark.parametrize("name", ["reversed", "reversed latent", "reversed text"])
+def test_a_reversed_model_gets_one_warning_which_names_the_shortcut(name):
+    (concern,) = verdict(name).concerns
+    assert (concern.colour, concern.kind) == ("red", "reversed")
+    assert "may be a shortcut" in concern.cause
+    if name == "reversed":
+        rows = runs.CASES[name][0]().query("site == 'd'")
+        assert f"It leans on {runs.AWKWARD!r}" in concern.cause
+        assert f"{rows['y'].corr(rows[runs.AWKWARD]):+.2f} here." in concern.cause
+
+
+def test_no_link_is_called_lost_where_none_is(sound):
+    assert not any(sound["lost_links"].values())
+    assert not any(runs.case("gap").evaluation.metrics["lost_links"].values())
+    assert "'a', which is missing for 500" in verdict("gap").concerns[0].text
+
+
+def test_a_training_domain_without_cases_is_named_with_its_counts():
+    rows, found = runs.without_cases(), verdict("without cases")
+    own, other = (rows.query("site == @site")["y"] for site in "ab")
+    counts = f"In 'a', 0 of {len(own)} rows are '1', against {other.sum()} of {len(other)}"
+    assert counts in found.concerns[0].cause
+    assert "--domain" not in said(found)
+
+
+def test_a_small_domain_without_a_rare_outcome_is_not_blamed(tmp_path):
+    rows = runs.table(level=-3, signal=0.8)
+    rows = pd.concat([rows.query("site != 'a'"), rows.query("site == 'a' and y == 0")[:20]])
+    assert metrics_of(rows, runs.USUAL, tmp_path)["data"]["one_class_domains"] == []
+
+
+def test_a_column_that_spells_the_label_is_named_until_the_user_keeps_it():
+    (concern,) = verdict("copy").concerns
+    assert concern.colour == "amber"
+    assert f"{runs.AWKWARD!r} gives the label away. Is it known before" in concern.text
+    kept = runs.run(runs.source("copy"), [*runs.USUAL.split(), f"--keep={runs.AWKWARD}"])
+    found = answer(kept.evaluation.metrics)
+    assert found.colour == "green"
+    assert "matches the label almost exactly. It was kept, as asked." in said(found)
+
+
+def copies_in(rows, options, folder):
+    found = metrics_of(rows, f"{runs.USUAL} --method linear --no-references {options}", folder)
+    return {own["column"] for own in found["data"]["label_copies"]}
+
+
+@pytest.mark.parametrize("level", [0, -5])
+def test_a_copy_of_the_classes_is_found_in_any_coding(level, tmp_path):
+    rows = runs.table(level=level)
+    y, noise, number = rows["y"], runs.noise(rows), np.arange(len(rows))
+    copies = {
+        "words": np.where(y, "sick", "well"),
+        "codes": np.where(y, number % 3, 3 + number % 4).astype(str).astype(object) + "x",
+        "assay": np.abs(noise) * (2 * y - 1),
+        "filled": np.where(y, noise, np.nan),
+        "buried": pd.Series(pd.to_datetime(number, unit="D")).where(y == 1),
+        "typos": y.where(y.cumsum() % 50 > 0, 0),
+    }
+    rows = rows.assign(strong=2 * y + noise, rare=number < 6, **copies)
+    assert copies_in(rows, "", tmp_path) == set(copies)
+
+
+def test_a_copy_of_a_number_is_found_and_a_strong_cause_is_not(tmp_path):
+    rows = runs.table()
+    y = 3 * rows["a"] + runs.noise(rows)
+    copies = {"units": 1.8 * y + 32, "scale": np.exp(y / 5), "band": np.where(y > 2, "hi", "lo")}
+    assert copies_in(rows.assign(y=y, **copies), "", tmp_path) == set(copies)
+
+
+def test_a_persons_own_measure_is_no_copy_of_their_label(tmp_path):
+    rows = pd.concat([runs.table(200).assign(person=range(200))] * 40)
+    assert copies_in(rows.assign(b=runs.noise(rows)), "--group person", tmp_path) == set()
+
+
+def test_rows_that_share_subjects_without_groups_are_a_concern():
+    assert "seem to be of one subject" in said(verdict("visits"))
+
+
+def test_a_positive_class_that_is_a_guess_says_so():
+    assert "The positive class is '1'." in verdict("copy").remarks
+    (remark,) = verdict("rare, a guess").remarks
+    assert "'survived', a guess" in remark
+    assert "`--positive died`" in remark
+
+
+def periods(returning):
+    """The first so many people of the last period were in the first, and 30 rows are copies."""
+    rows = runs.table().assign(person=np.arange(2_000))
+    rows.loc[rows.index[3::4][:returning], "person"] = rows.index[::4][:returning]
+    return pd.concat([rows, rows[:120:4].assign(site="d", person=np.arange(30) + 5_000)])
+
+
+def test_rows_that_were_set_aside_are_counted(tmp_path):
+    found = answer(metrics_of(periods(100), f"{runs.USUAL} --group person", tmp_path))
+    assert "scored on 400 rows of 'd', which it had not seen" in found.subject
+    assert "30 that copy a training row and 100 from 100 people who are also in" in said(found)
+
+
+def test_among_periods_both_scores_are_given(tmp_path):
+    metrics = metrics_of(periods(200), f"{runs.USUAL} --group person --time-ordered", tmp_path)
+    returning, new = (f"{metrics[part]['auroc']:.3f}" for part in ("returning", "test"))
+    (remark,) = [own for own in answer(metrics).remarks if "who return" in own]
+    assert remark.startswith(f"AUROC is {returning}")
+    assert f"from training, and {new}" in remark
+    assert remark.endswith("for new people.")
+
+
+def test_people_who_were_in_training_are_never_called_unseen(tmp_path):
+    metrics = metrics_of(periods(498), f"{runs.USUAL} --group person --time-ordered", tmp_path)
+    lines = " ".join(summary_lines(metrics, "cmbrl"))
+    assert answer(metrics).colour == "amber"
+    assert "scored on 500 rows of 'd', with people from training too" in lines
+    assert "not seen" not in lines
+    assert "unseen" not in lines
+
+
+def test_metrics_of_an_earlier_release_get_a_verdict():
+    files = sorted((PROJECT / "tests/releases/v3").rglob("metrics.json"))
+    found = [own for own in (json.loads(file.read_bytes()) for file in files) if "test" in own]
+    assert found
+    assert all(answer(own).figures for own in found)

@@ -89,7 +89,7 @@ def test_a_named_nuisance_gets_its_groups(target, page, tmp_path):
     table = hospital_table(900).replace("severe", MARKUP).rename(columns={"pain": MARKUP})
     roles = {"target": target, "domain": "hospital", "test_domain": "east", "nuisance": [MARKUP]}
     report(page, (table, tmp_path), LINEAR, **roles)
-    assert "of the worst group goes from" in page.inner_text("#verdict")
+    assert "In the worst group of label and" in page.inner_text("#verdict")
     assert page.locator(".nuisance table").first.locator("tr").count() == 1 + 6 + 2
     assert f"{MARKUP}: {MARKUP}" in page.inner_text(".nuisance")
 

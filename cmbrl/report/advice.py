@@ -1,0 +1,177 @@
+"""Every option and command that a report advises, ready to paste into a shell.
+
+`data` is that of metrics.json. A sentence that names options is one change to the run's command:
+what follows "without" is taken out of it, and the rest is added. In a whole
+command, MODEL, ROWS, DATA and DIR are the user's paths, and COL is a column that only they know.
+tests/evaluation/test_advice.py runs every line of this file, and all that it advises.
+"""
+
+import re
+import shlex
+
+from cmbrl.inputs.names import Names
+from cmbrl.report.wording import joined
+from cmbrl.storage.records import Json
+
+Option = tuple[str, ...]
+"""A flag, and its value if it takes one."""
+EXAMPLE_GOAL = 0.8
+CODE = r"(?s)(`+)((?:--|cmbrl ).*?)\1"
+"""Finds what `code` wrote."""
+TAGGED = r"(?i)\s*z[0-9]+@[0-9a-f]+\s*"
+DOMAIN, GROUP = ("--domain", "COL"), ("--group", "COL")
+
+
+def code(*options: Option) -> str:
+    """Quote for the shell, between more backticks than any name holds, as Markdown does."""
+    text = " ".join(
+        ("=" if own[-1].startswith("-") else " ").join(map(shlex.quote, own)) for own in options
+    )
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{text}{fence}"
+
+
+def given(data: Json, option: str) -> list[str]:
+    """List the values that the run was given for an option, as the user spelt them."""
+    return list(data.get("options", {}).get(option, []))
+
+
+def given_for(data: Json, column: str, *options: str) -> list[Option]:
+    """List those of the options that the run was given for this column."""
+    names = Names("column", [column])
+    return [(f"--{o}", name) for o in options for name in given(data, o) if names.get(name)]
+
+
+def _retrain(data: Json, add: list[Option], remove: list[Option] | None = None) -> str:
+    """Word a change to the run. A latent's tag is of one run, so any other must do without it."""
+    tagged = [
+        ("--nuisance", name) for name in given(data, "nuisance") if re.fullmatch(TAGGED, name)
+    ]
+    remove = [*(remove or []), *tagged]
+    parts = [f"with {code(*add)}"] if add else []
+    return "train " + joined(parts + ([f"without {code(*remove)}"] if remove else []))
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def audit() -> str:
+    return f"Check the rows with {code(('cmbrl', 'audit', 'MODEL', 'ROWS'))}."
+
+
+def _on_labelled_rows(command: str, data: Json, *more: Option) -> str:
+    target = ("--target", data.get("target") or "COL")
+    people = [(f"--{o}", name) for o in ("group", "weight") for name in given(data, o)]
+    return code(("cmbrl", command, "MODEL", "ROWS"), target, *people, *more)
+
+
+def adapt(data: Json, goal: Json | None = None) -> str:
+    """With a goal, adaptation sets the threshold anew."""
+    asked = [(f"--{goal['name']}", f"{goal['value']:g}")] if goal else []
+    command = _on_labelled_rows("adapt", data, *asked, ("--out", "DIR"))
+    which = "the model that it came from, as MODEL," if data.get("adapted") else "it"
+    return f"Adapt {which} to 50 or more labelled rows from where it is used: {command}."
+
+
+def score_more(data: Json) -> str:
+    return f"Score it on more labelled rows: {_on_labelled_rows('evaluate', data)}."
+
+
+def compare(data: Json, methods: list[str]) -> str:
+    roles = [
+        (f"--{o}", name) for o in ("target", "domain", "group", "weight") for name in given(data, o)
+    ]
+    both = ",".join(dict.fromkeys([*given(data, "method"), *methods]))
+    command = code(("cmbrl", "sweep", "DATA"), *roles, ("--methods", both), ("--out", "DIR"))
+    return f"Compare them on every domain, with your other options for the data: {command}."
+
+
+def _positive(data: Json, label: str) -> list[Option]:
+    """A threshold is refused while the positive class is a guess."""
+    return [] if data.get("positive_is_known") else [("--positive", label)]
+
+
+def name_positive(data: Json) -> str:
+    """For a model whose positive class is a guess."""
+    return _sentence(f"if it is the other, {_retrain(data, _positive(data, data['classes'][0]))}")
+
+
+def threshold(data: Json, value: float) -> str:
+    """Give only the options, for a sentence of the caller's."""
+    return code(*_positive(data, data["classes"][1]), ("--threshold", f"{value:.3g}"))
+
+
+def catch_more(data: Json, label: str) -> str:
+    """For a model of two classes that has no threshold."""
+    is_negative = data.get("positive_is_known") and label == data["classes"][0]
+    goal = ("--specificity" if is_negative else "--sensitivity", str(EXAMPLE_GOAL))
+    change = _retrain(data, [*_positive(data, label), goal])
+    return f"Use its probabilities or, to catch {EXAMPLE_GOAL:.0%} of that class, {change}."
+
+
+def drop(data: Json, column: str) -> str:
+    """Give a clause. The last column cannot be dropped, and nor can an array's."""
+    if data.get("columns", 0) < 2 or not data.get("is_table"):
+        return "train on data that lacks it"
+    others = given_for(data, column, "keep", "text", "categorical")
+    return _retrain(data, [("--drop", column)], others)
+
+
+def keep(data: Json, column: str) -> str | None:
+    """Give a clause, unless the column cannot be kept, or is already."""
+    taken = given_for(data, column, "target", "domain", "group", "weight", "nuisance", "keep")
+    if taken or not data.get("inputs"):
+        return None
+    return _retrain(data, [("--keep", column)], given_for(data, column, "drop"))
+
+
+def strike(tagged: str) -> str:
+    return f"add {code(('--nuisance', tagged))}"
+
+
+def remove(metrics: Json, found: Json) -> str:
+    """Give a clause that stops the model from leaning on a finding or on a lost link."""
+    data, column = metrics["data"], found.get("column")
+    if column is None:
+        tags = {own["name"]: own["strike"] for own in metrics.get("latents", [])}
+        tagged = tags.get(found["name"])
+        return strike(tagged) if tagged else "train with a domain in which it says nothing"
+    if data["inputs"].get(column) in ("number", "category") and data["columns"] > 1:
+        return _retrain(data, [("--nuisance", column)], given_for(data, column, "keep"))
+    return drop(data, column)
+
+
+def name_nuisance(data: Json) -> str:
+    """Give a clause, for a shortcut that only the user knows."""
+    if data.get("is_table"):
+        return f"name its column with {code(('--nuisance', 'COL'))}"
+    return "name it as a nuisance, as docs/nuisances.md shows"
+
+
+def name_domain(data: Json) -> str:
+    if data.get("target") and not given(data, "domain"):
+        return _sentence(f"if a column names each row's source, {_retrain(data, [DOMAIN])}")
+    return "Add rows from more domains."
+
+
+def name_group(data: Json) -> str:
+    if data.get("target") and not given(data, "group"):
+        return _sentence(f"if a column names the subject, {_retrain(data, [GROUP])}")
+    return "Give all the rows of one subject the same group."
+
+
+def hold_out(data: Json) -> str:
+    if (domain := data.get("spare_domain")) is None:
+        return "To test it, collect rows of other people in a new domain."
+    return _sentence(f"to test these settings, {_retrain(data, [('--test-domain', domain)])}")
+
+
+def fit_references(data: Json) -> str:
+    return _sentence(_retrain(data, [], [("--no-references",)]))
+
+
+def search(data: Json) -> str:
+    if (method := given(data, "method")) == ["cmbrl"]:
+        return _sentence(_retrain(data, [("--set", "predictor.correction=true")]))
+    return _sentence(_retrain(data, [("--method", "cmbrl")], [("--method", m) for m in method]))
