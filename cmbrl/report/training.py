@@ -34,10 +34,10 @@ def _of_columns(data: Json) -> Iterator[Concern]:
         more = f" The same goes for {listing(copies[1:])}." * (len(copies) > 1)
         yield Concern(
             "amber",
-            f"The column {name!r} gives the label away.{more} Is it known before the label is?",
-            "In the training rows, it matches the label almost exactly, with no other column.",
-            f"If it is recorded afterwards or made from the label, {advice.drop(data, name)}."
-            + f" If it is a real measurement, say so: {keep}." * bool(keep),
+            f"Is the column {name!r} a copy of the label, or known only afterwards?{more}",
+            "In the training rows, it alone matches the label almost exactly.",
+            f"If so, the figures are too good: {advice.drop(data, name)}."
+            + f" If it is a real measurement that is known in time, {keep}." * bool(keep),
             "label copy",
         )
     for name, (empty, rows) in data["mostly_missing"].items():

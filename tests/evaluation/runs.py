@@ -102,6 +102,13 @@ def as_arrays():
     return {"x": rows[["a", "y"]].to_numpy(), "y": rows["y"].to_numpy()}
 
 
+def periods(returning):
+    """The first so many people of the last period were in the first, and 30 rows are copies."""
+    rows = table().assign(person=np.arange(2_000))
+    rows.loc[rows.index[3::4][:returning], "person"] = rows.index[::4][:returning]
+    return pd.concat([rows, rows[:120:4].assign(site="d", person=np.arange(30) + 5_000)])
+
+
 CASES = {
     "reversed": (lambda: with_shortcut(1.5, 1.5, 1.5, -1.5), USUAL),
     "reversed latent": (

@@ -195,7 +195,7 @@ def test_a_small_domain_without_a_rare_outcome_is_not_blamed(tmp_path):
 def test_a_column_that_spells_the_label_is_named_until_the_user_keeps_it():
     (concern,) = verdict("copy").concerns
     assert concern.colour == "amber"
-    assert f"{runs.AWKWARD!r} gives the label away. Is it known before" in concern.text
+    assert f"Is the column {runs.AWKWARD!r} a copy of the label" in concern.text
     kept = runs.run(runs.source("copy"), [*runs.USUAL.split(), f"--keep={runs.AWKWARD}"])
     found = answer(kept.evaluation.metrics)
     assert found.colour == "green"
@@ -246,21 +246,14 @@ def test_a_positive_class_that_is_a_guess_says_so():
     assert "`--positive died`" in remark
 
 
-def periods(returning):
-    """The first so many people of the last period were in the first, and 30 rows are copies."""
-    rows = runs.table().assign(person=np.arange(2_000))
-    rows.loc[rows.index[3::4][:returning], "person"] = rows.index[::4][:returning]
-    return pd.concat([rows, rows[:120:4].assign(site="d", person=np.arange(30) + 5_000)])
-
-
 def test_rows_that_were_set_aside_are_counted(tmp_path):
-    found = answer(metrics_of(periods(100), f"{runs.USUAL} --group person", tmp_path))
+    found = answer(metrics_of(runs.periods(100), f"{runs.USUAL} --group person", tmp_path))
     assert "scored on 400 rows of 'd', which it had not seen" in found.subject
     assert "30 that copy a training row and 100 from 100 people who are also in" in said(found)
 
 
 def test_among_periods_both_scores_are_given(tmp_path):
-    metrics = metrics_of(periods(200), f"{runs.USUAL} --group person --time-ordered", tmp_path)
+    metrics = metrics_of(runs.periods(200), f"{runs.USUAL} --group person --time-ordered", tmp_path)
     returning, new = (f"{metrics[part]['auroc']:.3f}" for part in ("returning", "test"))
     (remark,) = [own for own in answer(metrics).remarks if "who return" in own]
     assert remark.startswith(f"AUROC is {returning}")
@@ -269,7 +262,7 @@ def test_among_periods_both_scores_are_given(tmp_path):
 
 
 def test_people_who_were_in_training_are_never_called_unseen(tmp_path):
-    metrics = metrics_of(periods(498), f"{runs.USUAL} --group person --time-ordered", tmp_path)
+    metrics = metrics_of(runs.periods(498), f"{runs.USUAL} --group person --time-ordered", tmp_path)
     lines = " ".join(summary_lines(metrics, "cmbrl"))
     assert answer(metrics).colour == "amber"
     assert "scored on 500 rows of 'd', with people from training too" in lines

@@ -8,6 +8,7 @@ import pytest
 from cmbrl.flows.cli import main
 from cmbrl.flows.stages.running import save_step
 from cmbrl.steps.job import Job
+from tests.evaluation import runs
 from tests.new_domain.cases import PARAMS, STRENGTHS, with_shortcut
 from tests.support import hospital_table, predicted, quick, write_images
 
@@ -125,6 +126,15 @@ def test_a_study_with_weights_subgroups_and_a_threshold_and_its_monitor(page, tm
     opened(page, tmp_path / "checked/evaluation.html")
     assert "adapt" in page.inner_text("h1")
     assert page.locator(".batches .trend").count() == 4
+
+
+def test_returning_people_get_their_own_scores_and_the_box_counts_them(page, tmp_path):
+    rows = runs.periods(200).assign(**{MARKUP: lambda own: 2 * own["y"]})
+    roles = {"target": "y", "domain": "site", "group": "person", "test_domain": "d"}
+    report(page, (rows, tmp_path), LINEAR, time_ordered=True, **roles)
+    assert "200 from 200 people who are also in training" in page.inner_text("#verdict")
+    assert f"--drop '{MARKUP}'" in page.locator("#verdict code").all_inner_texts()
+    assert page.inner_text("#scores th:nth-child(3)") == "Returning people\n200 rows"
 
 
 def test_a_single_domain_says_what_could_not_be_checked(page, tmp_path):
