@@ -26,6 +26,8 @@ _SPACE = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _GROUPING = _SPACE + "'\N{RIGHT SINGLE QUOTATION MARK}"
 _CURRENCY = f"[{_SPACE}]*[$€£¥₹][{_SPACE}]*"
 _BOUND = f"^(?:[<>]=?|[≤≥])[{_SPACE}]*"
+_NEGATIVE = r"^\((.*)\)$|^(.*[.,][0-9]+)-$"
+"""As accounts write it: (3.25) or 3.25-. A whole number such as 65- may be a range or a grade."""
 _OTHER = {".": ",", ",": "."}
 _TO_ASCII = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | {0x2212: ord("-")}
 """The full-width characters of East Asian keyboards, and the minus sign."""
@@ -108,9 +110,8 @@ class NumberCells:
             bare = bare.str.translate(_TO_ASCII)
         bound, percent = bare.str.contains(_BOUND), bare.str.endswith("%")
         around = f"{_BOUND}|{_CURRENCY}|[{_SPACE}]*(?:%|{re.escape(unit) or '%'})$"
-        bare = bare.str.replace(around, "", regex=True).str.replace(
-            r"^\((.*)\)$", r"-\1", regex=True
-        )
+        bare = bare.str.replace(around, "", regex=True)
+        bare = bare.str.replace(_NEGATIVE, r"-\1\2", regex=True)
         digits, found = bare.str.contains("^[^e]*[0-9]"), {}
         for mark, other in _OTHER.items():
             fits = digits & bare.str.fullmatch(_written_with(mark))
