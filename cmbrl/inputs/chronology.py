@@ -43,7 +43,8 @@ _PER_YEAR = {
 }
 _YEAR = "(?:19|20)[0-9][0-9]"
 _MONTH = "(?:0?[1-9]|1[0-2])"
-_BACKWARDS = r"[a-z] ago$|\b(?:before|prior|lag|minus|bce?)\b|^t ?- ?[0-9]"
+_NOT_RISING = r"[0-9 ][ap]m$|[a-z] ago$|\b(?:before|prior|lag|minus|bce?)\b|^t ?- ?[0-9]"
+"""Hours of the clock, and counts that run backwards."""
 
 
 def month_of(word: str) -> int | None:
@@ -66,7 +67,7 @@ def chronological_order(names: list[str]) -> list[str] | None:
     True
     """
     keys = [_plain(name) for name in names]
-    if any(re.search(_BACKWARDS, key) for key in keys):
+    if any(re.search(_NOT_RISING, key) for key in keys):
         return None
     if "baseline" in keys and len(keys) > 1:
         first = names[keys.index("baseline")]
@@ -99,7 +100,8 @@ def _numbers(keys: list[str]) -> Array | None:
     dotted = rf"{_MONTH}\.{_YEAR}|{_YEAR}\.{_MONTH}|(?:0[1-9]|1[0-2])\.[0-9][0-9]"
     if not _all_match(NUMBER, keys) or _all_match(dotted, keys) or _all_match("[0-9]+", keys):
         return None
-    return np.array(keys, dtype=float)
+    decimals = {key.partition(".")[2] for key in keys}
+    return None if {"9", "10"} <= decimals else np.array(keys, dtype=float)  # Versions: 1.9, 1.10
 
 
 def _durations(keys: list[str]) -> Array | None:
@@ -153,8 +155,11 @@ def _counts(keys: list[str]) -> Array | None:
         # In 01/02 2023, the day or the month may come first.
         is_clear = years[0] == 0 or _rise_together(times, settled=len(first))
         return times if is_clear else None
+    if months is None and _all_match("(?:y|yr|year) ?[0-9][^0-9].*", keys):
+        return numbers
+    others = [word for word in words if not _looked_up(_PER_YEAR, word)]
     is_short_date = per_year or _all_match("[0-9][0-9]?[-/. ][0-9][0-9]?", keys)
-    if len(fields) == 2 and is_short_date and not {*words} & {"d", "day"}:
+    if len(fields) == 2 and is_short_date and _all_match("[cf]?y|yr|year", others):
         return _with_short_years(keys, fields, per_year, months)
     return numbers if _rise_together(numbers) else None
 
