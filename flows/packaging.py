@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
-import numpy as np
 from mlflow.models import ModelSignature
-from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
 import cmbrl
 
@@ -105,14 +104,11 @@ def _origins(modules: set[str]) -> tuple[set[str], list[str]]:
 def _signature(interface: dict[str, Any]) -> ModelSignature:
     """Let columns take any type, so that the model reads their cells as it does those of a file.
 
-    MLflow would refuse whole numbers or a "?" under `double`, and all numbers under `string`.
+    MLflow would refuse whole numbers or a "?" under `double`, and all numbers under `string`. An
+    array gets no schema, since MLflow would cast or refuse every type but one. The model checks it.
     """
-    given = interface["inputs"]
-    inputs: list[Any] = [
-        ColSpec(AnyType(), name, required) for name, required in given.get("columns", [])
-    ]
-    if "shape" in given:
-        inputs = [TensorSpec(np.dtype(given["dtype"]), (-1, *given["shape"]))]
+    columns = interface["inputs"].get("columns", [])
+    inputs: list[Any] = [ColSpec(AnyType(), name, required) for name, required in columns]
     outputs = [ColSpec(kind, name) for name, kind in interface["outputs"]]
     level = ParamSchema([ParamSpec("level", "double", 0.0)])  # 0 asks for no intervals or sets.
-    return ModelSignature(Schema(inputs), Schema(list(outputs)), level)
+    return ModelSignature(Schema(inputs) if inputs else None, Schema(list(outputs)), level)

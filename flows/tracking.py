@@ -32,6 +32,18 @@ if TYPE_CHECKING:
 EXPERIMENT = "cmbrl"
 PARENT, MODEL_TAG = "mlflow.parentRunId", "cmbrl.model"
 DEFAULT_UI = f"http://{servers.HOST}:5000"
+MAX_NAME, MAX_VALUE = 250, 5_000
+"""The characters of a run's name or a key, and of a value, that every MLflow store takes."""
+
+
+def shortened(text: str, limit: int) -> str:
+    """Cut out the middle of a long text, since a run's name ends with its seed and grid values."""
+    text, half = text.replace("\0", " "), (limit - 1) // 2  # PostgreSQL stores no null byte.
+    return text if len(text) <= limit else f"{text[:half]}…{text[-half:]}"
+
+
+def as_params(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key[:MAX_NAME]: shortened(str(value), MAX_VALUE) for key, value in values.items()}
 
 
 def flat_metrics(values: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
@@ -94,7 +106,9 @@ class Tracker:
         self, name: str, parent: str | None = None, seconds: float = 0, /, **tags: str
     ) -> str:
         """Start a run. Work is logged once it is done, so it may have begun `seconds` ago."""
+        tags = {key: shortened(value, MAX_VALUE) for key, value in tags.items()}
         tags |= {PARENT: parent} if parent else {}
+        name = shortened(name, MAX_NAME)
         begun = int(1_000 * (time.time() - seconds))
         return str(self.client.create_run(self.experiment, begun, tags, name).info.run_id)
 
@@ -111,7 +125,7 @@ class Tracker:
 
     def reopen(self, run_id: str, name: str) -> bool:
         if found := self.exists(run_id):
-            self.client.update_run(run_id, "RUNNING", name)
+            self.client.update_run(run_id, "RUNNING", shortened(name, MAX_NAME))
         return found
 
     def children(self, run_id: str, *conditions: str) -> list[Run]:
@@ -156,7 +170,7 @@ class Tracker:
             for point in curve:
                 losses = [(key, value) for key, value in point.items() if key != "step"]
                 points += [Metric(f"{name}_{k}", v, now, int(point["step"])) for k, v in losses]
-        self.client.log_batch(run_id, points, [Param(k, str(v)) for k, v in params.items()])
+        self.client.log_batch(run_id, points, [Param(*pair) for pair in as_params(params).items()])
 
     def log_model(
         self,
@@ -173,7 +187,7 @@ class Tracker:
         name = re.sub(r"""[/:.%"']""", "_", name.replace(": ", ", "))[:200]
         now = int(time.time() * 1_000)
         stored = json.loads((folder / "model.json").read_bytes())
-        params = {key: str(value) for key, value in stored["params"].items()}
+        params = as_params(stored["params"])
         logged = self.client.create_logged_model(self.experiment, name, run_id, params=params)
         with packaging.packaged(folder, run_id, logged.model_id) as package:
             self.client.log_model_artifacts(logged.model_id, str(package))

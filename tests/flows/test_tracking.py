@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import re
 import shutil
 import ssl
 import sys
@@ -64,6 +65,16 @@ def test_a_model_is_listed_under_a_name_that_mlflow_allows(tmp_path):
     assert listed.name == "St_ Mary_s _A_B_, own_Net, 5_"
 
 
+def test_long_names_and_values_are_cut_to_what_postgresql_takes():
+    name, long = f"east: {'x' * 300}, seed 7", "y\0" * 5_000
+    run_id, _ = RunRecord(name, {"k" * 300: long}, tags={"error": long}).log(tracker := Tracker())
+    run = tracker.client.get_run(run_id)
+    assert re.fullmatch("east: x+…x+, seed 7", run.info.run_name)
+    assert max(map(len, [run.info.run_name, *run.data.params])) <= 250
+    values = [*run.data.params.values(), *run.data.tags.values()]
+    assert all(len(value) <= 5_000 and "\0" not in value for value in values)
+
+
 @pytest.mark.slow
 def test_the_tracking_process_logs_without_torch_and_ends_with_its_input(tmp_path):
     CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10).save(tmp_path)
@@ -88,7 +99,8 @@ def test_keys_with_any_names_get_a_metric_each():
 
 
 @pytest.mark.parametrize("kind", ["table", "array", "images"])
-def test_a_logged_model_has_a_signature_that_its_inputs_pass(kind, tmp_path):
+def test_a_logged_model_has_a_signature_that_its_inputs_pass(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("CMBRL_IMAGE_FOLDER", str(tmp_path))
     x, y, params = mixed_table(60, 0)
     if kind == "array":
         x, params = np.random.default_rng(0).random((60, 4, 4), dtype="float32"), {}

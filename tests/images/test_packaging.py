@@ -19,6 +19,7 @@ def test_a_package_names_its_libraries_and_no_path_of_this_machine(
     model = CMBRLClassifier("linear", backbone=backbone_file, params=QUICK | {"images.side": 16})
     model.fit(paths, [path.parent.name for path in paths]).save(tmp_path / "model")
     monkeypatch.chdir(PROJECT)
+    monkeypatch.setenv("CMBRL_IMAGE_FOLDER", str(tmp_path))
     new = pd.DataFrame({"path": [str(paths[0])]})
     with packaged(tmp_path / "model", "run", "model") as package:
         assert "timm==" in (package / "requirements.txt").read_text()
