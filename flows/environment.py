@@ -14,12 +14,12 @@ DEFAULTS = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     # Errors reach the user as messages, so the libraries need not print them as well.
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
-    "PREFECT_LOGGING_LOGGERS_PREFECT_TASK_RUNS_LEVEL": "WARNING",
+    "PREFECT_LOGGING_LOGGERS_PREFECT_TASK_RUNS_LEVEL": "CRITICAL",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    # By default, a server that has gone down is retried for minutes.
-    "PREFECT_CLIENT_MAX_RETRIES": "2",
+    # The clients' retries are the only ones. By default they last for minutes.
+    "PREFECT_CLIENT_MAX_RETRIES": "3",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
 }
 
@@ -37,7 +37,12 @@ def created_home() -> Path:
     return home()
 
 
+def prefect_home() -> Path:
+    """The folder of the Prefect servers that cmbrl starts. Clients keep the user's profile."""
+    return Path(os.environ.get("PREFECT_HOME", home() / "prefect")).expanduser()
+
+
 def set_defaults() -> None:
     """Call this before Prefect or MLflow is imported. What the user has set stands."""
-    for name, value in {**DEFAULTS, "PREFECT_HOME": str(home() / "prefect")}.items():
+    for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)

@@ -13,7 +13,7 @@ from cmbrl.flows.tracking_process import Tracking
 from cmbrl.flows.watching import run_name
 from cmbrl.inputs.tables.output import as_csv
 from cmbrl.params.methods import apply_method
-from cmbrl.params.parse import flatten
+from cmbrl.params.parse import without_folders
 from cmbrl.params.schema import Params
 from cmbrl.report.answer import answer
 from cmbrl.report.sharing import plots_in, without_examples, without_notes
@@ -61,12 +61,13 @@ def training_record(
     """Describe the outputs in `out` and a `Job.record`, alike for a run, a DVC stage and a cell."""
     metrics, seconds, model = record["metrics"], record["step_seconds"], out / "model"
     params, page = apply_method(params), (out / "report.html").read_text("utf-8")
+    shared = without_folders(params)
     plots, table = plots_in(page), _latents_table(metrics)
 
     def phase(number: int, curves: Mapping[str, "Curve"], summary: Json) -> RunRecord:
         title, steps, pattern = PHASES[number]
         spent = sum(map(seconds.get, steps))
-        read = {key: value for step in steps for key, value in STAGES[step].values(params).items()}
+        read = {key: shared[key] for step in steps for key in STAGES[step].values(params)}
         ids = {"curves.png": f"losses-{number}", "latents.png": "latents-plot" * (number == 1)}
         files: dict[str, bytes | Path] = {k: plots[own] for k, own in ids.items() if own in plots}
         tags = {} if files else {"mlflow.note.content": NOTHING_TRAINED}
@@ -82,7 +83,7 @@ def training_record(
     figures |= other_scores(metrics) | ({} if with_model else scores)
     return RunRecord(
         name,
-        flatten(params),
+        shared,
         figures["seconds"],
         figures,
         tags={"verdict": answer(metrics).colour, "invariance": metrics["invariance"]["status"]},

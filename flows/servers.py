@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from filelock import FileLock, Timeout
 
 from cmbrl.errors import InputError
-from cmbrl.flows.environment import created_home, home
+from cmbrl.flows.environment import created_home, home, prefect_home
 from cmbrl.flows.garbage import module_command
 from cmbrl.flows.stores import create_mlflow_store, create_prefect_store
 
@@ -59,12 +59,6 @@ def mlflow_tls() -> dict[str, Any]:
     verify = os.environ.get("MLFLOW_TRACKING_SERVER_CERT_PATH") or True
     cert = os.environ.get("MLFLOW_TRACKING_CLIENT_CERT_PATH")
     return {"verify": not _is_set("MLFLOW_TRACKING_INSECURE_TLS") and verify, "cert": cert}
-
-
-def prefect_tls() -> dict[str, Any]:
-    """Read those of Prefect's client."""
-    verify = os.environ.get("PREFECT_API_SSL_CERT_FILE") or os.environ.get("SSL_CERT_FILE") or True
-    return {"verify": not _is_set("PREFECT_API_TLS_INSECURE_SKIP_VERIFY") and verify}
 
 
 def free_port(wanted: int = 0) -> int:
@@ -113,6 +107,7 @@ def prefect_server(port: int, *, ui: bool) -> Server:
     create_prefect_store()
     arguments = ["prefect", "server", "start", "--host", HOST, "--port", str(port)]
     settings = {
+        "PREFECT_HOME": str(prefect_home()),
         "PREFECT_API_URL": url,
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
@@ -154,19 +149,37 @@ def ui_address(name: str) -> str | None:
 
 
 def running_prefect() -> str | None:
-    return os.environ.get("PREFECT_API_URL") or ui_address("prefect")
+    """Find the server of PREFECT_API_URL, of `cmbrl ui`, or of the user's Prefect profile."""
+    return os.environ.get("PREFECT_API_URL") or ui_address("prefect") or _server_of_profile()
+
+
+def _server_of_profile() -> str | None:
+    """Prefect takes seconds to import, so it is asked only if there is a file of profiles."""
+    usual = Path(os.environ.get("PREFECT_HOME", "~/.prefect"), "profiles.toml")
+    if not Path(os.environ.get("PREFECT_PROFILES_PATH", usual)).expanduser().is_file():
+        return None
+    from prefect.settings import get_current_settings
+
+    url = get_current_settings().api.url
+    return url if url and _prefect_is_up(url) else None
+
+
+def _prefect_is_up(url: str) -> bool:
+    from cmbrl.flows.prefect import is_up
+
+    return is_up(url)
 
 
 def prefect_address() -> Callable[[], str]:
     """Find a server that is up, or else start a temporary one. Calling the result waits for it."""
     if url := running_prefect():
         return lambda: url
-    starting = _temporary_prefect(os.environ["PREFECT_HOME"])
+    starting = _temporary_prefect(prefect_home())
     return lambda: starting.result().wait()
 
 
 @cache
-def _temporary_prefect(_home: str) -> Future[Server]:
+def _temporary_prefect(_home: Path) -> Future[Server]:
     """It lasts until Python exits. Just before that, Prefect's client sends it what is left."""
 
     def start() -> Server:
@@ -181,14 +194,18 @@ def _temporary_prefect(_home: str) -> Future[Server]:
 
 
 def check_configured_servers() -> None:
-    for variable, tls in (
-        ("PREFECT_API_URL", prefect_tls()),
-        ("MLFLOW_TRACKING_URI", mlflow_tls()),
-    ):
-        url = os.environ.get(variable, "")
-        if url and (url.startswith("http") or "PREFECT" in variable) and not answers(url, **tls):
-            certificates = " check its certificate," * url.startswith("https")
-            raise InputError(
-                f"No server answers at {url.rpartition('@')[2]}, which {variable} names. "
-                f"Start it,{certificates} or unset {variable}."
-            )
+    """Refuse to start if a variable names a server that does not answer."""
+    prefect, mlflow = (os.environ.get(name) for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"))
+    if prefect and not _prefect_is_up(prefect):
+        raise _no_server("PREFECT_API_URL", " check its certificate and your key,")
+    if mlflow and mlflow.startswith("http") and not answers(mlflow, **mlflow_tls()):
+        raise _no_server("MLFLOW_TRACKING_URI", " check its certificate,")
+
+
+def _no_server(variable: str, advice_for_https: str) -> InputError:
+    url = os.environ[variable]
+    advice = advice_for_https if url.startswith("https") else ""
+    return InputError(
+        f"No server answers at {url.rpartition('@')[2]}, which {variable} names. "
+        f"Start it,{advice} or unset {variable}."
+    )

@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 from filelock import FileLock
 
 from cmbrl.errors import InputError
-from cmbrl.flows.environment import created_home, home
+from cmbrl.flows.environment import created_home, home, prefect_home
 from cmbrl.flows.garbage import module_command
 from cmbrl.storage.files import cache_folder, staged_folder, write_json
 
@@ -37,7 +37,10 @@ def create_prefect_store() -> None:
     def migrate(database: Path) -> None:
         command = module_command("prefect", "server", "database", "upgrade", "--yes")
         url = f"sqlite+aiosqlite:///{database}"
-        env = os.environ | {"PREFECT_SERVER_DATABASE_CONNECTION_URL": url}
+        env = os.environ | {
+            "PREFECT_HOME": str(prefect_home()),
+            "PREFECT_SERVER_DATABASE_CONNECTION_URL": url,
+        }
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         if done.returncode:
             lines = done.stderr.strip().splitlines() or [""]
@@ -51,7 +54,7 @@ def create_prefect_store() -> None:
         shutil.copy(empty, database)
 
     created_home()
-    _create(Path(os.environ["PREFECT_HOME"], "prefect.db"), copy)
+    _create(prefect_home() / "prefect.db", copy)
 
 
 def create_mlflow_store() -> None:

@@ -10,7 +10,6 @@ from filelock import FileLock, Timeout
 from cmbrl.errors import InputError
 from cmbrl.flows import servers
 from cmbrl.flows.environment import created_home
-from cmbrl.flows.links import point_links_at, publish_kept_links
 from cmbrl.storage.files import staged_folder, write_json
 
 
@@ -35,12 +34,12 @@ def main(args: argparse.Namespace) -> None:
         print("Starting Prefect and MLflow...", flush=True)
         prefect = stack.enter_context(servers.prefect_server(ports[0], ui=True))
         mlflow = stack.enter_context(servers.mlflow_server(ports[1]))
+        from cmbrl.flows.prefect import update_links
         from cmbrl.flows.tracking import Tracker
 
         page = Tracker(local=True).runs_page()
         addresses = {"prefect": prefect.wait(), "mlflow": mlflow.wait()}
-        publish_kept_links(prefect.url)
-        point_links_at(prefect.url, mlflow.url)
+        update_links(prefect.url, mlflow.url)
         with staged_folder(home) as new:
             write_json(new / servers.UI_FILE, addresses)
         stack.callback((home / servers.UI_FILE).unlink)

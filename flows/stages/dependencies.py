@@ -1,7 +1,6 @@
 """The user's files that a stage reads, which DVC must watch. Paths start at the project."""
 
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from cmbrl.inputs.nuisance import is_file_name
 from cmbrl.params.parse import value_of
 from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, Params
 from cmbrl.storage.files import staged_folder
-from cmbrl.utils.plugins import import_object, is_import_path
+from cmbrl.utils.plugins import is_import_path, is_installed, source_files
 
 KEYS = {
     "prepare": PATH_KEYS,
@@ -31,7 +30,7 @@ def files_read(stage: str, params: Params, images: Iterable[str] | None = None) 
     for key in KEYS.get(stage, ()):
         name = value_of(params, key) or ""
         if is_import_path(name):
-            found += _own_modules(name)
+            found += [file for file in source_files(name) if not is_installed(file)]
         elif name and key in PATH_KEYS and (path := Path(name).expanduser()).exists():
             found += [path, *_beside_weights(path)]
     if stage == "prepare":
@@ -45,24 +44,6 @@ def files_read(stage: str, params: Params, images: Iterable[str] | None = None) 
 def _beside_weights(path: Path) -> list[Path]:
     config = path.with_name("config.json") if path.suffix == ".safetensors" else None
     return [config] if config and config.exists() else []
-
-
-def _own_modules(name: str) -> list[Path]:
-    """List the module's file, and those beside it or in the project that have been imported."""
-    import_object(name)
-    files = {
-        key: Path(file).absolute()
-        for key, module in list(sys.modules.items())
-        if (file := getattr(module, "__dict__", {}).get("__file__"))
-        and key.partition(".")[0] not in ("cmbrl", "__main__", *sys.stdlib_module_names)
-        and not {"site-packages", "dist-packages"} & set(Path(file).parts)
-    }
-    module = name.partition(":")[0]
-    if (file := files.get(module)) is None:
-        return []
-    root = file.parents[module.count(".") + (file.stem == "__init__")]
-    near = (f for f in files.values() if f.is_relative_to(root) or f.is_relative_to(Path.cwd()))
-    return sorted(filter(Path.is_file, near))
 
 
 def _folders_of(images: Iterable[str]) -> list[Path]:

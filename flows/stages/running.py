@@ -4,9 +4,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+from cmbrl.flows.sharing import reading_data
 from cmbrl.flows.stages.dvc_file import output_of
 from cmbrl.flows.watching import Watcher
-from cmbrl.flows.withholding import reading_data
 from cmbrl.params.methods import apply_method
 from cmbrl.steps.job import Job
 

@@ -6,17 +6,17 @@ new folder.
 
 import hashlib
 import json
-import sys
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
 import cmbrl
 import cmbrl.flows
-from cmbrl.params.schema import Params, PredictorParams
+from cmbrl.flows.sharing import file_names_only
+from cmbrl.params.schema import Params
 from cmbrl.steps.cache import StepCache
 from cmbrl.storage.records import Json, read_record
-from cmbrl.utils.plugins import import_object, is_import_path
+from cmbrl.utils.plugins import is_import_path, source_files
 
 
 @cache
@@ -29,16 +29,10 @@ def code_digest() -> str:
 
 
 def source_digest(name: str) -> str:
-    """Hash the module of a `package.module:Name`, but not what it imports. Other names give ""."""
-    if not is_import_path(name):
-        return ""
-    import_object(name)
-    file = getattr(sys.modules[name.partition(":")[0]], "__file__", None)
-    return _digest(Path(file).read_bytes().replace(b"\r\n", b"\n").hex()) if file else ""
-
-
-def outside_digest(predictor: PredictorParams, method: str) -> str:
-    return "".join(map(source_digest, (method, predictor.learner, predictor.objective)))
+    """Hash the code of a `package.module:Name`, with what it imports. Other names give ""."""
+    files = source_files(name) if is_import_path(name) else []
+    contents = [hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")) for file in files]
+    return _digest(sorted(own.hexdigest() for own in contents)) if files else ""
 
 
 def _digest(content: object) -> str:
@@ -64,12 +58,17 @@ class Cell:
     that it serves, whose rows it never reads."""
     inner: tuple["Cell", ...] = ()
     """The cells that score this one's grid values so."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """The digest of each `package.module:Name` in the parameters, for a worker to compare."""
     code: str = field(default_factory=code_digest)
 
     @property
     def name(self) -> str:
         """The unseen domain comes first, since Prefect and MLflow cut long names."""
-        p, values = self.params, (f"{key}={value}" for key, value in self.grid.items())
+        p, values = (
+            self.params,
+            (f"{key}={file_names_only(value)}" for key, value in self.grid.items()),
+        )
         if self.excluded is None:
             return ", ".join([f"{p.data.test_domain}: {p.method}", f"seed {p.seed}", *values])
         parts = (
@@ -78,6 +77,11 @@ class Cell:
             f"seed {p.seed}",
         )
         return ", ".join([*parts, *values])
+
+    @property
+    def id(self) -> str:
+        """Tells it from a cell of the same name, whose grid names a file in another folder."""
+        return f"{self.name} {self.grid}"
 
     @property
     def cache(self) -> StepCache:

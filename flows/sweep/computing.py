@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,7 +12,7 @@ from cmbrl.errors import InputError
 from cmbrl.evaluation.references import References, fit_references
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.flows.stages.running import run_step, save_step
-from cmbrl.flows.sweep.cell import Cell, code_digest, outside_digest
+from cmbrl.flows.sweep.cell import Cell, code_digest, source_digest
 from cmbrl.flows.watching import Watcher
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.digest import digest_of
@@ -27,12 +27,18 @@ from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import write_record
 from cmbrl.utils.outputs import as_array
 
+_digest_when_imported = cache(source_digest)
+"""A process keeps the code that it first imported, whatever then happens to the files."""
+
 
 def compute(cell: Cell, watcher: Watcher) -> None:
     if cell.code != code_digest():
         raise InputError("This worker has another version of cmbrl than the sweep's.")
-    if cell.outside != outside_digest(cell.params.predictor, cell.params.method):
-        raise InputError(f"This worker has another version of the code of {cell.params.method}.")
+    for name, digest in cell.sources.items():
+        if digest != _digest_when_imported(name):
+            raise InputError(
+                f"This worker has another version of the code of {name}. Update it, or restart it."
+            )
     if not cell.out.is_dir():
         raise InputError(f"This worker does not see {cell.out}. Workers must share that folder.")
     job = _job(cell)

@@ -1,5 +1,7 @@
 """A sweep as a Prefect deployment, which is started from the UI."""
 
+import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,65 +9,71 @@ from typing import Any
 from prefect import flow
 from prefect.deployments.runner import DeploymentApplyError
 from prefect.runtime import flow_run
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.states import State
 from prefect.types.entrypoint import EntrypointType
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
-from cmbrl.flows.interrupts import lost_interrupts_repeated
+from cmbrl.flows.prefect import Attempt, PrefectWatcher, pointed_at
+from cmbrl.flows.sharing import message_of
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.running import run_sweep
-from cmbrl.flows.watching import STARTS, PrefectWatcher
-from cmbrl.flows.withholding import withholding
 from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import Params
 
+PATHS = "CMBRL_SERVED_PATHS"
+"""The variable that hands the command's paths to each run's process, so that Prefect gets none."""
 
-def _sweep_of(out: str, params: dict[str, Any], **rest: Any) -> Sweep:
-    return Sweep(override(Params(), params), Path(out), **rest)
+
+def _sweep_of(
+    grid: list[str], params: dict[str, Any], out: str | None = None, **rest: Any
+) -> Sweep:
+    paths = json.loads(os.environ[PATHS])
+    merged = override(override(Params(), paths["params"]), params)
+    return Sweep(merged, Path(out or paths["out"]), grid=[*grid, *paths["grid"]], **rest)
 
 
 def _run_name() -> str:
     return _sweep_of(**flow_run.parameters).name
 
 
-@flow(name="served sweep", flow_run_name=_run_name, persist_result=False, log_prints=True)
+@flow(name="served sweep", flow_run_name=_run_name, persist_result=False)
 def served_sweep(
-    out: str,
     methods: list[str],
     seeds: int,
     grid: list[str],
     params: dict[str, Any],
+    out: str | None = None,
     workers: int = 1,
     scheduler: str | None = None,
     select: str | None = None,
     select_on: str = "validation",
-) -> None:
+) -> State:
     """Leave each domain out in turn.
 
     Args:
-        out: The sweep's folder. Cells that are finished there are not run again.
         methods: Such as cmbrl and erm.
         seeds: How many.
         grid: Each as KEY=A,B, or METHOD:KEY=A,B for one method.
         params: Values for keys of params.yaml, such as latent.steps.
+        out: Another folder than the command's. Cells that are finished there are not run again.
         workers: Local processes.
         scheduler: The address of a Dask cluster.
         select: The metric that chooses among the grid, such as auroc.
         select_on: validation, or domains to leave training domains out.
     """
-    rest = methods, seeds, grid, workers, scheduler, select, select_on
-    sweep = Sweep(override(Params(), params), Path(out), *rest)
-    errors: list[BaseException] = []
+    given = dict(locals())
+
+    def work() -> None:
+        if failed := run_sweep(_sweep_of(**given), PrefectWatcher()).failed:
+            raise TrainingError(f"{failed} cells failed. results.csv says why.")
+
+    state = (attempt := Attempt(work)).final_state()
     try:
-        with lost_interrupts_repeated():  # Prefect starts this process, and not the command line.
-            failed = withholding(lambda: run_sweep(sweep, PrefectWatcher()), errors).failed
-    except InputError:
-        sys.stderr.write(f"error: {errors[0]}\n")  # What is printed goes to Prefect's log.
-        raise
-    if failed:
-        raise TrainingError(f"{failed} cells failed. results.csv says why.")
+        attempt.result()
+    except Exception as error:
+        print(f"error: {message_of(error)}", file=sys.stderr)
+    return state
 
 
 def serve(sweep: Sweep) -> None:
@@ -77,14 +85,27 @@ def serve(sweep: Sweep) -> None:
         )
     defaults = flatten(Params())
     params = {key: value for key, value in flatten(sweep.params).items() if value != defaults[key]}
-    parameters = {**vars(sweep), "out": str(sweep.out), "params": params}
+    paths: dict[str, Any] = {
+        "out": str(sweep.out),
+        "params": {key: value for key, value in params.items() if _has_path(value)},
+        "grid": list(filter(_has_path, sweep.grid)),
+    }
+    os.environ[PATHS] = json.dumps(paths)
+    parameters = vars(sweep) | {
+        "out": None,
+        "params": {key: value for key, value in params.items() if key not in paths["params"]},
+        "grid": [text for text in sweep.grid if text not in paths["grid"]],
+    }
     name = sweep.out.resolve().name.translate(str.maketrans("/%&><", "-----"))
-    refused = retry_if_exception_type(DeploymentApplyError)
-    tries = Retrying(stop=stop_after_attempt(STARTS), retry=refused, reraise=True)
-    options = {"parameters": parameters, "limit": 1, "entrypoint_type": EntrypointType.MODULE_PATH}
     try:
-        with temporary_settings({PREFECT_API_URL: url}):
-            tries(served_sweep.serve, name, **options)
+        with pointed_at(url):
+            served_sweep.serve(
+                name, parameters=parameters, limit=1, entrypoint_type=EntrypointType.MODULE_PATH
+            )
     except DeploymentApplyError as error:
         reason = str(error).partition("\n")[0]
-        raise InputError(f"Prefect refused the deployment {STARTS} times: {reason}") from None
+        raise InputError(f"Prefect refused the deployment: {reason}") from None
+
+
+def _has_path(value: object) -> bool:
+    return "/" in str(value) or "\\" in str(value)

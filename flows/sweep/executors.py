@@ -3,19 +3,19 @@
 import gc
 import os
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from cmbrl.errors import InputError, TrainingError
+from cmbrl.errors import InputError
 from cmbrl.flows import servers
-from cmbrl.flows.garbage import collect_seldom
+from cmbrl.flows.sharing import message_of, shared_message_of
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.computing import compute
-from cmbrl.flows.watching import Watcher, as_flow, named_task
-from cmbrl.flows.withholding import WITHHELD, may_quote_data
+from cmbrl.flows.watching import Watcher, as_flow
 from cmbrl.utils.progress import show_progress
 
 CONNECT_SECONDS = 10
@@ -26,25 +26,28 @@ LOCAL_DASK = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
+DIED = "Each worker that ran this cell died. Did it run out of memory?"
 
 _one_cell = threading.Lock()
 """torch's thread count is the whole process's, so two cells in one would disturb each other."""
 
 
 class Ending(NamedTuple):
+    """How a cell ended."""
+
     error: str = ""
     """Empty if the cell finished."""
+    shared_error: str = ""
+    """What Prefect and MLflow may be told of it."""
     flow_run: str | None = None
-    withheld: bool = False
-    """Whether the error may quote the data, and must not reach Prefect or MLflow."""
 
-    @property
-    def shared_error(self) -> str:
-        return WITHHELD if self.withheld else self.error
+    @classmethod
+    def of(cls, error: BaseException, flow_run: str | None = None) -> "Ending":
+        return cls(message_of(error), shared_message_of(error), flow_run)
 
 
 def attempt(cell: Cell, prefect_url: str | None) -> Ending:
-    """Run the cell as a flow of its own. A failure is an answer, not an exception."""
+    """Run the cell as a flow of its own. A failure is returned, and not raised."""
     flow_run = None
 
     def work(watcher: Watcher) -> None:
@@ -56,40 +59,24 @@ def attempt(cell: Cell, prefect_url: str | None) -> Ending:
         with _one_cell, show_progress(False):
             as_flow(prefect_url, "cell", cell.name, work)
     except Exception as error:
-        plain = isinstance(error, InputError | TrainingError)
-        message = str(error) if plain else f"{type(error).__name__}: {error}"
-        return Ending(message, flow_run, may_quote_data(error))
+        return Ending.of(error, flow_run)
     finally:
         gc.collect(1)  # A cell's tests hold its rows in reference cycles.
         torch.cuda.empty_cache()  # Other workers may share the GPU.
-    return Ending("", flow_run)
+    return Ending(flow_run=flow_run)
 
 
-class CellFailed(Exception):
-    """Fails the task that carried a cell to a worker, which Prefect would show as completed."""
+def _attempt_as_task(name: str, cell: Cell, prefect_url: str) -> Any:
+    """The task that carries a cell to a worker, and makes its flow a subflow of the sweep."""
+    from prefect.states import Completed, Failed
 
-    ending: Ending
-
-
-def _attempt_as_task(cell: Cell, prefect_url: str | None) -> Ending:
-    if (ending := attempt(cell, prefect_url)).error:
-        failure = CellFailed(ending.shared_error)
-        failure.ending = ending
-        raise failure
-    return ending
-
-
-def _start_worker(threads: int) -> None:
-    """A local worker imports what it needs while the Prefect server starts."""
-    import prefect.flow_engine  # noqa: F401
-
-    torch.set_num_threads(threads)
-    gc.freeze()
+    ending = attempt(cell, prefect_url)
+    return (Failed if ending.error else Completed)(data=ending, message=ending.shared_error)
 
 
 @contextmanager
 def dask_client(workers: int, scheduler: str | None) -> Iterator[Any]:
-    """None if the cells are to run in this process."""
+    """Connect to the scheduler, or start local workers. None if the cells are to run here."""
     if scheduler is None and workers == 1:
         yield None
         return
@@ -118,47 +105,76 @@ def dask_client(workers: int, scheduler: str | None) -> Iterator[Any]:
             raise InputError(f"No Dask scheduler answers at {scheduler} ({error}).") from None
         stack.enter_context(client)
         if scheduler is None:
-            client.run(collect_seldom)
-            client.run(_start_worker, max((os.cpu_count() or 1) // workers, 1))
+            client.run(_share_cores, workers)
         yield client
+
+
+def _share_cores(workers: int) -> None:
+    torch.set_num_threads(max((os.cpu_count() or 1) // workers, 1))
 
 
 def endings(
     cells: Sequence[Cell], client: Any, prefect_url: str | None
 ) -> Iterator[tuple[Cell, Ending]]:
+    """Run the cells. One fails for its worker's death only if that also happens when it is alone.
+
+    Dask blames a death on every task that it had given to that worker.
+    """
     if client is None:
         yield from ((cell, attempt(cell, prefect_url)) for cell in cells)
         return
-    from distributed import KilledWorker, as_completed
-
     if not client.nthreads():
         print("The scheduler has no worker yet. Waiting for one...", flush=True)
         client.wait_for_workers(1)
+    resources = {"GPU": 1} if _count_workers(client, {"GPU": 1}) else {}
+    blamed = []
+    for cell, ending in _on_dask(cells, client, prefect_url, resources):
+        if ending.error == DIED:
+            blamed.append(cell)
+        else:
+            yield cell, ending
+    for cell in blamed:
+        yield from _on_dask([cell], client, prefect_url, resources)
+
+
+def _count_workers(client: Any, resources: dict[str, int]) -> int:
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
-    resources = {"GPU": 1} if any("GPU" in worker["resources"] for worker in workers) else None
-    submitted: dict[Any, tuple[int, bool]] = {}
+    return sum(resources.keys() <= worker["resources"].keys() for worker in workers)
+
+
+def _on_dask(
+    cells: Sequence[Cell], client: Any, prefect_url: str | None, resources: dict[str, int]
+) -> Iterator[tuple[Cell, Ending]]:
+    """Keep one cell in Dask for each worker, so that few wait on a worker that dies."""
+    from distributed import KilledWorker, as_completed
+    from prefect import task
+    from prefect.cache_policies import NO_CACHE
+
+    carrier = task(
+        _attempt_as_task,
+        name="cell",
+        task_run_name="{name}",
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
+    waiting, submitted = deque((cell, prefect_url) for cell in cells), {}
     running = as_completed(loop=client.loop)
-
-    def submit(number: int, url: str | None) -> None:
-        work = named_task(_attempt_as_task, "cell", cells[number].name) if url else attempt
-        options = {"resources": resources, "priority": -number, "pure": False}
-        future = client.submit(work, cells[number], url, **options)
-        submitted[future] = number, url is not None
-        running.add(future)
-
-    for number in range(len(cells)):
-        submit(number, prefect_url)
-    for future in running:
-        number, watched = submitted.pop(future)
+    while waiting or submitted:
+        while waiting and len(submitted) < max(_count_workers(client, resources), 1):
+            cell, url = waiting.popleft()
+            call = (carrier, cell.name, cell, url) if url else (attempt, cell, None)
+            running.add(future := client.submit(*call, resources=resources, pure=False))
+            submitted[future] = cell, url
+        cell, url = submitted.pop(future := next(running))
         try:
-            ending = future.result()
-        except CellFailed as failure:
-            ending = failure.ending
+            ending = future.result().result(raise_on_failure=False) if url else future.result()
         except KilledWorker:
-            ending = Ending("Each worker that ran this cell died. Did it run out of memory?")
+            ending = Ending(DIED, DIED)
         except Exception as error:
-            if watched and client.status == "running":
-                submit(number, None)  # It was Prefect that failed: `attempt` raises nothing.
+            if client.status != "running":
+                raise InputError("The Dask scheduler has gone. The same command resumes.") from None
+            if url:  # It was Prefect that failed, since `attempt` raises nothing.
+                waiting.appendleft((cell, None))
                 continue
-            ending = Ending(f"Dask lost this cell: {error!r}")
-        yield cells[number], ending
+            ending = Ending.of(error)
+        yield cell, ending

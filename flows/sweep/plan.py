@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.errors import InputError, unknown_name
 from cmbrl.flows.options import assignment
-from cmbrl.flows.sweep.cell import Cell, outside_digest, source_digest
+from cmbrl.flows.sharing import file_names_only, reading_data
+from cmbrl.flows.sweep.cell import Cell, source_digest
 from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
-from cmbrl.flows.withholding import reading_data
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.digest import digest_of
 from cmbrl.inputs.kinds import reader_for
@@ -37,7 +37,7 @@ MAX_CELLS = 50_000
 NOT_IN_A_GRID = (
     *("method", "seed", "workers", "device"),
     *(f"data.{name}" for name in ("source", "folder", "target", "domain", "test_domain", "task")),
-    *(f"data.{name}" for name in ("time_ordered", "period", "weight")),
+    *(f"data.{name}" for name in ("time_ordered", "period", "group", "weight", "positive")),
 )
 
 
@@ -63,7 +63,11 @@ class Sweep:
     def name(self) -> str:
         """Tells it from other sweeps into the same folder, in Prefect and MLflow."""
         data, seeds = self.params.data, f"{self.seeds} seed{'s' * (self.seeds > 1)}"
-        parts = [", ".join(sorted(map(str.strip, self.methods))), seeds, *self.grid]
+        parts = [
+            ", ".join(sorted(map(str.strip, self.methods))),
+            seeds,
+            *file_names_only(self.grid),
+        ]
         parts += [f"unseen {', '.join(data.test_domains)}"] * bool(data.test_domains)
         return (
             f"sweep of {Path(data.source).name} into {self.out.resolve().name}: {'; '.join(parts)}"
@@ -85,8 +89,7 @@ class Planner:
     def __init__(self, out: Path) -> None:
         self.out = out.resolve()
         self._read, self._weights = cache(_read), cache(_local_weights)
-        self._source = cache(source_digest)
-        self._outside, self._check_learner = cache(outside_digest), cache(choose_learner)
+        self._source, self._check_learner = cache(source_digest), cache(choose_learner)
 
     def data(self, params: Params) -> _Data:
         same_rows = replace(params.data, test_domain=None, validation=0)
@@ -100,9 +103,15 @@ class Planner:
         backbone = params.images.backbone if data.has_images else params.data.text_backbone
         extracts = data.has_images or bool(params.data.text)
         weights = self._weights(backbone) if extracts else ""
-        weights += self._source(params.latent.prior) + self._source(params.blanket.test)
-        outside = self._outside(params.predictor, params.method)
-        return Cell(params, self.out, data.digest, extracts, weights, outside, dict(grid or {}))
+        shared = (params.latent.prior, params.blanket.test, backbone if extracts else "")
+        own = (params.method, params.predictor.learner, params.predictor.objective)
+        weights += "".join(map(self._source, shared))
+        outside = "".join(map(self._source, own))
+        sources = {name: self._source(name) for name in (*shared, *own) if self._source(name)}
+        grid = dict(grid or {})
+        return Cell(
+            params, self.out, data.digest, extracts, weights, outside, grid, sources=sources
+        )
 
 
 def plan(sweep: Sweep) -> list[Cell]:
@@ -220,7 +229,7 @@ def _read(params: DataParams, seed: int, by: Sequence[str]) -> _Data:
     task = Target.fit(dataset.y[seen_rows(dataset)], params.task).task
     labels = replace(dataset, x=dataset.y)
     names = set(domain_names(dataset))
-    domains = in_time_order(names) if params.time_ordered else sorted(names)
+    domains = in_time_order(names, dataset.periods) if params.time_ordered else sorted(names)
     return _Data(digest_of(dataset), has_images, task, domains, labels)
 
 
@@ -229,4 +238,4 @@ def _local_weights(backbone: str) -> str:
     files = sorted(file for pattern in HUB_FILES for file in path.rglob(pattern))
     if path.is_file():
         files = [path, path.with_name("config.json")]
-    return source_digest(backbone) + "".join(sha256_of(file) for file in files if file.is_file())
+    return "".join(sha256_of(file) for file in files if file.is_file())

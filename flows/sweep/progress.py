@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 from cmbrl.flows.reproduction import training_record
 from cmbrl.flows.run_record import RunRecord
+from cmbrl.flows.sharing import WITHHELD, file_names_only
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.executors import Ending
 from cmbrl.flows.sweep.ledger import Ledger
@@ -16,10 +17,9 @@ from cmbrl.flows.sweep.plan import FILES, Sweep
 from cmbrl.flows.sweep.ranking import Ranking
 from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results_table
 from cmbrl.flows.tracking_process import Tracking
-from cmbrl.flows.withholding import WITHHELD
 from cmbrl.inputs.tables.output import write_csv
 from cmbrl.params.methods import apply_method
-from cmbrl.params.parse import flatten
+from cmbrl.params.parse import without_folders
 from cmbrl.storage.files import scratch_near
 from cmbrl.storage.records import Json
 
@@ -55,14 +55,14 @@ class Progress:
         """Record a cell that has just ended, and begin to log it."""
         row, error = result_row(cell, ending.error, None), ending.error
         if cell.excluded is None:
-            self.rows[cell.name] = row
+            self.rows[cell.id] = row
             work = partial(self.ledger.log_cell, cell.folder.name, _record(cell, ending))
             _ = self._opening
             self.logging.append((cell, ending, self.tracking.submit(work)))
         elif error:
             error = f"When {cell.params.data.test_domain} was left out too: {error}"
-            self.inner_errors[cell.name] = error
-        if ending.withheld:
+            self.inner_errors[cell.id] = error
+        if ending.shared_error == WITHHELD:
             self.withheld.add(error)
         return row
 
@@ -74,7 +74,7 @@ class Progress:
             if opened and cell.folder.name not in runs:
                 self.add(cell, Ending())
             else:
-                self.rows[cell.name] = result_row(cell, "", runs.get(cell.folder.name))
+                self.rows[cell.id] = result_row(cell, "", runs.get(cell.folder.name))
 
     def logged(self, wait: bool = False) -> Iterator[tuple[Ending, str]]:
         """Note the runs that MLflow has got by now, and yield their cells' endings and links."""
@@ -83,7 +83,7 @@ class Progress:
             found = future.result()
             self.logging.popleft()
             if found:
-                self.rows[cell.name]["mlflow_run_id"] = found[0]
+                self.rows[cell.id]["mlflow_run_id"] = found[0]
                 yield ending, found[1]
 
     def _row(self, cell: Cell) -> Json:
@@ -91,14 +91,14 @@ class Progress:
 
         A cell whose grid values could not be scored has failed, whatever its own scores.
         """
-        self.inner[cell.name] = self.inner.get(cell.name) or inner_scores(cell)
-        row = self.rows[cell.name] | self.inner[cell.name]
-        errors = [self.inner_errors[c.name] for c in cell.inner if c.name in self.inner_errors]
+        self.inner[cell.id] = self.inner.get(cell.id) or inner_scores(cell)
+        row = self.rows[cell.id] | self.inner[cell.id]
+        errors = [self.inner_errors[c.id] for c in cell.inner if c.id in self.inner_errors]
         return row | {"status": "failed", "error": row["error"] or errors[0]} if errors else row
 
     def write(self) -> Summary:
         """Write results.csv, and remove the page and tables that were made of an earlier one."""
-        table = results_table([self._row(cell) for cell in self.cells if cell.name in self.rows])
+        table = results_table([self._row(cell) for cell in self.cells if cell.id in self.rows])
         with self.sweep.output.writing(keep_rest=True) as new:
             write_csv(table, new / "results.csv")
         for name in set(FILES) - {"results.csv"}:
@@ -117,11 +117,12 @@ class Progress:
         summary = self.ranking.summary
         if not self.link():
             return
-        choices = {c.folder.name: self.inner[c.name] for c in self.cells if self.inner[c.name]}
+        choices = {c.folder.name: self.inner[c.id] for c in self.cells if self.inner[c.id]}
         files = {name: (self.sweep.out / name).read_bytes() for name in FILES}
         files["report.html"] = without_links(files["report.html"])
         with scratch_near(self.sweep.out) as scratch:
             shared = summary.results.replace({"error": dict.fromkeys(self.withheld, WITHHELD)})
+            shared[self.grid] = shared[self.grid].map(file_names_only)
             write_csv(shared, scratch / "results.csv")
             files["results.csv"] = (scratch / "results.csv").read_bytes()
         averages = summary.mean.iloc[:, -1].dropna() / summary.factor
@@ -145,7 +146,7 @@ class Progress:
 def _record(cell: Cell, ending: Ending) -> RunRecord:
     if ending.error:
         tags = {"error": ending.shared_error[:1_000]}
-        return RunRecord(cell.name, flatten(apply_method(cell.params)), tags=tags)
+        return RunRecord(cell.name, without_folders(apply_method(cell.params)), tags=tags)
     size = sum(file.stat().st_size for file in (cell.folder / "model").rglob("*"))
     with_model = size <= MAX_MODEL_BYTES
     return training_record(cell.name, cell.params, cell.folder, cell.result(), with_model)

@@ -5,15 +5,13 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from cmbrl.errors import InputError
+from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
-from cmbrl.flows.cancelling import mark_cancelled, stopping_on_cancel
 from cmbrl.flows.links import publish_link
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.computing import compute_stage
@@ -110,19 +108,19 @@ def _refuse_bad_data(cells: Sequence[Cell], sweep: Sweep) -> None:
 def _preparing_meanwhile(address: Callable[[], str], cells: Sequence[Cell]) -> str:
     """Wait for Prefect's server, and spend that time on the cells' data."""
     with run_in_background(address) as waiting:
-        import_module("prefect.flow_engine")
         for cell in takewhile(lambda _: not waiting.done(), cells):
             with suppress(Exception):  # It comes again in the cell, which records it.
                 compute_stage(cell, "prepare", Watcher())
         return waiting.result()
 
 
-class _CellsFailed(Exception):
+class _CellsFailed(TrainingError):
     """Fails the sweep's flow run."""
 
 
 def _run(cells: Sequence[Cell], sweep: Sweep, progress: Progress, served: Watcher | None) -> None:
     flow_run, address = None, servers.prefect_address()
+    from cmbrl.flows.prefect import cancel_unfinished, stopping_on_cancel
 
     def work(watcher: Watcher) -> None:
         nonlocal flow_run
@@ -139,7 +137,7 @@ def _run(cells: Sequence[Cell], sweep: Sweep, progress: Progress, served: Watche
                 as_flow(url, "cmbrl sweep", sweep.name, work, cancellable=True)
     except BaseException as error:
         if flow_run and not isinstance(error, Exception):
-            mark_cancelled(url, flow_run)
+            cancel_unfinished(url, flow_run)
         raise
 
 
@@ -162,8 +160,7 @@ def _follow(
         if number == 1:
             gc.freeze()  # All is imported by now, and each full collection would walk it.
         start = f"[{number}/{count}] {cell.name}: "
-        # A served sweep logs what is printed, and would have it twice.
-        sys.stderr.write(f"{start}{_outcome(row, ending.error)}\n")
+        print(start + _outcome(row, ending.error), file=sys.stderr)
         watcher.log(start + _outcome(row, ending.shared_error))
         link_cells(wait=False)
         if progress.rows and time.monotonic() - progress.written > WRITE_SECONDS:

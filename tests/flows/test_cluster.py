@@ -6,17 +6,21 @@ import re
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import dask.config
 import pandas as pd
 import pytest
 import torch
-from distributed import Client
+from distributed import Client, LocalCluster
 from ruamel.yaml import YAML
 
 from cmbrl import CMBRLClassifier, load
 from cmbrl.flows.servers import free_port
-from cmbrl.flows.sweep.executors import dask_client
+from cmbrl.flows.sweep import executors
+from cmbrl.flows.sweep.executors import DIED, dask_client, endings
 from tests.flows.stores import finished_cells, mlflow_client, prefect_items
 from tests.support import (
     CMBRL,
@@ -155,9 +159,9 @@ def test_a_sweep_runs_through_the_services_and_survives_a_killed_worker(
         *QUICK_OPTIONS,
         *(f"--set={key}={value}" for key, value in settings.items()),
     ]
-    with Client(address, set_as_default=False) as dask:
-        dask.wait_for_workers(2, timeout=120)
-        pids = dask.run(os.getpid)
+    with Client(address, set_as_default=False) as cluster:
+        cluster.wait_for_workers(2, timeout=120)
+        pids = cluster.run(os.getpid)
         sweep = start(
             *services["cmbrl"]["entrypoint"],
             "sweep",
@@ -172,9 +176,11 @@ def test_a_sweep_runs_through_the_services_and_survives_a_killed_worker(
             cwd=tmp_path,
         )
         wait_until(lambda: list(out.glob("work/unfinished/train_vae-*")))
-        busy = [worker for worker, tasks in dask.processing().items() if tasks]
+        busy = [worker for worker, tasks in cluster.processing().items() if tasks]
         assert any(
-            dask.run(lambda dask_worker: dask_worker.state.available_resources["GPU"] == 0).values()
+            cluster.run(
+                lambda dask_worker: dask_worker.state.available_resources["GPU"] == 0
+            ).values()
         )
         os.kill(pids[busy[0]], signal.SIGKILL)
         assert sweep.wait(600) == 0
@@ -200,3 +206,24 @@ def test_local_workers_share_the_cores_and_keep_the_usual_allocator(monkeypatch)
         assert not any(client.run(lambda: multiprocessing.current_process().daemon).values())
         found = client.run(lambda: (torch.get_num_threads(), os.getenv("MALLOC_TRIM_THRESHOLD_")))
     assert list(found.values()) == [(max(os.cpu_count() // 2, 1), None)] * 2
+
+
+@pytest.mark.slow
+def test_a_cell_that_kills_its_worker_fails_alone(monkeypatch, tmp_path):
+    def attempt(cell, _):
+        time.sleep(0.2)
+        if cell.name in ("0", "3"):
+            os._exit(137)
+        return SimpleNamespace(error="")
+
+    monkeypatch.setattr(executors, "attempt", attempt)
+    cells = [SimpleNamespace(name=str(number)) for number in range(8)]
+    settings = {"temporary-directory": tmp_path, "distributed.scheduler.allowed-failures": 0}
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": "CRITICAL"}
+    with (
+        dask.config.set(settings),
+        LocalCluster(n_workers=2, threads_per_worker=2, **local) as cluster,
+        dask_client(1, cluster.scheduler_address) as client,
+    ):
+        errors = [(cell.name, ending.error) for cell, ending in endings(cells, client, None)]
+    assert sorted(errors) == [(cell.name, DIED * (cell.name in "03")) for cell in cells]

@@ -9,10 +9,9 @@ import pandas as pd
 import psutil
 import pytest
 
-from cmbrl.flows.cli import main
-from cmbrl.flows.links import point_links_at
-from cmbrl.flows.watching import STARTS, as_flow
-from cmbrl.flows.withholding import WITHHELD
+from cmbrl.flows.prefect import NO_RETRY, update_links
+from cmbrl.flows.sharing import WITHHELD
+from cmbrl.flows.watching import as_flow
 from cmbrl.steps import prepare
 from tests.flows.conftest import run_here
 from tests.flows.stores import (
@@ -55,7 +54,7 @@ class Study:
 
     def command(self, methods, *options):
         fixed = ["--seeds=1", f"--out={self.out}", f"--methods={methods}", *ROLE_OPTIONS]
-        return [*CMBRL, "sweep", "t.csv", *fixed, *options]
+        return [*CMBRL, "sweep", self.folder / "t.csv", *fixed, *options]
 
     def flow(self):
         return prefect_items(
@@ -107,6 +106,7 @@ def test_a_stopped_sweep_is_shown_as_stopped(how, workers, study, start, request
     )
     if how == "served":
         (deployment,) = wait_until(study.deployments, pause=0.5)
+        assert str(study.folder) not in str(deployment)
         study.post(f"deployments/{deployment['id']}/create_flow_run", {})
     wait_until((study.folder / "stuck").exists)
     assert [run.info.status for run in study.parents()] == ["RUNNING"]
@@ -124,7 +124,9 @@ def test_a_stopped_sweep_is_shown_as_stopped(how, workers, study, start, request
         assert process.wait(90) == 130
     wait_until(lambda: study.parents()[0].info.status == "KILLED", 90, 0.5)
     wait_until(lambda: study.states()[:2] == ("CANCELLED", ["CANCELLED"]), 30, 0.5)
-    wait_until(lambda: study.states()[2] <= {"COMPLETED", "CANCELLED", "CRASHED"}, 30, 0.5)
+    wait_until(lambda: study.states()[2] <= {"COMPLETED", "CANCELLED"}, 30, 0.5)
+    of_sweep = {"flow_run_id": {"any_": [study.flow()["id"]]}}
+    assert "Crash" not in str(prefect_items(study.prefect, "logs", logs=of_sweep))
 
 
 def test_a_failed_cell_fails_the_sweep_whose_log_and_link_say_so(study):
@@ -264,70 +266,28 @@ def test_links_to_the_local_store_follow_its_port_and_others_stay(study):
             {"key": "mlflow-run", "type": "markdown", "data": f"{old}{name})", "description": note},
         )
     before = psutil.Process().children()
-    point_links_at(study.prefect, "http://127.0.0.1:5001")
+    update_links(study.prefect, "http://127.0.0.1:5001")
     deliver_events()
     assert set(psutil.Process().children()) <= set(before), "Prefect started a second server."
     links = {str(artifact["data"]) for artifact in prefect_items(study.prefect, "artifacts")}
     assert {f"{old}local)".replace("5000", "5001"), f"{old}own)"} <= links
 
 
-@pytest.mark.parametrize("busy", ["at first", "always"])
-def test_work_runs_once_and_is_shown_unless_the_server_stays_busy(busy, study, monkeypatch):
-    from prefect.client.orchestration import SyncPrefectClient
+def test_work_that_prefect_refuses_runs_once_unwatched(study, monkeypatch, capsys):
+    def refusing(*_, **__):
+        raise httpx2.HTTPError("503 Service Unavailable")
 
-    create, requests, runs = SyncPrefectClient.create_flow_run, count(), []
-
-    def refusing(*arguments, **options):
-        if next(requests) < 2 or busy == "always":
-            raise httpx2.HTTPError("503 Service Unavailable")
-        return create(*arguments, **options)
-
-    monkeypatch.setattr(SyncPrefectClient, "create_flow_run", refusing)
-    as_flow(study.prefect, "cell", f"in {study.out}:", lambda watcher: runs.append(watcher.run_id))
-    deliver_events()
-    assert runs == [None if busy == "always" else study.flow()["id"]]
+    runs = []
+    monkeypatch.setattr("prefect.client.orchestration.SyncPrefectClient.create_flow_run", refusing)
+    as_flow(study.prefect, "cell", "refused", lambda watcher: runs.append(watcher.run_id))
+    assert runs == [None]
+    assert "Prefect has no full record of refused" in capsys.readouterr().err
 
 
-def test_a_refused_start_leaves_no_pending_run(study, monkeypatch):
-    from prefect import flow_engine
-
-    run_flow, requests = flow_engine.run_flow, count()
-
-    def refusing(*arguments):
-        if next(requests) < 2:
-            raise httpx2.HTTPError("503 Service Unavailable")
-        return run_flow(*arguments)
-
-    monkeypatch.setattr(flow_engine, "run_flow", refusing)
+def test_retry_in_the_ui_says_how_to_resume_and_does_not_wait(study):
     as_flow(study.prefect, "sweep", f"in {study.out}:", lambda _: None, cancellable=True)
-    runs = prefect_items(
-        study.prefect, "flow_runs", flow_runs={"name": {"like_": f" {study.out}:"}}
-    )
-    assert [run["state_type"] for run in runs] == ["COMPLETED"]
-
-
-@pytest.mark.parametrize(("refusals", "status"), [(2, 0), (100, 2)])
-def test_a_busy_server_is_asked_again_for_the_deployment(
-    refusals, status, study, monkeypatch, capsys
-):
-    from prefect.client.orchestration import PrefectClient
-    from prefect.runner import Runner
-
-    create, requests, served = PrefectClient.create_deployment, count(), []
-
-    def refusing(*arguments, **options):
-        if next(requests) < refusals:
-            raise httpx2.HTTPError("503 Service Unavailable")
-        return create(*arguments, **options)
-
-    async def serve_and_stop(runner, **_):
-        served.extend(study.deployments())
-
-    monkeypatch.setattr(PrefectClient, "create_deployment", refusing)
-    monkeypatch.setattr(Runner, "start", serve_and_stop)
-    monkeypatch.setenv("PREFECT_API_URL", study.prefect)
-    monkeypatch.chdir(study.folder)
-    assert main(study.command("linear", "--serve")[len(CMBRL) :]) == status
-    assert len(served) == (status == 0)
-    assert ("refused the deployment" in capsys.readouterr().err) == (status == 2)
-    assert next(requests) == min(refusals + 1, STARTS)
+    retry = {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}, "force": True}
+    for _ in range(2):
+        study.post(f"flow_runs/{study.flow()['id']}/set_state", retry)
+        wait_until(lambda: study.flow()["state_type"] == "CANCELLED", 60, 0.5)
+        assert study.flow()["state"]["message"] == NO_RETRY

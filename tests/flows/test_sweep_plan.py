@@ -1,13 +1,15 @@
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 
-from cmbrl import InputError
+from cmbrl import InputError, load
 from cmbrl.flows.sweep.computing import compute
 from cmbrl.flows.sweep.plan import Sweep, plan
+from cmbrl.flows.sweep.ranking import Ranking
 from cmbrl.flows.sweep.rendering import as_latex, as_markdown, as_plot
-from cmbrl.flows.sweep.results import Summary, inner_scores
+from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results_table
 from cmbrl.flows.watching import Watcher
 from tests.support import ROLES, quick
 
@@ -120,6 +122,63 @@ def test_a_key_follows_the_code_of_an_outside_method(hospitals, monkeypatch):
         cell = cells(hospitals, ["changing:SVC"])[0]
         keys.add((cell.stage_folder("prepare"), cell.folder))
     assert [len(set(folders)) for folders in zip(*keys, strict=True)] == [1, 2]
+
+
+@pytest.mark.parametrize("changed", ["__init__", "sibling", "lazy", "deep", "named", "unused"])
+def test_a_key_follows_the_modules_that_an_outside_method_imports(changed, hospitals, monkeypatch):
+    monkeypatch.syspath_prepend(hospitals.parent)
+    (package := hospitals.with_name(f"own{changed}")).mkdir()
+    sources = dict.fromkeys(["__init__", "deep", "named", "unused"], "") | {
+        "model": "from .sibling import SVC\ndef later():\n    from . import lazy\n",
+        "sibling": f"from sklearn.svm import SVC\nimport {package.name}.deep\n",
+        "lazy": f"import importlib\nimportlib.import_module('{package.name}.named')\n",
+    }
+    for name, text in sources.items():
+        (package / f"{name}.py").write_text(text)
+    before = cells(hospitals, [f"{package.name}.model:SVC"])[0]
+    (package / f"{changed}.py").write_text(f"{sources[changed]}SCALE = 2\n")
+    after = cells(hospitals, [f"{package.name}.model:SVC"])[0]
+    assert (before.folder == after.folder) == (changed == "unused")
+
+
+def test_a_worker_that_imported_older_code_refuses_a_cell(hospitals, monkeypatch):
+    monkeypatch.syspath_prepend(hospitals.parent)
+    hospitals.with_name("kept.py").write_text("from kept_helper import GaussianNB\n")
+    (helper := hospitals.with_name("kept_helper.py")).write_text(
+        "from sklearn.naive_bayes import *"
+    )
+    hospitals.with_name("out").mkdir()
+    compute(cells(hospitals, ["kept:GaussianNB"])[0], Watcher())
+    helper.write_text(f"{helper.read_text()}\nSCALE = 2\n")
+    with pytest.raises(InputError, match="another version of the code of kept:GaussianNB"):
+        compute(cells(hospitals, ["kept:GaussianNB"])[0], Watcher())
+
+
+def test_a_sweep_counts_weights_and_people_and_knows_the_positive_class(hospitals):
+    table = pd.read_csv(hospitals).drop(columns="visit")
+    table["weight"] = np.where(table["disease"] == "no", 5, 1)
+    table["patient"] = table.index
+    table.to_csv(hospitals, index=False)
+    pd.concat([table] * 4).to_csv(visits := hospitals.with_name("visits.csv"), index=False)
+    roles = {"weight": "weight", "group": "patient", "positive": "no", "test_domain": "east"}
+    hospitals.with_name("out").mkdir()
+
+    def scores(path):
+        (cell,) = cells(path, ["linear"], data=roles)
+        compute(cell, Watcher())
+        summary = Summary(results_table([result_row(cell, "", None)]), [])
+        compared = Ranking(summary, cell.out).tables["accuracy"]["scores"]["linear"]["average"]
+        return summary.results.iloc[0], compared, load(cell.folder)
+
+    (row, compared, model), repeated = scores(hospitals), scores(visits)[1]
+    east = table[table["hospital"] == "east"]
+    right, is_no = model.predict(east) == east["disease"], east["disease"] == "no"
+    accuracy = np.average(right, weights=east["weight"])
+    assert (row["accuracy"], compared["accuracy"]) == pytest.approx((accuracy, accuracy))
+    assert row["sensitivity"] == pytest.approx(right[is_no].mean())
+    assert row["majority_accuracy"] == pytest.approx(np.average(is_no, weights=east["weight"]))
+    widths = [np.ptp(own["intervals"]["accuracy"]) for own in (compared, repeated)]
+    assert widths[1] > 0.75 * widths[0], "Four copies of each patient would halve it."
 
 
 @pytest.mark.parametrize("key", ["latent.prior", "blanket.test"])
