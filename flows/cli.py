@@ -21,6 +21,8 @@ from cmbrl.steps.graph import STAGES
 DATA_HELP = "a table, a folder laid out domain/class/image, an .npz, or a benchmark such as cmnist"
 
 TARGET_HELP = "the labels, of which some may be empty; y for an .npz, folder for class/image"
+GROUP_HELP = "each row's subject, such as its patient; default as in training, and '' for none"
+WEIGHT_HELP = "each row's weight; default as in training, and '' for none"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -64,8 +66,8 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="COL",
         help="a column of subgroups, or of batches such as 2024-03; may be repeated",
     )
-    evaluate.add_argument("--group", metavar="COL", help="rows of one value count as one")
-    evaluate.add_argument("--weight", metavar="COL", help="each row's weight")
+    evaluate.add_argument("--group", metavar="COL", help=GROUP_HELP)
+    evaluate.add_argument("--weight", metavar="COL", help=WEIGHT_HELP)
     evaluate.add_argument(
         "--level", type=float, default=0.9, metavar="SHARE", help="of the intervals or sets; 0.9"
     )
@@ -74,15 +76,18 @@ def build_parser() -> argparse.ArgumentParser:
     audit = command("audit", "Compare new rows with a model's training rows. It needs no labels.")
     add_model_options(audit)
     audit.add_argument("--out", type=Path, metavar="DIR", help="for audit.html and audit.csv")
+    audit.add_argument("--group", metavar="COL", help=GROUP_HELP)
 
     adapt = command("adapt", "Adapt a model to the rows of a new domain, with or without labels.")
     add_model_options(adapt)
     adapt.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets DIR/model")
     adapt.add_argument("--target", metavar="COL", help=TARGET_HELP)
+    adapt.add_argument("--group", metavar="COL", help=GROUP_HELP)
+    adapt.add_argument("--weight", metavar="COL", help=WEIGHT_HELP)
     for name, text in {
         "--threshold": "predict the positive class from this probability",
         "--sensitivity": "or set the threshold that catches this share of that class",
-        "--specificity": "or that clears this share of the first",
+        "--specificity": "or that clears this share of the other",
     }.items():
         adapt.add_argument(name, type=float, metavar="SHARE", help=text)
 

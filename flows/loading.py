@@ -2,6 +2,7 @@
 
 import argparse
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,11 @@ from cmbrl.audit.batch import TargetBatch
 from cmbrl.errors import InputError
 from cmbrl.evaluation.batches import grouped
 from cmbrl.evaluation.labelled import Labelled
+from cmbrl.inputs.arrays.npz import read_arrays
+from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.names import Names
 from cmbrl.inputs.new_rows import open_new_rows, open_with_columns
+from cmbrl.inputs.splits import group_numbers
 from cmbrl.inputs.tables.numbers import TableSpelling
 from cmbrl.inputs.tables.values import read_weights
 from cmbrl.inputs.weights import checked_weights
@@ -37,16 +41,54 @@ def load_labelled(
     for note in new.reading.warnings:
         warnings.warn(note, stacklevel=2)
     y[list(new.reading.problems)] = np.nan
-    table, weight = pd.DataFrame(), None
-    if names := [name for name in (*args.by, args.group, args.weight) if name is not None]:
-        reader = model.preprocessing.reader
-        table = open_with_columns(args.input, reader, model.wanted, [*names, args.target], [])[1]
-        if len(table) != len(y):
-            raise InputError(f"Some rows of {args.input} hold only {names[0]!r}. Delete them.")
-    find = Names("column", table.columns).find
-    if args.weight is not None:
-        cells = read_weights(table[find(args.weight)], TableSpelling(table))
-        weight = checked_weights(cells, f"The column {args.weight!r}")
-    groups = None if args.group is None else table[find(args.group)].to_numpy(object, na_value=None)
-    labelled = Labelled.of(model, new.x, y, groups, weight, args.level, args.device)
-    return new, labelled, grouped(table[[*dict.fromkeys(map(find, args.by))]], model)
+    new, weight = with_groups(args, model, new), load_weights(args, model, len(y))
+    labelled = Labelled.of(model, new.x, y, new.person, weight, args.level, args.device)
+    by = _columns(args, model, args.by, len(y)) if args.by else pd.DataFrame()
+    find = Names("column", by.columns).find
+    return new, labelled, grouped(by[[*dict.fromkeys(map(find, args.by))]], model)
+
+
+def with_groups(args: argparse.Namespace, model: Model, new: TargetBatch) -> TargetBatch:
+    """Give the rows the groups of `--group`. As in training, an .npz has them in `group`."""
+    if args.group is None and args.input.suffix.lower() == ".npz":
+        groups = read_arrays(args.input, ["x"], ["group"]).get("group")
+    else:
+        table = _option_column(args, model, "group", len(new.x))
+        groups = None if table is None else table.iloc[:, 0].to_numpy(object, na_value=None)
+    return new if groups is None else replace(new, person=group_numbers(groups, len(groups)))
+
+
+def load_weights(args: argparse.Namespace, model: Model, rows: int) -> Array | None:
+    """Read the weights of `--weight`."""
+    if (table := _option_column(args, model, "weight", rows)) is None:
+        return None
+    cells = read_weights(table.iloc[:, 0], TableSpelling(table))
+    return checked_weights(cells, f"The column {args.weight!r}")
+
+
+def _option_column(
+    args: argparse.Namespace, model: Model, option: str, rows: int
+) -> pd.DataFrame | None:
+    """Read the column that an option names. Its default is training's, which `args` then gets."""
+    if (name := getattr(args, option)) is not None:
+        return _columns(args, model, [name], rows) if name else None
+    if (name := getattr(model.params.data, option)) is None:
+        return None
+    try:
+        table = _columns(args, model, [name], rows)
+    except InputError as error:
+        warnings.warn(f"These rows are read without training's --{option}. {error}", stacklevel=2)
+        return None
+    print(f"Using the column {name!r} as --{option}, as training did.")
+    setattr(args, option, name)
+    return table
+
+
+def _columns(args: argparse.Namespace, model: Model, names: list[str], rows: int) -> pd.DataFrame:
+    """Copy those columns, and after them the labels, which tell how the file spells numbers."""
+    target = [] if getattr(args, "target", None) is None else [args.target]
+    reader = model.preprocessing.reader
+    table = open_with_columns(args.input, reader, model.wanted, [*names, *target], [])[1]
+    if len(table) != rows:
+        raise InputError(f"Some rows of {args.input} hold only {names[0]!r}. Delete them.")
+    return table

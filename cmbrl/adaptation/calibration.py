@@ -49,12 +49,13 @@ def fit_line(
     """Find the most probable line, given the priors' standard deviations.
 
     The slope turns about `centre`, the typical output, so that the two priors are independent.
+    `weight` says how many independent rows each counts as.
     """
     width, truth = output.shape[1], observed(y, output.shape[1])
     centre = output.mean(0) if centre is None else centre
     centred, w = output - centre, np.ones((len(y), 1)) if weight is None else weight[:, None]
     prior = np.append(np.full(width, spread[0]), spread[1]) ** -2.0
-    noise = _noise(centred[:, 0], y - output[:, 0]) if width == 1 else 1.0
+    noise = _noise(centred[:, 0], y - output[:, 0], w[:, 0]) if width == 1 else 1.0
 
     def loss(theta: Array) -> tuple[float, Array]:
         """Also returns the expected labels."""
@@ -79,16 +80,17 @@ def fit_line(
     covariance = np.linalg.inv(curvature)
     own = np.eye(width) - (width > 1) / width  # A constant added to all logits changes nothing.
     variances = np.array([np.trace(own @ covariance[:-1, :-1]) / width, covariance[-1, -1]])
-    volume = np.log(prior).sum() - np.linalg.slogdet(curvature)[1] - len(y) * np.log(noise)
+    volume = np.log(prior).sum() - np.linalg.slogdet(curvature)[1] - w.sum() * np.log(noise)
     evidence = volume / 2 - current
     return LineFit(Line(theta[:-1] - theta[-1] * centre, float(theta[-1])), variances, evidence)
 
 
-def _noise(x: Array, residual: Array) -> float:
+def _noise(x: Array, residual: Array, w: Array) -> float:
     """Estimate the variance about the best line. Three rows of the present error steady it."""
-    design = np.column_stack([np.ones(len(x)), x])
+    root = np.sqrt(w)
+    design, residual = np.column_stack([root, root * x]), root * residual
     left = residual - design @ np.linalg.lstsq(design, residual)[0]
-    return float((left @ left + 3 * np.mean(residual**2)) / (len(x) + 1) + 1e-9)
+    return float((left @ left + 3 * (residual @ residual) / w.sum()) / (w.sum() + 1) + 1e-9)
 
 
 def _curvature(p: Array, centred: Array, w: Array) -> Array:
@@ -124,28 +126,33 @@ class Recalibration:
             return cls()
         centre, changes = np.concatenate([own.output for own in domains]).mean(0), []
         for own in domains:
-            line, variances, _ = fit_line(own.output, own.y, 4 * usual, centre)
+            line, variances, _ = fit_line(
+                own.output, own.y, 4 * usual, centre, weight=own.label_counts
+            )
             at_centre = line.intercept + line.slope * centre
             changes.append(np.array([np.mean(at_centre**2), line.slope**2]) - variances)
         spread = np.sqrt(np.mean(changes, 0).clip(0) + 0.05**2) if len(domains) > 1 else usual
         return cls(spread if left_out else np.maximum(spread, usual / 2), centre)
 
-    def _fits(self, batch: Batch) -> tuple[list[Line], Array]:
+    def _fits(self, batch: Batch, counts: Array) -> tuple[list[Line], Array]:
         """Fit a line for each part of the prior, with its joint log-probability with the labels."""
         output = batch.output[: len(batch.y)]
-        fits = [fit_line(output, batch.y, self.spread * widths, self.centre) for widths in PRIOR]
+        fits = [
+            fit_line(output, batch.y, self.spread * widths, self.centre, weight=counts)
+            for widths in PRIOR
+        ]
         joint = np.log(list(PRIOR.values())) + [fit.evidence for fit in fits]
         return [fit.line for fit in fits], joint
 
-    def log_likelihood(self, batch: Batch) -> float:
+    def log_likelihood(self, batch: Batch, counts: Array) -> float:
         """Score the outputs by predicting each label after recalibrating on those before it."""
-        return float(np.logaddexp.reduce(self._fits(batch)[1]))
+        return float(np.logaddexp.reduce(self._fits(batch, counts)[1]))
 
     def fit(self, batch: Batch) -> Proposal | str:
         """Average the lines, each by how well it explains the labels."""
         if reason := too_few(batch, needs_labels=True):
             return reason
-        lines, joint = self._fits(batch)
+        lines, joint = self._fits(batch, batch.label_counts)
         weights, unchanged = special.softmax(joint), next(iter(PRIOR.values()))
         intercept = weights @ np.stack([line.intercept for line in lines])
         line = Line(intercept, float(weights @ [line.slope for line in lines]))

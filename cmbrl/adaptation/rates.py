@@ -21,12 +21,12 @@ from cmbrl.utils.privacy import MIN_PEOPLE
 MAX_CLASSES, MAX_COLUMNS = 50, 16
 
 
-def rate_shift(p: Array, usual: Array, prior_rows: int = 5) -> Array:
+def rate_shift(p: Array, usual: Array, weight: Array, prior_rows: int = 5) -> Array:
     """Estimate each class's log rate over its usual one, by EM on calibrated probabilities."""
     ratio = np.ones(len(usual))
     for _ in range(100):
-        counts = ratio * (p.T @ (1 / (p @ ratio)))
-        ratio, before = (counts / usual + prior_rows) / (len(p) + prior_rows), ratio
+        counts = ratio * (p.T @ (weight / (p @ ratio)))
+        ratio, before = (counts / usual + prior_rows) / (weight.sum() + prior_rows), ratio
         if np.abs(ratio - before).max() < 1e-4:
             break
     return np.log(ratio)
@@ -43,15 +43,16 @@ class ClassRate:
     """Of those inputs and their squares, in each class."""
     precision: Array
     counts: Array
+    """The independent rows of each class."""
     shift: Array | None = None
 
     @classmethod
-    def from_training(cls, rows: Batch, person: Array) -> Self | None:
+    def from_training(cls, rows: Batch) -> Self | None:
         """None unless there are a few classes, each with several people."""
         z, y, classes = rows.inputs, rows.y, rows.output.shape[1]
         if not (1 < classes <= MAX_CLASSES and z.shape[1]):
             return None
-        if min(len(np.unique(person[y == k])) for k in range(classes)) < MIN_PEOPLE:
+        if min(rows.design[y == k].people for k in range(classes)) < MIN_PEOPLE:
             return None
         truth = observed(y, classes)
         counts = truth.sum(0)
@@ -62,14 +63,17 @@ class ClassRate:
         within = moments - means[y]
         covariance = within.T @ within / len(y) + 0.01 * np.eye(moments.shape[1])
         levels = ClassLevels.fit(rows.output, y)
+        counts = truth.T @ rows.design.counts(within, rows.output)
         return cls(levels, columns, means, np.linalg.inv(covariance), counts)
 
     def fit(self, batch: Batch) -> Proposal | str:
         if reason := too_few(batch, needs_labels=False):
             return reason
         usual = self.counts / self.counts.sum()
-        if self.levels.slope > 0.1 and (rates := self._mixture(batch.inputs, usual)) is not None:
-            shift = rate_shift(self.levels.probabilities(batch.output), usual)
+        moments = _moments(batch.inputs[:, self.columns])
+        weight = batch.design.counts(moments, batch.output)
+        if self.levels.slope > 0.1 and (rates := self._mixture(moments, weight, usual)) is not None:
+            shift = rate_shift(self.levels.probabilities(batch.output), usual, weight)
             # The inputs and the predictions must tell of the same rates.
             if 4 * np.abs(usual * np.exp(shift) - rates).max() < np.abs(rates - usual).max():
                 return Proposal(replace(self, shift=shift / self.levels.slope))
@@ -79,16 +83,16 @@ class ClassRate:
         assert self.shift is not None
         return batch.with_output(batch.output + self.shift)
 
-    def _mixture(self, z: Array, usual: Array) -> Array | None:
+    def _mixture(self, moments: Array, weight: Array, usual: Array) -> Array | None:
         """Estimate the class rates from the inputs' moments, if other rates alone explain them."""
-        gap = _moments(z[:, self.columns]).mean(0) - usual @ self.means
+        gap = np.average(moments, 0, weight) - usual @ self.means
         ways = (self.means[1:] - self.means[0]).T
         change = np.linalg.pinv(ways.T @ self.precision @ ways) @ ways.T @ self.precision @ gap
         rates = usual + np.append(-change.sum(), change)
         # The rival explanation is covariate shift: the inputs have moved, and kept their spread.
         (moved, squares), centre = np.split(gap, 2), usual @ self.means[:, : len(self.columns)]
         beyond_rival = np.append(0 * moved, squares - moved * (2 * centre + moved))
-        noise = 1 / len(z) + (rates.clip(0, 1) ** 2 / self.counts).sum()
+        noise = 1 / weight.sum() + (rates.clip(0, 1) ** 2 / self.counts).sum()
         explained, left, rival = (
             max(part @ self.precision @ part / noise, 0)
             for part in (ways @ change, gap - ways @ change, beyond_rival)

@@ -1,12 +1,13 @@
 """Make the steps from the training rows, and rehearse them on the training domains.
 
 The model keeps no rows, so this runs during `fit`. A gain is the share by which a step lowered the
-squared error or Brier score, on rows whose labels it did not see.
+squared error or Brier score, on people whose labels it did not see.
 """
 
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import torch
 
 from cmbrl.adaptation.calibration import Recalibration
@@ -21,6 +22,7 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.predictor.held_out import HeldOut
 from cmbrl.predictor.phase import Fitted
 from cmbrl.predictor.predictor import Predictor
+from cmbrl.utils.design import Design
 from cmbrl.utils.outputs import as_array, row_errors
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.rows import Rows
@@ -76,16 +78,17 @@ def rehearse(fitted: Fitted, seed: int) -> Rehearsal:
         return Rehearsal.untried()
 
     rows = _batch(predictor, within, pooled)
-    rate = ClassRate.from_training(rows, person[pooled])
+    rate = ClassRate.from_training(rows)
     steps: list[Step] = [rate] if rate else []
     for findings in suspects:
-        own = within.rows.take(torch.from_numpy(spare))
-        if shortcut := ShortcutModel.fit(predictor, findings, own, rows, person[pooled], seed):
-            audited = _domains(predictor, within, shuffled, profile.MAX_DOMAINS) or [rows]
+        own = replace(within.rows.take(torch.from_numpy(spare)), weight=None)  # Drawn by weight.
+        if shortcut := ShortcutModel.fit(predictor, findings, own, rows, seed):
+            as_given = numpy_generator(seed, "audited").permutation(len(person))
+            audited = _domains(predictor, within, as_given, profile.MAX_DOMAINS) or [rows]
             steps.append(Relearning(shortcut.expecting(audited)))
     steps += [Recalibration.from_training(domains, across.by_domain), Refinement()]
 
-    found = [_gains(steps, domain, min(MIN_ROWS, len(domain.y) // 2)) for domain in domains]
+    found = [_gains(steps, domain, _labelled_rows(domain)) for domain in domains]
     if rate:  # The training domains seldom differ in their class rates alone, so some are drawn.
         found += [_gains([rate], drawn, 0) for drawn in _with_other_rates(rows, rng)]
     return Rehearsal(
@@ -111,15 +114,23 @@ def _batch(predictor: Predictor, held: HeldOut, index: Array) -> Batch:
     rows = torch.from_numpy(index)
     z, y, output = held.rows.x[rows], held.rows.y[rows], held.outputs[rows]
     inputs = predictor.inputs(z[:, predictor.blanket])
-    return Batch(as_array(z), as_array(inputs), as_array(output), as_array(y))
+    design = Design.of(len(index), held.rows.group.numpy()[index])
+    return Batch(as_array(z), as_array(inputs), as_array(output), as_array(y), sampling=design)
 
 
 def _domains(predictor: Predictor, held: HeldOut, index: Array, count: int) -> list[Batch]:
-    """Split those rows by domain, and keep the largest domains."""
-    u = held.rows.u.numpy()[index]
+    """Split those rows by domain, list them person by person, and keep the largest domains."""
+    u, person = held.rows.u.numpy()[index], held.rows.group.numpy()
     largest = np.argsort(-np.bincount(u), kind="stable")[:count]
     parts = (index[u == number][:DOMAIN_ROWS] for number in largest)
+    parts = (part[pd.factorize(person[part])[0].argsort(kind="stable")] for part in parts)
     return [_batch(predictor, held, part) for part in parts if len(part) >= MIN_ROWS]
+
+
+def _labelled_rows(domain: Batch) -> int:
+    """Count the rows of the first people, whose labels the steps get: half of them at most."""
+    people = min(MIN_ROWS, domain.design.people // 2)
+    return int((pd.factorize(domain.design.person)[0] < people).sum())
 
 
 def _gains(steps: list[Step], domain: Batch, labels: int) -> dict[int, float]:
@@ -141,5 +152,6 @@ def _with_other_rates(rows: Batch, rng: np.random.Generator) -> list[Batch]:
     drawn = []
     for favoured in np.argsort(-np.bincount(rows.y))[:2]:
         kept = (rows.y == favoured) | (rng.random(len(rows.y)) < 1 / 4)
-        drawn.append(Batch(rows.z[kept], rows.inputs[kept], rows.output[kept], rows.y[kept]))
+        parts = (part[kept] for part in (rows.z, rows.inputs, rows.output, rows.y))
+        drawn.append(replace(Batch(*parts), sampling=rows.design[kept]))
     return drawn

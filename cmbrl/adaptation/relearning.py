@@ -40,13 +40,17 @@ class Tilt:
         return features @ self.weights + self.bias
 
 
-def fit_tilt(features: Array, p: Array, codes: Array, spreads: Array) -> Tilt:
-    """Fit on the probabilities of the levels. `spreads` are each feature's prior deviation."""
+def fit_tilt(features: Array, p: Array, codes: Array, spreads: Array, counts: Array) -> Tilt:
+    """Fit on the probabilities of the levels. `spreads` are each feature's prior deviation.
+
+    `counts` says how many independent rows each counts as.
+    """
     from scipy import optimize
 
-    rows, levels = p.shape
-    centre = features.mean(0)
-    scale = features.std(0).clip(min=1e-6)
+    rows, levels = counts.sum(), p.shape[1]
+    share = counts / rows
+    centre = share @ features
+    scale = np.sqrt(share @ np.square(features - centre)).clip(min=1e-6)
     x, by_level = ((features - centre) / scale).T.copy(), p.T.copy()
     penalty = np.repeat((spreads * scale) ** -2.0, len(codes))
 
@@ -56,22 +60,22 @@ def fit_tilt(features: Array, p: Array, codes: Array, spreads: Array) -> Tilt:
 
     def loss_and_gradient(theta: Array) -> tuple[float, Array]:
         q = shares(theta)
-        mean = q.mean(1, keepdims=True) + 1e-12
+        mean = q @ share[:, None] + 1e-12
         joint = by_level * q / mean
         total = joint.sum(0) + 1e-300
         posterior = joint / total
-        ratio = posterior.mean(1, keepdims=True) / mean
-        gradient = q * (1 + ratio - ratio.T @ q) - posterior
+        ratio = posterior @ share[:, None] / mean
+        gradient = counts * (q * (1 + ratio - ratio.T @ q) - posterior)
         own = theta[levels:]
         by_weight = (x @ gradient.T @ codes.T).ravel() + penalty * own
-        loss = penalty @ own**2 / 2 - np.log(total).sum()
+        loss = penalty @ own**2 / 2 - counts @ np.log(total)
         return loss / rows, np.append(gradient.sum(1), by_weight) / rows
 
-    start = np.append(np.log(p.mean(0) + 1e-6), np.zeros(len(penalty)))
+    start = np.append(np.log(share @ p + 1e-6), np.zeros(len(penalty)))
     options = {"maxiter": 100, "ftol": 1e-7, "gtol": 1e-5}
     fit = optimize.minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options)
     weights = fit.x[levels:].reshape(len(x), -1) @ codes / scale[:, None]
-    bias = fit.x[:levels] - np.log(shares(fit.x).mean(1) + 1e-12) - centre @ weights
+    bias = fit.x[:levels] - np.log(shares(fit.x) @ share + 1e-12) - centre @ weights
     return Tilt(weights, bias, -fit.fun * rows)
 
 
@@ -91,13 +95,14 @@ class Relearning:
         features = shortcut.features(values := shortcut.values(batch.z))
         p = shortcut.levels.probabilities(shortcut.stable(batch.output, features))
         # A few labels only judge the result. More are learnt from too, and judge it by halves.
-        labelled = np.arange(len(batch.y) * (len(batch.y) > MIN_ROWS))
+        labelled = np.arange(len(batch.y) * (batch.labelled_people > MIN_ROWS))
+        counts = batch.design.counts(features, batch.output)
 
         def fitted(rows: Array) -> Relearning:
             known = p.copy()
             if len(rows):
                 known[rows] = shortcut.levels.known(batch.y[rows])
-            tilt = _significant_tilt(values, features, known, shortcut.levels.codes)
+            tilt = _significant_tilt(values, features, known, shortcut.levels.codes, counts)
             return replace(self, tilt=tilt)
 
         if (step := fitted(labelled)).tilt is None:
@@ -105,12 +110,13 @@ class Relearning:
         held_out = None
         if len(labelled):
             held_out = batch.labelled.output.copy()
-            for half in (0, 1):
-                if (other := fitted(labelled[1 - half :: 2])).tilt:
-                    held_out[half::2] = other(batch.labelled).output[half::2]
+            odd = np.append(0, np.diff(batch.labelled.design.person) != 0).cumsum() % 2 == 1
+            for half in (~odd, odd):
+                if (other := fitted(labelled[~half])).tilt:
+                    held_out[half] = other(batch.labelled).output[half]
         here = shortcut.expecting([batch])
         doubt = self.kept and not all(
-            Relation(before.relations, now.relations[0], len(batch.z)).reversed
+            Relation(before.relations, now.relations[0], counts.sum()).reversed
             for before, now in zip(shortcut.suspects, here.suspects, strict=True)
         )
         return Proposal(replace(step, shortcut=here), MAY_BE_A_CAUSE * doubt, held_out=held_out)
@@ -124,18 +130,20 @@ class Relearning:
         return replace(batch, inputs=np.hstack([batch.inputs, values]), output=output)
 
 
-def _significant_tilt(values: Array, features: Array, p: Array, codes: Array) -> Tilt | None:
+def _significant_tilt(
+    values: Array, features: Array, p: Array, codes: Array, counts: Array
+) -> Tilt | None:
     """Fit a tilt of the features and then the values, and shrink it by what chance would gain.
 
     The values get a weight only if the features do not suffice. None if it fails a test at 1%.
     """
     outcomes = max(len(codes) - 1, 1)
     spreads = np.full(features.shape[1], FEATURE_SPREAD)
-    tilt, degrees = fit_tilt(features, p, codes, spreads), 2 * outcomes**2
+    tilt, degrees = fit_tilt(features, p, codes, spreads, counts), 2 * outcomes**2
     tilt = replace(tilt, weights=np.pad(tilt.weights, ((0, values.shape[1]), (0, 0))))
     if 1 < values.shape[1] <= MAX_VALUES:
         spreads = np.append(spreads, np.full(values.shape[1], VALUE_SPREAD))
-        wider = fit_tilt(np.hstack([features, values]), p, codes, spreads)
+        wider = fit_tilt(np.hstack([features, values]), p, codes, spreads, counts)
         if wider.gain - tilt.gain > 2 * (more := values.shape[1] * outcomes):
             tilt, degrees = wider, degrees + more
     if special.chdtrc(degrees, max(2 * tilt.gain, 0)) > 0.01:

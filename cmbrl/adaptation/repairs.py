@@ -44,7 +44,7 @@ class Repair:
             decided = fault.problem in (faults.ABSENT, faults.EMPTY) and fault.share == 1
             return cls(field.columns) if decided else None
         doubt = "" if fault.sentinel else UNDECIDED
-        if fault.problem == faults.CODE and fault.cells.sum() >= MIN_PEOPLE:
+        if fault.problem == faults.CODE and new.design[fault.cells].people >= MIN_PEOPLE:
             code = float(new.sample[int(fault.cells.argmax()), field.columns[0]])
             return cls(field.columns, code, doubt=doubt)
         return cls(field.columns, doubt=UNDECIDED)
@@ -59,7 +59,7 @@ class Repair:
     def __call__(self, batch: Batch) -> Batch:
         assert batch.source is not None
         x, predict = batch.source
-        return replace(predict(self.repaired(x)), y=batch.y)
+        return replace(predict(self.repaired(x)), y=batch.y, sampling=batch.sampling)
 
     def repaired(self, x: Tensor) -> Tensor:
         own = x[:, self.columns]

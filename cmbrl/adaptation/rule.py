@@ -39,7 +39,7 @@ def run_steps(steps: Iterable[tuple[Step, bool]], batch: Batch) -> Iterator[Outc
         if taken:
             batch = proposal.step(batch)
             reason = proposal.step.effect + " The labels support that." * bool(doubt)
-        elif len(batch.y) >= MIN_LABELS:
+        elif batch.labelled_people >= MIN_LABELS:
             reason = f"The {len(batch.y):,} labels do not call for a change."
         else:
             reason = doubt
@@ -53,8 +53,9 @@ def _evidence(proposal: Proposal, batch: Batch, judge: Recalibration) -> float:
     """
     if proposal.evidence is not None:
         return proposal.evidence
-    if len(batch.y) < MIN_LABELS:
+    if batch.labelled_people < MIN_LABELS:
         return 0.0
     before, held_out = batch.labelled, proposal.held_out
     after = proposal.step(before) if held_out is None else before.with_output(held_out)
-    return judge.log_likelihood(after) - judge.log_likelihood(before)
+    counts = min(before.label_counts, after.label_counts, key=np.sum)
+    return judge.log_likelihood(after, counts) - judge.log_likelihood(before, counts)

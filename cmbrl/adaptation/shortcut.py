@@ -65,7 +65,6 @@ class ShortcutModel:
         findings: list[int],
         rows: Rows,
         others: Batch,
-        person: Array,
         seed: int,
     ) -> Self | None:
         """Learn the features from `rows`, and how the model's outputs follow them from `others`."""
@@ -88,7 +87,7 @@ class ShortcutModel:
         features, y = _features(trees, linear, _values(others.z, columns, axes)), others.y
         given = observed(y, rows.classes) if rows.classes else np.vander(normal_scores(y), 4)
         leak = _ridge(_less(features, given), _less(others.output, given), len(y) / 100)
-        levels = fit_levels(others.output - features @ leak, y, person)
+        levels = fit_levels(others.output - features @ leak, y, others.design.person)
         inputs = {i: [columns.index(latent) for latent in own] for i, own in named.items()}
         if direction is not None:
             inputs = {direction: list(range(len(columns), values.shape[1]))} | inputs
@@ -115,7 +114,10 @@ class ShortcutModel:
         return output - features @ self.leak
 
     def relations(self, batch: Batch) -> list[float]:
-        """Correlate each suspect's part in the shortcuts' prediction with the stable outputs."""
+        """Correlate each suspect's part in the shortcuts' prediction with the stable outputs.
+
+        As everywhere in the audit, the rows count without their weights.
+        """
         values = self.values(batch.z)
         kept = [~np.isin(np.arange(values.shape[1]), own.inputs) for own in self.suspects]
         stacked = self.features(np.concatenate([values, *(values * mask for mask in kept)]))

@@ -10,6 +10,7 @@ from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.target import Target
 from cmbrl.params.schema import EvaluationParams
+from cmbrl.utils.design import Design
 from cmbrl.utils.privacy import MIN_PEOPLE
 
 MIN_ROWS = 20
@@ -49,50 +50,58 @@ class Goal(NamedTuple):
 
 
 def choose_threshold(
-    goal: Goal, p: Array, held_out: Array, y: Array, weight: Array | None = None
+    goal: Goal, p: Array, held_out: Array, y: Array, design: Design
 ) -> tuple[float, str]:
     """Choose a threshold, and say what it rests on.
 
-    That is the `held_out` probabilities of the rows with the labels `y` or, if those are too few,
-    the probabilities `p` of all rows. With n positives, the k-th lowest catches a new one with
-    probability 1 - k / (n + 1). A specificity is the sensitivity for the other class.
+    `p` holds the model's probabilities for the rows of the `design`. The first rows have the labels
+    `y`, and the probabilities `held_out` from fits that had not seen them. With n independent
+    positives, the k-th lowest catches a new one with probability 1 - k / (n + 1). It must do so
+    among the model's own probabilities too, or it could pass above many that tie. With too few
+    labels, `p` stands in for them. A specificity is the sensitivity for the other class.
     """
     if goal.name == "threshold":
         return goal.value, "as asked"
     positive = goal.name == "sensitivity"
-    which, own = "positives" if positive else "negatives", y == positive
-    p, labelled = (part if positive else 1 - part for part in (p, held_out[own]))
-    order = labelled.argsort()
-    shares = (np.ones(len(order)) if weight is None else weight[own][order]).cumsum()
-    missed = (1 - goal.value) * (len(order) + 1) / max(len(order), 1) * shares.max(initial=0)
-    rank = int(np.searchsorted(shares, missed * (1 + 1e-9), "right"))
+    which, own = "positives" if positive else "negatives", (y == positive).nonzero()[0]
+    p, held_out = (part if positive else 1 - part for part in (p, held_out))
+    counts = design[own].counts()
+    # The new positive takes one of the places that may be missed.
+    missed = (1 - goal.value) * (counts.sum() + 1) - 1 + 1e-9
     basis = f"for a {goal.name} of {100 * goal.value:g}% "
-    if rank and len(order) >= MIN_PEOPLE:
-        threshold = labelled[order[rank - 1]]
-        basis += f"among the {len(order):,} labelled {which}"
-    elif len(p) >= MIN_ROWS:
-        ordered = np.sort(p)
-        threshold = ordered[np.searchsorted(ordered.cumsum(), (1 - goal.value) * ordered.sum())]
-        threshold = threshold if rank else labelled.min(initial=threshold)
+    if missed >= 0 and design[own].people >= MIN_PEOPLE:
+        threshold = min(_lowest_after(missed, part[own], counts) for part in (held_out, p))
+        basis += f"among the {len(own):,} labelled {which}"
+    elif design.people >= MIN_ROWS:
+        cases = design.weight * p
+        threshold = _lowest_after((1 - goal.value) * cases.sum(), p, cases)
+        threshold = threshold if missed >= 0 else held_out[own].min(initial=threshold)
         basis += f"if the model's probabilities are right. Too few {which} are labelled to check it"
     else:
         raise InputError(
-            f"{len(p)} rows are too few to set a threshold for a {goal.name} of {goal.value:g}. "
-            f"Give at least {MIN_ROWS}, or give the threshold itself."
+            f"{design.people} {'rows' if design.people == len(p) else 'groups'} are too few to set "
+            f"a threshold for a {goal.name} of {goal.value:g}. Give at least {MIN_ROWS}, or give "
+            "the threshold itself."
         )
     # Rounded down, so that it is no row's own probability, and still catches that row.
     odds = np.floor(20 * special.logit(np.clip(threshold, 1e-300, 1 - 1e-15)) - 0.01) / 20
     return float(special.expit(odds if positive else -max(odds, -36))), basis
 
 
-def yields(threshold: float, p: Array, y: Array) -> dict[str, float | None]:
+def _lowest_after(missed: float, p: Array, weight: Array) -> float:
+    """Find the highest of the probabilities that has no more than the weight `missed` below it."""
+    order = p.argsort()
+    return float(p[order[np.searchsorted(weight[order].cumsum()[:-1], missed, "right")]])
+
+
+def yields(threshold: float, p: Array, y: Array, weight: Array) -> dict[str, float | None]:
     """Compute the sensitivity, specificity and predictive values. `y` may hold probabilities."""
-    flagged = p >= threshold
-    hits, cleared = y @ flagged, (1 - y) @ ~flagged
+    flagged, positives, negatives = p >= threshold, weight * y, weight * (1 - y)
+    hits, cleared = positives @ flagged, negatives @ ~flagged
     ratios = {
-        "sensitivity": (hits, y.sum()),
-        "specificity": (cleared, (1 - y).sum()),
-        "ppv": (hits, flagged.sum()),
-        "npv": (cleared, (~flagged).sum()),
+        "sensitivity": (hits, positives.sum()),
+        "specificity": (cleared, negatives.sum()),
+        "ppv": (hits, weight @ flagged),
+        "npv": (cleared, weight @ ~flagged),
     }
     return {name: float(part / whole) if whole else None for name, (part, whole) in ratios.items()}

@@ -12,6 +12,7 @@ from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.reader import Field, Reading, Wanted
+from cmbrl.utils.design import Design
 
 MAX_ROWS = 20_000
 
@@ -37,6 +38,8 @@ class TargetBatch:
     device: str = "auto"
     empty_texts: dict[str, Array] = field(default_factory=dict)
     """For each column of text that was read, the rows that have none."""
+    person: Array | None = None
+    """The number of each row's group, if the groups are known."""
 
     @classmethod
     def of(cls, model: Predicts, inputs: Inputs, device: str) -> Self:
@@ -79,11 +82,17 @@ class TargetBatch:
     def sample(self) -> Tensor:
         return self.x[torch.from_numpy(self.rows)]
 
+    @cached_property
+    def design(self) -> Design:
+        """The people of the sample."""
+        return Design.of(len(self.x), self.person)[self.rows]
+
     def take(self, rows: Array) -> Self:
         """Keep those rows, which must be readable."""
         texts = {name: empty[rows] for name, empty in self.empty_texts.items()}
         x = self.x[torch.from_numpy(rows)]
-        return type(self)(x, self.reading.take(rows), self.read, self.device, texts)
+        person = None if self.person is None else self.person[rows]
+        return type(self)(x, self.reading.take(rows), self.read, self.device, texts, person)
 
     def has(self, columns: list[int]) -> bool:
         return self.read is None or self.read.issuperset(columns)

@@ -6,7 +6,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from cmbrl.audit.batch import Predicts
+from cmbrl.audit.batch import Predicts, TargetBatch
 from cmbrl.audit.faults import CODE, EMPTY, UNKNOWN
 from cmbrl.audit.novelty import Novelty
 from cmbrl.inputs.dataset import Array
@@ -14,6 +14,7 @@ from cmbrl.inputs.profile import ColumnProfile
 from cmbrl.inputs.reader import Field
 from cmbrl.latent.representation import Representation
 from cmbrl.params.schema import Params
+from cmbrl.utils.design import Design
 from cmbrl.utils.outputs import blanked, expected
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
@@ -44,6 +45,10 @@ class Expectations:
     """The share of rows without a value that is to be expected, since training had such rows."""
     confirmed: dict[str, tuple[str, float]] = field(default_factory=dict)
     """The columns whose finding a new domain's labels showed to be real, with their mean there."""
+    group_size: float = 1.0
+    """The number of rows in the typical training row's group."""
+    correlations: dict[str, float] = field(default_factory=dict)
+    """Between the rows of a group, for each column and for all inputs, if training had groups."""
 
     @classmethod
     def of(cls, model: Trained, training: Rows, columns: list[ColumnProfile]) -> Self:
@@ -58,7 +63,24 @@ class Expectations:
         order = torch.randperm(len(rows), generator=torch_generator(seed, "reliance"))
         x = rows.x[order[:RELIANCE_ROWS]]
         variance, reliance = _reliance(model, x, [column.field for column in columns] + texts)
-        return cls(columns, blocks, variance, reliance, _empty_rows(model, training))
+        found = cls(columns, blocks, variance, reliance, _empty_rows(model, training))
+        design, values = Design.of(len(training), training.group.numpy()), training.x.numpy()
+        if design.people == len(training):
+            return found
+        correlations = {ALL_INPUTS: round(design.correlation(values), 2)}
+        for column in [profile.field for profile in columns] + texts:
+            correlations[column.name] = round(design.correlation(values[:, column.columns]), 2)
+        size = round(len(training) / design.effective_size(), 1)
+        return replace(found, group_size=size, correlations=correlations)
+
+    def design_effect(self, name: str, new: TargetBatch) -> float:
+        """Say how many of the new rows tell as much about a column as one independent row.
+
+        If their groups are not known, they are taken to be as large as in training.
+        """
+        rows = len(new.rows)
+        size = self.group_size if new.person is None else rows / new.design.effective_size()
+        return 1 + (min(size, rows) - 1) * self.correlations.get(name, 1.0)
 
     def confirming(self, column: Field, problem: str, x: Tensor) -> Self:
         mean = round(float(x[:, column.columns[0]].mean()), 1)

@@ -39,17 +39,23 @@ class Fault:
     """The positions of some rows that show it."""
 
 
-def column_faults(profile: ColumnProfile, reading: Reading, rows: Array, x: Array) -> list[Fault]:
-    """Check the rows at those positions of the reading. `x` holds their scaled values."""
+def column_faults(
+    profile: ColumnProfile, reading: Reading, rows: Array, x: Array, design_effect: float
+) -> list[Fault]:
+    """Check the rows at those positions of the reading. `x` holds their scaled values.
+
+    A few people may be unusual by chance, so the tests of the values count `design_effect` rows as
+    one. Empty cells and codes are faults whoever has them.
+    """
     empty, unknown = reading.gaps(profile.field, rows)
     found = [_empty(profile, empty), _unknown(profile, unknown, reading)]
     if (numbers := profile.numbers) is not None:
         values = reading.values[rows, profile.field.columns[0]].astype(float)
         if code := _code(numbers, values, profile.rows):
             values = np.where(np.asarray(code.cells), np.nan, values)
-        found += [code, _unusual_values(numbers, values, profile.rows)]
+        found += [code, _unusual_values(numbers, values, profile.rows, design_effect)]
     faults = [fault for fault in found if fault]
-    return faults or [fault for fault in [_shift(profile, x)] if fault]
+    return faults or [fault for fault in [_shift(profile, x, design_effect)] if fault]
 
 
 def swapped(
@@ -76,13 +82,20 @@ def swapped(
     return found
 
 
-def _excess(trait: Array, usual: Share, margin: float, training_rows: int) -> tuple[bool, bool]:
+def beyond_chance(trait: Array, rate: float, design_effect: float) -> bool:
+    """Whether more rows have a trait than that rate explains, by a binomial test."""
+    count, rows = trait.sum() / design_effect, len(trait) / design_effect
+    return bool(count and special.betainc(count, rows - count + 1, rate) < LEVEL)
+
+
+def _excess(
+    trait: Array, usual: Share, margin: float, training_rows: int, design_effect: float = 1.0
+) -> tuple[bool, bool]:
     """Whether a trait is commoner than in training, and than in any domain to be expected."""
-    count, share = int(trait.sum()), trait.mean()
 
     def exceeds(bound: float, rate: float) -> bool:
-        chance = special.bdtrc(count - 1, len(trait), max(rate, 0.1 / training_rows))
-        return bool(share >= min(bound + margin, 0.99) and chance < LEVEL)
+        unlikely = beyond_chance(trait, max(rate, 0.1 / training_rows), design_effect)
+        return bool(trait.mean() >= min(bound + margin, 0.99) and unlikely)
 
     expected = usual.worst + (usual.worst - usual.usual) / 2
     return exceeds(usual.usual, usual.usual), usual.worst < 0.9 and exceeds(expected, usual.worst)
@@ -148,17 +161,19 @@ def _among(distinct: Array, code: float, ends: list[float]) -> bool:
     )
 
 
-def _unusual_values(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
+def _unusual_values(
+    numbers: Numbers, values: Array, training_rows: int, design_effect: float
+) -> Fault | None:
     """Run the checks from the one that names a cause to the vaguest. Any makes it extreme."""
-    checks = _scale(numbers, values), _range(numbers, values, training_rows)
-    found = [fault for fault in (*checks, _tails(numbers, values, training_rows)) if fault]
+    checks = (check(numbers, values, training_rows, design_effect) for check in (_range, _tails))
+    found = [fault for fault in (_scale(numbers, values, design_effect), *checks) if fault]
     extreme = [fault for fault in found if fault.extreme]
     if extreme and found[0].problem == SCALE:
         return replace(found[0], extreme=True)
     return next(iter(extreme or found), None)
 
 
-def _scale(numbers: Numbers, values: Array) -> Fault | None:
+def _scale(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:
     """Find a change of unit, which moves the values' size and their spread the same way."""
     cells = nonzero(values)
     size, spread = summaries.size_of(known := values[cells]), summaries.spread_of(known)
@@ -167,7 +182,7 @@ def _scale(numbers: Numbers, values: Array) -> Fault | None:
     unheard_of = outside(known, numbers.quantiles[0], numbers.quantiles[-1]).mean() >= 0.25
     if numbers.whole and not (known % 1).any() and not unheard_of:
         return None  # Whole numbers that training had too, such as those of one month.
-    moved, chance = size - numbers.size.usual, len(known) ** -0.5
+    moved, chance = size - numbers.size.usual, max(len(known) / design_effect, 1) ** -0.5
     odd_size = numbers.size.beyond(size) > 4 * numbers.size_deviation * (chance + chance**2)
     odd = odd_size and abs(moved) > MIN_FACTOR
     sure = odd_size and abs(moved) > SURE_FACTOR
@@ -192,7 +207,9 @@ def _medians(numbers: Numbers, values: Array) -> str:
     return f"The median is {now:.4g}, and was {before:.4g}. " if now and before else ""
 
 
-def _range(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
+def _range(
+    numbers: Numbers, values: Array, training_rows: int, design_effect: float
+) -> Fault | None:
     low, high = numbers.bounds
     if not (cells := outside(values, low, high)).any():
         return None
@@ -207,11 +224,13 @@ def _range(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
     middle = numbers.quantiles[-2] - numbers.quantiles[1]
     far = middle and outside(furthest, low, high, (high - low) / middle)
     far = far and not numbers.outside.usual
-    extreme = far or _excess(cells, numbers.outside, 0.01, training_rows)[1]
+    extreme = far or _excess(cells, numbers.outside, 0.01, training_rows, design_effect)[1]
     return Fault(RANGE, float(cells.mean()), bool(extreme), evidence, cells)
 
 
-def _tails(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
+def _tails(
+    numbers: Numbers, values: Array, training_rows: int, design_effect: float
+) -> Fault | None:
     """Find many different values where training had hardly any."""
     (low, high), sized = numbers.tails, nonzero(values)
     sides = (f"below {low:.4g}", values < low), (f"above {high:.4g}", values > high)
@@ -220,7 +239,7 @@ def _tails(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
         if len(np.unique(values[cells := beyond & sized])) < MIN_PEOPLE:
             continue
         least = Share(max(usual.usual, summaries.TAIL), max(usual.worst, summaries.TAIL))
-        if _excess(cells, least, 0.15, training_rows)[1]:
+        if _excess(cells, least, 0.15, training_rows, design_effect)[1]:
             evidence = (
                 f"{cells.mean():.0%} of the rows lie {where}, where training had hardly any. "
                 f"{_medians(numbers, values)}"
@@ -229,10 +248,10 @@ def _tails(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
     return None
 
 
-def _shift(profile: ColumnProfile, x: Array) -> Fault | None:
+def _shift(profile: ColumnProfile, x: Array, design_effect: float) -> Fault | None:
     means = x[:, profile.field.columns].clip(-summaries.CLIP, summaries.CLIP).mean(0).tolist()
     beyond = max(span.beyond(mean) for span, mean in zip(profile.means, means, strict=True))
-    if beyond < 0.3 + 4 / len(x) ** 0.5:
+    if beyond < 0.3 + 4 * (design_effect / len(x)) ** 0.5:
         return None
     evidence = "Its values differ from training by more than the training domains differ."
     return Fault(SHIFT, 1.0, False, evidence)

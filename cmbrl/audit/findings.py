@@ -78,7 +78,9 @@ def audit(model: Audited, new: TargetBatch, severe_only: bool = False) -> list[P
         *_of_columns(model, expectations, new, severe_only),
         *_of_blocks(expectations, new),
     ]
-    for name, used, relation in model.relations(new, severe_only):
+    independent = len(new.rows) / expectations.design_effect(ALL_INPUTS, new)
+    for name, used, measured in model.relations(new, severe_only):
+        relation = measured._replace(rows=min(measured.rows, independent))
         if relation.changed:
             fault, impact = relation.fault(used), expectations.reliance.get(name, 1.0) * used
             severe = fault.extreme and impact >= MIN_IMPACT
@@ -124,7 +126,12 @@ def _of_columns(
         for profile in expectations.columns
         if new.has(profile.field.columns) and (profile.field.name in needed or not severe_only)
     ]
-    found = {p.field.name: faults.column_faults(p, new.reading, new.rows, x) for p in profiles}
+    found = {
+        own.field.name: faults.column_faults(
+            own, new.reading, new.rows, x, expectations.design_effect(own.field.name, new)
+        )
+        for own in profiles
+    }
     suspects = [name for name, own in found.items() if own]
     for name, other in faults.swapped(profiles, suspects, new.reading, new.rows).items():
         # `predict` reads only the columns that it needs, and must come to the same verdict.
@@ -167,7 +174,7 @@ def _impact(
 def _of_blocks(expectations: Expectations, new: TargetBatch) -> Iterator[Problem]:
     for block in expectations.blocks:
         if block.columns is None or new.has(block.columns):
-            fault = block.compare(new.sample.numpy())
+            fault = block.compare(new.sample.numpy(), expectations.design_effect(block.name, new))
             examples = new.rows[fault.examples].tolist()
             evidence = f"{fault.evidence} The most unusual, counting from 0: {_first(examples)}."
             impact = expectations.reliance.get(block.name, float(block.columns is None))

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy import special
 
-from cmbrl.audit.faults import LEVEL, Fault
+from cmbrl.audit.faults import Fault, beyond_chance
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.profile import MIN_ROWS, Sample
 from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
@@ -84,19 +83,19 @@ class Novelty:
         along, left = self._parts(x)
         return np.sqrt((np.square(along).mean(1) + left) / 2)
 
-    def shift(self, x: Array) -> float:
+    def shift(self, x: Array, design_effect: float = 1.0) -> float:
         """Compute the squared distance of the rows' mean, less what chance could add."""
-        chance = 4 * np.square(self.distances(x)).mean() / len(x)
+        chance = 4 * np.square(self.distances(x)).mean() * design_effect / len(x)
         return float(self.distances(x.mean(0, keepdims=True))[0] ** 2 - chance)
 
-    def compare(self, x: Array) -> Fault:
+    def compare(self, x: Array, design_effect: float) -> Fault:
         distances = self.distances(x)
         low, usual, high = self.quantiles[[0, 3, -1]]
         unusual = (distances < low) | (distances > high)
         expected = min(2 * self.worst_share + 2 * TAIL, 0.9)
         many = unusual.mean() >= MIN_SHARE + self.worst_share
-        many = many and special.bdtrc(unusual.sum() - 1, len(x), expected) < LEVEL
-        extreme = bool(many or self.shift(x) > 3 * self.worst_shift + MIN_SHIFT)
+        many = many and beyond_chance(unusual, expected, design_effect)
+        extreme = bool(many or self.shift(x, design_effect) > 3 * self.worst_shift + MIN_SHIFT)
         evidence = (
             f"The typical row lies {np.median(distances) / max(usual, 1e-6):.1f} times as far from "
             f"training as one of a left-out training domain did. {unusual.mean():.0%} of the rows "

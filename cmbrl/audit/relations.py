@@ -16,7 +16,8 @@ class Relation(NamedTuple):
     before: list[float]
     """In each training domain."""
     now: float
-    rows: int
+    rows: float
+    """Their effective number."""
 
     @property
     def changed(self) -> bool:

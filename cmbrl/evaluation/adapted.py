@@ -16,6 +16,7 @@ from cmbrl.model.adapting import adapt
 from cmbrl.model.conformal import LEVEL
 from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
+from cmbrl.utils.design import Design
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import numpy_generator
 
@@ -45,7 +46,9 @@ def adapted_to_unseen(model: Model, prepared: Prepared, rows: Array | None = Non
     y[revealed] = truth[revealed]
     x, raw = test.x[torch.from_numpy(rows)], prepared.test_reading
     reading = Reading(x.numpy()) if raw is None else raw.take(rows)
-    return adapt(model, TargetBatch(x, reading, None, params.device), y, hidden_at_random=True)
+    design = Design.of_rows(test)[rows]
+    new = TargetBatch(x, reading, None, params.device, person=design.person)
+    return adapt(model, new, y, weight=design.weight, hidden_at_random=True)
 
 
 def _halves(test: Rows, seed: int) -> list[tuple[Array, Array]]:

@@ -21,6 +21,7 @@ from cmbrl.audit.findings import TRAIN_AGAIN, Problem, audit
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
 from cmbrl.model.trained import Model
+from cmbrl.utils.design import Design
 from cmbrl.utils.outputs import expected
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.runtime import numpy_generator, one_thread
@@ -50,12 +51,13 @@ def adapt(
     y: Array | None = None,
     goal: Goal | None = None,
     *,
+    weight: Array | None = None,
     hidden_at_random: bool = False,
 ) -> Model:
     """Return an adapted copy. `y` is encoded, with NaN where a row has no label.
 
     `hidden_at_random` says that those are known to stand for no class. Without a `goal`, the
-    threshold is set again for the one that training had.
+    threshold is set again for the one that training had. A row of `weight` zero is left out.
     """
     if model.adaptation and any(decision.taken for decision in model.adaptation.decisions):
         raise InputError(
@@ -64,9 +66,15 @@ def adapt(
         )
     for note in new.reading.warnings:
         warnings.warn(note, stacklevel=2)
-    y = np.full(len(new.x), np.nan) if y is None else model.preprocessing.target.clipped(y).copy()
-    y[list(new.reading.problems)] = np.nan
-    batch = _batch(model, new, y, check=not hidden_at_random)
+    y = np.full(len(new.x), np.nan) if y is None else y
+    weight = np.ones(len(y)) if weight is None else weight
+    kept = np.setdiff1d(weight.nonzero()[0], np.array(list(new.reading.problems), dtype=int))
+    if not len(kept):
+        raise InputError("No row that can be read has a weight above zero.")
+    if len(kept) < len(y):
+        new, y, weight = new.take(kept), y[kept], weight[kept]
+    y = model.preprocessing.target.clipped(y)
+    batch = _batch(model, new, y, Design.of(len(y), new.person, weight), not hidden_at_random)
     if model.rehearsal is None and not len(batch.y) and not (goal and goal.name == "threshold"):
         raise InputError(TRAIN_AGAIN.format("adapt it without labels"))
 
@@ -84,10 +92,9 @@ def adapt(
                 known = known.confirming(problem.field, problem.fault.problem, new.sample)
                 model = replace(model, expectations=known)
         decisions.append(decision)
-    if model.conformal and len(batch.y) >= MIN_LABELS:
-        conformal = model.conformal.recalibrated(batch.labelled.inputs, held_out, batch.y)
-        model = replace(model, conformal=conformal)
-    if goal is None and len(batch.z) >= MIN_ROWS:
+    if model.conformal and batch.labelled_people >= MIN_LABELS:
+        model = replace(model, conformal=model.conformal.recalibrated(batch.labelled, held_out))
+    if goal is None and batch.design.people >= MIN_ROWS:
         goal = Goal.in_params(model.params.evaluation, model.preprocessing.target)
     yielded = None
     if goal is not None:
@@ -96,7 +103,7 @@ def adapt(
 
     repairs = [step for step in taken if isinstance(step, Repair)]
     steps = [step for step in taken if not isinstance(step, Repair)]
-    rows, labels = len(new.x) - len(new.reading.problems), int((~np.isnan(y)).sum())
+    rows, labels = len(y), int((~np.isnan(y)).sum())
     model = replace(model, adaptation=Adaptation(rows, labels, decisions, repairs, steps, yielded))
     if absent := [field.name for field in model.needed_fields() if not new.has(field.columns)]:
         raise InputError(f"The model needs the column {absent[0]!r}, which the table lacks.")
@@ -115,28 +122,31 @@ def _with_threshold(
 ) -> tuple[Model, Decision, dict[str, float | None]]:
     """Set the threshold, and measure its yield on the labels if each class has several."""
     p, labelled = expected(batch.output)[:, 1], expected(held_out)[:, 1]
-    threshold, basis = choose_threshold(goal, p, labelled, batch.y)
-    measured = np.bincount(batch.y, minlength=2).min() >= MIN_PEOPLE
-    found = yields(threshold, labelled, batch.y) if measured else yields(threshold, p, p)
+    threshold, basis = choose_threshold(goal, p, labelled, batch.y, batch.design)
+    weight, known = batch.design.weight, batch.labelled.design
+    measured = min(known[batch.y == label].people for label in (0, 1)) >= MIN_PEOPLE
+    found = yields(threshold, *((labelled, batch.y, known.weight) if measured else (p, p, weight)))
     figures = (f"{YIELDS[name]} {value:.0%}" for name, value in found.items() if value is not None)
     source = f"On the {len(batch.y):,} labels" if measured else "By the model's own probabilities"
     positive = str(model.preprocessing.target.label_array()[1])
     reason = (
         f"{positive!r} is predicted from a probability of {threshold:.3g}, {basis}. That is "
-        f"{np.mean(p >= threshold):.0%} of these rows. {source} it yields: {', '.join(figures)}."
+        f"{np.average(p >= threshold, weights=weight):.0%} of these rows. {source} it yields: "
+        f"{', '.join(figures)}."
     )
     return model.with_threshold(threshold, goal), Decision("threshold", True, None, reason), found
 
 
-def _batch(model: Model, new: TargetBatch, y: Array, check: bool) -> Batch:
+def _batch(model: Model, new: TargetBatch, y: Array, design: Design, check: bool) -> Batch:
     """Predict the labelled rows, and after them a sample of the others."""
-    target = model.preprocessing.target
-    labelled = numpy_generator(0, "labels").permutation((~np.isnan(y)).nonzero()[0])[:MAX_ROWS]
+    target, labelled = model.preprocessing.target, (~np.isnan(y)).nonzero()[0]
+    labelled = labelled[design[labelled].shuffled(numpy_generator(0, "labels"), MAX_ROWS)]
     rows = np.concatenate([labelled, np.setdiff1d(new.rows, labelled)])
     batch = model.batch(new.x[rows], new.device)
     if check:
-        refuse_unmarked_class(y[rows], batch.output, target)
-    return replace(batch, y=y[labelled].astype(float if target.classes is None else int))
+        refuse_unmarked_class(y[rows], batch.output, target, design[rows])
+    labels = y[labelled].astype(float if target.classes is None else int)
+    return replace(batch, y=labels, sampling=design[rows])
 
 
 def _repairs(model: Model, new: TargetBatch) -> list[Planned]:

@@ -1,6 +1,7 @@
 """What every part of a fitted estimator shares: its model, and the reading of new rows."""
 
 import warnings
+from dataclasses import replace
 from typing import Any, Self
 
 from sklearn.utils.validation import check_is_fitted
@@ -10,6 +11,8 @@ from cmbrl.audit.batch import TargetBatch
 from cmbrl.errors import InputError
 from cmbrl.inputs.arguments import as_column
 from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.splits import group_numbers
+from cmbrl.inputs.weights import checked_weights
 from cmbrl.model.prediction import scaled_inputs
 from cmbrl.model.trained import Model
 from cmbrl.utils.progress import show_progress
@@ -41,7 +44,7 @@ class HasModel:
         scaled = self._scaled(X)
         return self._model.outputs(scaled, self.device)
 
-    def _target_batch(self, X: Any) -> TargetBatch:
+    def _target_batch(self, X: Any, groups: Any = None) -> TargetBatch:
         """Read all the columns that the rows have. An image that cannot be read is skipped."""
         check_is_fitted(self)
         with show_progress(self.verbose):
@@ -50,7 +53,15 @@ class HasModel:
             )
         if unread := len(new.reading.problems):
             warnings.warn(f"Skipped {unread:,} images that cannot be read.", stacklevel=3)
-        return new
+        if groups is None:
+            return new
+        rows = len(new.x)
+        return replace(new, person=group_numbers(_for_each_row(groups, "groups", rows), rows))
+
+    def _weights(self, sample_weight: Any, rows: int) -> Array | None:
+        if sample_weight is None:
+            return None
+        return checked_weights(_for_each_row(sample_weight, "sample_weight", rows), "sample_weight")
 
     def _labels(self, y: Any, rows: int) -> Array:
         """Encode a label for each of that many rows, with NaN where there is none."""
@@ -60,3 +71,9 @@ class HasModel:
                 "with None where it is unknown."
             )
         return self._model.preprocessing.target.encode_some(given)
+
+
+def _for_each_row(values: Any, name: str, rows: int) -> Array:
+    if len(column := as_column(values, name)) != rows:
+        raise InputError(f"X has {rows:,} rows, and {name} {len(column):,}. Give one for each row.")
+    return column

@@ -6,6 +6,11 @@ quantile. That is taken from left-out training domains, which count equally, as 
 conformal prediction (Lee, Barber and Willett, 2023). Their guarantee needs infinite intervals
 when the domains are few. Here the mean coverage over domains must instead exceed the level by half
 its standard error, so that few or unlike domains give wider intervals.
+
+Rows count by their weights, and the row to be predicted as one more person of the typical weight,
+as in weighted conformal prediction (Tibshirani et al., 2019). The quantile is also no lower than
+that of the final model's own scores. Where predictions take few values, held-out scores scatter
+about each of them, and a quantile within such a cluster could miss all the rows that share it.
 """
 
 from dataclasses import dataclass, replace
@@ -14,11 +19,15 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
+from cmbrl.adaptation.step import Batch
 from cmbrl.inputs.dataset import Array
 from cmbrl.model.difficulty import Difficulty
 from cmbrl.storage.parts import load_parts, save_parts
+from cmbrl.utils.design import Design
+from cmbrl.utils.folds import in_latest_period
 from cmbrl.utils.outputs import as_array, expected
 from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
 from cmbrl.utils.rows import Rows
@@ -29,8 +38,12 @@ LEVELS = np.arange(1, 1_000) / 1_000
 MIN_ROWS, MAX_ROWS = 2 * MIN_PEOPLE, 20_000
 """It takes that many people, and the difficulty learns from that many rows at most."""
 SMALL_DOMAIN = 20
-"""A domain of this many rows counts half as much as a large one."""
+"""A domain of this many people counts half as much as a large one."""
 MARGIN, FOLDS = 0.5, 4
+ROUNDING = 1e-4
+"""Scores this close tie. In single precision an output varies a little with its batch."""
+COARSE = 0.25
+"""The scores of the few people above the highest mean are rounded up to a multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class Conformal:
     difficulty: Difficulty | None
     """None for classes, whose probabilities show it."""
     people: int
+    """Their effective number, as for `labels`."""
     domains: int
     """The number that were left out to calibrate it, which may be 0."""
     time_ordered: bool = False
@@ -47,38 +61,71 @@ class Conformal:
     """The number from a new domain that calibrated it again."""
 
     @classmethod
-    def fit(cls, inputs: Array, held_out: Rows, by_domain: bool) -> Self | None:
-        """Calibrate on rows whose x holds their held-out outputs. None if they are too few."""
-        output, y, person = as_array(held_out.x), as_array(held_out.y), held_out.group.numpy()
-        if (people := len(np.unique(person))) < MIN_ROWS:
+    def fit(
+        cls, inputs: Array, held_out: Rows, by_domain: bool, final: Array | None = None
+    ) -> Self | None:
+        """Calibrate on rows whose x holds their held-out outputs. None if they are too few.
+
+        `final` holds their outputs from the model that will predict, if that is another.
+        """
+        output, y, design = as_array(held_out.x), as_array(held_out.y), Design.of_rows(held_out)
+        if design.people < MIN_ROWS:
             return None
         u = np.unique(held_out.u.numpy(), return_inverse=True)[1]
-        weight = np.ones(len(u)) if held_out.weight is None else as_array(held_out.weight)
-        share = weight / (np.bincount(u, weight) + SMALL_DOMAIN)[u]
+        design = _by_domain(design, u)
         scores, difficulty = _scores(output, y), None
         if held_out.classes is None:
-            difficulty, scale = _cross_fitted(inputs, output, np.exp(scores), share, person, u)
+            difficulty, scale = _cross_fitted(inputs, output, np.exp(scores), design, u)
             scores -= scale
-        candidates = np.unique(pooled_quantiles(scores, person, np.linspace(0, 1, 2_001)))
-        coverage = _coverage(candidates, scores, share, u) * people / (people + 1)
-        quantiles = candidates[np.searchsorted(coverage, LEVELS).clip(max=len(candidates) - 1)]
+        quantiles, periods = _quantiles(scores, design, u), held_out.hints.time_ordered
+        if final is not None:
+            # Among periods, the final model is meant for the latest alone.
+            rows = in_latest_period(held_out.u).numpy() if periods else slice(None)
+            own = _scores(final, y) - (difficulty(inputs, final) if difficulty else 0)
+            if design[rows].people >= MIN_ROWS:
+                quantiles = np.maximum(quantiles, _quantiles(own[rows], design[rows], u[rows]))
         domains = (int(u.max()) + 1) * by_domain
-        return cls(quantiles, difficulty, people, domains, held_out.hints.time_ordered)
-
-    def recalibrated(self, inputs: Array, output: Array, y: Array) -> Self:
-        """Take the quantiles from a new domain's labels, as split conformal prediction does.
-
-        The k-th lowest of n scores covers k / (n + 1) of later rows. Only means of a few are
-        kept, so above the highest mean the quantiles rise as they did in training.
-        """
-        scores = _scores(output, y) - (self.difficulty(inputs, output) if self.difficulty else 0)
-        ranks = np.arange(1, len(y) + 1)
-        levels, means = (  # Negated, so that the highest block is the smallest.
-            -pooled_quantiles(-values, ranks, (len(y) - ranks + 0.5) / len(y))
-            for values in (ranks / (len(y) + 1), scores)
+        return cls(
+            quantiles + ROUNDING, difficulty, round(design.effective_size()), domains, periods
         )
+
+    def recalibrated(self, labelled: Batch, held_out: Array) -> Self:
+        """Take the quantiles from a new domain's labels, as split conformal prediction does."""
+        found = []
+        for output in (held_out, labelled.output):
+            scale = self.difficulty(labelled.inputs, output) if self.difficulty else 0
+            found.append(self._interpolated(_scores(output, labelled.y) - scale, labelled.design))
+        labels = round(labelled.design.effective_size())
+        return replace(self, quantiles=np.max(found, 0) + ROUNDING, labels=labels)
+
+    def _interpolated(self, scores: Array, design: Design) -> Array:
+        """Estimate the quantiles from a few labels.
+
+        The k-th lowest of n scores covers k / (n + 1) of later rows. Only means of a few people and
+        a coarse upper bound are kept, and the quantiles lie on the lines between them. Above the
+        highest mean they rise at least as they did in training. One that falls on tied scores is
+        rounded up, to hold them all.
+        """
+        order = scores.argsort(kind="stable")
+        scores, design = scores[order], design[order]
+        counts = design.counts()
+        covered, places = counts.cumsum() / (counts.sum() + 1), np.arange(len(scores), 0, -1) - 0.5
+        levels, means = (  # Negated, so that the highest block is the smallest.
+            -pooled_quantiles(-values[::-1], design.person[::-1], places / len(scores))
+            for values in (covered, scores)
+        )
+        limits = _candidates(scores, means)
         rise = (self.quantiles - np.interp(levels[-1], LEVELS, self.quantiles)).clip(0)
-        return replace(self, quantiles=np.interp(LEVELS, levels, means) + rise, labels=len(y))
+        quantiles = np.maximum(
+            np.interp(LEVELS, levels, means) + rise,
+            np.interp(LEVELS, np.append(levels, covered[-1]), np.append(means, limits[-1])),
+        )
+        exact = scores[np.searchsorted(covered[:-1], LEVELS - 1e-9)]
+        first, end = (np.searchsorted(scores, exact + way * ROUNDING) for way in (-1, 1))
+        changes = np.append(0, np.diff(design.person) != 0).cumsum()
+        tied = changes[end - 1] > changes[first]
+        above = limits[np.searchsorted(limits[:-1], exact - ROUNDING / 2)]
+        return np.maximum.accumulate(np.where(tied, np.maximum(quantiles, above), quantiles))
 
     def regions(self, inputs: Array, output: Array, level: float) -> Array:
         """Give each row the two ends of its interval, or whether each class is in its set."""
@@ -92,9 +139,11 @@ class Conformal:
         kind = f"{100 * level:g}% {'sets' if self.difficulty is None else 'intervals'}"
         cure = "Labels from the new domain, given to adapt, calibrate them there."
         rows = self.labels or self.people
-        if level > (highest := min(1 - MIN_PEOPLE / 2 / rows, LEVELS[-1])):
-            basis = f"{rows:,} {'labels' if self.labels else 'rows or groups'}"
-            return f"The {kind} may fall short: {basis} calibrate a level up to {highest:.1%}."
+        if level > (highest := np.clip(1 - MIN_PEOPLE / 2 / rows, 0, LEVELS[-1])):
+            return (
+                f"The {kind} may fall short: the equivalent of {rows:,} independent "
+                f"{'labels' if self.labels else 'rows'} calibrates a level up to {highest:.1%}."
+            )
         if self.labels:
             return ""
         if not self.domains:
@@ -130,14 +179,24 @@ def _against(output: Array) -> Array:
 
 def _scores(output: Array, y: Array) -> Array:
     if output.shape[1] == 1:
-        return np.log(np.abs(y - output[:, 0]) + 1e-9)
+        return np.log(np.abs(y - output[:, 0]) + 1e-5)
     return _against(output)[np.arange(len(y)), y]
 
 
+def _by_domain(design: Design, u: Array) -> Design:
+    """Scale the weights so that the domains count equally, and the small ones less."""
+    counts = np.empty(len(u))
+    for rows in pd.Series(u).groupby(u).indices.values():
+        own = design[rows].counts()
+        counts[rows] = own / (own.sum() + SMALL_DOMAIN)
+    return replace(design, weight=counts)
+
+
 def _cross_fitted(
-    inputs: Array, output: Array, error: Array, share: Array, person: Array, u: Array
+    inputs: Array, output: Array, error: Array, design: Design, u: Array
 ) -> tuple[Difficulty, Array]:
     """Learn the difficulty, and give each row that of a fit without its domain, or its group."""
+    share, person = design.weight, design.person
 
     def fit(rows: Array) -> Difficulty:
         index = rows.nonzero()[0][:: rows.sum() // MAX_ROWS + 1]
@@ -149,6 +208,21 @@ def _cross_fitted(
         if len(np.unique(person[~own])) >= MIN_PEOPLE:
             scale[own] = fit(~own)(inputs[own], output[own])
     return whole, scale
+
+
+def _candidates(scores: Array, means: Array) -> Array:
+    """List the limits that may be stored: means of several people, and coarse steps above them."""
+    highest = scores[scores > means.max() + ROUNDING / 2]
+    return np.unique(np.append(means, np.ceil(highest / COARSE) * COARSE))
+
+
+def _quantiles(scores: Array, design: Design, u: Array) -> Array:
+    """Find for each of the `LEVELS` the lowest limit that covers it, with a new person counted."""
+    means = pooled_quantiles(scores, design.person, np.linspace(0, 1, 2_001))
+    limits, people = _candidates(scores, means), design.effective_size()
+    u = np.unique(u, return_inverse=True)[1]
+    coverage = _coverage(limits + ROUNDING / 2, scores, design.weight, u) * people / (people + 1)
+    return limits[np.searchsorted(coverage[:-1], LEVELS)]
 
 
 def _coverage(candidates: Array, scores: Array, share: Array, u: Array) -> Array:

@@ -15,7 +15,7 @@ from cmbrl.model.base import HasModel
 
 
 class Deployed(HasModel):
-    def audit(self, X: Any) -> pd.DataFrame:
+    def audit(self, X: Any, groups: Any = None) -> pd.DataFrame:
         """Compare new rows with the training rows, and name what is likely wrong with them.
 
         It needs no labels. `predict` warns of the severe findings.
@@ -24,6 +24,9 @@ class Deployed(HasModel):
         ----------
         X : as in `predict`
             Include any column that was removed as a shortcut, to learn whether it has changed.
+        groups : array-like of shape (n_rows,), optional
+            As in `fit`, so that many rows of a few unusual people raise no alarm. Without it, and
+            in `predict`, people are taken to have as many rows as they had in training.
 
         Returns
         -------
@@ -41,13 +44,16 @@ class Deployed(HasModel):
         >>> model.audit(X / 38.67)[["column", "problem", "severity"]].to_numpy().tolist()
         [['cholesterol', 'unit or scale', 'high']]
         """
-        new = self._target_batch(X)
+        refuse_other_order(X=X, groups=groups)
+        new = self._target_batch(X, groups)
         return as_frame(audit(self._model, new))
 
     def adapt(
         self,
         X: Any,
         y: Any = None,
+        groups: Any = None,
+        sample_weight: Any = None,
         *,
         threshold: float | None = None,
         sensitivity: float | None = None,
@@ -65,8 +71,13 @@ class Deployed(HasModel):
         X : as in `audit`
             Rows of one domain, drawn as later rows will be. Steps without labels need 50.
         y : array-like of shape (n_rows,), optional
-            Their labels, with None or NaN where there is none. It takes 10 to learn from them.
+            Their labels, with None or NaN where there is none. Learning takes 10 people's.
             They also calibrate `predict_interval` and `predict_set` for this domain.
+        groups : array-like of shape (n_rows,), optional
+            The subject of each row, such as its patient. Every step is then judged on other
+            subjects than it learnt from. Leave it out if later rows are of these same subjects.
+        sample_weight : array-like of shape (n_rows,), optional
+            How much each row counts in every step, as in `fit`. Only ratios matter.
         threshold, sensitivity, specificity : float, optional
             For two classes, one of: the probability from which `predict` gives the positive class,
             the share of that class that it should catch, or the share of the other that it should
@@ -96,12 +107,14 @@ class Deployed(HasModel):
         >>> model.adapt(X, range(30, 130)).predict([[50.0]]).round().tolist()
         [80.0]
         """
-        refuse_other_order(X=X, y=y)
-        new, target = self._target_batch(X), self._model.preprocessing.target
+        refuse_other_order(X=X, y=y, groups=groups, sample_weight=sample_weight)
+        new, target = self._target_batch(X, groups), self._model.preprocessing.target
         goal = Goal.of(
             target, threshold=threshold, sensitivity=sensitivity, specificity=specificity
         )
-        model = adapt(self._model, new, None if y is None else self._labels(y, len(new.x)), goal)
+        labels = None if y is None else self._labels(y, len(new.x))
+        weight = self._weights(sample_weight, len(new.x))
+        model = adapt(self._model, new, labels, goal, weight=weight)
         decisions = model.adaptation.decisions if model.adaptation else []
         if not any(decision.taken for decision in decisions):
             reasons = " ".join(f"{own.step.capitalize()}: {own.reason}" for own in decisions)

@@ -19,7 +19,7 @@ def main(args: argparse.Namespace) -> None:
         tracking.start()
         from cmbrl.adaptation.threshold import GOALS, Goal
         from cmbrl.audit.batch import TargetBatch
-        from cmbrl.flows.loading import load_model
+        from cmbrl.flows.loading import load_model, load_weights, with_groups
         from cmbrl.flows.stages.adapting import conclude_adaptation
         from cmbrl.inputs.new_rows import open_new_rows
         from cmbrl.model.adapting import adapt
@@ -28,5 +28,6 @@ def main(args: argparse.Namespace) -> None:
         asked = {name: getattr(args, name) for name in GOALS}
         goal = Goal.of(model.preprocessing.target, **asked)
         x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)
-        adapted = adapt(model, TargetBatch.of(model, x, args.device), y, goal)
+        new = with_groups(args, model, TargetBatch.of(model, x, args.device))
+        adapted = adapt(model, new, y, goal, weight=load_weights(args, model, len(new.x)))
         conclude_adaptation(adapted, parent, args.input.name, args.out, tracking)

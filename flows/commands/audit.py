@@ -4,7 +4,7 @@ import argparse
 
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.audit.findings import as_frame, audit
-from cmbrl.flows.loading import load_model
+from cmbrl.flows.loading import load_model, with_groups
 from cmbrl.inputs.new_rows import open_new_rows
 from cmbrl.inputs.tables.output import write_csv
 from cmbrl.report.audit_page import headline, render_audit
@@ -16,7 +16,7 @@ def main(args: argparse.Namespace) -> None:
         Output(args.out, "cmbrl audit").check()
     model = load_model(args)
     x, _ = open_new_rows(args.input, model.preprocessing, model.wanted)
-    new = TargetBatch.of(model, x, args.device)
+    new = with_groups(args, model, TargetBatch.of(model, x, args.device))
     problems = audit(model, new)
     print(headline(problems, new))
     for problem in problems:

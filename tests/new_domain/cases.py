@@ -69,3 +69,28 @@ def error(model, x, y):
 
 def taken(model):
     return model.adaptation_.query("taken")["step"].tolist()
+
+
+def visits(people, each, seed, level=0.0):
+    """Each person has an effect that no column explains. Returns the columns, y and the person."""
+    rng = np.random.default_rng(seed)
+    who, own = np.repeat(np.arange(people), each), rng.normal(size=(people, 4))
+    x = pd.DataFrame(own[who] + 0.1 * rng.normal(size=(len(who), 4)), columns=list("abcd"))
+    y = (0.6 * own.sum(1) + rng.normal(size=people))[who] + 0.3 * rng.normal(size=len(who))
+    return x, y + level, who
+
+
+@cache
+def visits_model(classes=None):
+    x, y, who = visits(900, 6, 0)
+    model = (CMBRLClassifier if classes else CMBRLRegressor)(learner="linear", params=PARAMS)
+    return model.set_params(random_state=0).fit(x, y > 0 if classes else y, who % 3, who)
+
+
+def case_control(rows, seed, level=-3.6):
+    """All the cases of a population where 5% are ill, and as many controls, with their weights."""
+    rng = np.random.default_rng(seed)
+    x = pd.DataFrame(rng.normal(size=(10 * rows, 2)), columns=["a", "b"])
+    y = x["a"] + 0.7 * x["b"] + level + rng.logistic(size=len(x)) > 0
+    kept = y | (rng.random(len(x)) < 1 / 19)
+    return x[kept].reset_index(drop=True), y[kept].to_numpy(int), np.where(y[kept], 1.0, 19.0)

@@ -36,7 +36,7 @@ def test_the_tilt_recovers_a_known_likelihood_ratio_from_noisy_labels():
     rng = np.random.default_rng(0)
     p = rng.choice([0.25, 0.75], 50_000)
     s = rng.normal(np.where(rng.random(len(p)) < p, -0.8, 0.8))
-    tilt = fit_tilt(s[:, None], np.column_stack([1 - p, p]), np.eye(2), np.ones(1))
+    tilt = fit_tilt(s[:, None], np.column_stack([1 - p, p]), np.eye(2), np.ones(1), np.ones(len(p)))
     assert np.diff(tilt(np.array([[0.0], [1.0]]))).ravel() == pytest.approx([0, -1.6], abs=0.12)
 
 
@@ -44,7 +44,9 @@ def test_a_known_class_rate_and_a_known_line_are_recovered():
     rng = np.random.default_rng(0)
     y = 1 * (rng.random(50_000) < 0.8)
     logits = rng.normal(2 * y - 1)[:, None] * [-1, 1]
-    rates = np.exp(rate_shift(special.softmax(logits, axis=1), np.full(2, 0.5))) / 2
+    rates = (
+        np.exp(rate_shift(special.softmax(logits, axis=1), np.full(2, 0.5), np.ones(len(y)))) / 2
+    )
     assert rates == pytest.approx([0.2, 0.8], abs=0.01)
     line = fit_line(2 * logits, y, np.full(2, 10.0)).line
     assert (line.slope, *np.diff(line.intercept)) == pytest.approx((-0.5, np.log(4)), abs=0.05)

@@ -6,6 +6,7 @@ import pytest
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError
 from cmbrl.adaptation.threshold import Goal, choose_threshold
 from cmbrl.report.performance import net_benefit
+from cmbrl.utils.design import Design
 from tests.new_domain.cases import CLINIC, clinic_model, patients
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 def trained(**goal):
     model = CMBRLClassifier("linear", params=CLINIC | {"evaluation": goal}, random_state=0)
-    return model.fit(*patients(4_000, 0))
+    return model.fit(*patients(12_000, 0))
 
 
 @pytest.mark.parametrize("name", ["sensitivity", "specificity"])
@@ -52,8 +53,9 @@ def test_adaptation_says_what_a_threshold_yields():
 def test_weights_choose_the_threshold_of_repeated_rows():
     p = np.linspace(0.01, 0.99, 2_000)
     goal, counts, y = Goal("sensitivity", 0.8), np.where(p > 0.5, 5, 1), np.ones(2_000)
-    repeated = choose_threshold(goal, p, p.repeat(counts), y.repeat(counts))[0]
-    assert choose_threshold(goal, p, p, y, counts / 7)[0] == repeated > 0.5
+    copies = Design.of(counts.sum(), np.arange(2_000).repeat(counts))
+    repeated = choose_threshold(goal, *(part.repeat(counts) for part in (p, p, y)), copies)[0]
+    assert choose_threshold(goal, p, p, y, Design.of(2_000, weight=counts / 7))[0] == repeated > 0.5
 
 
 def test_two_goals_and_a_goal_for_numbers_are_refused():

@@ -95,12 +95,12 @@ def test_it_says_what_it_can_promise():
     assert "3 training domains, where a guarantee takes 9" in three.caveat(0.9)
     assert "only about 68%" in three.caveat(0.9)
     assert nine.caveat(0.9) == ""
-    assert "900 rows or groups calibrate a level up to 99.7%" in nine.caveat(0.999)
+    assert "900 independent rows calibrates a level up to 99.7%" in nine.caveat(0.999)
     x, y = noisy(50, 1)
     assert "no domain left out" in notes_of(lambda: noisy_model().predict_interval(x))
     adapted = noisy_model().adapt(x, y)
     assert notes_of(lambda: adapted.predict_interval(x)) == ""
-    assert "50 labels" in notes_of(lambda: adapted.predict_interval(x, 0.99))
+    assert "50 independent labels" in notes_of(lambda: adapted.predict_interval(x, 0.99))
 
 
 @pytest.mark.parametrize("level", [90, 0, 1, None, "0.9", float("nan")])
