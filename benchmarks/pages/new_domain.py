@@ -144,16 +144,14 @@ def coverage(results: Results) -> str:
 
 
 def intervals(results: Results) -> str:
-    found = (
-        results("intervals").drop(columns="seed").groupby(["task", "grouped"], sort=False).mean()
-    )
+    found = results("intervals").drop(columns="seed").groupby(["task", "design"], sort=False).mean()
     rows = [
         [
             task,
-            "yes" if grouped else "no",
+            design,
             own.count(),
             *(f"{own.agg(how):.1%}" for how in ("min", "mean", "max")),
         ]
-        for (task, grouped), own in found.iterrows()
+        for (task, design), own in found.iterrows()
     ]
-    return table(["Task", "Groups", "Intervals", "Least coverage", "Mean", "Most"], rows)
+    return table(["Task", "Scored on", "Intervals", "Least coverage", "Mean", "Most"], rows)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cmbrl.evaluation.intervals import Estimate, Range, interval_of
+from cmbrl.evaluation.intervals import Estimate, Range, Variance, interval_of, total
 from cmbrl.evaluation.metrics import Estimates
 from cmbrl.evaluation.scores import estimates
 from cmbrl.inputs.dataset import Array
@@ -37,8 +37,7 @@ Results = Mapping[str, Mapping[str, Mapping[int, Unseen]]]
 
 class _Pooled(NamedTuple):
     value: float
-    variance: float
-    groups: int
+    variance: Variance
     range: Range
 
     def scores(self, metric: str, level: float = 0.05) -> Json:
@@ -71,10 +70,11 @@ def compare(
         level = 0.05 / (len(order) - 1)
         if parts := [own[domain] for domain in shared if domain in own]:
             values, here = [part.value for part in parts], _average(parts)
-            between = max(np.var(values) / max(len(values) - 1, 1), here.variance)
+            between = _of_mean(values)
+            between = between._replace(value=max(between.value, here.variance.value))
             found["differences"][method] = {
                 "here": here.scores(metric, level),
-                "anywhere": _Pooled(here.value, between, len(values), "any").scores(metric, level),
+                "anywhere": _Pooled(here.value, between, "any").scores(metric, level),
                 "wins": sum(sign * value < 0 for value in values),
             }
     return found
@@ -88,7 +88,7 @@ def _by_domain(
     """Average over seeds. They share the rows, so they do not lower the rows' own variance."""
     pooled = {}
     for domain, runs in own.items():
-        found: list[tuple[Estimate, float, int]] = []
+        found: list[tuple[Estimate, Variance]] = []
         for seed, run in runs.items():
             estimate = run.estimates.get(metric)
             if other is not None:
@@ -96,20 +96,21 @@ def _by_domain(
                 theirs = twin.estimates.get(metric) if twin and len(twin.y) == len(run.y) else None
                 estimate = estimate - theirs if estimate and theirs else None
             if estimate is not None:
-                found.append((estimate, *estimate.variance(run.group)))
+                found.append((estimate, estimate.variance(run.group)))
         if found:
-            values = [estimate.value for estimate, _, _ in found]
-            variance = np.mean([v for _, v, _ in found]) + np.var(values) / max(len(values) - 1, 1)
-            groups = min(count for _, _, count in found)
-            pooled[domain] = _Pooled(
-                float(np.mean(values)), float(variance), groups, found[0][0].range
-            )
+            values = [estimate.value for estimate, _ in found]
+            sizes, degrees, least = np.array([variance for _, variance in found]).T
+            of_rows = Variance(sizes.mean(), degrees.min(), least.mean())
+            variance = total([of_rows, _of_mean(values)]) if np.ptp(values) else of_rows
+            pooled[domain] = _Pooled(float(np.mean(values)), variance, found[0][0].range)
     return pooled
 
 
+def _of_mean(values: list[float]) -> Variance:
+    return Variance(float(np.var(values)) / max(len(values) - 1, 1), len(values) - 1)
+
+
 def _average(parts: list[_Pooled]) -> _Pooled:
-    """The degrees of freedom are Satterthwaite's."""
-    values, variances, groups = np.array([part[:3] for part in parts]).T
-    degrees = variances.sum() ** 2 / max((variances**2 / (groups - 1).clip(1)).sum(), 1e-300)
-    count = 1 if groups.min() < 2 else round(degrees) + 1 if degrees else int(groups.sum())
-    return _Pooled(float(values.mean()), variances.sum() / len(parts) ** 2, count, parts[0].range)
+    variance, degrees, least = total([part.variance for part in parts])
+    mean, scale = float(np.mean([part.value for part in parts])), len(parts) ** 2
+    return _Pooled(mean, Variance(variance / scale, degrees, least / scale), parts[0].range)

@@ -9,12 +9,8 @@ import torch
 from torch import Tensor
 
 from cmbrl.adaptation.threshold import check_share
-from cmbrl.audit.batch import TargetBatch
-from cmbrl.audit.findings import audit
 from cmbrl.errors import InputError
 from cmbrl.evaluation.scores import Scorer
-from cmbrl.evaluation.subgroups import shareable_rows, subgroup_scores
-from cmbrl.evaluation.summary import class_summary
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.splits import group_numbers
 from cmbrl.model.trained import Model
@@ -73,12 +69,12 @@ class Labelled:
 
     def scores(self, rows: Array) -> Json:
         if not len(scored := self.among(rows)):
-            return _unscored()
+            return unscored()
         return self.scorer.part(self.output, scored, self.regions)
 
 
-def _unscored() -> Json:
-    return {"rows": 0, "intervals": {}}
+def unscored() -> Json:
+    return {"rows": 0, "groups": 0, "intervals": {}}
 
 
 def as_table(scores: list[tuple[object, Json]]) -> pd.DataFrame:
@@ -92,56 +88,3 @@ def as_table(scores: list[tuple[object, Json]]) -> pd.DataFrame:
     ]
     index = pd.Index([name for name, _ in scores], dtype=object, tupleize_cols=False)
     return pd.DataFrame(rows, index, ["rows", *metrics, *ends], float).astype({"rows": int})
-
-
-def monitor(model: Model, new: TargetBatch, labelled: Labelled, by: pd.DataFrame) -> Json:
-    """Give the metrics.json of `cmbrl evaluate`: scores, drift and the audit's severe findings.
-
-    `by` is as `grouped` gives it. Subgroups of one of the model's inputs differ from training by
-    design, and are not audited.
-    """
-    readable = np.delete(np.arange(len(new.x)), list(new.reading.problems))
-    inputs = {field.name for field in model.preprocessing.reader.fields}
-    timed = [name for name in by if by[name].cat.ordered]
-
-    def described(parts: dict[str, Array], audited: bool = True) -> Json:
-        scored = {name: own for name, rows in parts.items() if len(own := labelled.among(rows))}
-        scores = subgroup_scores(
-            labelled.scorer, labelled.output, labelled.regions, scored, labelled.level
-        )
-        return {
-            name: scores.get(name, _unscored() | {"drift": []})
-            | {
-                "findings": _findings(model, new, np.intersect1d(rows, readable))
-                if audited
-                else None
-            }
-            for name, rows in parts.items()
-        }
-
-    target = model.preprocessing.target
-    return {
-        ALL: described({ALL: readable})[ALL],
-        "by": {
-            name: described(
-                shareable_rows(values, labelled.person), name in timed or name not in inputs
-            )
-            for name, values in by.items()
-        },
-        "batches": timed,
-        "level": labelled.level,
-        "threshold": model.threshold,
-        "data": {
-            "rows": len(new.x),
-            "weighted": labelled.scorer.rows.weight is not None,
-            **class_summary(target, {ALL: labelled.scorer.rows}),
-        },
-    }
-
-
-def _findings(model: Model, new: TargetBatch, rows: Array) -> list[Json] | None:
-    """They quote no cell, since they go to MLflow. None if the model cannot audit."""
-    if model.expectations is None:
-        return None
-    problems = audit(model, new.take(rows), severe_only=True)
-    return [{"column": problem.column, "problem": problem.fault.problem} for problem in problems]

@@ -23,9 +23,10 @@ def number_estimates(output: Array, y: Array, unit: float, weight: Array) -> Est
     if np.ptp(y) > 0:
         ratio = squared.value / variance.value
         influence = (ratio * variance.influence - squared.influence) / variance.value
-        r2 = Estimate(1 - ratio, influence, "below one")
+        r2 = Estimate(1 - ratio, influence, squared.leverages, "below one")
+    of_root = squared.influence * unit / (2 * root or 1)
     return {
-        "rmse": Estimate(root * unit, squared.influence * unit / (2 * root or 1), "positive"),
+        "rmse": Estimate(root * unit, of_root, squared.leverages, "positive"),
         "r2": r2,
         "mae": mean(np.abs(errors) * unit, "positive"),
         "mean_error": mean(errors * unit, "any"),
@@ -69,9 +70,10 @@ def _average(parts: list[Estimate], joined: bool = False) -> Estimate | None:
         return None
     value = float(np.mean([part.value for part in parts]))
     influence = np.mean([part.influence for part in parts], 0)
-    marks = [part.decisive for part in parts if part.decisive is not None]
-    rarest = min(marks, key=np.count_nonzero) if len(parts) <= 2 else None
-    return Estimate(value, influence, "share", rarest, tuple(parts) if joined else ())
+    leverages = tuple(own for part in parts for own in part.leverages)
+    if len(parts) > 2:  # No one class decides the precision of a mean over many.
+        leverages = tuple(np.mean([part.leverages for part in parts], 0))
+    return Estimate(value, influence, leverages, "share", tuple(parts) if joined else ())
 
 
 def _auroc(positive: Array, score: Array, weight: Array) -> Estimate:
@@ -85,7 +87,7 @@ def _auroc(positive: Array, score: Array, weight: Array) -> Estimate:
 
     value = float(np.clip(high @ below(low), 0, 1).round(12))
     influence = high * (below(low) - value) + low * (1 - below(high) - value)
-    return Estimate(value, influence, "share", positive if positive.mean() < 0.5 else ~positive)
+    return Estimate(value, influence, (high, low), "share")
 
 
 def _average_precision(positive: Array, score: Array, weight: Array) -> Estimate:
@@ -97,7 +99,8 @@ def _average_precision(positive: Array, score: Array, weight: Array) -> Estimate
     value = float(hits @ precision / hits.sum())
     raised, lowered = (hits / flagged).cumsum(), (hits * precision / flagged).cumsum()
     influence = positive * (precision - value + raised)[level] - lowered[level]
-    return Estimate(value, weight * influence / hits.sum(), "share", positive)
+    leverages = _leverages(weight * positive, weight)
+    return Estimate(value, weight * influence / hits.sum(), leverages, "share")
 
 
 def _calibration_slope(logits: Array, y: Array, weight: Array) -> Estimate | None:
@@ -115,5 +118,10 @@ def _calibration_slope(logits: Array, y: Array, weight: Array) -> Estimate | Non
     shared = (mass * (logits - (p * logits).sum(1, keepdims=True))).sum(0)
     left = logits - np.linalg.lstsq(np.diag(mass.sum(0)) - mass.T @ p, shared, 1e-10)[0]
     left -= (p * left).sum(1, keepdims=True)
+    by_class = weight / np.bincount(y, weight)[y]
     influence = weight * left[np.arange(len(y)), y] / ((mass * left**2).sum() + 1e-12)
-    return Estimate(1 + line.slope, influence)
+    return Estimate(1 + line.slope, influence, _leverages((mass * left**2).sum(1), by_class))
+
+
+def _leverages(*weights: Array) -> tuple[Array, ...]:
+    return tuple(own / own.sum() for own in weights)

@@ -12,6 +12,7 @@ from cmbrl.evaluation.scores import Scorer, with_intervals
 from cmbrl.inputs.target import Target
 from cmbrl.storage.records import Json
 from cmbrl.utils.outputs import as_array
+from cmbrl.utils.privacy import MIN_PEOPLE, count_people
 from cmbrl.utils.rows import Rows
 
 METRICS = ("accuracy", "auroc", "brier", "rmse", "r2", "mae", "mean_error", "calibration_slope")
@@ -25,9 +26,13 @@ def next_domain(
     """Summarise training rows whose x holds their held-out outputs. None with one domain.
 
     If no domain was really left out there is no interval, since it would promise too much.
+    Domains of under `MIN_PEOPLE` people are not listed, and count only if together they have more.
     """
     scorer, output = Scorer(held_out, target, threshold), as_array(held_out.x)
     domains = {name: rows for name, rows in scorer.domains().items() if len(rows) >= MIN_ROWS}
+    small = {n: own for n, own in domains.items() if count_people(scorer.group[own]) < MIN_PEOPLE}
+    if small and count_people(scorer.group[np.concatenate([*small.values()])]) < MIN_PEOPLE:
+        domains = {name: rows for name, rows in domains.items() if name not in small}
     if len(domains) < 2:
         return None
     per_domain: Json = {}
@@ -36,10 +41,11 @@ def next_domain(
     for domain, rows in domains.items():
         found, group = scorer.estimates(output, rows), scorer.group[rows]
         own = {name: found[name] for name in metrics if name in found}
-        per_domain[domain] = with_intervals(own, group)
+        if domain not in small:
+            per_domain[domain] = with_intervals(own, group)
         for name, estimate in own.items():
             if estimate is not None:
-                studies[name].append((estimate, estimate.variance(group)[0]))
+                studies[name].append((estimate, estimate.variance(group).value))
     pooled = {
         name: predict([e.value for e, _ in own], [v for _, v in own], own[0][0].range)
         for name, own in studies.items()
@@ -47,6 +53,7 @@ def next_domain(
     }
     return {
         "left_out": by_domain,
+        "domains": len(domains),
         "time_ordered": held_out.hints.time_ordered,
         **{name: value for name, (value, _) in pooled.items()},
         "intervals": {name: interval for name, (_, interval) in pooled.items()},

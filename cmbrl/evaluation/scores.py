@@ -11,10 +11,12 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.target import Target
 from cmbrl.storage.records import Json
 from cmbrl.utils.outputs import as_array, expected
+from cmbrl.utils.privacy import too_small
 from cmbrl.utils.rows import Rows
 
 NOT_COMPARED = ("calibration_slope", "mean_error", "prevalence")
 """None is better when it is larger, or smaller."""
+NAMED_IN_POOL = 5
 
 
 def estimates(
@@ -38,10 +40,11 @@ def estimates(
 
 
 def with_intervals(found: Estimates, group: Array, level: float = 0.05) -> Json:
-    """List the estimates' values, the number of rows, and the intervals, as metrics.json does."""
+    """List the values, the numbers of rows and groups, and the intervals, as metrics.json does."""
+    people, group = np.unique(group, return_inverse=True)
     values: Json = {name: estimate and estimate.value for name, estimate in found.items()}
     intervals = {name: own and own.interval(group, level) for name, own in found.items()}
-    return {**values, "rows": len(group), "intervals": intervals}
+    return {**values, "rows": len(group), "groups": len(people), "intervals": intervals}
 
 
 class Scorer:
@@ -67,6 +70,16 @@ class Scorer:
         """List the rows of each domain that has any."""
         u = self.rows.u.numpy()
         return {self.rows.domains[number]: (u == number).nonzero()[0] for number in np.unique(u)}
+
+    def shareable_domains(self) -> dict[str, Array]:
+        """Pool the domains of so few people that their scores would give them away."""
+        domains = self.domains()
+        if not (small := too_small(domains, self.group)):
+            return domains
+        rest = len(small) - NAMED_IN_POOL
+        name = " + ".join(small[:NAMED_IN_POOL] + [f"{rest:,} more"] * (rest > 0))
+        pooled = np.sort(np.concatenate([domains.pop(own) for own in small]))
+        return domains | {name: pooled}
 
     def estimates(
         self, output: Array, rows: Array | slice = slice(None), regions: Array | None = None
@@ -94,7 +107,7 @@ class Scorer:
         """Score all the rows, and those of each domain. None if there are no rows."""
         if not len(self.y):
             return None
-        values, domains = as_array(output), self.domains()
+        values, domains = as_array(output), self.shareable_domains()
         whole = self.part(values, np.arange(len(self.y)), regions)
         each = {
             name: whole if len(domains) == 1 else self.part(values, rows, regions)

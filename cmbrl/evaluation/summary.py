@@ -10,7 +10,7 @@ from cmbrl.adaptation.threshold import Goal
 from cmbrl.evaluation.diagnosis import column_of, label_copies, lost_links, one_class_domains
 from cmbrl.evaluation.references import SPLITS, References
 from cmbrl.evaluation.scores import Scorer
-from cmbrl.evaluation.subgroups import shareable_rows, subgroup_scores
+from cmbrl.evaluation.subgroups import scores_by
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.nuisance import is_file_name
 from cmbrl.inputs.prepare import Prepared
@@ -119,12 +119,12 @@ def _lost_links(model: Model, prepared: Prepared, metrics: Json) -> Json:
 
 
 def _subgroups(scorer: Scorer, output: Tensor, regions: Array | None, prepared: Prepared) -> Json:
-    origin, found = scorer.rows.origin.numpy(), {}
-    for name, values in prepared.summary.subgroups.items():
-        ordered = pd.Series(pd.Categorical(values, prepared.summary.subgroup_order[name]))
-        parts = shareable_rows(ordered.iloc[origin], scorer.group)
-        found[name] = subgroup_scores(scorer, as_array(output), regions, parts, LEVEL)
-    return found
+    origin, order = scorer.rows.origin.numpy(), prepared.summary.subgroup_order
+    columns = {
+        name: pd.Series(pd.Categorical(values, order[name])).iloc[origin]
+        for name, values in prepared.summary.subgroups.items()
+    }
+    return scores_by(scorer, as_array(output), regions, columns, LEVEL)
 
 
 def data_summary(model: Model, prepared: Prepared) -> Json:
@@ -151,7 +151,7 @@ def data_summary(model: Model, prepared: Prepared) -> Json:
         summary["one_class_domains"] = one_class_domains(seen, summary["classes"])
         summary["unseen_domains"] = {
             name: class_summary(target, {"test": test.take(torch.from_numpy(rows))})
-            for name, rows in Scorer(test, target).domains().items()
+            for name, rows in Scorer(test, target).shareable_domains().items()
         }
     return summary
 

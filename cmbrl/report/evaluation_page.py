@@ -1,121 +1,172 @@
 """The page and the summary of `cmbrl evaluate`. By batch it is a monitor."""
 
-from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from collections.abc import Iterator
 
 from cmbrl.errors import listing
-from cmbrl.evaluation.labelled import ALL, Labelled
-from cmbrl.evaluation.subgroups import RARE
-from cmbrl.inputs.subgroups import EMPTY
+from cmbrl.evaluation.alarms import Alarm, alarms_of
+from cmbrl.evaluation.labelled import ALL
+from cmbrl.evaluation.monitor import PRESENT, dated
 from cmbrl.model.trained import Model
-from cmbrl.report import concerns
+from cmbrl.report import advice, concerns
 from cmbrl.report.answer import Answer, gravest_first, key_figures
 from cmbrl.report.concerns import Concern
-from cmbrl.report.performance import performance_plots
+from cmbrl.report.pictures import Picture
+from cmbrl.report.subgroups import mostly_wrong, spelt_findings, table_lines
 from cmbrl.report.templates import render
-from cmbrl.report.wording import ABOUT, advice, findings, spelt_in, watched
+from cmbrl.report.wording import ABOUT
 from cmbrl.storage.records import Json
 
-SHOWN_LINES = 24
+HEADLINES = {
+    "red": "Do not rely on this model for {}.",
+    "amber": "Use this model only with care.",
+    "green": "The model holds up on {}.",
+}
+SHOWN_PAST = 3
 
 
 def batches(metrics: Json) -> dict[str, Json]:
     """Give the parts of each column of batches that have a place in time."""
-    found = {
-        column: {
-            name: own for name, own in metrics["by"][column].items() if name not in (EMPTY, RARE)
-        }
-        for column in metrics["batches"]
-    }
-    return {column: parts for column, parts in found.items() if len(parts) > 1}
+    return {column: dated(metrics["by"][column]) for column in metrics["batches"]}
 
 
 def verdict(metrics: Json) -> Answer:
-    """With batches, the latest one says whether to act now."""
-    own, data, level = metrics[ALL], metrics["data"], metrics["level"]
-    classes, threshold, timed = data.get("classes", []), metrics["threshold"], batches(metrics)
-    drifting: list[Concern] = []
-    broken: list[Concern] = []
-    for parts in timed.values():
-        if scored := {name: part for name, part in parts.items() if part["rows"]}:
-            last = scored[list(scored)[-1]]
-            off = concerns.of_drift(last, last["drift"], classes, level)
-            drifting += _dated(off, scored, "drift")
-        broken += _dated(_of_findings(parts[list(parts)[-1]]), parts, "findings")
-    drifting = drifting or list(concerns.of_drift(own, own["drift"], classes, level))
-    broken = broken or list(_of_findings(own))
-    others = {column: parts for column, parts in metrics["by"].items() if column not in timed}
-    colour, found = gravest_first(
-        [
-            *broken,
-            *drifting,
-            *concerns.of_skill(own, data, ALL, threshold is not None),
-            *concerns.of_subgroups(others, own["drift"]),
-            *_of_other_parts(metrics["by"], timed),
-        ]
-    )
-    headline = {
-        "red": "Do not rely on this model for these rows.",
-        "amber": "Use this model only with care.",
-        "green": "The model holds up on these rows.",
-    }[colour]
-    if drifting:
-        headline = "Check the inputs, and adapt." if broken else "It is time to adapt this model."
-    elif broken:
-        headline = "Check the inputs."
-    unscored = data["rows"] - own["rows"]
-    subject = f"It was scored on {own['rows']:,} rows{', by their weights' * data['weighted']}."
-    subject += f" {unscored:,} more have no label or cannot be scored." * bool(unscored)
-    return Answer(colour, headline, subject, key_figures(own, data, ALL, threshold, level), found)
-
-
-def _dated(found: Iterable[Concern], parts: Json, key: str) -> Iterator[Concern]:
-    """Name the last batch in its concerns, and say since when each batch has had some."""
-    run = list(takewhile(lambda name: parts[name][key], reversed(parts)))
-    for number, concern in enumerate(found):
-        since = f" Each batch since {run[-1]!r} was off." * (len(run) > 1 and not number)
-        yield concern._replace(text=f"In {run[0]!r}: {concern.text}{since}")
-
-
-def _of_findings(part: Json) -> Iterator[Concern]:
-    if part["findings"]:
-        yield Concern(
-            "red",
-            f"The inputs differ from training: {findings(part)}.",
-            "A unit, a code or the way of recording has changed, or the rows really have.",
-            "See `cmbrl audit`, and mend the column. If the change is real, adapt with labels.",
+    """With batches it is about the present: an alarm that is over is only mentioned."""
+    split = PRESENT if PRESENT in metrics else ALL
+    own, data, level = metrics[split], metrics["data"], metrics["level"]
+    alarms = [(alarm, parts) for parts in batches(metrics).values() for alarm in alarms_of(parts)]
+    standing: dict[tuple[str, str | None], tuple[Alarm, Json]] = {}
+    for alarm, parts in alarms:
+        if not alarm.over:
+            standing.setdefault((alarm.problem, alarm.column), (alarm, parts[alarm.batches[-1]]))
+    broken = [
+        _dated(_of_findings([vars(alarm)], data), alarm)
+        for alarm, _ in standing.values()
+        if alarm.column
+    ]
+    drifting = [
+        _dated(concern, alarm)
+        for alarm, last in standing.values()
+        if not alarm.column
+        for concern in _of_drift(last, [alarm.problem], metrics)
+    ]
+    # What is too slight to show in one batch may show in all the present ones.
+    if slight := [f for f in own["findings"] or [] if (f["problem"], f["column"]) not in standing]:
+        broken.append(_of_findings(slight, data))
+    skill: list[Concern] = []
+    if not broken:  # Scores on broken inputs say nothing about the model.
+        names = [*own["drift"], *_goals(metrics)]
+        drifting += _of_drift(
+            own, [name for name in names if (name, None) not in standing], metrics
         )
+        skill += _of_skill(own, split, metrics)
+    colour, found = gravest_first(
+        [*broken, *concerns.without_consequences([*drifting, *skill]), *_of_undated_parts(metrics)]
+    )
+    headline = HEADLINES[colour].format("the latest batches" if split == PRESENT else "these rows")
+    if broken:
+        headline = "Check the inputs."
+    elif drifting and all(c.kind not in ("reversed", "no skill") for c in found):
+        headline = "It is time to adapt this model."
+    remarks = _past([alarm for alarm, _ in alarms if alarm.over])
+    figures = key_figures(own, data, split, metrics["threshold"], level) if own["rows"] else []
+    return Answer(colour, headline, _subject(own, metrics), figures, found, remarks=remarks)
 
 
-def _of_other_parts(by: Json, timed: Json) -> Iterator[Concern]:
-    """Name the subgroups with severe findings, and the batches that were off and recovered."""
+def _subject(own: Json, metrics: Json) -> str:
+    data, scored = metrics["data"], metrics[ALL]["rows"]
+    subject = f"It was scored on {scored:,} rows{', by their weights' * data['weighted']}."
+    if unscored := data["rows"] - scored:
+        subject += f" {unscored:,} more have no label or cannot be scored."
+    if "since" in own and own["rows"]:
+        subject += f" These figures are of the {own['rows']:,} since {own['since']!r}."
+        subject += " Those below are of all."
+    return subject
+
+
+def _past(alarms: list[Alarm]) -> list[str]:
+    """Mention the latest of the alarms that are over."""
+    texts = []
+    for alarm in alarms[-SHOWN_PAST:]:
+        what = spelt_findings([vars(alarm)]) if alarm.column else ABOUT[alarm.problem].title.lower()
+        first, last = alarm.batches[0], alarm.batches[-1]
+        when = f"in {first!r}" if first == last else f"from {first!r} to {last!r}"
+        texts.append(f"{what} ({when})")
+    if len(alarms) > SHOWN_PAST:
+        texts.append(f"and {len(alarms) - SHOWN_PAST:,} more")
+    return [f"No longer off: {'; '.join(texts)}."] if texts else []
+
+
+def _dated(concern: Concern, alarm: Alarm) -> Concern:
+    first, last = alarm.batches[0], alarm.batches[-1]
+    since = f" That began in {first!r}." * (first != last)
+    return concern._replace(text=f"In {last!r}: {concern.text}{since}")
+
+
+def _goals(metrics: Json) -> list[str]:
+    return [metrics["goal"]["name"]] if metrics["goal"] else []
+
+
+def _of_drift(own: Json, names: list[str], metrics: Json) -> Iterator[Concern]:
+    """Word those of the watched metrics, and the goal if it is among them and was missed."""
+    data, goal = metrics["data"], metrics["goal"]
+    yield from concerns.of_drift(own, names, data.get("classes", []), metrics["level"], data)
+    yield from concerns.of_goal(own, goal if goal and goal["name"] in names else None, data)
+
+
+def _of_skill(own: Json, split: str, metrics: Json) -> Iterator[Concern]:
+    if own["rows"]:
+        yield from concerns.of_skill(own, metrics["data"], split, metrics["threshold"] is not None)
+    else:
+        text = f"No batch since {own['since']!r} has enough labels to be scored."
+        yield Concern("amber", text, "", "Score it again when their labels are in.")
+
+
+def _of_findings(findings: list[Json], data: Json) -> Concern:
+    return Concern(
+        "red",
+        f"The inputs differ from training: {spelt_findings(findings)}.",
+        "A unit, a code or the way of recording has changed, or the rows really have.",
+        f"{advice.audit()} Mend the column. Or is the change real? {advice.adapt(data)}",
+    )
+
+
+def _of_undated_parts(metrics: Json) -> Iterator[Concern]:
+    """Name the subgroups, and the rows of no batch, that are off in a way of their own."""
+    whole, timed = metrics[ALL], batches(metrics)
+    by = {
+        column: {name: own for name, own in parts.items() if name not in timed.get(column, {})}
+        for column, parts in metrics["by"].items()
+    }
+    judged = [whole, *(own for parts in timed.values() for own in parts.values())]
+    known = {(f["problem"], f["column"]) for own in judged for f in own["findings"] or []}
+    drifts = [*_goals(metrics), *(name for own in judged for name in own["drift"])]
     for column, parts in by.items():
-        last = list(timed.get(column, [None]))[-1]
-        flags = ("drift", "findings") if column in timed else ("findings",)
-        off = [name for name, own in parts.items() if any(own[flag] for flag in flags)]
-        if off and last not in off:
+        if wrong := mostly_wrong(parts, whole):
             yield Concern(
                 "amber",
-                f"Some rows are off where {column!r} is {listing(off)}.",
-                "Something differed there alone.",
-                "The table below says what. Run `cmbrl audit` on those rows.",
+                f"Most of its answers are wrong where {column!r} is {listing(wrong)}.",
+                "",
+                "Do not rely on it for such rows, or train it with more of them.",
             )
+        faulty = [
+            name
+            for name, own in parts.items()
+            if {(found["problem"], found["column"]) for found in own["findings"] or []} - known
+        ]
+        if faulty:
+            text = f"The inputs differ from training where {column!r} is {listing(faulty)}."
+            yield Concern("amber", text, "", advice.audit())
+    yield from concerns.of_subgroups(by, drifts, metrics["data"])
 
 
 def summary_lines(metrics: Json) -> list[str]:
     lines = verdict(metrics).lines()
     for column, parts in metrics["by"].items():
-        shown = list(parts.items())[-SHOWN_LINES:]
-        last = f", the last {len(shown)} of {len(parts):,}" * (len(parts) > len(shown))
-        lines.append(f"\nBy {column!r}{last}:")
-        for name, own in shown:
-            figures = [f"{ABOUT[m].title} {spelt_in(own, m)}" for m in watched(own)]
-            figures = [f"{own['rows']:,} scored rows", *figures]
-            lines.append(f"  {name}: {', '.join(figures)}. {advice(own)}".rstrip())
+        lines += ["", *table_lines(column, parts, column in metrics["batches"])]
     return [*lines, ""]
 
 
-def render_evaluation(model: Model, labelled: Labelled, metrics: Json, source: str) -> str:
+def render_evaluation(model: Model, metrics: Json, plots: list[Picture], source: str) -> str:
     return render(
         "evaluation.html",
         source=source,
@@ -124,5 +175,5 @@ def render_evaluation(model: Model, labelled: Labelled, metrics: Json, source: s
         answer=verdict(metrics),
         batches=batches(metrics),
         level=metrics["level"],
-        plots=performance_plots(labelled.output, labelled.scorer, model),
+        plots=plots,
     )

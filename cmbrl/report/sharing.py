@@ -8,6 +8,8 @@ import base64
 import re
 from typing import Any
 
+from cmbrl.evaluation.subgroups import without_local
+
 LEFT_OUT = (
     '<p class="quiet">This copy leaves out what quotes or shows the data. '
     "The report in the output folder has it.</p>"
@@ -19,8 +21,17 @@ def without_examples(page: str) -> str:
 
 
 def without_notes(metrics: dict[str, Any]) -> dict[str, Any]:
-    """The notes on the data quote cells, and name image files."""
+    """Leave out the notes, which quote cells and name files, and the subgroups that stay local."""
+    if "subgroups" in metrics:
+        splits = {split: without_local(by) for split, by in metrics["subgroups"].items()}
+        metrics = metrics | {"subgroups": splits}
     return metrics | {"data": metrics["data"] | {"notes": []}}
+
+
+def without_local_columns(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Leave out of an evaluation the columns of `--by` that stay local."""
+    by = without_local(metrics["by"])
+    return metrics | {"by": by, "batches": [name for name in metrics["batches"] if name in by]}
 
 
 def plots_in(page: str) -> dict[str, bytes]:

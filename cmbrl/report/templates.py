@@ -11,7 +11,7 @@ from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator
 
 from cmbrl import __version__
-from cmbrl.report import advice, wording
+from cmbrl.report import advice, subgroups, wording
 from cmbrl.storage.records import Json
 
 
@@ -62,7 +62,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(vars(wording), version=__version__, Axis=Axis)
+    environment.globals.update(vars(wording), by_part=subgroups, version=__version__, Axis=Axis)
     environment.globals["cures"] = advice
     environment.filters["count"] = "{:,}".format
     environment.filters["commands"] = _commands

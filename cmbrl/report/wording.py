@@ -117,21 +117,3 @@ def against(outcomes: dict[str, str]) -> str:
     return "; it is ".join(
         f"{verb} {joined(names[kind])}" for kind, verb in verbs.items() if names[kind]
     )
-
-
-def watched(scores: Json) -> list[str]:
-    """Choose the metrics to compare subgroups or batches by: skill, error, bias and coverage."""
-    names = ("auroc", "brier", "mae", "mean_error", "coverage")
-    return [name for name in names if name in scores]
-
-
-def findings(scores: Json) -> str:
-    return "; ".join(f"{f['column']!r}, {f['problem']}" for f in scores.get("findings") or [])
-
-
-def advice(scores: Json) -> str:
-    """Say what to do about a subgroup or a batch, if anything."""
-    found = findings(scores)
-    off = joined([ABOUT[name].title.lower() for name in scores["drift"]])
-    parts = {f"Check the inputs: {found}.": found, f"Adapt, for its {off}.": off}
-    return " ".join(text for text, applies in parts.items() if applies)

@@ -3,11 +3,12 @@
 A person is a group of rows if the user named groups, and otherwise a row.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
 
 MIN_PEOPLE = 5
 Name = TypeVar("Name")
@@ -34,6 +35,33 @@ def too_small(parts: Mapping[Name, NDArray[Any]], person: NDArray[Any]) -> list[
         others = [name for name, count in people.items() if count >= MIN_PEOPLE]
         small += sorted(others, key=people.__getitem__)[:1]
     return small
+
+
+def can_be_singled_out(
+    partitions: Iterable[Mapping[Any, NDArray[Any]]], person: NDArray[Any]
+) -> bool:
+    """Say whether sums over the parts of several partitions might give a few people away.
+
+    A region's sum less those of its wards may leave one patient. If some combination of the parts
+    leaves only k people, one of them has a leverage of 1 / k or more in a regression on the parts.
+
+    >>> sex = {"F": np.arange(10), "M": np.arange(10, 20)}
+    >>> gender = {"woman": np.arange(11), "man": np.arange(11, 20)}
+    >>> can_be_singled_out([sex, gender], person=np.arange(20))
+    True
+    """
+    columns, count = [], 0
+    for parts in partitions:
+        columns.append(np.zeros(len(person), dtype=int))
+        for rows in parts.values():
+            columns[-1][rows], count = count, count + 1
+    # A person's rows that lie in the same parts count once.
+    cells = np.unique(np.column_stack([*columns, person]), axis=0)[:, :-1]
+    starts = np.arange(len(cells) + 1) * len(columns)
+    design = sparse.csr_array((np.ones(cells.size), cells.ravel(), starts), (len(cells), count))
+    inverse = np.linalg.pinv((design.T @ design).toarray(), 1e-10, hermitian=True)
+    leverage = sum(inverse[first, second] for first in cells.T for second in cells.T)
+    return bool(np.max(leverage) > 1 / (MIN_PEOPLE - 1) - 1e-9)
 
 
 def pooled_quantiles(values: NDArray[Any], person: NDArray[Any], levels: ArrayLike) -> NDArray[Any]:

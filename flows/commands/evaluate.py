@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cmbrl.errors import listing
 from cmbrl.flows import servers
 from cmbrl.flows.options import model_folder
 from cmbrl.flows.tracking_process import Tracking
@@ -23,21 +24,36 @@ def main(args: argparse.Namespace) -> None:
     servers.check_configured_servers()
     with Tracking() as tracking:
         tracking.start()
-        from cmbrl.evaluation.labelled import monitor
+        from cmbrl.evaluation.monitor import monitor
         from cmbrl.flows.loading import load_labelled, load_model
         from cmbrl.report.evaluation_page import render_evaluation, summary_lines, verdict
+        from cmbrl.report.performance import performance_plots
+        from cmbrl.report.sharing import without_local_columns
+        from cmbrl.utils.privacy import MIN_PEOPLE
 
         model = load_model(args)
         new, labelled, by = load_labelled(args, model)
         metrics = monitor(model, new, labelled, by)
-        page = render_evaluation(model, labelled, metrics, args.input.name)
+        given = {name: [own] for name in ("group", "weight") if (own := getattr(args, name))}
+        metrics["data"] |= {"target": args.target, "options": given}
+        plots = performance_plots(labelled.output, labelled.scorer, model)
         print(*summary_lines(metrics), sep="\n")
         if args.out is None:
             print("With --out DIR, it also writes a page with plots, and all the figures.")
         else:
-            _write(metrics, page, args.out)
+            _write(metrics, render_evaluation(model, metrics, plots, args.input.name), args.out)
             print(f"Outputs: {args.out} (open evaluation.html)", flush=True)
-        record = _record(args, metrics, page, verdict(metrics).colour)
+        if metrics["all"]["groups"] < MIN_PEOPLE:
+            print(f"MLflow gets nothing: scores of under {MIN_PEOPLE} people would give them away.")
+            return
+        shared = without_local_columns(metrics)
+        if local := [name for name in metrics["by"] if name not in shared["by"]]:
+            print(
+                f"MLflow gets no figures by {listing(local)}: subtracting those by another column "
+                "might give a few people away."
+            )
+        page = render_evaluation(model, shared, plots, args.input.name)
+        record = _record(args, shared, page, verdict(metrics).colour)
         if logged := tracking.call(record.log):
             print(f"MLflow: run {logged[0]} (`cmbrl ui` shows it)")
 

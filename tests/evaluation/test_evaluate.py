@@ -1,6 +1,8 @@
 """`evaluate` and `cmbrl evaluate`: a saved model on labelled rows, by subgroup and by batch."""
 
 import json
+import re
+import shlex
 
 import numpy as np
 import pandas as pd
@@ -20,6 +22,7 @@ from tests.new_domain.cases import PARAMS, clinic_model, flats, patients
 from tests.support import rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+OTHER = {"ill": "well", "well": "ill"}
 
 
 def monthly(levels, rows=400):
@@ -108,7 +111,7 @@ def test_the_monitor_is_quiet_until_the_risk_moves_and_then_says_since_when(comm
     said, found = command(monthly([0, 0, 0, 0, 1.5, 1.5]), "--by=month")
     assert "It is time to adapt this model." in said
     assert "In '2024-06': It expects" in said
-    assert "Each batch since '2024-05' was off." in said
+    assert "That began in '2024-05'." in said
     assert [bool(own["drift"]) for own in found["by"]["month"].values()] == [False] * 4 + [True] * 2
 
 
@@ -133,6 +136,82 @@ def test_the_monitor_finds_a_broken_column_in_a_batch_that_has_no_labels_yet(com
     assert findings == [[], [], [{"column": "chol", "problem": "unit or scale"}]]
 
 
+def with_fault(table, column, months, factor):
+    broken = table["month"].isin([f"2024-{month:02}" for month in months])
+    return table.assign(**{column: table[column] * np.where(broken, factor, 1)})
+
+
+def test_a_fault_that_was_mended_is_only_mentioned(command):
+    table = with_fault(monthly([0] * 7), "chol", [1, 2, 3], 1 / 38.67)
+    said, found = command(table, "--by=month", "--by=sex")
+    assert found["all"]["findings"]
+    assert said.startswith("The model holds up on the latest batches.")
+    assert "'chol', unit or scale (from '2024-01' to '2024-03')" in said
+    later = table[table["month"] > "2024-03"]
+    wanted = clinic_model().evaluate(later, later["y"])["auroc"].item()
+    assert found["present"]["auroc"] == pytest.approx(wanted)
+    assert f"AUROC: {wanted:.3f}" in said
+
+
+def test_each_fault_has_its_own_date(command):
+    table = with_fault(monthly([0] * 6), "chol", [2, 3, 4, 5, 6], 1 / 38.67)
+    said, _ = command(with_fault(table, "age", [5, 6], 12), "--by=month")
+    assert "'chol', unit or scale. That began in '2024-02'." in said
+    assert "'age', unit or scale. That began in '2024-05'." in said
+    assert said.count("\n- ") == 2
+
+
+def test_a_batch_too_small_to_show_a_drift_does_not_end_it(command):
+    table = monthly([0, 0, 1.5, 1.5]).sort_values("month")[: 3 * 400 + 8]
+    said, found = command(table, "--by=month")
+    assert not found["by"]["month"]["2024-04"]["drift"]
+    assert "It is time to adapt this model." in said
+
+
+def test_a_missed_goal_and_a_reversed_ranking_are_not_green(command, tmp_path):
+    table = monthly([0] * 4)
+    flipped = table["y"].mask(table["month"] == "2024-04", table["y"].map(OTHER))
+    said, _ = command(table.assign(y=flipped), "--by=month")
+    assert said.startswith("Do not rely")
+    assert "the wrong way round" in said
+    clinic_model().adapt(*patients(2_000, 3), sensitivity=0.9).save(tmp_path / "model")
+    x, y = patients(800, 4, older=10)
+    table = pd.concat([table, x.assign(y=y, month="2024-05")])
+    assert "In '2024-05': A sensitivity of 90% was asked for" in command(table, "--by=month")[0]
+    assert "A sensitivity of 90% was asked for" in command(x.assign(y=y))[0]
+
+
+def test_subgroups_of_one_class_are_all_listed_by_accuracy_worst_first(command):
+    x, y = patients(2_900, 6)
+    table = x.assign(y=y, right=clinic_model().predict(x) == y)
+    kind = np.where(y == "ill", x.index % 14, 14 + x.index % 14)
+    kind[table.query("not right and y == 'ill'").index[:60]] = 28
+    table["kind"] = [f"kind {number}" for number in kind]
+    said, _ = command(table, "--by=kind")
+    lines = re.findall(r"^  (kind \d+) +\d+ +([\d.]+)%", said, re.MULTILINE)
+    wanted = 100 * table.groupby("kind")["right"].mean()
+    assert {name: float(own) for name, own in lines} == pytest.approx(dict(wanted), abs=0.051)
+    assert [float(own) for _, own in lines] == sorted(float(own) for _, own in lines)
+    assert "Most of its answers are wrong where 'kind' is 'kind 28'." in said
+    assert not re.search("n/a|[Aa]dapt|Off:", said)
+
+
+def test_each_command_that_the_monitor_advises_runs(command, tmp_path):
+    """test_advice.py runs the options that it advises for training."""
+    table = monthly([0, 1.5, 1.5], 120)
+    table = table.assign(**{"the id": np.arange(360) // 2, "w": np.resize([1, 2], 360)})
+    said = "".join(
+        command(own, "--by=month", "--group=the id", "--weight=w")[0]
+        for own in (table, with_fault(table, "age", [3], 12))
+    )
+    advised = [shlex.split(line) for line in set(re.findall("`(cmbrl .*?)`", said))]
+    assert {words[1] for words in advised} == {"audit", "adapt", "evaluate"}
+    places = {"MODEL": tmp_path / "model", "ROWS": tmp_path / "new.csv", "DIR": tmp_path / "new"}
+    for _, *words in advised:
+        assert main([str(places.get(word, word)) for word in words]) == 0
+        assert words[0] == "audit" or {"the id", "w"} <= set(words)
+
+
 def test_the_command_gives_what_python_does_and_pools_single_people(command, tmp_path):
     table = monthly([0]).assign(w=np.resize([1, 2.5], 400), person=np.arange(400) // 2)
     table["ward"] = ["=a"] * 388 + list("bbccddeeffgg")
@@ -153,6 +232,16 @@ def test_the_command_gives_what_python_does_and_pools_single_people(command, tmp
         ("week", ["week 10", "week 9", "week 1"], ["week 1", "week 9", "week 10"]),
         ("day", ["30/01/2024", "02/02/2024"], ["2024-01-30", "2024-02-02"]),
         ("month", ["Mar", "Jan", "Feb"], ["Jan", "Feb", "Mar"]),
+        (
+            "month",
+            ["Jan", "Dec", "Sep", "Feb", "Nov", "Oct"],
+            ["Sep", "Oct", "Nov", "Dec", "Jan", "Feb"],
+        ),
+        ("when", ["1Q23", "3Q22", "4Q22"], ["3Q22", "4Q22", "1Q23"]),
+        ("batch_no", ["2", "10", "1"], ["1", "2", "10"]),
+        ("wave", pd.Categorical([*"cab"], [*"bca"], ordered=True), [*"bca"]),
+        ("period", ["early", "late", "middle"], None),
+        ("ward", ["ward 1", "ward 2", "ward 3"], None),
         ("band", ["<40", "40-64", "65+"], None),
         ("age", ["40", "50", "60"], None),
         ("smoker", ["0", "1"], None),

@@ -6,8 +6,10 @@ import torch
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
+from benchmarks.own_data.intervals import SIZES, coverage
 from cmbrl.evaluation.comparison import Unseen, compare
-from cmbrl.evaluation.next_domain import predict
+from cmbrl.evaluation.intervals import Estimate
+from cmbrl.evaluation.next_domain import next_domain, predict
 from cmbrl.evaluation.scores import estimates, scores
 from cmbrl.inputs.target import Target
 from tests.support import rows_of
@@ -60,6 +62,65 @@ def test_a_perfect_score_on_few_rows_has_a_wide_interval_and_one_group_has_none(
     assert found["calibration_slope"] is None
     alone = scores(rows.x, replace(rows, group=torch.zeros(10, dtype=torch.long)), Target([0, 1]))
     assert set(alone["intervals"].values()) == {None}
+
+
+def test_equal_groups_get_students_interval_of_their_means():
+    values = np.random.default_rng(100).normal(size=(8, 5))
+    found = Estimate.mean(values.ravel(), "any").interval(np.arange(8).repeat(5))
+    assert found == pytest.approx(list(stats.ttest_1samp(values.mean(1), 0).confidence_interval()))
+
+
+@pytest.mark.parametrize("sizes", [[9, 5, 3, 1, 1], [100, 80, 2, 2], [10**5, 1, 1]])
+def test_the_variance_is_unbiased_and_has_the_degrees_of_its_quadratic_form(sizes):
+    h, group = np.array(sizes) / sum(sizes), np.arange(len(sizes))
+    found = [Estimate.mean(one, "any", weight=h).variance(group) for one in np.eye(len(h))]
+    assert sum(own.value for own in found) == pytest.approx(h @ h, rel=1e-4)
+    residuals = np.eye(len(h)) - h
+    form = residuals.T @ np.diag(h**2 / (residuals**2).sum(1)) @ residuals
+    assert found[0].degrees == pytest.approx(np.trace(form) ** 2 / (form**2).sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize("task", ["two classes", "numbers"])
+@pytest.mark.parametrize("design", list(SIZES)[2:])
+def test_each_metric_and_difference_covers_with_unequal_groups_or_weights(task, design):
+    assert min(coverage(task, design, 100, runs=100, population=30_000).values()) >= 0.9
+
+
+def test_a_sweeps_average_and_difference_cover_with_unequal_groups():
+    rng, group = np.random.default_rng(100), np.repeat(np.arange(32), [100, 80] + [2] * 30)
+    covered = []
+    for _ in range(200):
+        results = {
+            method: {
+                domain: {0: Unseen(rng.normal(size=(32, 1))[group], 0.0 * group, group, 1.0)}
+                for domain in "ab"
+            }
+            for method in ("one", "alike")
+        }
+        found = compare(results, "mean_error", higher_is_better=True)
+        (difference,) = found["differences"].values()
+        both = (found["scores"]["one"]["average"], difference["here"])
+        covered.append([np.prod(own["intervals"]["mean_error"]) < 0 for own in both])
+    assert np.mean(covered, 0).min() > 0.92
+
+
+def test_the_forecast_covers_a_new_domain_with_unequal_groups_and_weights():
+    rng, covered = np.random.default_rng(100), []
+    for _ in range(200):
+        sizes = np.ceil(rng.lognormal(1, 1.5, 5 * 20)).astype(int)
+        group, weight = np.repeat(np.arange(100), sizes), rng.lognormal(0, 1, sizes.sum())
+        error = rng.normal(0, 0.3, 5)[group // 20] + rng.normal(size=100)[group]
+        rows = replace(
+            rows_of(error[:, None], 0.0 * group),
+            u=torch.tensor(group // 20),
+            group=torch.tensor(group),
+            weight=torch.tensor(weight),
+            domains=[*"abcde"],
+        )
+        found = next_domain(rows.take(rows.u < 4), True, Target(None, 0, 1))
+        low, high = found["intervals"]["mean_error"]
+        covered.append(low < np.average(error[group >= 80], weights=weight[group >= 80]) < high)
+    assert np.mean(covered) > 0.92
 
 
 @pytest.mark.parametrize("domains", [3, 10])
