@@ -21,6 +21,8 @@ MAX_VALUES, SAMPLE_ROWS, LINK_ROWS = 2_000_000, (500, 20_000), 2_000
 COPY = {"classes": 0.9, "numbers": 0.98}
 """A copy of two equal classes with one wrong cell in 40 scores 0.9. An honest column often
 explains that much of a number, so it takes more there."""
+BANDS = 0.5
+"""Bands of a number must explain this much of it. Two equal bands explain 0.75."""
 STRONG_LINK = 0.2
 """A weaker correlation with the label explains no failure."""
 
@@ -37,6 +39,8 @@ def label_copies(model: Model, training: Rows) -> list[Json]:
     count = int(np.clip(MAX_VALUES // training.x.shape[1], *SAMPLE_ROWS))
     rows = training.take(torch.from_numpy(order[first][:count]))
     x, y, read = as_array(rows.x), as_array(rows.y), {f.name for f in model.needed_fields()}
+    if len(y) < 2 * MIN_ROWS or not np.ptp(y):
+        return []
     ranks, by_label = stats.rankdata(y), y.argsort(kind="stable")
 
     def strength(field: Field) -> float:
@@ -46,14 +50,14 @@ def label_copies(model: Model, training: Rows) -> list[Json]:
             return _sortedness(y[by_column])
         changes = (np.diff(values[by_column], axis=0) != 0).any(1)
         codes = np.append(0, changes.cumsum())[by_column.argsort()]
-        noise = np.square(np.diff(ranks[by_column])).mean() / 2
-        return max(1 - noise / ranks.var() if ranks.var() else 0, _sortedness(codes[by_label]))
+        explained = 1 - np.square(np.diff(ranks[by_column])).mean() / 2 / ranks.var()
+        return max(explained, _sortedness(codes[by_label]) * (explained >= BANDS))
 
     least = COPY["classes" if rows.classes else "numbers"]
     return [
         {"column": field.name, "read": field.name in read}
         for field in model.preprocessing.reader.fields
-        if field.kind != "text" and len(y) >= 2 * MIN_ROWS and strength(field) >= least
+        if field.kind != "text" and strength(field) >= least
     ]
 
 

@@ -78,7 +78,9 @@ def score_more(data: Json) -> str:
     return f"Score it on more labelled rows: {_on_labelled_rows('evaluate', data)}."
 
 
-def compare(data: Json, methods: list[str]) -> str:
+def compare(data: Json, methods: list[str], has_domains: bool) -> str:
+    if not has_domains:
+        return _sentence(f"try that: {_with_method(data, methods[0])}")
     roles = [
         (f"--{o}", name) for o in ("target", "domain", "group", "weight") for name in given(data, o)
     ]
@@ -171,7 +173,12 @@ def fit_references(data: Json) -> str:
     return _sentence(_retrain(data, [], [("--no-references",)]))
 
 
+def _with_method(data: Json, method: str) -> str:
+    earlier = [("--method", name) for name in given(data, "method") if name != "cmbrl"]
+    return _retrain(data, [("--method", method)], earlier)
+
+
 def search(data: Json) -> str:
-    if (method := given(data, "method")) == ["cmbrl"]:
+    if given(data, "method") == ["cmbrl"]:
         return _sentence(_retrain(data, [("--set", "predictor.correction=true")]))
-    return _sentence(_retrain(data, [("--method", "cmbrl")], [("--method", m) for m in method]))
+    return _sentence(_with_method(data, "cmbrl"))

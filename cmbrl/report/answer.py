@@ -137,7 +137,8 @@ def _of_scores(metrics: Json, split: str, outcomes: dict[str, str]) -> list[Conc
     others = metrics.get("references", {}) | {"erm": metrics.get("baseline")}
     worse = [name for name, outcome in outcomes.items() if outcome == "worse"]
     better = [name for name in worse if concerns.has_skill(others[name][split])]
-    return [*found, *concerns.of_references(better, data)]
+    has_domains = split == "test" or len(data["domains"]) > 1
+    return [*found, *concerns.of_references(better, data, has_domains)]
 
 
 def _of_rows(metrics: Json, own: Json, data: Json, split: str) -> list[Concern]:

@@ -220,8 +220,8 @@ def of_constant(outcome: str, own: Json, data: Json) -> Iterator[Concern]:
         yield Concern("red", text, "", cure, "constant")
 
 
-def of_references(better: list[str], data: Json) -> Iterator[Concern]:
+def of_references(better: list[str], data: Json, has_domains: bool) -> Iterator[Concern]:
     """`better` names the references that are of use here, and clearly beat the model."""
     if better:
         text = f"It did worse here than {joined([REFERENCES[name] for name in better])}."
-        yield Concern("amber", text, "", advice.compare(data, better), "references")
+        yield Concern("amber", text, "", advice.compare(data, better, has_domains), "references")

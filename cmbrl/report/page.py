@@ -9,7 +9,7 @@ from cmbrl.inputs.prepare import Prepared
 from cmbrl.model.conformal import LEVEL
 from cmbrl.model.trained import Model
 from cmbrl.nn.crossfit import Curve
-from cmbrl.params.parse import flatten
+from cmbrl.params.parse import without_folders
 from cmbrl.report import verdict
 from cmbrl.report.answer import answer, main_split
 from cmbrl.report.effects import SHOWN_COLUMNS, Effects
@@ -72,7 +72,7 @@ def render_report(
         asked=prepared.training.hints.keep,
         names=model.latent_names(),
         losses=_losses(curves),
-        params=flatten(model.params),
+        params=without_folders(model.params),
     )
 
 

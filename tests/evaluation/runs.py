@@ -129,6 +129,7 @@ CASES = {
     "gap": (with_gap, f"{USUAL} --keep a"),
     "visits": (with_visits, "--target y"),
     "wrong group": (lambda: with_visits().assign(row=range(1_200)), "--target y --group row"),
+    "a curve": (lambda: table(600).eval("y = a * a + b"), "--target y --drop site"),
     "array": (as_arrays, ""),
     "nothing unseen": (lambda: table(400), "--target y --domain site"),
 }

@@ -227,7 +227,8 @@ def test_a_copy_of_a_number_is_found_and_a_strong_cause_is_not(tmp_path):
     rows = runs.table()
     y = 3 * rows["a"] + runs.noise(rows)
     copies = {"units": 1.8 * y + 32, "scale": np.exp(y / 5), "band": np.where(y > 2, "hi", "lo")}
-    assert copies_in(rows.assign(y=y, **copies), "", tmp_path) == set(copies)
+    rows = rows.assign(y=y, closed=y < y.quantile(0.03), **copies)
+    assert copies_in(rows, "", tmp_path) == set(copies)
 
 
 def test_a_persons_own_measure_is_no_copy_of_their_label(tmp_path):
