@@ -114,7 +114,9 @@ def _batch(predictor: Predictor, held: HeldOut, index: Array) -> Batch:
     rows = torch.from_numpy(index)
     z, y, output = held.rows.x[rows], held.rows.y[rows], held.outputs[rows]
     inputs = predictor.inputs(z[:, predictor.blanket])
-    design = Design.of(len(index), held.rows.group.numpy()[index])
+    person = held.rows.group.numpy()[index]
+    # A domain of one person is adapted to for that person's later rows, so its rows count.
+    design = Design.of(len(index), person if np.ptp(person) else None)
     return Batch(as_array(z), as_array(inputs), as_array(output), as_array(y), sampling=design)
 
 

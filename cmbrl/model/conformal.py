@@ -8,7 +8,7 @@ when the domains are few. Here the mean coverage over domains must instead excee
 its standard error, so that few or unlike domains give wider intervals.
 
 Rows count by their weights, and the row to be predicted as one more person of the typical weight,
-as in weighted conformal prediction (Tibshirani et al., 2019). The quantile is also no lower than
+as in weighted conformal prediction. The quantile is also no lower than
 that of the final model's own scores. Where predictions take few values, held-out scores scatter
 about each of them, and a quantile within such a cluster could miss all the rows that share it.
 """

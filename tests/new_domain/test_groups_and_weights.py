@@ -175,6 +175,14 @@ def test_the_rehearsal_scores_other_people_than_it_learnt_from():
     assert model.adapt(x).adaptation_.set_index("step").loc["refinement", "gain"] < 0.02
 
 
+def test_domains_of_one_person_each_rehearse_as_they_do_without_groups():
+    x, y, who = visits(12, 100, 0)
+    x += np.random.default_rng(0).normal(size=x.shape)
+    for groups in (who, None):
+        model = clone(visits_model()).fit(x, y, who, groups)
+        assert model.adapt(x).adaptation_.set_index("step").loc["recalibration", "gain"] > 0.4
+
+
 def test_a_few_people_with_many_rows_raise_no_alarm_unless_a_column_is_broken():
     x, y, who = visits(300, 30, 0)
     model, alarms = clone(visits_model()).fit(x, y, who % 3, who), []
