@@ -10,10 +10,11 @@ from cmbrl.evaluation.intervals import Estimate
 from cmbrl.inputs.dataset import Array
 from cmbrl.learners.protocol import base_rate
 from cmbrl.model.trained import Model
+from cmbrl.shortcuts.reliance import TOLERANCE
 from cmbrl.storage.records import Json
 from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.outputs import as_array, expected
-from cmbrl.utils.privacy import MIN_PEOPLE
+from cmbrl.utils.privacy import too_small
 from cmbrl.utils.rows import Rows
 
 WHEN = ("before", "after")
@@ -30,6 +31,9 @@ def nuisance_summary(
     nuisance: Nuisance, model: Model, training: Rows, splits: dict[str, Compared]
 ) -> Json:
     """Score each split's groups: by accuracy, or for numbers by the mean absolute error.
+
+    "after" is the model. "before" is a quick reference that may lean on the nuisance, and is not
+    what the same run would give without it.
 
     Unless the model has a threshold, a row gets the class that is most likely beside its share in
     training. Otherwise a rare class's groups would be the worst, whatever the nuisance.
@@ -51,31 +55,34 @@ def nuisance_summary(
         rows, values = pair.after, dict(zip(WHEN, map(scored, pair), strict=True))
         y = rows.y if labels else (rows.y > training.y.median()).long()
         names, own = list(map(str, labels or ["low", "high"])), level[rows.origin]
+        cell = as_array(torch.where((own >= 0) & (y < len(names)), y * len(levels) + own, -1))
+        parts = {int(key): np.flatnonzero(cell == key) for key in np.unique(cell)}
+        withheld = {-1, *too_small(parts, as_array(rows.group))}
         groups = [
-            {"label": names[k], "value": levels[i]} | found
-            for k, i in torch.stack([y, own], 1)[(own >= 0) & (y < len(names))].unique(dim=0)
-            if (found := _scores(values, rows, as_array((y == k) & (own == i)).astype(bool)))
+            {"label": names[key // len(levels)], "value": levels[key % len(levels)]}
+            | _scores(values, rows, among)
+            for key, among in parts.items()
+            if key not in withheld
         ]
         if not groups:
             return None
         worst = {when: (min if labels else max)(g[when] for g in groups) for when in WHEN}
-        average = _scores(values, rows, np.ones(len(rows), dtype=bool))
+        average = _scores(values, rows, np.arange(len(rows)))
         return {"groups": groups, "worst": worst, "average": average}
 
+    reliance = model.predictor.reliance[nuisance.name]
     return {
         "metric": "accuracy" if labels else "mae",
         "threshold": threshold,
         "is_number": nuisance.levels is None,
         "probe": nuisance.probe and asdict(nuisance.probe),
+        "reliance": asdict(reliance) | {"tolerance": TOLERANCE, "is_left": reliance.is_left},
         **{split: of_split(pair) if len(pair.after) else None for split, pair in splits.items()},
     }
 
 
-def _scores(values: dict[str, Array], rows: Rows, among: Array) -> Json | None:
-    """None for so few people that a score would give them away."""
-    people, group = np.unique(as_array(rows.group)[among], return_inverse=True)
-    if len(people) < MIN_PEOPLE:
-        return None
+def _scores(values: dict[str, Array], rows: Rows, among: Array) -> Json:
+    group = np.unique(as_array(rows.group)[among], return_inverse=True)[1]
     weight = None if rows.weight is None else as_array(rows.weight)[among]
     found = {
         when: Estimate.mean(own[among], "share" if rows.classes else "positive", weight=weight)

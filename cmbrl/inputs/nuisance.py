@@ -60,7 +60,17 @@ def read_nuisance(
     """Read those columns of a table. The numbers of `codes` are categories."""
     spelling, coded = TableSpelling(table), set(map(Names("column", names).get, codes))
     found = {name: read_values(table[name], spelling, notes, name in coded) for name in names}
+    found = {name: _with_every_digit(table[name], values) for name, values in found.items()}
     return _frame(found) if found else None
+
+
+def _with_every_digit(cells: pd.Series, values: Array) -> Array:
+    """Keep as text serial numbers that repeat, and are too long for a float to tell apart."""
+    if values.dtype.kind != "f" or not (np.abs(values) >= 2**53).any():
+        return values
+    text = cells.astype(object).map(lambda cell: str(cell).strip()).mask(np.isnan(values))
+    are_merged = pd.Series(values).nunique() < text.nunique() <= text.count() / 2
+    return text.to_numpy(object, True, np.nan) if are_merged else values
 
 
 def _frame(columns: dict[str, Array]) -> pd.DataFrame:
@@ -70,7 +80,8 @@ def _frame(columns: dict[str, Array]) -> pd.DataFrame:
 def given_nuisance(values: Any, rows: int) -> pd.DataFrame | None:
     """Read the argument `nuisance`: a value for each row, or a frame with a column for each."""
     values = from_other_libraries(values)
-    if isinstance(values, pd.Series):
+    if isinstance(values, pd.Series | pd.Categorical):
+        values = pd.Series(values)
         values = values.to_frame("nuisance" if values.name in (None, "") else values.name)
     elif not isinstance(values, pd.DataFrame):
         cells = values if isinstance(values, np.ndarray) else np.array(values, dtype=object)
@@ -79,7 +90,7 @@ def given_nuisance(values: Any, rows: int) -> pd.DataFrame | None:
                 "nuisance needs a value for each row. To name a column or a latent, use "
                 "params={'data.nuisance': [NAME]}."
             )
-        values = pd.DataFrame(cells).infer_objects()
+        values = pd.DataFrame(cells)
         numbered = [f"nuisance {number + 1}" for number in values.columns]
         values.columns = ["nuisance"] if len(numbered) == 1 else numbered
     if len(values) != rows:

@@ -16,11 +16,12 @@ from cmbrl.nn.flow import Flow
 from cmbrl.nn.unmixing import Unmixing
 from cmbrl.params.schema import InferenceParams
 from cmbrl.storage.parts import load_parts, save_parts
+from cmbrl.utils.outputs import observed
 from cmbrl.utils.progress import progress
 from cmbrl.utils.rows import Hints, Rows
 from cmbrl.utils.runtime import CPU
 
-TAG_ROWS = 32
+TAG_ROWS, SHORT_TAG = 32, 6
 
 
 @dataclass(frozen=True)
@@ -151,9 +152,17 @@ def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tenso
 
 
 def tags(latents: Rows) -> list[str]:
-    """Give each latent a tag from its signs in the first training rows.
+    """Give each latent a tag, which other data, settings or seeds change along with its meaning.
 
-    Other data, settings or seeds give z3 another meaning, and so another tag.
+    It hashes signs, which rounding on another machine seldom changes. The first `SHORT_TAG`
+    characters come from the first rows, and may say no more than their classes. The others come
+    from all over the data: whether the latent, less what the label explains, rises between rows.
     """
-    signs = (latents.x[:TAG_ROWS] > 0).T.cpu().numpy()
-    return [sha256(own.tobytes()).hexdigest()[:6] for own in signs]
+    spread = latents.take(torch.linspace(0, len(latents) - 1, 2 * TAG_ROWS).long()).to(CPU)
+    label = observed(spread.y, spread.classes or 1).double()
+    steps, label = spread.x.double().diff(dim=0), label.diff(dim=0)
+    rises = steps - label @ (torch.linalg.pinv(label, rtol=1e-6) @ steps) > 1e-3
+    pairs = zip((latents.x[:TAG_ROWS] > 0).T.cpu().numpy(), rises.T.numpy(), strict=True)
+    return [
+        "".join(sha256(own.tobytes()).hexdigest()[:SHORT_TAG] for own in pair) for pair in pairs
+    ]

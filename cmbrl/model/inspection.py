@@ -10,7 +10,7 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.model.base import HasModel
 from cmbrl.model.coefficients import coefficients
 from cmbrl.model.explanation import contributions
-from cmbrl.model.latents import decoded, latent_table
+from cmbrl.model.latents import decoded, latent_table, without_shortcuts
 
 
 class Inspected(HasModel):
@@ -114,8 +114,10 @@ class Inspected(HasModel):
     def transform(self, X: Any) -> Array:
         """Compute the latents that the model predicts from.
 
-        A column that the model ignores, such as a shortcut, is not among them. A VAE's latents may
-        still carry a shortcut that `predict` ignores.
+        They are free of the shortcuts and nuisances that `predict` ignores. One that is a column or
+        a latent is left out, and one that moves the others is projected out of them. If that is not
+        enough, each latent keeps only the part that the prediction explains. `encode` gives the
+        latents as they are.
 
         Parameters
         ----------
@@ -134,8 +136,8 @@ class Inspected(HasModel):
         [[-1.0, 1.0]]
         """
         scaled = self._scaled(X)
-        latents = self._model.all_latents(self._model.repaired(scaled), self.device)
-        return latents[:, self._model.used].double().numpy()
+        z = self._model.all_latents(self._model.repaired(scaled), self.device)
+        return without_shortcuts(self._model, z).double().numpy()
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Name the latents that the model predicts from.

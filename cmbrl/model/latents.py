@@ -73,6 +73,16 @@ def latent_table(model: Model) -> pd.DataFrame:
 
 
 @one_thread()
+def without_shortcuts(model: Model, z: Tensor) -> Tensor:
+    """Give the latents that the model uses, less its shortcuts, unless `adapt` put those to use."""
+    predictor, selected = model.predictor, model.blanket.selected
+    if all(model.ignores(finding) for finding in predictor.findings if finding.removed):
+        z = z.clone()
+        z[:, selected] = predictor.without_shortcuts(z[:, selected])
+    return z[:, model.used]
+
+
+@one_thread()
 def decoded(model: Model, latents: pd.DataFrame | Array) -> Array:
     """Decode latents into the values that the reader gave the VAE."""
     z = _ordered(model, latents)

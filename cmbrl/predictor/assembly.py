@@ -7,11 +7,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cmbrl.learners.cross_validation import CrossValidated
+from cmbrl.predictor.held_out import HeldOut
 from cmbrl.predictor.predictor import Predictor, Status
 from cmbrl.shortcuts.check import compare_slopes
+from cmbrl.shortcuts.erasure import fit_erasure
+from cmbrl.shortcuts.nuisance import judged, measured
+from cmbrl.shortcuts.reliance import MAX_ROWS
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.shortcuts.removal import Removal
+from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.rows import Rows
+from cmbrl.utils.runtime import torch_generator
 
 
 def assembled(
@@ -37,6 +43,31 @@ def assembled(
         blanket=blanket,
         moves=None if moves is None else moves.contiguous(),
     )
+
+
+def with_remains(
+    predictor: Predictor, removal: Removal, nuisances: list[Nuisance], held_out: HeldOut, seed: int
+) -> Predictor:
+    """Measure what is left of each nuisance, and fit what `transform` needs to leave none."""
+    if removal.remedy.reweights:
+        order = torch.randperm(len(held_out.rows), generator=torch_generator(seed, "erasure"))
+        rows, outputs = held_out.rows.take(order[:MAX_ROWS]), held_out.outputs[order[:MAX_ROWS]]
+        erasure = fit_erasure(
+            removal.remedy, nuisances, rows, outputs, predictor.blanket or [], seed
+        )
+        predictor = replace(predictor, erasure=erasure)
+    named, before = {own.name: own for own in nuisances}, removal.plain
+    reliance = {
+        name: measured(
+            own, before.rows.with_x(before.outputs), held_out.rows.with_x(held_out.outputs)
+        )
+        for name, own in named.items()
+    }
+    findings = [
+        judged(own, named[own.name], reliance[own.name]) if own.name else own
+        for own in predictor.findings
+    ]
+    return replace(predictor, findings=findings, reliance=reliance)
 
 
 def with_verdict(

@@ -14,7 +14,7 @@ from cmbrl.learners.cross_validation import cross_validate, refit
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.learners.protocol import Ensemble, Learner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.assembly import assembled, with_verdict
+from cmbrl.predictor.assembly import assembled, with_remains, with_verdict
 from cmbrl.predictor.blend.trial import Stacking
 from cmbrl.predictor.held_out import HeldOut, refitted_by_domain
 from cmbrl.predictor.predictor import Predictor
@@ -104,6 +104,9 @@ def fit_predictor(
     notes = [ONE_DOMAIN] * (learner.needs_domains and len(rows.domains) < 2)
     notes += [READS_BATCH] * tried.ensemble.reads_batch
     predictor = with_verdict(predictor, removal, tried, scored, params.check_level)
+    within = HeldOut.within_domains(predictor, scored, tried.folds.fold)
+    if removal is not None:
+        predictor = with_remains(predictor, removal, context.nuisances, within, seed)
     final = predictor = replace(predictor, notes=notes)
 
     def fit(own: Rows) -> Ensemble:
@@ -112,7 +115,6 @@ def fit_predictor(
     if params.refit:
         labelled = training.joined(context.validation) if context.validation else training
         final = replace(predictor, ensemble=fit(labelled))
-    within = HeldOut.within_domains(predictor, scored, tried.folds.fold)
     across = tuned.left_out and HeldOut.across_domains(predictor, rows, tuned.left_out)
     if across and context.without_domain and not remedy.rescoring:
         reread = refitted_by_domain(fit, context.without_domain, seed)

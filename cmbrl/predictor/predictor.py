@@ -18,12 +18,15 @@ from cmbrl.predictor.blend.ensemble import Blend
 from cmbrl.predictor.blend.mixture import Mixture
 from cmbrl.shortcuts.axes import Projection
 from cmbrl.shortcuts.check import Check
+from cmbrl.shortcuts.erasure import ExplainedPart
 from cmbrl.shortcuts.findings import Finding
+from cmbrl.shortcuts.reliance import Reliance
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import Trust
 
 Status = Literal["invariant", "corrected", "differs", "inconclusive"]
-_STORED = (Blend, Check, Estimators, Finding, InContext, Mixture, MLP, Networks, Transported, Trees)
+_ENSEMBLES = (Blend, Estimators, InContext, Mixture, MLP, Networks, Transported, Trees)
+_STORED = (*_ENSEMBLES, Check, ExplainedPart, Finding, Projection, Reliance)
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,23 @@ class Predictor:
     findings: list[Finding] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
     """The training domains that had no part in the check."""
+    reliance: dict[str, Reliance] = field(default_factory=dict)
+    """What is left of each nuisance, by its name."""
+    erasure: Projection | ExplainedPart | None = None
+    """Takes out of the latents what weights kept the ensemble from using."""
 
     def inputs(self, z: Tensor) -> Tensor:
         """Take the shortcuts out of the blanket's latents, as the ensemble needs them."""
-        if self.moves is not None:
-            z = Projection(self.axes, self.moves)(z)
-        return z[:, self.reads]
+        return self._projected(z)[:, self.reads]
+
+    def without_shortcuts(self, z: Tensor) -> Tensor:
+        """Take the shortcuts out of the blanket's latents, as any other model needs them."""
+        if isinstance(self.erasure, ExplainedPart):
+            return self.erasure(self.outputs(z))
+        return self.erasure(self._projected(z)) if self.erasure else self._projected(z)
+
+    def _projected(self, z: Tensor) -> Tensor:
+        return z if self.moves is None else Projection(self.axes, self.moves)(z)
 
     def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
         """Compute logits, or a standardised y, from the blanket's latents."""

@@ -61,6 +61,14 @@ class Balancing:
         weight *= totals[y] / y.bincount(weight)[y]
         return replace(rows, weight=weight.to(rows.x.device))
 
+    def label_and_estimate(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Give the classes' indicators, or a number's bin, and their estimate from the shortcut."""
+        seen = _as_classes(rows, self.position, self.borders)
+        p = self.propensity.outputs(seen.x).softmax(1)
+        if self.borders is None:
+            return one_hot(seen.y, p.shape[1]).float(), p
+        return seen.y[:, None].float(), p @ torch.arange(p.shape[1]).float()[:, None]
+
 
 def borders_of(rows: Rows) -> Tensor | None:
     """Cut a number into bins. Ties make fewer of them, and none is empty."""

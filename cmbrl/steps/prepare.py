@@ -37,13 +37,15 @@ def _with_nuisances(dataset: Dataset, job: Job) -> Prepared:
 
     params = job.params
     prepared = prepare(dataset, override(params, {"images.finetune_steps": 0}), job.backbone)
-    training, labels = prepared.training, prepared.preprocessing.target.labels
+    training, validation = prepared.training, prepared.validation
+    labels = list(map(str, prepared.preprocessing.target.labels or []))
     assert prepared.named is not None
     with one_thread():
-        given = [encoded(str(name), cells, training) for name, cells in prepared.named.items()]
-        nuisances = [
-            with_scores(own, training, [prepared.validation], params.seed) for own in given
+        given = [
+            encoded(str(name), cells, training, validation, labels)
+            for name, cells in prepared.named.items()
         ]
+        nuisances = [with_scores(own, training, [validation], params.seed) for own in given]
     before = {}
     if params.data.text or params.images.finetune_steps or issparse(dataset.x):
         before = {part: getattr(prepared, part).x for part in PARTS}
@@ -52,7 +54,7 @@ def _with_nuisances(dataset: Dataset, job: Job) -> Prepared:
         prepared = prepare(dataset, params, job.backbone, lambda own: replace(own, weight=weight))
     notes = [note for note in prepared.summary.notes if note != ONE_DOMAIN_WARNING]
     for nuisance in nuisances:
-        notes += empty_groups(nuisance, training, list(map(str, labels))) if labels else []
+        notes += empty_groups(nuisance, training, labels) if labels else []
         notes += (
             [_NOT_LEARNT.format(nuisance.name, nuisance.probe.known)]
             if nuisance.probe and not nuisance.probe.is_useful

@@ -32,7 +32,7 @@ def nuisances_of(job: Job, parts: Sequence[Rows]) -> list[Nuisance]:
         if name not in representation.names:
             raise unknown_name("latent", name, representation.names)
         latent = representation.names.index(name)
-        if tag and tag != tags(parts[0])[latent]:
+        if not tags(parts[0])[latent].startswith(tag):
             raise InputError(
                 f"{name}@{tag} is a latent of other data, other settings or another seed. Run "
                 "without it, and take the name from that report."
@@ -46,13 +46,13 @@ def nuisances_of(job: Job, parts: Sequence[Rows]) -> list[Nuisance]:
 
 
 def untagged_notes(job: Job) -> list[str]:
-    """Say which latents were struck by a bare name, which nothing can check."""
+    """Say which latents were struck without their whole tag, so that they could not be checked."""
     columns = {nuisance.name.lower() for nuisance in job.nuisances()}
-    names = (name.strip().lower() for name in job.params.data.nuisance if is_latent_name(name))
+    given = (name.strip().lower() for name in job.params.data.nuisance if is_latent_name(name))
+    struck = [name.partition("@") for name in given if name not in columns]
     return [
-        f"The latent {name} was struck out. It is {name}@{tags(job.latents())[int(name[1:])]} "
-        "here, and is the one that you saw only if that report has the same tag. Give the tag too, "
-        "and any other latent is refused."
-        for name in names
-        if "@" not in name and name not in columns
+        f"The latent {name} was struck out. It is {name}@{whole} here, and is the one that you saw "
+        "only if that report has the same tag. Give the whole tag, and any other is refused."
+        for name, _, tag in struck
+        if tag != (whole := tags(job.latents())[int(name[1:])])
     ]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+BINS = 10
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -33,13 +35,31 @@ class Nuisance:
     scores: Tensor | None = None
     """(rows, columns): its estimate from the inputs, if some labelled rows lack it."""
     probe: Probe | None = None
+    encoding: Tensor | None = None
+    """(rows, columns): the mean label of each row's value, if it stands for a category."""
+    codes: Tensor | None = None
+    """For a category, a number for each value, even where `levels` joins them. -1 is unknown."""
+
+    @property
+    def has_indicators(self) -> bool:
+        return self.levels is not None and self.encoding is None
 
     def columns(self, origin: Tensor) -> Tensor:
-        """Give the number, or an indicator of each level but the first. Unknown rows are NaN."""
+        """Give the number, the encoding, or an indicator of each level but the first.
+
+        Unknown rows are NaN.
+        """
+        if self.encoding is not None:
+            return self.encoding[origin.cpu()]
         values = self.values[origin.cpu(), None]
         if self.levels is None:
             return values
         return torch.where(values.isnan(), values, values == torch.arange(1, len(self.levels)))
+
+    def distinct(self, origin: Tensor) -> Tensor:
+        """Number those rows by their value, or by the decile of a number. -1 is unknown."""
+        origin = origin.cpu()
+        return quantile_bins(self.values[origin]) if self.codes is None else self.codes[origin]
 
     def grouped(self, training: Tensor) -> tuple[Tensor, list[str]]:
         """Number every row's level, or -1. A number is split at the median of those rows."""
@@ -47,3 +67,9 @@ class Nuisance:
             return self.values.nan_to_num(-1).long(), self.levels
         high = self.values > self.values[training.cpu()].nanmedian()
         return torch.where(self.values.isnan(), -1, high.long()), ["low", "high"]
+
+
+def quantile_bins(values: Tensor) -> Tensor:
+    """Number the values by their decile, and NaN by -1. Ties share a bin."""
+    borders = values.nanquantile(torch.arange(1, BINS).to(values) / BINS)
+    return torch.where(values.isnan(), -1, torch.bucketize(values.contiguous(), borders))

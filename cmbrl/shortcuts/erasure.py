@@ -1,0 +1,103 @@
+"""Take a shortcut out of the latents that `transform` hands to another model.
+
+Weights keep the predictor from using a shortcut, but leave it in the latents, where a model that is
+fitted without them finds it again. So the directions in which it moves them, at the same label, are
+projected out. If a trial with boosted trees still finds it, or the projection loses signal, each
+latent keeps only the part that the prediction explains.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cmbrl.learners.boosting import BoostingLearner
+from cmbrl.learners.cross_validation import cross_validate
+from cmbrl.nn.cells import weights_of
+from cmbrl.shortcuts.axes import Projection
+from cmbrl.shortcuts.balancing import Balancing
+from cmbrl.shortcuts.probe import explained, regression, within_label
+from cmbrl.shortcuts.reliance import TOLERANCE, ValueEffects
+from cmbrl.shortcuts.remedy import Remedy
+from cmbrl.utils.folds import Folds
+from cmbrl.utils.nuisance import Nuisance, quantile_bins
+from cmbrl.utils.outputs import observed
+from cmbrl.utils.rows import Rows
+
+MAX_CLASSES = 20
+"""With more, the trial is slow, and the prediction has as many dimensions as most blankets."""
+
+
+@dataclass(frozen=True)
+class ExplainedPart:
+    """A linear regression of the latents on the predictor's outputs."""
+
+    coefficients: Tensor
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        return _log_odds(outputs) @ self.coefficients
+
+
+def fit_erasure(
+    remedy: Remedy,
+    nuisances: list[Nuisance],
+    rows: Rows,
+    outputs: Tensor,
+    blanket: list[int],
+    seed: int,
+) -> Projection | ExplainedPart:
+    """Fit it for the `blanket`, on rows with all the latents and their held-out `outputs`."""
+    balanced = remedy(rows)
+    rows = rows.with_x(balanced.x)
+    if (rows.classes or 0) <= MAX_CLASSES:
+        suggested, z = _suggested_label(remedy, rows), rows.x[:, blanket]
+        projection = _projection(rows.with_x(z), suggested)
+        kept = [i for i, latent in enumerate(blanket) if latent not in remedy.dropped]
+        erased, label = projection(z)[:, kept], observed(rows.y, rows.classes or 1)
+        loss = explained(label, z[:, kept], balanced) - explained(label, erased, balanced)
+        trees, folds = BoostingLearner(40, 0.3, 4, max_bin=32), Folds(rows, 2, seed)
+        trial = cross_validate(trees, rows.with_x(erased), folds, seed).out_of_fold
+        value = suggested.argmax(1) if (rows.classes or 0) > 2 else quantile_bins(suggested[:, -1])
+        values = [value, *(own.distinct(rows.origin) for own in nuisances)]
+        pair = rows.with_x(trial), rows.with_x(outputs)
+        if loss < TOLERANCE and not any(_follows_more(*pair, own) for own in values):
+            return projection
+    return ExplainedPart(regression(rows.x[:, blanket], _log_odds(outputs), balanced).float())
+
+
+def _follows_more(trial: Rows, model: Rows, value: Tensor) -> bool:
+    found, own = (ValueEffects.on_prediction(rows, value) for rows in (trial, model))
+    return found.share() > max(TOLERANCE, own.share()) and found.interval()[0] > 0
+
+
+def _suggested_label(remedy: Remedy, rows: Rows) -> Tensor:
+    """Predict the label from the shortcuts alone, as a model that knows no domains would."""
+    positions = [step.position for step in remedy.steps if isinstance(step, Balancing)]
+    pooled = replace(rows, u=torch.zeros_like(rows.u), domains=rows.domains[:1])
+    balancing = Balancing.fit(lambda some: torch.cat([own(some) for own in positions], 1), pooled)
+    return balancing.label_and_estimate(pooled)[1]
+
+
+def _projection(rows: Rows, suggested: Tensor) -> Projection:
+    """Take out the canonical directions that follow the suggested label, at the same true one."""
+    root = weights_of(rows).sqrt()[:, None]
+    z, s = (root * within_label(values, rows) for values in (rows.x, suggested))
+    whiten = _whitener(z)
+    directions, correlations, _ = torch.linalg.svd((z @ whiten).T @ s @ _whitener(s), False)
+    chance = z.shape[1] * float(root.pow(4).sum())
+    axes = whiten @ directions[:, correlations**2 > TOLERANCE + chance]
+    return Projection(axes.float(), ((z @ axes).T @ z).float())
+
+
+def _whitener(values: Tensor) -> Tensor:
+    variances, directions = torch.linalg.eigh(values.T @ values)
+    varies = variances > 1e-5 * variances.sum()
+    return directions[:, varies] / variances[varies].sqrt()
+
+
+def _log_odds(outputs: Tensor) -> Tensor:
+    """Give a constant, and each class's logit less the first's. A number stays as it is."""
+    return pad(
+        outputs[:, 1:] - outputs[:, :1] if outputs.shape[1] > 1 else outputs, (1, 0), value=1
+    )
