@@ -103,6 +103,9 @@ def test_a_tag_from_another_seed_or_other_data_strikes_nothing():
     for rows, values in [(same, strike | {"seed": 1}), (other, strike)]:
         with pytest.raises(InputError, match="other data, other settings or another seed"):
             run(rows, values)
+    (whole,) = strike["data.nuisance"]
+    (note,) = run(same, {"data.nuisance": [whole[:-6]]}).model.predictor.notes
+    assert f"It is {whole} here" in note
     with pytest.raises(InputError, match="z40"):
         run(same, {"data.nuisance": ["z40"]})
 

@@ -202,4 +202,7 @@ def test_the_metrics_give_each_group_before_and_after(tmp_path):
     assert high - low == pytest.approx(4 * (BEST * (1 - BEST) / 1_500) ** 0.5, rel=0.2)
     assert own["test"]["worst"]["before"] < 0.55
     assert metrics["test"]["worst_group_accuracy"] == own["test"]["worst"]["after"] == right.min()
-    assert f"to {right.min():.1%}, and that of all rows" in " ".join(summary_lines(metrics, "m"))
+    lines = " ".join(summary_lines(metrics, "m"))
+    assert f"{right.min():.1%}" in lines
+    assert f"{own['test']['worst']['before']:.1%}" not in lines
+    assert own["reliance"]["after"] < own["reliance"]["tolerance"] < 0.1 < own["reliance"]["before"]
