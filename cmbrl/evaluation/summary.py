@@ -21,6 +21,7 @@ from cmbrl.model.coefficients import coefficients
 from cmbrl.model.conformal import LEVEL
 from cmbrl.model.latents import latent_table
 from cmbrl.model.trained import Model
+from cmbrl.params.methods import chosen_values
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.findings import Finding
 from cmbrl.storage.records import Json
@@ -163,7 +164,8 @@ def _without_inputs(rows: Rows) -> Rows:
 def _for_advice(model: Model, seen: Rows) -> Json:
     """Record what decides which options would be accepted. It holds no path."""
     params, reader = model.params, model.preprocessing.reader
-    options = {"method": [params.method]}
+    learner = chosen_values(params).get("predictor.learner")
+    options = {"method": [params.method], "learner": [learner] if learner else []}
     for name in ADVISED:
         value = getattr(params.data, name)
         options[name] = [value] if isinstance(value, str) else list(value or ())

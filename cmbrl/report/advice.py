@@ -80,7 +80,8 @@ def score_more(data: Json) -> str:
 
 def compare(data: Json, methods: list[str], has_domains: bool) -> str:
     if not has_domains:
-        return _sentence(f"try that: {_with_method(data, methods[0])}")
+        learner = [("--learner", name) for name in given(data, "learner")]
+        return _sentence(f"try that: {_with_method(data, methods[0], *learner)}")
     roles = [
         (f"--{o}", name) for o in ("target", "domain", "group", "weight") for name in given(data, o)
     ]
@@ -173,9 +174,9 @@ def fit_references(data: Json) -> str:
     return _sentence(_retrain(data, [], [("--no-references",)]))
 
 
-def _with_method(data: Json, method: str) -> str:
+def _with_method(data: Json, method: str, *remove: Option) -> str:
     earlier = [("--method", name) for name in given(data, "method") if name != "cmbrl"]
-    return _retrain(data, [("--method", method)], earlier)
+    return _retrain(data, [("--method", method)], [*earlier, *remove])
 
 
 def search(data: Json) -> str:

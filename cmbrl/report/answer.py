@@ -117,6 +117,7 @@ def _of_scores(metrics: Json, split: str, outcomes: dict[str, str]) -> list[Conc
     whole = _of_rows(metrics, own, data, split)
     whole += concerns.of_constant(outcomes["constant"], own, data) if "constant" in outcomes else []
     by = metrics.get("subgroups", {}).get(split, {})
+    whole += concerns.of_wrong_subgroups(by, own)
     whole += concerns.of_subgroups(by, drift(own, LEVEL), data)
     whole, domains = concerns.without_consequences(whole), list(own["per_domain"])
     each = _of_each_domain(metrics) if split == "test" and len(domains) > 1 else []

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from cmbrl.errors import listing
 from cmbrl.evaluation.drift import OFF_SHARE
 from cmbrl.report import advice
+from cmbrl.report.subgroups import mostly_wrong
 from cmbrl.report.wording import REFERENCES, format_interval, joined, spelt, with_interval
 from cmbrl.storage.records import Json
 
@@ -210,6 +211,14 @@ def of_subgroups(by: Json, overall: list[str], data: Json | None = None) -> Iter
                 cause, cure = "The model does not read that column.", f"If it may, {keep}."
             text = f"It is miscalibrated where {column!r} is {listing(off)}."
             yield Concern("amber", text, cause, cure, "subgroups")
+
+
+def of_wrong_subgroups(by: Json, whole: Json) -> Iterator[Concern]:
+    for column, parts in by.items():
+        if wrong := mostly_wrong(parts, whole):
+            text = f"Most of its answers are wrong where {column!r} is {listing(wrong)}."
+            cure = "Do not rely on it for such rows, or train it with more of them."
+            yield Concern("amber", text, "", cure, "subgroups")
 
 
 def of_constant(outcome: str, own: Json, data: Json) -> Iterator[Concern]:

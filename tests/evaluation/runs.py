@@ -16,7 +16,8 @@ from tests.support import QUICK_OPTIONS
 AWKWARD = "-it's `a`, $b"
 """A column's name that a shell, argparse and a page could each misread."""
 USUAL = "--target y --domain site --test-domain d"
-FAST = [*QUICK_OPTIONS, "--learner=linear", "--device=cpu", "--set=predictor.folds=2"]
+FAST = [*QUICK_OPTIONS, "--device=cpu", "--set=predictor.folds=2"]
+LEARNER = ("--learner", "linear")
 _FOLDER = TemporaryDirectory()
 
 
@@ -97,6 +98,13 @@ def with_visits():
     return rows.assign(a=rows["a"] + noise(rows) / 10)
 
 
+def as_study():
+    """Few people, with weights, and in 'd' a higher label."""
+    rows = table(600)
+    rows["y"] = 3 * rows["a"] + noise(rows) + (rows["site"] == "d")
+    return rows.assign(**{"patient id": np.arange(600) % 300, "w": 1 + np.arange(600) % 3})
+
+
 def as_arrays():
     rows = with_copy().query("site == 'a'")
     return {"x": rows[["a", "y"]].to_numpy(), "y": rows["y"].to_numpy()}
@@ -130,6 +138,7 @@ CASES = {
     "visits": (with_visits, "--target y"),
     "wrong group": (lambda: with_visits().assign(row=range(1_200)), "--target y --group row"),
     "a curve": (lambda: table(600).eval("y = a * a + b"), "--target y --drop site"),
+    "study": (as_study, f"{USUAL} --group 'patient id' --weight w"),
     "array": (as_arrays, ""),
     "nothing unseen": (lambda: table(400), "--target y --domain site"),
 }
@@ -145,8 +154,8 @@ def source(name):
     return path
 
 
-def run(data, options, with_baseline=True):
-    args = build_parser().parse_args(["run", str(data), "--out=unused", *FAST, *options])
+def run(data, options, with_baseline=True, learner=LEARNER):
+    args = build_parser().parse_args(["run", str(data), "--out=unused", *FAST, *learner, *options])
     return Job(params_from(args), with_baseline=with_baseline).run_all()
 
 

@@ -16,7 +16,7 @@ from cmbrl.flows.stages.running import save_step
 from cmbrl.report import advice
 from cmbrl.report.answer import answer
 from cmbrl.report.templates import _commands
-from tests.evaluation.runs import AWKWARD, CASES, FAST, case, run, source
+from tests.evaluation.runs import AWKWARD, CASES, FAST, LEARNER, case, run, source
 
 REPORT = Path(advice.__file__).parent
 
@@ -52,9 +52,13 @@ def changed(options, changes):
     return options
 
 
+def options_of(name):
+    return [*LEARNER, *shlex.split(CASES[name][1])]
+
+
 def changes_to_the_run(name):
     """Give the options after each change that is advised. "Without" joins the one before it."""
-    options = shlex.split(CASES[name][1])
+    options = options_of(name)
     for text in advised(name):
         for sentence in re.split(r"(?<=`\.) ", text):
             if changes := [own for own in spans(sentence) if own[0][0] != "cmbrl"]:
@@ -76,8 +80,8 @@ def test_each_advised_option_trains(name):
     columns = {"--domain": "site", "--group": "patient", "--nuisance": "b"}
     for options in changes_to_the_run(name):
         options = [columns[options[i - 1]] if w == "COL" else w for i, w in enumerate(options)]
-        assert parameters(options) != parameters(shlex.split(CASES[name][1]))
-        assert run(source(name), options, with_baseline=False).evaluation.metrics["validation"]
+        assert parameters(options) != parameters(options_of(name))
+        assert run(source(name), options, False, ()).evaluation.metrics["validation"]
 
 
 @cache
@@ -94,7 +98,7 @@ def run_command(name, words, folder):
     save_step(case(name), "evaluate", folder / "run")
     paths = {"MODEL": folder / "run", "DIR": folder / "out"}
     paths |= dict.fromkeys(("ROWS", "DATA"), source(name))
-    more = [*FAST, "--seeds=1", "--test-domain=d"] * (words[1] == "sweep")
+    more = [*FAST, *LEARNER, "--seeds=1", "--test-domain=d"] * (words[1] == "sweep")
     assert main([*(str(paths.get(word, word)) for word in words[1:]), *more]) == 0
 
 

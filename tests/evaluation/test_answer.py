@@ -172,6 +172,32 @@ def test_a_reversed_model_gets_one_warning_which_names_the_shortcut(name):
         assert f"{rows['y'].corr(rows[runs.AWKWARD]):+.2f} here." in concern.cause
 
 
+def test_a_lost_link_with_one_of_three_classes_names_that_class(tmp_path):
+    rows = runs.table()
+    y = pd.qcut(rows["a"] + 2 * runs.noise(rows), 3, ["low", "mid", "top"])
+    rows = rows.assign(y=y, tag=rows["b"] + 4 * (y == "mid") * (rows["site"] != "d"))
+    cause = answer(metrics_of(rows, runs.USUAL, tmp_path)).concerns[0].cause
+    assert "It leans on 'tag', which may be a shortcut: its correlation with 'mid'" in cause
+
+
+def test_unseen_rows_of_one_class_or_of_a_new_one_are_not_green(tmp_path):
+    rows = runs.table()
+    found = answer(metrics_of(rows.query("site != 'd' or y == 1"), runs.USUAL, tmp_path))
+    assert found.colour == "amber"
+    assert "one class" in kinds(found)
+    rows = runs.named(rows)
+    rows.loc[rows.index[3::4][:10], "y"] = "moved"
+    found = answer(metrics_of(rows, runs.USUAL, tmp_path))
+    assert "10 of these rows have a class that it never answers" in said(found)
+
+
+def test_a_subgroup_with_mostly_wrong_answers_is_named(tmp_path):
+    rows = runs.table().assign(ward=np.where(np.arange(2_000) % 13, "general", "burns"))
+    rows["y"] = rows["y"].where(rows["ward"] == "general", 1 - rows["y"])
+    found = answer(metrics_of(rows, f"{runs.USUAL} --by ward --drop ward", tmp_path))
+    assert "Most of its answers are wrong where 'ward' is 'burns'." in said(found)
+
+
 def test_no_link_is_called_lost_where_none_is(sound):
     assert not any(sound["lost_links"].values())
     assert not any(runs.case("gap").evaluation.metrics["lost_links"].values())
