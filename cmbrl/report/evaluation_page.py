@@ -64,7 +64,7 @@ def verdict(metrics: Json) -> Answer:
     )
     headline = HEADLINES[colour].format("the latest batches" if split == PRESENT else "these rows")
     if broken:
-        headline = "Check the inputs."
+        headline = "Check the inputs." + " If they are right, adapt." * bool(own["drift"])
     elif drifting and all(c.kind not in ("reversed", "no skill") for c in found):
         headline = "It is time to adapt this model."
     remarks = _past([alarm for alarm, _ in alarms if alarm.over])

@@ -54,3 +54,19 @@ def test_a_plot_with_a_dot_for_each_row_stays_in_the_output_folder(hospitals, tm
     assert b"Each grey dot" in (tmp_path / "scored/evaluation.html").read_bytes()
     shared = everything_logged(re.search(r"MLflow: run (\w+)", capsys.readouterr().out)[1])
     assert (b"On all rows" in shared, b"Each grey dot" in shared) == (True, False)
+
+
+def test_subgroups_that_differ_from_others_by_one_person_stay_in_the_folder(tmp_path, capsys):
+    table = hospital_table()
+    table["wing"] = np.resize(["left", "right"], len(table))
+    table["ward"] = table["wing"].map({"left": "WardOne", "right": "WardTwo"})
+    moved = table.query("hospital == 'north' and wing == 'left'").index[0]
+    table.loc[moved, "ward"] = "WardTwo"
+    table.to_csv(source := tmp_path / "t.csv", index=False)
+    options = ["--target=disease", "--domain=hospital", "--test-domain=north"]
+    options += [f"--{option}={name}" for option in ("by", "drop") for name in ("wing", "ward")]
+    local, shared = run(source, tmp_path / "out", capsys, *options)
+    assert b"WardOne" in local
+    assert b"WardOne" not in re.search(rb"<h2>By ward.*?</section>", shared, re.DOTALL)[0]
+    assert b'"local_only": true' in (tmp_path / "out/metrics.json").read_bytes()
+    assert (b'"local_only": true' in shared, b'"left"' in shared) == (False, True)
