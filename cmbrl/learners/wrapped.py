@@ -98,14 +98,9 @@ class WrappedLearner(Learner):
     def __init__(self, estimator: Any, task: str) -> None:
         from sklearn.utils.validation import has_fit_parameter
 
-        self.estimator, self.name = estimator, type(estimator).__name__
-        needed = ["predict"] if task == "regression" else ["predict_proba", "decision_function"]
-        for methods in (["fit"], needed):
-            if not any(hasattr(estimator, method) for method in methods):
-                raise InputError(
-                    f"The learner {self.name} has no method {' or '.join(methods)}, "
-                    f"which {task} needs."
-                )
+        self.estimator, self.name, self.task = estimator, type(estimator).__name__, task
+        # A meta-estimator, such as a stack, may show its class's methods only once it is fitted.
+        self._check_methods(estimator, type(estimator))
         if task == "regression" and hasattr(estimator, "predict_proba"):
             raise InputError(
                 f"The learner {self.name} is a classifier, and the task is regression."
@@ -131,7 +126,9 @@ class WrappedLearner(Learner):
             models.append(None if len(classes) == 1 else self._fit_one(x, y, extras, state % 2**31))
             seen.append(classes.tolist())
         ensemble = Estimators(self._copy(), models, seen, rows.classes, self.scale)
-        has_scale = rows.classes is not None and not hasattr(self.estimator, "predict_proba")
+        has_scale = rows.classes is not None and not any(
+            hasattr(m, "predict_proba") for m in models
+        )
         return Fit(
             _scaled(ensemble, rows, splits) if has_scale and splits.held_out else ensemble, []
         )
@@ -140,6 +137,16 @@ class WrappedLearner(Learner):
         fixed = copy.copy(self)
         fixed.scale = getattr(fit.ensemble, "scale", self.scale)
         return fixed
+
+    def _check_methods(self, *owners: Any) -> None:
+        is_regression = self.task == "regression"
+        needed = ["predict"] if is_regression else ["predict_proba", "decision_function"]
+        for methods in (["fit"], needed):
+            if not any(hasattr(owner, method) for owner in owners for method in methods):
+                raise InputError(
+                    f"The learner {self.name} has no method {' or '.join(methods)}, "
+                    f"which {self.task} needs."
+                )
 
     def _copy(self) -> Any:
         from sklearn.base import clone
@@ -157,6 +164,7 @@ class WrappedLearner(Learner):
                 model.fit(x, y, **extras)
         except Exception as error:
             raise InputError(f"The learner {self.name} failed: {one_line(error)}.") from error
+        self._check_methods(model)
         return model
 
 
@@ -172,11 +180,14 @@ def _weight_argument(estimator: Any) -> str | None:
 
 
 def _without_routing(estimator: Any) -> AbstractContextManager[None]:
-    """Let a meta-estimator pass the weights on, though none of its parts has requested them."""
-    from sklearn import config_context
-    from sklearn.utils.metadata_routing import MetadataRouter, get_routing_for_object
+    """Let scikit-learn's meta-estimators pass weights on, though no part has requested them.
 
-    if isinstance(get_routing_for_object(estimator), MetadataRouter):
+    A user's own `fit` may rely on the routing, and keeps it.
+    """
+    from sklearn import config_context
+    from sklearn.pipeline import Pipeline
+
+    if isinstance(estimator, Pipeline) or estimator.fit.__module__.startswith("sklearn."):
         return config_context(enable_metadata_routing=False)
     return nullcontext()
 
