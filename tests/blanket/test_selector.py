@@ -31,3 +31,26 @@ def test_it_keeps_one_of_two_duplicates_and_records_every_test(search):
     assert {"latent", "given", "estimate", "p_value", "dependent"} <= set(tests)
     assert set(tests["latent"]) == {0, 1, 2, 3}
     assert tests["p_value"].between(0, 1).all()
+
+
+def selected(x, y, **arguments):
+    selector = MarkovBlanketSelector(0.01, params={"blanket.max_steps": 100}, random_state=0)
+    return selector.fit(x, y, **arguments).blanket_.tolist()
+
+
+def test_weights_undo_a_dependence_that_the_sampling_made():
+    """Rows in which the second column agrees with the noise are sampled four times as often."""
+    rng = np.random.default_rng(100)
+    x, noise = rng.normal(size=(3_000, 3)), rng.normal(size=3_000)
+    chance = np.where(x[:, 1] * noise > 0, 1, 0.25)
+    drawn = rng.random(len(x)) < chance
+    x, y = x[drawn], (x[:, 0] + noise)[drawn]
+    assert selected(x, y) == [0, 1]
+    assert selected(x, y, sample_weight=1 / chance[drawn]) == [0]
+
+
+def test_a_patients_visits_count_once_under_weights():
+    rng, who = np.random.default_rng(100), np.arange(100).repeat(20)
+    x = rng.normal(rng.normal(size=(100, 6))[who], 0.1)
+    y, weight = x[:, 0] + rng.normal(size=100)[who], rng.uniform(0.5, 2, 100)[who]
+    assert selected(x, y, groups=who, sample_weight=weight) == [0]
