@@ -1,5 +1,6 @@
 """A quick cross-validated fit under a remedy, and what it does with each latent."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,13 +12,14 @@ from cmbrl.learners.cross_validation import CrossValidated, out_of_fold
 from cmbrl.learners.protocol import base_rate, squared_error
 from cmbrl.shortcuts.remedy import Remedy, Rescore
 from cmbrl.shortcuts.slopes import Domains
-from cmbrl.utils.folds import Folds
+from cmbrl.utils.folds import Folds, domain_folds
 from cmbrl.utils.outputs import blanked
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU
 
 MAX_SOURCES, RANKING_ROWS = 24, 200
 """Contributions are computed for so many sources, which are chosen on so many rows."""
+LEFT_OUT_FOLDS = 4
 NEGLIGIBLE = 0.002
 """A contribution with less of the prediction's variance mostly echoes the other latents."""
 
@@ -34,6 +36,11 @@ class Attempt:
     """Held out, and with the base rate of the rows as they came."""
     error: float
     """On those rows."""
+
+    @property
+    def constant_error(self) -> float:
+        """The error of predicting the base rate."""
+        return squared_error(base_rate(self.rows).expand(len(self.rows), -1), self.rows)
 
     @cached_property
     def domains(self) -> Domains:
@@ -101,6 +108,18 @@ class Fitter:
         outputs = fit.out_of_fold + restoring(self.rows, rows)
         error = squared_error(outputs, self.rows.to(CPU))
         return Attempt(remedy, reads, rows.to(CPU), fit, outputs, error)
+
+    def worst_left_out_error(self, attempt: Attempt) -> float:
+        """Repeat a fit with whole domains held out, and give the worst fold's error.
+
+        It is NaN, which fails every comparison, if the domains cannot be left out.
+        """
+        seen = attempt.rows.with_columns(attempt.reads).to(self.rows.x.device)
+        if (folds := domain_folds(seen, LEFT_OUT_FOLDS, self.seed)) is None:
+            return math.nan
+        outputs = self.cross_validate(seen, folds).out_of_fold + restoring(self.rows, seen)
+        rows, fold = self.rows.take(folds.scored).to(CPU), folds.fold[folds.scored.cpu()]
+        return max(squared_error(outputs[fold == k], rows.take(fold == k)) for k in fold.unique())
 
 
 def restoring(rows: Rows, reweighted: Rows) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 
-from cmbrl.learners.protocol import base_rate, squared_error
 from cmbrl.shortcuts.attempts import Attempt
 from cmbrl.shortcuts.suspects import Suspect, reason_to_keep
 
@@ -50,10 +49,7 @@ def describe_cost(result: Attempt, plain: Attempt) -> str:
 
 
 def _percent_explained(attempt: Attempt, plain: Attempt) -> int:
-    constant = base_rate(plain.rows).expand(len(plain.rows), -1)
-    return max(
-        round(100 * (1 - attempt.error / max(squared_error(constant, plain.rows), 1e-12))), 0
-    )
+    return max(round(100 * (1 - attempt.error / max(plain.constant_error, 1e-12))), 0)
 
 
 def removed_findings(

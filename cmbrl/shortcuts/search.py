@@ -11,7 +11,14 @@ from cmbrl.shortcuts.attempts import Attempt, Fitter
 from cmbrl.shortcuts.candidates import remedies_for, remedy_across
 from cmbrl.shortcuts.findings import Finding, kept_findings, removed_findings
 from cmbrl.shortcuts.rule import CONTRAST, Remainder, are_unsteady, contrast, joint_harm
-from cmbrl.shortcuts.suspects import Suspect, instability, rank_suspects, reason_to_keep, suspect_at
+from cmbrl.shortcuts.suspects import (
+    Suspect,
+    instability,
+    rank_suspects,
+    reason_to_keep,
+    suspect_at,
+    with_own_harm,
+)
 
 ROUNDS, FEW_LATENTS = 3, 2
 PROGRESS = 2
@@ -66,7 +73,8 @@ class _Search:
         p_cause = float(special.ndtr(-joint_harm(suspects, plain, [])))
         p_value = max(tested * suspects[0].p_value, p_cause) if suspects else 1.0
         listed = [suspect for suspect in self.ranked if suspect.kind == "marker"]
-        listed += suspects * (p_value < self.params.check_level)
+        if p_value < self.params.check_level:
+            listed += with_own_harm(suspects, plain, self.params.check_level, CONTRAST)
         return Search(plain, plain, p_value, kept_findings(listed, tested, plain))
 
     def _best(self) -> _Candidate | None:
@@ -110,6 +118,7 @@ class _Search:
         """Take out the unsteadiest latents, and then those that the next fit turns to."""
         rows = self.fitter.rows
         before, ranked, suspects = self.plain, self.ranked, list[Suspect]()
+        has_passed = False
         for _ in range(ROUNDS):
             more = self._unsteadiest([s for s in ranked if not reason_to_keep(s, rows)])
             suspects = suspects + more
@@ -120,13 +129,21 @@ class _Search:
                 self.fitter.attempt(own) for own in remedies_for(rows, latents, self.fitter.seed)
             ]
             if not self._are_unsteady(more, before, attempts):
-                # That test protects causes, and a projection that costs nothing has lost none.
-                attempts = [a for a in attempts if a.remedy.projection and a.error <= before.error]
+                # That test protects causes. A projection that costs nothing has lost none, and nor
+                # has a removal that transfers better: clearly so, unless earlier suspects did harm.
+                gain = PROGRESS if before is self.plain else 1
+                attempts = [
+                    own
+                    for own in attempts
+                    if (own.remedy.projection and own.error <= before.error)
+                    or (not has_passed and self._transfers_better(own, gain))
+                ]
             found = [self._judged(suspects, attempt) for attempt in attempts]
             yield from found
             if not any(_is_progress(suspects, own.remainder) for own in found):
                 break
             before = attempts[-1]
+            has_passed |= any(own.contrast >= CONTRAST for own in found)
             ranked = rank_suspects(before, set(self.fitter.available) - set(latents))
 
     def _across_latents(self) -> _Candidate | None:
@@ -153,6 +170,17 @@ class _Search:
     def _are_unsteady(self, suspects: list[Suspect], before: Attempt, after: list[Attempt]) -> bool:
         harmful = joint_harm(suspects, before, after)
         return are_unsteady(suspects, harmful, self.plain, self.params.column_level)
+
+    def _transfers_better(self, attempt: Attempt, gain: float) -> bool:
+        """Whether the plain fit's error is `gain` times this one's, in the worst left-out domain.
+
+        A model that has learnt a rule for each domain shows no harm in its residuals. But it fails
+        in a domain that it has not seen, as a model of causes does not.
+        """
+        if gain * attempt.error >= self.plain.constant_error:  # No calibrated model errs more.
+            return False
+        worst = self.fitter.worst_left_out_error
+        return worst(self.plain) > gain * worst(attempt)
 
     def _is_promising(self, suspects: list[Suspect], latents: list[int]) -> bool:
         """Screen by the other latents' own values, which takes no fit."""

@@ -4,7 +4,7 @@ Everything is centred within its domain first, so a domain's own level never cou
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from cmbrl.shortcuts.pools import MIN_POOLED_ROWS, pools_of, subjects
 from cmbrl.utils.outputs import expected, normal_scores, observed
 from cmbrl.utils.rows import Rows
 
+Beside = Literal["nothing", "prediction", "other columns"]
 MAX_CLASSES = 20
 COLUMNS_AT_ONCE = 64
 
@@ -123,11 +124,12 @@ class Domains:
             found.append(self._fit(torch.ones_like(weight), weight * scatter, weight))
         return self._stacked(found)
 
-    def on_residual(self, values: Tensor, output: Tensor, beside_output: bool = False) -> Slopes:
+    def on_residual(self, values: Tensor, output: Tensor, beside: Beside = "nothing") -> Slopes:
         """Fit the label's slope on each column beyond the prediction, by one Newton step.
 
-        Invariance forbids that it differs between domains. With `beside_output` the prediction
-        has a free slope too, so a domain that is merely harder does not differ.
+        Invariance forbids that it differs between domains. `beside` says what else has a free
+        slope in each domain. With the prediction, a domain that is merely harder does not differ.
+        With the other columns, a column does not differ because another one does.
         """
         found, classes = [], self.rows.classes
         means = expected(output.double())[:, self._tested]
@@ -136,12 +138,15 @@ class Domains:
             weight = self._weight * variance
             residual = weight * self.centred((self._outcomes[:, [k]] - mean) / variance, weight)
             x = self.centred(values[..., k % values.shape[2]].double(), weight)
-            if beside_output:
+            if beside == "prediction":
                 whole = self.centred(self.by_outcome(output)[:, [k]].double(), weight)
                 shared, own = (
                     _sums(weight * whole * v, self._pool, len(self.pools) + 1) for v in (x, whole)
                 )
                 x = x - whole * (shared / own.clamp(min=1e-12))[self._pool]
+            elif beside == "other columns":
+                for here in (self._pool == pool for pool in range(len(self.pools))):
+                    x[here] = _beyond_each_other(x[here], weight[here])
             found.append(self._fit(x, residual, weight))
         return self._stacked(found)
 
@@ -168,6 +173,13 @@ class Domains:
             counts = _sums(self._outcomes, self._pool, len(self.pools) + 1)[:-1, :, None]
             precisions = precisions * (counts >= MIN_POOLED_ROWS)
         return Slopes(slopes.numpy(), precisions.numpy())
+
+
+def _beyond_each_other(x: Tensor, weight: Tensor) -> Tensor:
+    """Give each column's residual from its regression on the others (Frisch, Waugh and Lovell)."""
+    gram = x.T @ (weight * x)
+    precision = torch.linalg.inv(gram + torch.diag(1e-6 * gram.diagonal() + 1e-9))
+    return x @ (precision / precision.diagonal())
 
 
 def _sums(values: Tensor, index: Tensor, count: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Find the latents whose link with the label is not the same everywhere."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.shortcuts.attempts import Attempt
-from cmbrl.shortcuts.slopes import Slopes
+from cmbrl.shortcuts.slopes import Beside, Slopes
 from cmbrl.utils.rows import Rows
 
 MARKER_SHARE = 1 / 3
@@ -86,18 +87,34 @@ def suspect_at(position: Tensor, attempt: Attempt) -> Suspect:
     return Suspect("column", [], next(figures), next(figures), next(figures), 0.0, worst)
 
 
-def harm(parts: Tensor, attempt: Attempt) -> Array:
+def harm(parts: Tensor, attempt: Attempt, beside: Beside = "prediction") -> Array:
     """Test that a part of the prediction deserves more weight where it follows the label more.
 
     An effect of the label does. A cause whose spread varies follows the label unevenly too, but
     deserves the same weight everywhere. The result is in standard errors, for each part.
     """
     link = attempt.domains.on_label(parts)
-    weight = attempt.domains.on_residual(parts, attempt.fit.out_of_fold, beside_output=True)
+    weight = attempt.domains.on_residual(parts, attempt.fit.out_of_fold, beside)
     relative, precisions = link.slopes * np.sign(link.common()), weight.precisions
     relative = relative - Slopes(relative, precisions).common()
     information = (precisions * relative**2).sum((0, 1)).clip(min=1e-12)
     return (precisions * relative * weight.slopes).sum((0, 1)) / information**0.5
+
+
+def with_own_harm(
+    suspects: list[Suspect], attempt: Attempt, level: float, contrast: float
+) -> list[Suspect]:
+    """Keep the suspects whose own coefficient differs, in a regression on all the contributions.
+
+    In y = c(u) a + b + noise, b tells less of y wherever c is large, and so looks unsteady. But
+    its coefficient is 1 in every domain.
+    """
+    sources, values = attempt.contributions
+    harms = harm(values, attempt, "other columns") if sources else np.zeros(0)
+    # The test takes one Newton step, so a large difference leaves a trace in the other columns.
+    is_shown = (special.ndtr(-harms) < level) & (contrast * harms**2 > harms.max(initial=0) ** 2)
+    shown = list(compress(sources, is_shown))
+    return [suspect for suspect in suspects if suspect.latents in shown]
 
 
 def _markers(attempt: Attempt) -> dict[int, Suspect]:
