@@ -17,7 +17,8 @@ from cmbrl.utils.runtime import numpy_generator, torch_generator
 
 LEVEL = 0.001
 """Of the tests here, before Bonferroni's correction."""
-MAX_VALUES, SAMPLE_ROWS, LINK_ROWS = 2_000_000, (500, 20_000), 2_000
+MAX_VALUES, COPY_ROWS, LINK_ROWS = 2_000_000, (500, 20_000), (200, 2_000)
+"""A sample holds about so many values, on a number of rows between these."""
 COPY = {"classes": 0.9, "numbers": 0.98}
 """A copy of two equal classes with one wrong cell in 40 scores 0.9. An honest column often
 explains that much of a number, so it takes more there."""
@@ -36,7 +37,7 @@ def label_copies(model: Model, training: Rows) -> list[Json]:
     """
     order = numpy_generator(model.params.seed, "label copies").permutation(len(training))
     first = np.sort(np.unique(as_array(training.group)[order], return_index=True)[1])
-    count = int(np.clip(MAX_VALUES // training.x.shape[1], *SAMPLE_ROWS))
+    count = int(np.clip(MAX_VALUES // training.x.shape[1], *COPY_ROWS))
     rows = training.take(torch.from_numpy(order[first][:count]))
     x, y, read = as_array(rows.x), as_array(rows.y), {f.name for f in model.needed_fields()}
     if len(y) < 2 * MIN_ROWS or not np.ptp(y):
@@ -115,10 +116,12 @@ def lost_links(model: Model, training: Rows, unseen: Rows) -> list[Json]:
     people = len(unseen.group.unique())
     if not model.used or people < MIN_ROWS:
         return []
-    before, after = (_correlations(model, rows) for rows in (training, unseen))
+    count = int(np.clip(MAX_VALUES // len(model.used), *LINK_ROWS))
+    generator = torch_generator(model.params.seed, "lost links")
+    before, after = (_correlations(model, r.sample(count, generator)) for r in (training, unseen))
     closest = np.abs(np.nan_to_num(before)).argmax(0)
     before, after = (own[closest, np.arange(len(closest))] for own in (before, after))
-    error = -special.ndtri(LEVEL / len(before)) / (min(people, LINK_ROWS) - 3) ** 0.5
+    error = -special.ndtri(LEVEL / len(before)) / (min(people, count) - 3) ** 0.5
     most = np.tanh(np.arctanh((after * np.sign(before)).clip(-0.999, 0.999)) + error)
     lost = (np.abs(before) >= STRONG_LINK) & (most < np.abs(before) / 2)
     names = model.latent_names()
@@ -137,7 +140,6 @@ def lost_links(model: Model, training: Rows, unseen: Rows) -> list[Json]:
 
 def _correlations(model: Model, rows: Rows) -> Array:
     """Correlate the label, or each of three or more classes, with each latent that is read."""
-    rows = rows.sample(LINK_ROWS, torch_generator(model.params.seed, "lost links"))
     z = as_array(model.all_latents(rows.x, model.params.device)[:, model.used])
     y = as_array(rows.y)[:, None]
     if rows.classes:

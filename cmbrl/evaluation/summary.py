@@ -6,7 +6,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cmbrl.adaptation.threshold import Goal
 from cmbrl.evaluation.diagnosis import column_of, label_copies, lost_links, one_class_domains
 from cmbrl.evaluation.references import SPLITS, References
 from cmbrl.evaluation.scores import Scorer
@@ -104,8 +103,10 @@ def evaluate(
 
 def goal_of(model: Model) -> Json | None:
     """Give the `name` and `value` of the sensitivity or specificity that set the threshold."""
-    goal = Goal.in_params(model.params.evaluation, model.preprocessing.target)
-    return goal._asdict() if goal and goal.name != "threshold" else None
+    for name in ("sensitivity", "specificity"):
+        if (value := getattr(model.params.evaluation, name)) is not None:
+            return {"name": name, "value": value}
+    return None
 
 
 def _lost_links(model: Model, prepared: Prepared, metrics: Json) -> Json:
@@ -183,11 +184,11 @@ def _for_advice(model: Model, seen: Rows) -> Json:
 
 def _spare_domain(seen: Rows) -> str | None:
     """Name the last domain that could be unseen: it has new people, and the rest has all labels."""
-    for u in reversed(range(len(seen.domains))):
-        own, rest = seen.take(seen.u == u), seen.take(seen.u != u)
-        has_labels = len(rest.y.unique()) >= (seen.classes or 2)
-        if has_labels and (seen.hints.time_ordered or not torch.isin(own.group, rest.group).all()):
-            return seen.domains[u]
+    visits = pd.DataFrame({"person": seen.group.numpy(), "u": seen.u.numpy()}).drop_duplicates()
+    own_people = visits if seen.hints.time_ordered else visits.drop_duplicates("person", keep=False)
+    for u in sorted(own_people["u"].unique().tolist(), reverse=True):
+        if len(seen.y[seen.u != u].unique()) >= (seen.classes or 2):
+            return str(seen.domains[u])
     return None
 
 

@@ -105,7 +105,7 @@ def _of_sample(own: Json, data: Json, split: str) -> Iterator[Concern]:
     classes: list[str] = data.get("classes", [])
     counts: list[int] = data["class_counts"][split] if classes else []
     fewest, more = min(counts[:2]) if len(classes) == 2 else own["rows"], advice.score_more(data)
-    people, usual = own.get("groups", own["rows"]), f"A validation commonly takes {FEW_ROWS}."
+    people: int = own.get("groups", own["rows"])
     if own["auroc" if classes else "r2"] is None:
         text = "These rows' labels do not vary enough to show how well it tells rows apart."
         yield Concern("amber", text, "", more, "one class")
@@ -118,7 +118,8 @@ def _of_sample(own: Json, data: Json, split: str) -> Iterator[Concern]:
             few = f"These rows are of only {people} people or groups"
         elif len(classes) == 2:
             few = f"Only {fewest} of these rows are {classes[counts.index(fewest)]!r}"
-        yield Concern("amber", f"{few}, so the figures are rough. {usual}", "", more, "few rows")
+        text = f"{few}, so the figures are rough. A validation commonly takes {FEW_ROWS}."
+        yield Concern("amber", text, "", more, "few rows")
     if new := sum(counts[len(classes) :]):
         text = f"{new:,} of these rows have a class that it never answers."
         cause, cure = "No training row has that class.", "Check its spelling, or train with it."
