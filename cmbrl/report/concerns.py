@@ -105,7 +105,7 @@ def _of_sample(own: Json, data: Json, split: str) -> Iterator[Concern]:
     classes: list[str] = data.get("classes", [])
     counts: list[int] = data["class_counts"][split] if classes else []
     fewest, more = min(counts[:2]) if len(classes) == 2 else own["rows"], advice.score_more(data)
-    people: int = own.get("groups", own["rows"])
+    people: int = own.get("groups") or own["rows"]
     if own["auroc" if classes else "r2"] is None:
         text = "These rows' labels do not vary enough to show how well it tells rows apart."
         yield Concern("amber", text, "", more, "one class")

@@ -134,6 +134,20 @@ def test_the_cases_reach_all_advice():
     assert [ast.unparse(node) for node in returns if node.lineno not in reached] == []
 
 
+def test_no_other_file_of_the_report_spells_an_option():
+    def texts(file):
+        if file.suffix == ".html":
+            return re.findall("<code>(.*?)</code>", file.read_text(), re.DOTALL)
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
+        constants = (n for n in nodes if isinstance(n, ast.Constant) and id(n) not in docstrings)
+        return [node.value for node in constants if isinstance(node.value, str)]
+
+    files = {*REPORT.glob("*.py"), *REPORT.glob("*.html")} - {Path(advice.__file__)}
+    found = [(f.name, text) for f in files for text in texts(f) if re.search("--[a-z]", text)]
+    assert found == []
+
+
 def test_a_name_reaches_the_page_as_the_shell_needs_it():
     cure = answer(case("copy").evaluation.metrics).concerns[0].cure
     first = html.unescape(re.findall("<code>(.*?)</code>", str(_commands(cure)))[0])
