@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cmbrl.learners.cross_validation import CrossValidated
-from cmbrl.predictor.held_out import HeldOut
 from cmbrl.predictor.predictor import Predictor, Status
 from cmbrl.shortcuts.check import compare_slopes
 from cmbrl.shortcuts.erasure import fit_erasure
@@ -16,8 +15,9 @@ from cmbrl.shortcuts.reliance import MAX_ROWS
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.shortcuts.removal import Removal
 from cmbrl.utils.nuisance import Nuisance
+from cmbrl.utils.origins import positions
 from cmbrl.utils.rows import Rows
-from cmbrl.utils.runtime import torch_generator
+from cmbrl.utils.runtime import CPU, torch_generator
 
 
 def assembled(
@@ -46,21 +46,25 @@ def assembled(
 
 
 def with_remains(
-    predictor: Predictor, removal: Removal, nuisances: list[Nuisance], held_out: HeldOut, seed: int
+    predictor: Predictor,
+    removal: Removal,
+    nuisances: list[Nuisance],
+    held_out: Rows,
+    cleaned: Rows,
+    seed: int,
 ) -> Predictor:
-    """Measure what is left of each nuisance, and fit what `transform` needs to leave none."""
+    """Measure what is left of each nuisance, and fit what `transform` needs to leave none.
+
+    `held_out` has the held-out outputs as x, and `cleaned` holds the rows under the remedy.
+    """
     if removal.remedy.reweights:
-        order = torch.randperm(len(held_out.rows), generator=torch_generator(seed, "erasure"))
-        rows, outputs = held_out.rows.take(order[:MAX_ROWS]), held_out.outputs[order[:MAX_ROWS]]
-        erasure = fit_erasure(
-            removal.remedy, nuisances, rows, outputs, predictor.blanket or [], seed
-        )
+        rows, cleaned = held_out.sample(MAX_ROWS, torch_generator(seed, "erasure")), cleaned.to(CPU)
+        balanced, blanket = cleaned.take(positions(cleaned.origin, rows.origin)), predictor.blanket
+        erasure = fit_erasure(removal.remedy, nuisances, rows, balanced, blanket or [], seed)
         predictor = replace(predictor, erasure=erasure)
     named, before = {own.name: own for own in nuisances}, removal.plain
     reliance = {
-        name: measured(
-            own, before.rows.with_x(before.outputs), held_out.rows.with_x(held_out.outputs)
-        )
+        name: measured(own, before.rows.with_x(before.outputs), held_out)
         for name, own in named.items()
     }
     findings = [

@@ -106,7 +106,8 @@ def fit_predictor(
     predictor = with_verdict(predictor, removal, tried, scored, params.check_level)
     within = HeldOut.within_domains(predictor, scored, tried.folds.fold)
     if removal is not None:
-        predictor = with_remains(predictor, removal, context.nuisances, within, seed)
+        held_out = within.rows.with_x(within.outputs)
+        predictor = with_remains(predictor, removal, context.nuisances, held_out, cleaned, seed)
     final = predictor = replace(predictor, notes=notes)
 
     def fit(own: Rows) -> Ensemble:

@@ -22,7 +22,7 @@ from cmbrl.shortcuts.reliance import TOLERANCE, ValueEffects
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.nuisance import Nuisance, quantile_bins
-from cmbrl.utils.outputs import observed
+from cmbrl.utils.outputs import blanked, observed
 from cmbrl.utils.rows import Rows
 
 MAX_CLASSES = 20
@@ -43,15 +43,20 @@ def fit_erasure(
     remedy: Remedy,
     nuisances: list[Nuisance],
     rows: Rows,
-    outputs: Tensor,
+    balanced: Rows,
     blanket: list[int],
     seed: int,
 ) -> Projection | ExplainedPart:
-    """Fit it for the `blanket`, on rows with all the latents and their held-out `outputs`."""
-    balanced = remedy(rows)
-    rows = rows.with_x(balanced.x)
+    """Fit it for the `blanket`.
+
+    `rows` have their own weights, and their held-out outputs as x. `balanced` holds the same rows
+    under the remedy, with all the latents.
+    """
+    outputs, rows = rows.x, rows.with_x(balanced.x)
+    # A column that was left out is no longer read, but a VAE's latent is still computed.
+    z = blanked(rows.x, remedy.dropped if rows.hints.removable else [])[:, blanket]
     if (rows.classes or 0) <= MAX_CLASSES:
-        suggested, z = _suggested_label(remedy, rows), rows.x[:, blanket]
+        suggested = _suggested_label(remedy, rows)
         projection = _projection(rows.with_x(z), suggested)
         kept = [i for i, latent in enumerate(blanket) if latent not in remedy.dropped]
         erased, label = projection(z)[:, kept], observed(rows.y, rows.classes or 1)
@@ -63,7 +68,7 @@ def fit_erasure(
         pair = rows.with_x(trial), rows.with_x(outputs)
         if loss < TOLERANCE and not any(_follows_more(*pair, own) for own in values):
             return projection
-    return ExplainedPart(regression(rows.x[:, blanket], _log_odds(outputs), balanced).float())
+    return ExplainedPart(regression(z, _log_odds(outputs), balanced).float())
 
 
 def _follows_more(trial: Rows, model: Rows, value: Tensor) -> bool:

@@ -79,8 +79,8 @@ def explained(values: Tensor, given: Tensor, rows: Rows) -> float:
     weight = weights_of(rows).cpu()
     values, given = (own.double() - weight @ own.double() for own in (values, given))
     left = values - given @ regression(values, given, rows)
-    total, left = (float(weight @ own.square().sum(1)) for own in (values, left))
-    return 1 - left / total if total > 1e-12 else 0.0
+    total, unexplained = (float(weight @ own.square().sum(1)) for own in (values, left))
+    return 1 - unexplained / total if total > 1e-12 else 0.0
 
 
 def within_label(values: Tensor, rows: Rows) -> Tensor:

@@ -51,8 +51,10 @@ class ValueEffects:
         self.weight, self.variance = weights_of(rows), variance
         centred = self.columns[:, self.width :] - self.weight @ given.double()
         self.ridge = (centred.T * self.weight) @ centred * PRIOR_ROWS / max(len(rows), 1)
-        self.people = Groups.at_least(MIN_GROUPS, rows.group)
-        self.value = value.unique(return_inverse=True)[1]
+        distinct, self.value = value.unique(return_inverse=True)
+        # Where each value is one group's, such as a site's, only rows can be compared.
+        are_shared = len(torch.stack([value, rows.group]).T.unique(dim=0)) > len(distinct)
+        self.people = Groups.at_least(MIN_GROUPS if are_shared else len(rows), rows.group)
         pairs = self.value * self.people.count + self.people.index
         pairs, self.pair = pairs.unique(return_inverse=True)
         self.value_of_pair = pairs // self.people.count

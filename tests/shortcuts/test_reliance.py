@@ -82,8 +82,10 @@ def test_one_that_cannot_be_balanced_is_not_called_removed():
 
 def test_a_column_of_its_codes_is_left_out():
     x, y, scanner = scans(12)
-    model = fit(x.assign(scanner=scanner), y, nuisance=scanner)
+    model = fit(x.assign(scanner=scanner + 100 * (scanner % 2)), y, nuisance=scanner)
     assert model.get_feature_names_out().tolist() == ["c0", "c1"]
+    new, truth, _ = scans(12, reverse=True)
+    assert LogisticRegression().fit(model.transform(x), y).score(model.transform(new), truth) > 0.72
 
 
 def test_a_whole_number_with_a_smooth_link_stays_a_number():
@@ -123,6 +125,14 @@ def test_a_persons_rows_are_no_evidence_of_reliance():
     assert (
         ValueEffects.on_prediction(replace(rows, group=torch.tensor(person)), value).share() < 0.1
     )
+
+
+def test_a_nuisance_that_is_also_the_group_is_measured():
+    x, y, scanner = scans(60)
+    rows = as_rows(x[["c1"]], y, group=scanner)
+    assert ValueEffects.on_prediction(rows, rows.group).interval()[0] > 0.5
+    model = fit(x, y, None, scanner, nuisance=scanner)
+    assert model.score(*scans(60, reverse=True)[:2]) > 0.72
 
 
 def test_copies_of_a_person_and_rows_without_weight_add_no_certainty():
