@@ -257,7 +257,7 @@ def remove_nuisances(
 
     result = min(map(fitter.attempt, remedies), key=balanced_error)
     cost, evidence = cost_of(result, plain), "It was named as a nuisance."
-    evidence += f" Without leaning on it, {describe_cost(result, plain)}."
+    evidence += f" After the correction, {describe_cost(result, plain)}."
     return result, [
         Finding("nuisance", own, None, False, evidence, cost, nuisance.name)
         for nuisance, own in zip(nuisances, copies, strict=True)
@@ -277,9 +277,9 @@ def judged(finding: Finding, nuisance: Nuisance, reliance: Reliance) -> Finding:
     is_learnt = bool(finding.latents) or nuisance.probe is None or nuisance.probe.is_useful
     low, high = reliance.interval
     evidence = (
-        f"{finding.evidence} At the same label, it explains {reliance.after:.0%} ({low:.0%} to "
-        f"{high:.0%}) of the variance of the held-out predictions, against {reliance.before:.0%} "
-        "for a quick model that may lean on it."
+        f"{finding.evidence} Among rows with the same label, the nuisance explains "
+        f"{reliance.after:.0%} ({low:.0%} to {high:.0%}) of the variance of the model's held-out "
+        "predictions."
     )
     evidence += f" That is over {TOLERANCE:.0%}, so the model still follows it." * reliance.is_left
     evidence += " It could not be learnt for the rows that lack it." * (not is_learnt)
