@@ -19,3 +19,6 @@ def upgrade(name: str, fields: dict[str, Any], tensors: dict[str, Tensor], versi
         for module in (tables, backbones, phases, new_domain):
             if step := module.UPGRADES.get(name):
                 step(fields, tensors, version)
+    for module in (tables, backbones, phases, new_domain):
+        if step := getattr(module, "UPGRADES_TO_4", {}).get(name):
+            step(fields, tensors, version)
