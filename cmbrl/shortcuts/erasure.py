@@ -21,7 +21,7 @@ from cmbrl.shortcuts.probe import explained, regression, within_label
 from cmbrl.shortcuts.reliance import TOLERANCE, ValueEffects
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.utils.folds import Folds
-from cmbrl.utils.nuisance import Nuisance, quantile_bins
+from cmbrl.utils.nuisance import Nuisance, coarse_bins
 from cmbrl.utils.outputs import blanked, observed
 from cmbrl.utils.rows import Rows
 
@@ -63,7 +63,7 @@ def fit_erasure(
         loss = explained(label, z[:, kept], balanced) - explained(label, erased, balanced)
         trees, folds = BoostingLearner(40, 0.3, 4, max_bin=32), Folds(rows, 2, seed)
         trial = cross_validate(trees, rows.with_x(erased), folds, seed).out_of_fold
-        value = suggested.argmax(1) if (rows.classes or 0) > 2 else quantile_bins(suggested[:, -1])
+        value = suggested.argmax(1) if (rows.classes or 0) > 2 else coarse_bins(suggested[:, -1])
         values = [value, *(own.distinct(rows.origin) for own in nuisances)]
         pair = rows.with_x(trial), rows.with_x(outputs)
         if loss < TOLERANCE and not any(_follows_more(*pair, own) for own in values):

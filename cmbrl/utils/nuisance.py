@@ -57,9 +57,9 @@ class Nuisance:
         return torch.where(values.isnan(), values, values == torch.arange(1, len(self.levels)))
 
     def distinct(self, origin: Tensor) -> Tensor:
-        """Number those rows by their value, or by the decile of a number. -1 is unknown."""
+        """Number those rows by their value, or by the bin of a number. -1 is unknown."""
         origin = origin.cpu()
-        return quantile_bins(self.values[origin]) if self.codes is None else self.codes[origin]
+        return coarse_bins(self.values[origin]) if self.codes is None else self.codes[origin]
 
     def grouped(self, training: Tensor) -> tuple[Tensor, list[str]]:
         """Number every row's level, or -1. A number is split at the median of those rows."""
@@ -69,7 +69,16 @@ class Nuisance:
         return torch.where(self.values.isnan(), -1, high.long()), ["low", "high"]
 
 
-def quantile_bins(values: Tensor) -> Tensor:
-    """Number the values by their decile, and NaN by -1. Ties share a bin."""
-    borders = values.nanquantile(torch.arange(1, BINS).to(values) / BINS)
-    return torch.where(values.isnan(), -1, torch.bucketize(values.contiguous(), borders))
+def coarse_bins(values: Tensor) -> Tensor:
+    """Cut numbers at their deciles, and join those within a quarter of their range. NaN gets -1.
+
+    So a number with two tight modes has two bins. Its small differences within a mode may be
+    traces of the honest signal, which a prediction rightly follows.
+    """
+    quantiles = values.nanquantile(torch.arange(1, 2 * BINS).to(values) / (2 * BINS))
+    middles, borders = quantiles[::2], quantiles[1::2]
+    start, cuts = middles[0], []
+    for decile, middle in enumerate(middles[1:]):
+        if middle - start > (middles[-1] - middles[0]) / 4:
+            start, cuts = middle, [*cuts, decile]
+    return torch.where(values.isnan(), -1, torch.bucketize(values.contiguous(), borders[cuts]))

@@ -127,6 +127,19 @@ def test_a_persons_rows_are_no_evidence_of_reliance():
     )
 
 
+@pytest.mark.parametrize("rate", [0.3, 0.5])
+def test_a_trace_of_the_honest_signal_in_a_number_is_no_reliance(rate):
+    rng = np.random.default_rng(100)
+    y, tint, honest = rng.integers(2, size=3_000), rng.random(3_000) < rate, rng.normal(size=3_000)
+    number = Nuisance("z0", None, torch.tensor(tint + 0.03 * honest).float())
+
+    def share(output):
+        rows = as_rows(output[:, None], y)
+        return ValueEffects.on_prediction(rows, number.distinct(rows.origin)).share()
+
+    assert share(y + honest) < 0.03 < 0.3 < share(y + honest + 2 * tint)
+
+
 def test_a_nuisance_that_is_also_the_group_is_measured():
     x, y, scanner = scans(60)
     rows = as_rows(x[["c1"]], y, group=scanner)
