@@ -77,7 +77,7 @@ def coarse_bins(values: Tensor) -> Tensor:
     """
     quantiles = values.nanquantile(torch.arange(1, 2 * BINS).to(values) / (2 * BINS))
     middles, borders = quantiles[::2], quantiles[1::2]
-    start, cuts = middles[0], []
+    start, cuts = middles[0], list[int]()
     for decile, middle in enumerate(middles[1:]):
         if middle - start > (middles[-1] - middles[0]) / 4:
             start, cuts = middle, [*cuts, decile]
