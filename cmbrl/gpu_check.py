@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from cmbrl.estimator import CMBRLClassifier, CMBRLRegressor, load
-from cmbrl.inputs.images.backbone import Backbone, BackboneSpec, empty_network
+from cmbrl.inputs.images.backbone import BackboneSpec, ImageBackbone, empty_network
 from cmbrl.nn.replay import cuda_graphs
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override
@@ -55,7 +55,8 @@ def trains_and_loads(method: str, numbers: bool, device: str) -> None:
     with cuda_graphs(False), tempfile.TemporaryDirectory() as folder:
         model, score = _fitted(method, numbers, device)
         model.save(folder)
-        own, loaded = score(model), score(load(folder, "cpu"))
+        own = score(model)
+        loaded = score(load(folder, "cpu"))
     _require(own > MIN_SCORE, f"it scores only {own:.2f}")
     _require(abs(own - loaded) < MAX_DIFFERENCE, f"it scores {own:.2f}, and loaded {loaded:.2f}")
 
@@ -73,7 +74,8 @@ def fine_tunes(swad: bool, device: str) -> None:
     from cmbrl.inputs.images.finetune import finetune
 
     spec = BackboneSpec("test", "test_resnet", {}, 32, [0.5] * 3, [0.5] * 3)
-    backbone, numbers = Backbone(spec, empty_network(spec.architecture, {})), torch.arange(24)
+    backbone = ImageBackbone(spec, empty_network(spec.architecture, {}))
+    numbers = torch.arange(24)
     before = torch.cat([weight.flatten() for weight in backbone.parameters()])
     labels = Rows(torch.empty(24, 0), numbers % 2, numbers // 12, numbers, numbers, 2, ["a", "b"])
     params = ImageParams(finetune_steps=5, finetune_batch_size=4, finetune_swad=swad)

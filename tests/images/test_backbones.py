@@ -12,9 +12,9 @@ from PIL import Image
 from torch import nn
 
 from cmbrl import CMBRLClassifier, InputError, load
-from cmbrl.inputs.images.backbone import Backbone
+from cmbrl.inputs.hub import model_folder
+from cmbrl.inputs.images.backbone import ImageBackbone
 from cmbrl.inputs.images.pretrained import backbone_of, load_backbone
-from cmbrl.inputs.networks import model_folder
 from cmbrl.utils.runtime import CPU, fast_bfloat16
 from tests.support import QUICK, write_images
 
@@ -110,7 +110,7 @@ def test_a_backbone_with_shared_layers_is_stored(library, tmp_path):
         second.weight = first.weight
         backbone = backbone_of(nn.Sequential(first, second, first), 16)
     backbone.save(tmp_path / "stored")
-    loaded, images = Backbone.load(tmp_path / "stored", ()), torch.rand(2, 3, *backbone.size)
+    loaded, images = ImageBackbone.load(tmp_path / "stored", ()), torch.rand(2, 3, *backbone.size)
     assert loaded(images).equal(backbone(images))
     assert len([*loaded.parameters()]) == len([*backbone.parameters()])
 
@@ -159,7 +159,7 @@ def test_a_transformers_model_gets_what_its_image_processor_gives(kind, tmp_path
     )
     backbone.save(tmp_path / "stored")
     images = torch.rand(4, 3, 16, 16)
-    assert Backbone.load(tmp_path / "stored", ())(images).equal(backbone(images))
+    assert ImageBackbone.load(tmp_path / "stored", ())(images).equal(backbone(images))
     stored = b"".join(path.read_bytes() for path in (tmp_path / "stored").rglob("*.*"))
     assert tmp_path.name.encode() not in stored
 
@@ -169,7 +169,7 @@ def test_the_cache_key_covers_a_transformers_models_settings(tmp_path):
     for activation in ("gelu", "relu"):
         network.config.hidden_act = activation
         network.save_pretrained(tmp_path)
-        keys.add(load_backbone(str(tmp_path)).fingerprint(CPU))
+        keys.add(load_backbone(str(tmp_path)).checksum)
     assert len(keys) == 2
 
 
@@ -195,3 +195,12 @@ def test_a_model_that_was_downloaded_opens_while_the_hub_answers_with_an_error(
     assert model_folder("owner/name") == snapshot
     with pytest.raises(InputError, match="Cannot download"):
         model_folder("owner/other")
+
+
+def test_transformers_weights_may_have_any_name_beside_their_config(tmp_path):
+    transformers.Dinov2Model(transformers.Dinov2Config(**VISION)).save_pretrained(tmp_path / "a")
+    images = torch.rand(2, 3, 16, 16)
+    wanted = load_backbone(str(tmp_path / "a"))(images)
+    renamed = (tmp_path / "a/model.safetensors").rename(tmp_path / "a/mine.safetensors")
+    load_backbone(str(renamed)).save(tmp_path / "stored")
+    assert ImageBackbone.load(tmp_path / "stored", ())(images).equal(wanted)

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from cmbrl import InputError
-from cmbrl.inputs.cache import open_cache
-from cmbrl.inputs.images.decode import decode, file_bytes
-from cmbrl.inputs.images.features import extract
+from cmbrl.inputs.images.decode import ImageLoader, decode, file_bytes
 from cmbrl.inputs.images.folders import find_images
 from cmbrl.inputs.images.pretrained import load_backbone
 from cmbrl.utils.runtime import CPU, fast_bfloat16
@@ -32,8 +30,7 @@ def test_an_interrupted_extraction_resumes_and_moved_files_are_not_read_again(
             raise KeyboardInterrupt
 
     def features(folder):
-        with open_cache(backbone.fingerprint(CPU)) as cache:
-            return extract(list(find_images(folder).paths), backbone, cache, CPU).values
+        return backbone.embed(ImageLoader(list(find_images(folder).paths)), CPU)
 
     backbone.register_forward_pre_hook(count)
     with pytest.raises(KeyboardInterrupt):
@@ -48,8 +45,8 @@ def test_an_interrupted_extraction_resumes_and_moved_files_are_not_read_again(
 def test_the_cache_key_covers_the_weights_and_the_size(backbone_file):
     first, same, changed, larger = (load_backbone(str(backbone_file), s) for s in (32, 32, 32, 64))
     next(changed.parameters())[0, 0, 0, 0] += 1
-    assert first.fingerprint(CPU) == same.fingerprint(CPU)
-    assert len({backbone.fingerprint(CPU) for backbone in (first, changed, larger)}) == 3
+    assert first.checksum == same.checksum
+    assert len({backbone.checksum for backbone in (first, changed, larger)}) == 3
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,9 @@ def test_a_folder_too_high_or_too_low_is_named(tmp_path):
 
 
 def test_a_model_of_the_first_format_keeps_the_pixels_that_it_was_trained_on():
-    assert decode(SAME["12-bit tiff"], (16, 16), version=1).max() == pytest.approx(1 / 16, abs=1e-3)
+    assert decode(SAME["12-bit tiff"], (16, 16), tiff_tags=False).max() == pytest.approx(
+        1 / 16, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("cached", [False, True])

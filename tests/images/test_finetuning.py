@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
-from cmbrl.inputs.images import augmentation, finetune
-from cmbrl.inputs.images.augmentation import Batches, loaded
+from cmbrl.inputs.images import finetune
+from cmbrl.inputs.images.finetune import AugmentedBatches
 from cmbrl.inputs.images.folders import find_images
 from cmbrl.inputs.images.pretrained import load_backbone
 from cmbrl.nn import checkpoint
@@ -21,13 +21,13 @@ def paths(tmp_path):
 
 def test_a_batch_follows_from_its_step_whichever_process_loads_it(paths, monkeypatch):
     batches, state = (
-        Batches(paths, list(torch.arange(30).split(10)), 2, 8, 0),
+        AugmentedBatches(paths, list(torch.arange(30).split(10)), 2, 8, 0),
         torch.get_rng_state(),
     )
-    monkeypatch.setattr(augmentation, "cpu_count", lambda: 2)
-    ahead = list(loaded(batches, range(1, 4), CPU))
-    monkeypatch.setattr(augmentation, "cpu_count", lambda: 1)
-    torch.testing.assert_close(list(loaded(batches, range(2, 4), CPU)), ahead[1:], atol=0, rtol=0)
+    monkeypatch.setattr(finetune, "cpu_count", lambda: 2)
+    ahead = list(batches.load(range(1, 4), CPU))
+    monkeypatch.setattr(finetune, "cpu_count", lambda: 1)
+    torch.testing.assert_close(list(batches.load(range(2, 4), CPU)), ahead[1:], atol=0, rtol=0)
     (images, rows), (others, _), _ = ahead
     assert (rows // 10).bincount().tolist() == [2, 2, 2]
     assert images.shape == (6, 3, 8, 8)
@@ -39,7 +39,9 @@ def test_a_batch_follows_from_its_step_whichever_process_loads_it(paths, monkeyp
 def test_deep_grey_keeps_its_depth_beside_ordinary_images(paths, tmp_path):
     faint = tmp_path / "faint.png"
     Image.fromarray(np.full((12, 12), 60, np.uint16)).save(faint)
-    images, rows = Batches([str(faint), paths[-1]], list(torch.arange(2).split(1)), 1, 8, 0)[1]
+    images, rows = AugmentedBatches(
+        [str(faint), paths[-1]], list(torch.arange(2).split(1)), 1, 8, 0
+    )[1]
     deep, ordinary = images[rows.argsort()]
     assert deep.mean().item() == pytest.approx(60 / 65_535, rel=0.31)
     assert 0.3 < ordinary.mean() < 1

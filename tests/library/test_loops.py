@@ -7,8 +7,8 @@ from concurrent.futures import CancelledError
 import pytest
 import torch
 
+from cmbrl.inputs.images.finetune import SWAD, valley
 from cmbrl.nn.schedule import adamw, forget_moments, take_step
-from cmbrl.nn.swad import ValleyAverage, valley
 from cmbrl.utils.progress import progress, run_in_background
 from cmbrl.utils.runtime import no_denormals
 
@@ -47,7 +47,7 @@ def test_swad_averages_every_step_of_the_valley_and_no_other(losses, start, stop
     assert valley(losses) == (start, stop, closed)
     weight = torch.zeros(2, 3, 2, 2).to(memory_format=torch.channels_last)
     pattern = torch.arange(24.0).view(weight.shape)
-    average, ends = ValleyAverage([weight], len(losses)), []
+    average, ends = SWAD([weight], len(losses)), []
     for loss in losses:
         for _ in range(2):
             weight += pattern

@@ -1,8 +1,10 @@
-"""Decode any ordinary image file to an upright RGB tensor. Pillow is imported on first use."""
+"""Decode image files to upright RGB tensors. Pillow is imported on first use."""
 
 import base64
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from cmbrl.inputs.dataset import DATA_URL
+from cmbrl.utils.progress import progress
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -32,9 +35,6 @@ TURNS = {
     8: "ROTATE_90",
 }
 """What makes an image upright, by its EXIF orientation."""
-DECODING = 2
-"""The version of `decode`. Version 1 ignored a TIFF's depth and polarity, and the models that were
-trained on its pixels keep getting them."""
 
 Size = tuple[int, int]
 """Width and height."""
@@ -45,6 +45,7 @@ class UnreadableImage(Exception):
 
 
 def file_bytes(path: str) -> bytes:
+    """Read a file, or the content of a data URL."""
     try:
         if path.startswith(DATA_URL):
             return base64.b64decode(path.partition(",")[2])
@@ -59,12 +60,11 @@ def file_bytes(path: str) -> bytes:
         raise UnreadableImage(str(error)) from None
 
 
-def open_image(
-    content: bytes, wanted: Size | None = None, version: int = DECODING
-) -> "Image.Image":
+def open_image(content: bytes, wanted: Size | None = None, tiff_tags: bool = True) -> "Image.Image":
     """Decode an upright image in mode RGB, or in mode F from 0 to 1 for more than 8 bits of grey.
 
     A JPEG far larger than `wanted` is decoded at a fraction of its size, which is much faster.
+    `tiff_tags` scales such grey values by the depth and polarity that a TIFF states.
     """
     from PIL import Image, UnidentifiedImageError
     from PIL.ExifTags import Base
@@ -77,7 +77,7 @@ def open_image(
         # ImageOps.exif_transpose would write the tags anew, and fails on a malformed one.
         turn = TURNS.get(image.getexif().get(Base.Orientation, 1))
         if image.mode == "F" or image.mode.startswith("I"):
-            image = _unit_grey(image, getattr(image, "tag_v2", {}) if version > 1 else {})
+            image = _unit_grey(image, getattr(image, "tag_v2", {}) if tiff_tags else {})
         elif image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
@@ -91,11 +91,12 @@ def open_image(
 
 
 def _unit_grey(image: "Image.Image", tags: Mapping[int, Any]) -> "Image.Image":
-    """Scale deep grey values by a TIFF's tags, which Pillow leaves to its caller."""
+    """Scale grey values of more than 8 bits to between 0 and 1, which Pillow does not do."""
     from PIL import Image
     from PIL.ExifTags import Base
 
-    values, white = np.asarray(image, dtype=np.float32), 1
+    values = np.asarray(image, dtype=np.float32)
+    white = 1
     if image.mode != "F":
         white = 2 ** min(np.ravel(tags.get(Base.BitsPerSample, 16))[0], 16) - 1
         # A camera with 12 bits may store 16, and say so in this tag.
@@ -107,7 +108,7 @@ def _unit_grey(image: "Image.Image", tags: Mapping[int, Any]) -> "Image.Image":
     return Image.fromarray(1 - values if tags.get(Base.PhotometricInterpretation) == 0 else values)
 
 
-def has_more_pages(content: bytes) -> bool:
+def _has_more_pages(content: bytes) -> bool:
     """Whether a file is a stack or an animation. A phone's JPEG with a depth map is neither."""
     from PIL import Image
 
@@ -118,12 +119,62 @@ def has_more_pages(content: bytes) -> bool:
         return False
 
 
-def decode(content: bytes, size: Size, version: int = DECODING) -> Tensor:
+def decode(content: bytes, size: Size, tiff_tags: bool = True) -> Tensor:
     """Decode to (3, height, width), from 0 to 1. The whole image is resized, and not cropped."""
     from PIL import Image
 
-    image = open_image(content, size, version).resize(size, Image.Resampling.BICUBIC)
+    image = open_image(content, size, tiff_tags).resize(size, Image.Resampling.BICUBIC)
     values = torch.from_numpy(np.array(image))
     if image.mode == "F":
         return values.clamp(0, 1).expand(3, -1, -1)
     return values.permute(2, 0, 1) / 255
+
+
+@dataclass
+class ImageLoader:
+    """Reads image files in batches, and records those that it cannot read."""
+
+    paths: Sequence[str]
+    tiff_tags: bool = True
+    problems: dict[int, str] = field(default_factory=dict)
+    """Why each unreadable row is so."""
+    stacks: set[int] = field(default_factory=set)
+    """The rows whose file has several pages. Only the first is read."""
+
+    def content(self, row: int) -> bytes | None:
+        try:
+            content = file_bytes(self.paths[row])
+        except UnreadableImage as error:
+            self.problems[row] = str(error)
+            return None
+        if _has_more_pages(content):
+            self.stacks.add(row)
+        return content
+
+    def batches(
+        self, rows: Sequence[int], size: Size, batch_size: int
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """Yield the readable rows and their images. Threads decode the next batch meanwhile."""
+
+        def attempt(row: int) -> tuple[int, Tensor | None]:
+            content = self.content(row)
+            try:
+                return row, None if content is None else decode(content, size, self.tiff_tags)
+            except UnreadableImage as error:
+                self.problems[row] = str(error)
+                return row, None
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            ahead = pool.map(attempt, rows[:batch_size])
+            for start in progress(range(0, len(rows), batch_size), "Reading images", "batch"):
+                images = {row: image for row, image in ahead if image is not None}
+                ahead = pool.map(attempt, rows[start + batch_size : start + 2 * batch_size])
+                if images:
+                    yield list(images), torch.stack(list(images.values()))
+
+    def pixels(self, size: Size) -> Tensor:
+        """Flatten each image to a row. That of an unreadable file is 0."""
+        values = torch.zeros(len(self.paths), 3 * size[0] * size[1])
+        for rows, images in self.batches(range(len(self.paths)), size, batch_size=256):
+            values[rows] = images.flatten(1)
+        return values

@@ -7,15 +7,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import nn
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.cache import open_cache
 from cmbrl.inputs.conversion import as_strings, from_other_libraries
 from cmbrl.inputs.dataset import Array, Dataset, ImageFiles, Inputs
-from cmbrl.inputs.images.backbone import Backbone
-from cmbrl.inputs.images.decode import DECODING
-from cmbrl.inputs.images.features import extract, raw_pixels, typical_size
+from cmbrl.inputs.images.backbone import ImageBackbone
+from cmbrl.inputs.images.decode import ImageLoader, file_bytes, open_image
 from cmbrl.inputs.images.folders import find_images
 from cmbrl.inputs.names import Names
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
@@ -27,7 +26,8 @@ from cmbrl.utils import limits
 from cmbrl.utils.rows import Hints, Rows
 from cmbrl.utils.runtime import resolve_device
 
-PIXEL_SIDE, MAX_PIXEL_SIDE = 32, 64
+DEFAULT_PIXEL_SIDE = 32
+MAX_PIXEL_SIDE = 64
 PATH_COLUMN = "path"
 NAMED_PROBLEMS = 20
 
@@ -43,18 +43,26 @@ def image_files(x: Any) -> ImageFiles:
     return ImageFiles(paths.fillna("").to_numpy(object))
 
 
+def _median_size(paths: Array, side: int) -> list[int]:
+    """Find the median width and height of about 50 of the images, shrunk to fit in `side`."""
+    sample = paths[:: max(len(paths) // 50, 1)]
+    sizes = torch.tensor([open_image(file_bytes(path)).size for path in sample]).median(0).values
+    return (sizes * min(side / int(sizes.max()), 1)).round().clamp(min=1).int().tolist()
+
+
 @dataclass(frozen=True)
 class ImageReader(Reader):
     kind: ClassVar = "images"
     options: ClassVar = tuple(key for key in SPECS if key.startswith("images."))
-    backbone: Backbone | None
+    backbone: ImageBackbone | None
     size: list[int]
     """The width and height that every image is resized to."""
     column: str | None
     """The column of paths, if training had a table."""
     cached: bool
-    """A fine-tuned backbone serves one split, so its features are not worth keeping."""
-    decoding: int = DECODING
+    """Whether features are kept on disk. A fine-tuned backbone's would never be used again."""
+    tiff_tags: bool = True
+    """As for `open_image`."""
     fine_tuned: bool = False
     """Whether the backbone has learnt from the labels of every training domain."""
 
@@ -65,10 +73,10 @@ class ImageReader(Reader):
         if setup.backbone is None and params.backbone.strip().lower() == "none":
             if params.finetune_steps:
                 raise InputError("images.finetune_steps needs a backbone, and it is 'none'.")
-            side = side or PIXEL_SIDE
+            side = side or DEFAULT_PIXEL_SIDE
             limits.refuse_above(MAX_PIXEL_SIDE, side, "pixels in images.side", "Use a backbone.")
             return cls(None, [side] * 2, x.column, cached=False)
-        from cmbrl.inputs.images import pretrained  # timm takes seconds to import.
+        from cmbrl.inputs.images import pretrained  # Keeps Pillow out of `import cmbrl`.
 
         if setup.backbone is None:
             backbone = pretrained.load_backbone(params.backbone, side)
@@ -82,10 +90,11 @@ class ImageReader(Reader):
     def usable(self, dataset: Dataset, device: str) -> Dataset:
         """Skip the files that cannot be decoded, and name them.
 
-        A cached backbone finds unreadable files as it fills the cache. Else decoding does.
+        A cached backbone finds them as it fills the cache, so that no file is decoded twice.
         """
         paths = image_files(dataset.x).paths
-        found = self.read(dataset.x, device) if self.cached else raw_pixels(list(paths), (1, 1))
+        reader = self if self.cached else replace(self, backbone=None, size=[1, 1])
+        found = reader.read(dataset.x, device)
         unreadable = np.isin(np.arange(len(paths)), list(found.problems))
         dataset = dataset.skipping(unreadable, "whose image cannot be read")
         named = sorted(found.problems.items())[:NAMED_PROBLEMS]
@@ -93,11 +102,12 @@ class ImageReader(Reader):
         return replace(dataset, notes=dataset.notes + reasons)
 
     def fit(self, x: ImageFiles, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
-        reader, params = self, setup.params
+        reader = self
+        params = setup.params
         if self.backbone is None:
-            reader = replace(self, size=list(typical_size(list(x.paths), self.size[0])))
+            reader = replace(self, size=_median_size(x.paths, self.size[0]))
         elif params.images.finetune_steps:
-            from cmbrl.inputs.images.finetune import finetune  # So does torchvision.
+            from cmbrl.inputs.images.finetune import finetune  # torchvision is slow to import.
 
             device = resolve_device(params.device)
             finetune(self.backbone, list(x.paths), labels, params.images, params.seed, device)
@@ -118,23 +128,22 @@ class ImageReader(Reader):
     def _column_of(self, table: pd.DataFrame, folder: Path) -> ImageFiles:
         table = table.rename(columns=str)
         wanted = table.columns[0] if table.shape[1] == 1 else self.column or PATH_COLUMN
-        cells = table[Names("column", table.columns).find(wanted)]
-        return ImageFiles.from_column(as_text(cells), folder)
+        paths = table[Names("column", table.columns).find(wanted)]
+        return ImageFiles.from_column(as_text(paths), folder)
 
     def read(self, x: Any, device: str, wanted: Wanted = None) -> Reading:
+        loader = ImageLoader(list(x.paths), self.tiff_tags)
         if self.backbone is None:
-            found = raw_pixels(list(x.paths), (self.size[0], self.size[1]), self.decoding)
+            values = loader.pixels((self.size[0], self.size[1]))
         else:
-            on = resolve_device(device)
-            with open_cache(self.backbone.fingerprint(on) if self.cached else None) as cache:
-                found = extract(list(x.paths), self.backbone, cache, on)
+            values = self.backbone.embed(loader, resolve_device(device), self.cached)
         notes = {}
-        if found.stacks:
+        if loader.stacks:
             notes["pages"] = (
                 f"Only the first page is read of files with several, such as "
-                f"{x.paths[min(found.stacks)][:200]}. Save each page as an image of its own."
+                f"{x.paths[min(loader.stacks)][:200]}. Save each page as an image of its own."
             )
-        return Reading(found.values.numpy(), found.problems, notes)
+        return Reading(values.numpy(), loader.problems, notes)
 
     @property
     def names(self) -> list[str]:
@@ -147,7 +156,7 @@ class ImageReader(Reader):
 
     @property
     def user_module(self) -> nn.Module | None:
-        return self.backbone.network if self.backbone and not self.backbone.from_library else None
+        return None if self.backbone is None else self.backbone.user_module
 
     def hints(self, values: Array, setup: Setup) -> Hints:
         return replace(super().hints(values, setup), fine_tuned=self.fine_tuned)
@@ -176,5 +185,5 @@ class ImageReader(Reader):
 
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
-        backbone = Backbone.load(folder, trust) if fields.pop("backbone") else None
+        backbone = ImageBackbone.load(folder, trust) if fields.pop("backbone") else None
         return cls(backbone, **fields)

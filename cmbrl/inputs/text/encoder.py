@@ -1,10 +1,13 @@
-"""A pretrained sentence encoder, which gives each text a vector. The vectors are cached."""
+"""The backbone of text: a pretrained sentence encoder, which gives each text a vector.
+
+sentence-transformers takes seconds to import, so it is imported where it is used.
+"""
 
 import copy
 import hashlib
 import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,99 +16,124 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from cmbrl.errors import InputError
-from cmbrl.inputs import networks
-from cmbrl.inputs.cache import open_cache
-from cmbrl.storage.records import Trust, read_record, write_record
+from cmbrl.inputs import hub
+from cmbrl.inputs.backbone import BATCH_SIZE, Backbone, Weights, build_module
+from cmbrl.storage.files import write_json
 from cmbrl.utils.plugins import import_path_of, is_import_path, one_line
 from cmbrl.utils.progress import progress
 
-BATCH_TEXTS = {"cpu": 16, "cuda": 128}
+SAFE_MODULES = (
+    *("Transformer", "CLIPModel", "StaticEmbedding", "WeightedLayerPooling", "Pooling"),
+    *("Dense", "Dropout", "LayerNorm", "Normalize"),
+)
+"""The modules of sentence-transformers whose settings cannot name a class to import."""
+SAFE_ARGUMENTS = {"add_pooling_layer", "dtype", "torch_dtype", "output_hidden_states"}
+DEFAULT_MODULES = [
+    {"type": "sentence_transformers.Transformer", "path": ""},
+    {"type": "sentence_transformers.Pooling", "path": "1_Pooling"},
+]
+DEFAULT_TOKENS = 512
 CHARACTERS_PER_TOKEN = 20
-"""More than any language needs. What lies beyond the last token is not even tokenised."""
+"""More than any language needs. A long text is cut by this, so that its rest is not tokenised."""
 
 
 @dataclass(frozen=True)
 class EncoderSpec:
     name: str
     library: Literal["sentence-transformers", "module"] = "sentence-transformers"
-    """What builds the network. A `module` is the user's own, and takes the texts."""
     defaults: dict[str, Any] = field(default_factory=dict)
-    """Settings that the encoder's own files lack."""
+    """A `max_seq_length` and a `pooling_mode`, for an encoder whose own files have none."""
 
 
-class SentenceEncoder:
-    def __init__(
-        self, spec: EncoderSpec, network: nn.Module, fingerprint: str | None = None
-    ) -> None:
-        """Without a fingerprint nothing is cached: a user's code may change under its weights."""
-        self.spec, self.fingerprint = spec, fingerprint
-        self.network: Any = network.eval().requires_grad_(False)
+class SentenceEncoder(Backbone):
+    """A SentenceTransformer, or a user's module that maps a list of strings to vectors."""
+
+    record = "encoder"
+    spec_class = EncoderSpec
 
     @classmethod
     def named(cls, name: str) -> Self:
         """Load a model of the hub, a folder, or a user's `package.module:Name`."""
         if is_import_path(name):
-            return cls.of_module(networks.build_module(name))
-        folder = networks.model_folder(name)
+            return cls.of_module(build_module(name))
+        folder = hub.model_folder(name)
         is_local = folder == Path(name).expanduser()
-        return cls.in_folder(folder, EncoderSpec(folder.name if is_local else name))
+        return cls._from_folder(folder, folder.name if is_local else name)
 
     @classmethod
     def of_module(cls, module: Any) -> Self:
-        """Take a SentenceTransformer, a transformers model, or a module that reads strings."""
+        """Copy a SentenceTransformer, a transformers model, or a module that reads strings."""
         name = import_path_of(module)
         if not hasattr(module, "save_pretrained"):
             return cls(EncoderSpec(name, "module"), copy.deepcopy(module))
         from transformers import AutoTokenizer, PreTrainedModel
 
-        from cmbrl.inputs.text.pretrained import save_encoder
-
         with tempfile.TemporaryDirectory() as scratch:
             if not isinstance(module, PreTrainedModel):
-                save_encoder(module, Path(scratch))
+                _save_sentence_transformer(module, Path(scratch))
             elif not module.name_or_path:
                 raise InputError("The text backbone has no tokenizer. Give its folder instead.")
             else:
-                with networks.loading(name):
-                    origin = networks.model_folder(module.name_or_path)
+                with hub.loading(name):
+                    origin = hub.model_folder(module.name_or_path)
                     tokenizer = AutoTokenizer.from_pretrained(origin, trust_remote_code=False)
                 for part in (module, tokenizer):
-                    networks.save_pretrained(part, Path(scratch))
-            return cls.in_folder(Path(scratch), EncoderSpec(name))
+                    hub.save_pretrained(part, Path(scratch))
+            return cls._from_folder(Path(scratch), name)
 
     @classmethod
-    def in_folder(cls, folder: Path, spec: EncoderSpec) -> Self:
-        from cmbrl.inputs.text.pretrained import load_encoder
+    def _from_folder(cls, folder: Path, name: str) -> Self:
+        spec = EncoderSpec(name)
+        with hub.loading(name):
+            return cls(spec, cls.load_network(spec, folder, {}))
 
-        network = load_encoder(folder, spec.name, spec.defaults)
-        return cls(spec, network, networks.folder_fingerprint(folder, spec.defaults))
+    def save_network(self, folder: Path) -> Weights:
+        _save_sentence_transformer(self.network, folder)
+        return {}
 
-    @property
-    def user_module(self) -> nn.Module | None:
-        return self.network if self.spec.library == "module" else None
+    @staticmethod
+    def load_network(spec: EncoderSpec, folder: Path, weights: Weights) -> nn.Module:
+        """Check and load the folder's modules one by one.
+
+        `SentenceTransformer(folder)` would open pickled weights, import the classes that the folder
+        names, and fill in missing weights at random.
+        """
+        from sentence_transformers import SentenceTransformer
+
+        listed = hub.read_settings(folder / "modules.json")
+        modules: list[Any] = []
+        with hub.quiet_transformers():
+            for entry in listed or DEFAULT_MODULES:
+                modules.append(_load_part(folder, entry, modules, spec.defaults))
+        settings = hub.read_settings(folder / "config_sentence_transformers.json")
+        options = {k: settings.get(k) for k in ("prompts", "default_prompt_name", "truncate_dim")}
+        encoder = SentenceTransformer(modules=modules, device="cpu", **options).float()
+        if not listed and not modules[0].load_config(str(folder)).get("max_seq_length"):
+            encoder.max_seq_length = min(encoder.max_seq_length or DEFAULT_TOKENS, DEFAULT_TOKENS)
+        return encoder
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str], device: torch.device) -> Tensor:
         """Compute a vector of length 1 for each text, or take it from the cache."""
-        keys = {text: hashlib.sha256(text.encode()).digest() for text in texts}
-        with open_cache(self.fingerprint) as cache:
-            found = {text: vector for text in keys if (vector := cache.get(keys[text])) is not None}
-            # Texts of like length waste little on padding.
-            missing = sorted(keys.keys() - found, key=lambda text: (len(text), text))
-            size = BATCH_TEXTS[device.type]
-            self.network.to(device)
+
+        def compute(missing: list[str]) -> Iterator[dict[str, Tensor]]:
+            missing = sorted(missing, key=lambda text: (len(text), text))  # For less padding.
+            size = BATCH_SIZE[device.type]
+            self.to(device)
             for start in progress(range(0, len(missing), size), "Reading texts", "batch"):
                 batch = missing[start : start + size]
-                found.update(zip(batch, normalize(self._vectors(batch)).cpu(), strict=True))
-                cache.put({keys[text]: found[text] for text in batch})
-        return torch.stack([found[text] for text in texts])
+                yield dict(zip(batch, normalize(self(batch)).cpu(), strict=True))
 
-    def _vectors(self, texts: list[str]) -> Tensor:
+        keys = {text: hashlib.sha256(text.encode()).digest() for text in texts}
+        vectors = dict(self.cached(keys, compute))
+        return torch.stack([vectors[text] for text in texts])
+
+    def forward(self, texts: list[str]) -> Tensor:
         try:
             if self.spec.library == "module":
                 return torch.as_tensor(self.network(texts)).float().view(len(texts), -1)
             end = CHARACTERS_PER_TOKEN * self.network.max_seq_length
-            starts = [text[:end] if len(text) > end else text for text in texts]
+            starts = [text[:end] if len(text) > end else text for text in texts]  # end may be inf.
             return self.network.encode(
                 starts, batch_size=len(texts), show_progress_bar=False, convert_to_tensor=True
             )
@@ -114,21 +142,50 @@ class SentenceEncoder:
                 f"The backbone {self.spec.name} cannot read text: {one_line(error)}."
             ) from None
 
-    def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        tensors = None
-        if self.spec.library == "module":
-            tensors = networks.save_module(self.network, folder / "encoder.skops")
-        else:
-            from cmbrl.inputs.text.pretrained import save_encoder
 
-            save_encoder(self.network, folder / "encoder")
-        write_record(folder, "encoder", asdict(self.spec), tensors)
+def _save_sentence_transformer(encoder: Any, folder: Path) -> None:
+    hub.save_pretrained(encoder, folder, create_model_card=False)
+    # The library leaves lower-casing to the saved tokenizer, and BERT's does not save it.
+    if getattr(encoder[0], "do_lower_case", False):
+        path = folder / "sentence_bert_config.json"
+        write_json(path, hub.read_settings(path) | {"do_lower_case": True})
 
-    @classmethod
-    def load(cls, folder: Path, trust: Trust) -> Self:
-        fields, tensors = read_record(folder, "encoder")
-        spec = EncoderSpec(**fields)
-        if spec.library == "module":
-            return cls(spec, networks.load_module(folder / "encoder.skops", tensors, trust))
-        return cls.in_folder(folder / "encoder", spec)
+
+def _load_part(
+    folder: Path, entry: dict[str, Any], earlier: list[Any], defaults: dict[str, Any]
+) -> nn.Module:
+    """Load one entry of modules.json, unless it could run code or read outside the folder."""
+    from sentence_transformers.sentence_transformer import modules
+
+    class_name = entry["type"].rpartition(".")[2]
+    path = entry["path"]
+    if not entry["type"].startswith("sentence_transformers.") or class_name not in SAFE_MODULES:
+        raise ValueError(f"its module {entry['type']} could run code that the folder names")
+    if Path(path).anchor or ".." in Path(path).parts:
+        raise ValueError(f"its module in {path} lies outside its folder")
+    kind = getattr(modules, class_name)
+    config = kind.load_config(str(folder), subfolder=path)
+    activation = config.get("activation_function", "torch.nn.")
+    if not activation.startswith("torch.nn."):
+        raise ValueError(f"its activation {activation} is not one of torch.nn")
+    hub.refuse_pickles(folder / path)
+    if not issubclass(kind, modules.Transformer):
+        initial = {}
+        if kind is modules.Pooling:
+            initial["embedding_dimension"] = earlier[-1].get_embedding_dimension()
+            initial["pooling_mode"] = defaults.get("pooling_mode", "mean")
+        return kind.load(str(folder), subfolder=path, init_defaults=initial)
+
+    for key in ("model_args", "model_kwargs", "config_args", "config_kwargs"):
+        if others := sorted(config.get(key, {}).keys() - SAFE_ARGUMENTS):
+            raise ValueError(f"its {key} sets {others[0]}, which could load other files or code")
+    module = kind.load(
+        str(folder),
+        subfolder=path,
+        trust_remote_code=False,
+        model_kwargs={"use_safetensors": True},
+        init_defaults={"max_seq_length": defaults.get("max_seq_length")},
+    )
+    # Only transformers' own loader reports missing weights.
+    hub.load_pretrained(type(module.model), folder / path, module.model.config)
+    return module

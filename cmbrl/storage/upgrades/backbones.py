@@ -42,20 +42,27 @@ def _encoder(fields: Fields, tensors: Tensors, version: int) -> None:
 
 
 def _backbone(fields: Fields, tensors: Tensors, version: int) -> None:
-    fields.setdefault("decoding", 1)
     if fields.get("library") == "transformers":
         fields["arguments"]["class_token"] = True
 
 
-def _coding(fields: Fields, tensors: Tensors, version: int) -> None:
+def _image_reader(fields: Fields, tensors: Tensors, version: int) -> None:
+    """Version 1 ignored a TIFF's depth and polarity, and its models keep getting such pixels."""
     if fields["kind"] == "images":
-        fields["reader"].setdefault("decoding", 1)
+        fields["reader"]["tiff_tags"] = fields["reader"].pop("decoding", 1) > 1
+
+
+def _backbone_without_decoding(fields: Fields, tensors: Tensors, version: int) -> None:
+    fields.pop("decoding", None)
 
 
 UPGRADES: dict[str, "Upgrade"] = {
     "backbone": _backbone,
-    "coding": _coding,
     "encoder": _encoder,
     "sparse": _sparse,
     "text": _text,
+}
+UPGRADES_TO_4: dict[str, "Upgrade"] = {
+    "backbone": _backbone_without_decoding,
+    "coding": _image_reader,
 }
