@@ -22,8 +22,10 @@ SOUND_SETTINGS = (
 )
 DEGENERATE_SETTINGS = ("Goatee/Male", "Mustache/Male")
 CONTROL = "Smiling/Male"
-AGREEMENTS, UNSEEN_AGREEMENT = (0.95, 0.85), 0.1
-UNSEEN_PEOPLE, UNSEEN_ROWS = 0.25, 0.4
+AGREEMENTS = (0.95, 0.85)
+UNSEEN_AGREEMENT = 0.1
+UNSEEN_PEOPLE = 0.25
+UNSEEN_ROWS = 0.4
 NEARLY_EMPTY = 30
 FILES = ("list_attr_celeba.txt", "identity_CelebA.txt")
 
@@ -31,7 +33,10 @@ FILES = ("list_attr_celeba.txt", "identity_CelebA.txt")
 def celeba(
     folder: Path | None, setting: str, rows: int, seed: int, nuisance: Sequence[str] = ()
 ) -> Dataset:
-    """`setting` is TARGET/SPURIOUS, and optionally /AGREEMENT for each training domain."""
+    """Draw training domains and an unseen one, which share no person.
+
+    `setting` is TARGET/SPURIOUS, and optionally /AGREEMENT for each training domain.
+    """
     target, spurious, agreements = _parse(setting)
     table = _images_with_attributes(folder)
     names = Names("attribute", table.columns[:-2])
@@ -39,11 +44,12 @@ def celeba(
     rng = numpy_generator(seed, "celeba")
     people, distinct = pd.factorize(table["person"])
     unseen = (rng.random(len(distinct)) < UNSEEN_PEOPLE)[people]
-    order, cell = rng.permutation(len(table)), 2 * y + shortcut
-    drawn = _draw(order[~unseen[order]], cell, agreements, rows)
-    drawn += _draw(order[unseen[order]], cell, [UNSEEN_AGREEMENT], int(UNSEEN_ROWS * rows))
+    order = rng.permutation(len(table))
+    combination = 2 * y + shortcut
+    drawn = _draw(order[~unseen[order]], combination, agreements, rows)
+    drawn += _draw(order[unseen[order]], combination, [UNSEEN_AGREEMENT], int(UNSEEN_ROWS * rows))
     domains = [f"agree-{share:g}" for share in (*agreements, UNSEEN_AGREEMENT)]
-    counts = [np.bincount(cell[part], minlength=4).tolist() for part in drawn]
+    counts = [np.bincount(combination[part], minlength=4).tolist() for part in drawn]
     note = f"Images with neither, {spurious}, {target} and both: " + "; ".join(
         f"{count} in {name}" for count, name in zip(counts, domains, strict=True)
     )
@@ -79,7 +85,7 @@ def _parse(setting: str) -> tuple[str, str, list[float]]:
 
 
 def _images_with_attributes(folder: Path | None) -> pd.DataFrame:
-    """Of the images that are there, so that a part of CelebA serves too."""
+    """List the attributes of the images in the folder, which may be only a part of CelebA."""
     if folder is None or not all((folder / name).is_file() for name in FILES):
         raise InputError(
             "CelebA has no stable download. Get it as docs/datasets.md describes, and name the "
@@ -94,15 +100,18 @@ def _images_with_attributes(folder: Path | None) -> pd.DataFrame:
     return table
 
 
-def _draw(pool: Array, cell: Array, agreements: list[float], rows: int) -> list[Array]:
-    """Equal classes and exact agreements, with fewer rows if a combination of the attributes runs
-    out. One that hardly exists, such as a goatee without Male, just gives what it has."""
+def _draw(pool: Array, combination: Array, agreements: list[float], rows: int) -> list[Array]:
+    """Draw each domain's rows, with equal classes and exactly those agreements.
+
+    All domains shrink if a combination of the two attributes runs out. A combination that hardly
+    exists, such as a goatee without Male, only gives what it has.
+    """
     pairs = list(product((0, 1), repeat=2))
     shares = np.array([[share if y == a else 1 - share for y, a in pairs] for share in agreements])
     wanted = shares * rows / shares.sum()
-    available = np.bincount(cell[pool], minlength=4)
+    available = np.bincount(combination[pool], minlength=4)
     ratios = available / wanted.sum(0)
     scale = ratios[available >= NEARLY_EMPTY].min(initial=1)
     ends = (wanted * np.minimum(ratios, scale)).cumsum(0).round().astype(int)
-    parts = [np.split(pool[cell[pool] == c], ends[:, c])[:-1] for c in range(4)]
+    parts = [np.split(pool[combination[pool] == c], ends[:, c])[:-1] for c in range(4)]
     return [np.concatenate(domain) for domain in zip(*parts, strict=True)]

@@ -1,4 +1,4 @@
-"""Download a benchmark's file, whole and checked or not at all."""
+"""Download a benchmark's file, and verify its checksum."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from cmbrl.errors import InputError
 
 
 def download(urls: Sequence[str], target: Path, checksum: str) -> Path:
-    """Take it from the first address that gives this `algorithm:digest`, unless it is there."""
+    """Fetch a file from the first address that has its `algorithm:digest`, unless it is there."""
     import pooch
 
     failures = []

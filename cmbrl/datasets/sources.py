@@ -1,12 +1,11 @@
-"""What `data.source` may name: a benchmark, a folder of images, a table or an .npz."""
+"""Load what `data.source` names: a benchmark, a folder of images, a table or an .npz."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from cmbrl.datasets.npz import npz_dataset
-from cmbrl.datasets.table import table_dataset
-from cmbrl.errors import InputError, listing, nearest_name
+from cmbrl.datasets import celeba, mnist, photographs, synthetic
+from cmbrl.datasets.files import npz_dataset, table_dataset
+from cmbrl.errors import InputError, listing, nearest_name, unknown_name
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.images.folders import folder_dataset
 from cmbrl.inputs.nuisance import nuisance_columns, with_nuisance_files
@@ -15,6 +14,8 @@ from cmbrl.inputs.tables import files
 from cmbrl.params.schema import BENCHMARKS, DataParams
 
 TABLE_OPTIONS = ("target", "domain", "group", "drop", "categorical", "text", "keep", "image_column")
+DEFAULT_ROWS = {"cmnist": 50_000, "scm": 50_000, "celeba": 5_000}
+SETTINGS = {"cmnist": ("packaged", "full", "three-class"), "scm": synthetic.VARIANTS}
 
 
 def load_dataset(params: DataParams, seed: int, by: Sequence[str] = ()) -> Dataset:
@@ -31,7 +32,7 @@ def _load(params: DataParams, seed: int, by: Sequence[str]) -> Dataset:
     if not named and (params.folder, params.setting, params.rows) != (None, None, "auto"):
         raise InputError(
             f"data.folder, data.setting and data.rows are for a benchmark, and {params.source} "
-            "is none."
+            "is not one."
         )
     if files.is_table(path):
         return table_dataset(path, params, by)
@@ -55,9 +56,32 @@ def _load(params: DataParams, seed: int, by: Sequence[str]) -> Dataset:
     if params.source != "celeba":
         nuisance_columns(params.nuisance, [])
     if named:
-        if params.folder is None and params.source in ("pacs", "vlcs", "celeba") and path.is_dir():
-            params = replace(params, folder=params.source)  # The user's copy, under that name.
-        from cmbrl.datasets.named import load_benchmark
-
-        return load_benchmark(params, seed)
+        return _benchmark(params, seed)
     return with_periods(folder_dataset(path), params)
+
+
+def _benchmark(params: DataParams, seed: int) -> Dataset:
+    """Load a benchmark by its name, with data.folder, data.setting and data.rows."""
+    name = params.source
+    setting = params.setting
+    folder = None if params.folder is None else Path(params.folder).expanduser()
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"There is no folder {folder}, which data.folder names.")
+    if folder is None and name in ("pacs", "vlcs", "celeba") and Path(name).is_dir():
+        folder = Path(name)  # The user's copy, in the working directory.
+    if name not in DEFAULT_ROWS:
+        if setting is not None or params.rows != "auto":
+            raise InputError(f"{name} is used whole, so it takes no data.setting or data.rows.")
+        return photographs.pacs(folder) if name == "pacs" else photographs.vlcs(folder)
+    rows = DEFAULT_ROWS[name] if params.rows == "auto" else params.rows
+    if name == "celeba":
+        return celeba.celeba(folder, setting or celeba.CONTROL, rows, seed, params.nuisance)
+    if setting not in (None, *SETTINGS[name]):
+        raise unknown_name(f"setting of {name}", str(setting), SETTINGS[name])
+    if name == "scm":
+        return synthetic.structural_model(rows, seed, setting or "strong")
+    if setting == "three-class":
+        return mnist.colored_mnist(rows, seed, 3, mnist.THREE_CLASS_NOISE)
+    if setting == "full" or (setting is None and folder):
+        return mnist.full_colored_mnist(folder, rows, seed)
+    return mnist.colored_mnist(rows, seed)

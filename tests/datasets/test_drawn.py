@@ -4,8 +4,8 @@ import pytest
 
 from cmbrl import InputError
 from cmbrl.datasets.celeba import celeba
-from cmbrl.datasets.scm import LATENTS
 from cmbrl.datasets.sources import load_dataset
+from cmbrl.datasets.synthetic import LATENTS
 from cmbrl.params.schema import DataParams
 
 
