@@ -57,7 +57,7 @@ blanket:
   search: auto                    # Algorithm 1, IAMB, or the label's parents by the PC algorithm
   level: 0.05                     # heldout: the false discovery rate
   min_effect: 0.003               # heldout: a learnt latent needs this share of the information on y
-  lenient: true                   # heldout: held-out loss may widen the blanket
+  lenient: true                   # held-out loss may widen the blanket, except in cmbrl-paper
   threshold: 0.003                # entropy: the paper's alpha, in nats
   max_rounds: 5                   # backward and forward rounds of Algorithm 1
   max_rows: 20000                 # rows that the tests use

@@ -22,6 +22,7 @@ _AS_PUBLISHED = {
     "inference.mode": "optimize",
 }
 _FOR_ESTIMATORS = (
+    "positive",
     "validation",
     "time_ordered",
     "period",

@@ -138,7 +138,7 @@ class BlanketParams:
         at_least=0,
         below=1,
     )
-    lenient: bool = _param(True, "heldout: held-out loss may widen the blanket")
+    lenient: bool = _param(True, "held-out loss may widen the blanket, except in cmbrl-paper")
     threshold: float = _param(0.003, "entropy: the paper's alpha, in nats", above=0)
     max_rounds: int = _param(5, "backward and forward rounds of Algorithm 1", at_least=1)
     max_rows: int = _param(20_000, "rows that the tests use", at_least=10)

@@ -3,7 +3,7 @@ import pytest
 from cmbrl import InputError
 from cmbrl.flows.stages.dvc_file import render_adapt_dvc, render_dvc
 from cmbrl.params.file import read_params, render_params
-from cmbrl.params.methods import apply_method
+from cmbrl.params.methods import apply_method, chosen_values
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from tests.support import PROJECT
@@ -56,6 +56,11 @@ def test_spellings_of_one_file(text, tmp_path):
 def test_a_mistake_is_named(content, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+def test_a_loaded_estimator_keeps_the_positive_class():
+    params = apply_method(override(Params(), {"data.positive": "died", "data.target": "outcome"}))
+    assert chosen_values(params) == {"data.positive": "died"}
 
 
 def test_a_method_sets_only_the_switches_left_at_auto():
