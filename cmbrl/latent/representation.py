@@ -49,6 +49,16 @@ class Representation:
         return "xyu" if self.vae.architecture.encoder_sees_context else "x"
 
     @property
+    def keeps_columns(self) -> bool:
+        return self.vae is None
+
+    def columns_of(self, latents: list[int]) -> list[int] | None:
+        return latents if self.vae is None else None
+
+    def tags(self, latents: Rows) -> list[str]:
+        return [] if self.vae is None else tags(latents)[: len(self.kept)]
+
+    @property
     def count(self) -> int:
         return len(self.kept) + (self.rest.count if self.rest else 0)
 

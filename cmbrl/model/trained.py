@@ -75,6 +75,15 @@ class Model:
         return replace(self, threshold=threshold, params=override(self.params, asked))
 
     @property
+    def selected(self) -> list[int]:
+        """The latents that the predictor takes: Phase II's blanket, and any that it added."""
+        return self.blanket.selected
+
+    @property
+    def latent_count(self) -> int:
+        return self.blanket.latents
+
+    @property
     def used(self) -> list[int]:
         """The latents that decide a prediction: the blanket's, less any that the model ignores."""
         left_out, changed = self.predictor.left_out, self.adaptation
