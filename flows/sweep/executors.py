@@ -5,7 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from cmbrl.flows.sweep.computing import compute
 from cmbrl.flows.watching import Watcher, as_flow
 from cmbrl.utils.progress import show_progress
 
-CONNECT_SECONDS = 10
+CONNECT_SECONDS, RESTART_SECONDS = 10, 60
 LOCAL_DASK = {
     # With it, each tensor's memory goes back to the system at once, which halves training's speed.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
@@ -134,7 +134,10 @@ def endings(
         else:
             yield cell, ending
     for cell in blamed:
+        workers = max(len(client.nthreads()), 1)
         yield from _on_dask([cell], client, prefect_url, resources)
+        with suppress(TimeoutError):  # A cluster should not be closed while it restarts a worker.
+            client.wait_for_workers(workers, timeout=RESTART_SECONDS)
 
 
 def _count_workers(client: Any, resources: dict[str, int]) -> int:

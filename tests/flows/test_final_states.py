@@ -185,6 +185,7 @@ def test_an_error_that_may_quote_the_data_is_shown_only_locally(study, monkeypat
     logged = everything_logged(study.parents()[0].info.run_id)
     assert WITHHELD.encode() in logged
     assert b"Private cell" not in logged
+    assert str(study.folder) not in f"{shared} {logged}"
 
 
 def test_a_second_sweep_into_a_folder_keeps_the_firsts_table_and_each_gets_a_page(study, request):

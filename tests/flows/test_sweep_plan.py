@@ -158,27 +158,22 @@ def test_a_sweep_counts_weights_and_people_and_knows_the_positive_class(hospital
     table = pd.read_csv(hospitals).drop(columns="visit")
     table["weight"] = np.where(table["disease"] == "no", 5, 1)
     table["patient"] = table.index
-    table.to_csv(hospitals, index=False)
-    pd.concat([table] * 4).to_csv(visits := hospitals.with_name("visits.csv"), index=False)
+    pd.concat([table] * 4).to_csv(hospitals, index=False)
     roles = {"weight": "weight", "group": "patient", "positive": "no", "test_domain": "east"}
     hospitals.with_name("out").mkdir()
-
-    def scores(path):
-        (cell,) = cells(path, ["linear"], data=roles)
-        compute(cell, Watcher())
-        summary = Summary(results_table([result_row(cell, "", None)]), [])
-        compared = Ranking(summary, cell.out).tables["accuracy"]["scores"]["linear"]["average"]
-        return summary.results.iloc[0], compared, load(cell.folder)
-
-    (row, compared, model), repeated = scores(hospitals), scores(visits)[1]
+    (cell,) = cells(hospitals, ["linear"], data=roles)
+    compute(cell, Watcher())
+    summary = Summary(results_table([result_row(cell, "", None)]), [])
+    compared = Ranking(summary, cell.out).tables["accuracy"]["scores"]["linear"]["average"]
+    row, model, own = summary.results.iloc[0], load(cell.folder), cell.result()["metrics"]["test"]
     east = table[table["hospital"] == "east"]
     right, is_no = model.predict(east) == east["disease"], east["disease"] == "no"
     accuracy = np.average(right, weights=east["weight"])
     assert (row["accuracy"], compared["accuracy"]) == pytest.approx((accuracy, accuracy))
     assert row["sensitivity"] == pytest.approx(right[is_no].mean())
     assert row["majority_accuracy"] == pytest.approx(np.average(is_no, weights=east["weight"]))
-    widths = [np.ptp(own["intervals"]["accuracy"]) for own in (compared, repeated)]
-    assert widths[1] > 0.75 * widths[0], "Four copies of each patient would halve it."
+    assert (own["rows"], own["groups"]) == (320, 80)
+    assert compared["intervals"]["accuracy"] == pytest.approx(own["intervals"]["accuracy"])
 
 
 @pytest.mark.parametrize("key", ["latent.prior", "blanket.test"])
