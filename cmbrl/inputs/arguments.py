@@ -11,8 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.conversion import as_scalars, from_other_libraries
-from cmbrl.inputs.dataset import Array, Dataset
+from cmbrl.inputs.dataset import Array, Dataset, with_checked_weights
 from cmbrl.inputs.kinds import training_inputs
 from cmbrl.inputs.nuisance import (
     given_nuisance,
@@ -23,10 +22,10 @@ from cmbrl.inputs.nuisance import (
 )
 from cmbrl.inputs.periods import category_order, with_periods
 from cmbrl.inputs.target import last_category
-from cmbrl.inputs.weights import with_checked_weights
+from cmbrl.io.arrays import as_scalars, from_other_libraries
 from cmbrl.params.schema import DataParams
 
-FOR_FILES = {
+FILE_PARAMS = {
     "source": "X",
     "folder": "X",
     "setting": "X",
@@ -79,9 +78,10 @@ def as_dataset(
     sample_weight: Any = None,
     nuisance: Any = None,
 ) -> Dataset:
+    """Check the arguments of `fit`, and collect them in a data set."""
     if y is None:
         raise InputError("fit requires y to be passed, but the target y is None.")
-    for key, argument in FOR_FILES.items():
+    for key, argument in FILE_PARAMS.items():
         if getattr(params, key) != getattr(DataParams(), key):
             message = f"data.{key} is for files, and fit ignores it. Use its argument {argument}."
             warnings.warn(message, stacklevel=3)
@@ -89,7 +89,8 @@ def as_dataset(
         X=x, y=y, domains=domains, groups=groups, sample_weight=sample_weight, nuisance=nuisance
     )
     positive = last_category(from_other_libraries(y))
-    inputs, y = training_inputs(x, params), as_column(y, warn=True)
+    inputs = training_inputs(x, params)
+    y = as_column(y, warn=True)
     given = from_other_libraries(domains)
     domains = None if domains is None else as_column(given, "domains")
     groups = None if groups is None else as_column(groups, "groups")
@@ -125,11 +126,8 @@ def _with_named_nuisance(dataset: Dataset, params: DataParams) -> Dataset:
 
 def record_features(estimator: BaseEstimator, width: int | None, names: list[str] | None) -> None:
     """Set `n_features_in_` and `feature_names_in_` where they apply, and clear them elsewhere."""
-    found = {
-        "n_features_in_": width,
-        "feature_names_in_": names and pd.Index(names).to_numpy(object),
-    }
-    for attribute, value in found.items():
+    features = None if names is None else np.array(names, dtype=object)
+    for attribute, value in (("n_features_in_", width), ("feature_names_in_", features)):
         vars(estimator).pop(attribute, None)
         if value is not None:
             setattr(estimator, attribute, value)

@@ -1,15 +1,16 @@
-"""Read the place in time of each period from the periods' names, where those leave no doubt."""
+"""Sort periods by their names, such as 4Q22, `Sep` or `6 months`, if the order is certain."""
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from itertools import pairwise
 from string import ascii_lowercase
 
 import numpy as np
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.names import NUMBER, key_of
-from cmbrl.inputs.tables.dates import YEAR
+from cmbrl.io.cells import NUMBER, key_of
+from cmbrl.io.dates import DAYS_PER_YEAR
 
 _MONTH_NAMES = (
     "january januar janvier enero gennaio janeiro januari janner",
@@ -32,8 +33,8 @@ _DAYS = {
     "hours?|hrs?|h": 1 / 24,
     "days?|d": 1,
     "weeks?|wks?|w": 7,
-    "months?|mos?": YEAR / 12,
-    "years?|yrs?|y": YEAR,
+    "months?|mos?": DAYS_PER_YEAR / 12,
+    "years?|yrs?|y": DAYS_PER_YEAR,
 }
 _PER_YEAR = {
     "h|half|s|semester": 2,
@@ -84,7 +85,7 @@ def chronological_order(names: list[str]) -> list[str] | None:
 
 
 def _plain(name: str) -> str:
-    """Drop accents and the endings of 1st and 2nd, and part the month and year of 012023."""
+    """Drop accents and the endings of 1st and 2nd, and separate the month and year of 012023."""
     letters = unicodedata.normalize("NFKD", key_of(name).replace("\N{MINUS SIGN}", "-"))
     key = "".join(letter for letter in letters if not unicodedata.combining(letter))
     key = re.sub(r"(?<=[0-9])(?:st|nd|rd|th)\b", "", key)
@@ -117,7 +118,8 @@ def _durations(keys: list[str]) -> Array | None:
     return None if are_counts or not all(lengths) else np.multiply(amounts, lengths)
 
 
-def _looked_up(table: dict[str, float] | dict[str, int], word: str) -> float:
+def _looked_up(table: Mapping[str, float], word: str) -> float:
+    """Give the value of the first pattern that the word matches, or 0."""
     return next((value for pattern, value in table.items() if re.fullmatch(pattern, word)), 0)
 
 
@@ -126,7 +128,8 @@ def _counts(keys: list[str]) -> Array | None:
     parts = [re.findall(r"[0-9]+|[^\W\d_]+", key) for key in keys]
     if len(set(map(len, parts))) > 1 or not parts[0]:
         return None
-    words, fields, months = [], [], None
+    words, fields = [], []
+    months = None  # The position of the field that holds the months' names.
     for column in map(list, zip(*parts, strict=True)):
         if _all_match("[0-9]+", column):
             fields.append(column)
@@ -178,8 +181,9 @@ def _rise_together(numbers: Array, settled: int = 0) -> bool:
 def _months_in_turn(months: Array) -> Array | None:
     """Place months that have no year, by finding the one that they start at.
 
-    It follows the longest gap between them. That is believed if the rows have this order too, or
-    if no other gap is as long and the months lie in one calendar year or in one unbroken run.
+    The first month is the one after the longest gap, as Sep is in Sep to Feb. That is accepted if
+    the rows are in this order too, or if it is the only longest gap and the months either lie in
+    one calendar year or are consecutive.
     """
     gaps = np.diff(calendar := np.sort(months), prepend=months.max() - 12)
     starts = calendar[gaps == gaps.max()]
@@ -193,7 +197,7 @@ def _months_in_turn(months: Array) -> Array | None:
 def _may_mislead(keys: list[str], numbers: Array, words: list[str], per_year: float) -> bool:
     """Whether one number in each name may not rise with time.
 
-    So it is with a hyphen that may be a minus (D-3, D0), a count that starts again (W52, W1, W2 or
+    The cases are a hyphen that may be a minus (D-3, D0), a count that starts again (W52, W1, W2 or
     FY99, FY00), and a date without separators that ends in its year (1222, 0123 or 31122022).
     """
     gaps = np.diff(np.sort(numbers)) - 1
@@ -216,9 +220,10 @@ def _with_short_years(
     """Read two numbers as a year of two digits and a part of it, as in 4Q22, W52-23 or 11/22.
 
     A letter such as Q or W may show which is which. Otherwise the year could be a day, as in
-    Mar-17, or stand on either side, and is believed only if that spaces the periods evenly.
+    Mar-17, or stand on either side, and is accepted only if that spaces the periods evenly.
     """
-    numbers, length = np.array(fields, dtype=float).T, per_year or 12
+    numbers = np.array(fields, dtype=float).T
+    length = per_year or 12
     if not per_year and (np.diff(numbers) % 100 == 1).all():  # Seasons, such as 19/20.
         return _across_centuries(numbers[:, 0])
     sides = [0, 1] if months is None else [months]

@@ -1,4 +1,4 @@
-"""Data as it arrives, in the user's own labels and units."""
+"""A data set as it arrives, in the user's own labels and units, with its groups and weights."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, Union
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
+
+from cmbrl.errors import InputError
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -19,6 +23,8 @@ DATA_URL = "data:image/"
 
 @dataclass(frozen=True)
 class ImageFiles:
+    """Inputs that are image files, one for each row."""
+
     paths: Array
     column: str | None = None
     """The table's column that the paths came from."""
@@ -46,13 +52,15 @@ class ImageFiles:
 Inputs: TypeAlias = Union[Array, "csr_array", pd.DataFrame, ImageFiles]
 
 
-def take(x: Inputs, rows: Array) -> Inputs:
+def take(x: Any, rows: Array) -> Any:
     """Select rows by their positions."""
     return getattr(x, "iloc", x)[rows]
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The inputs and labels of all domains, and all else that is known of each row."""
+
     x: Inputs
     y: Array
     domain: Array | None = None
@@ -83,16 +91,10 @@ class Dataset:
 
     def subset(self, rows: Array) -> Self:
         """Keep the rows at those positions."""
+        names = ("x", "y", "domain", "group", "truth", "weight", "subgroups", "nuisance")
+        parts = {name: getattr(self, name) for name in names}
         return replace(
-            self,
-            x=take(self.x, rows),
-            y=self.y[rows],
-            domain=None if self.domain is None else self.domain[rows],
-            group=None if self.group is None else self.group[rows],
-            truth=None if self.truth is None else self.truth[rows],
-            weight=None if self.weight is None else self.weight[rows],
-            subgroups=None if self.subgroups is None else self.subgroups.iloc[rows],
-            nuisance=None if self.nuisance is None else self.nuisance.iloc[rows],
+            self, **{n: take(part, rows) for n, part in parts.items() if part is not None}
         )
 
     def skipping(self, unusable: Array, reason: str) -> Self:
@@ -109,3 +111,50 @@ class Dataset:
             notes=[*self.notes, f"Skipped {count:,} row{'s' * (count > 1)} {reason}."],
             emptied=self.emptied | dict.fromkeys(map(str, gone), reason),
         )
+
+
+def group_numbers(group: Array | None, rows: int) -> Array:
+    """Number the groups in order of appearance. A row without a group is a group of its own."""
+    numbers = np.full(rows, -1) if group is None else pd.factorize(group)[0]
+    alone = numbers < 0
+    numbers[alone] = numbers.max(initial=-1) + 1 + np.arange(alone.sum())
+    return numbers
+
+
+def checked_weights(values: Array, name: str, index: pd.Index | None = None) -> Array:
+    """Convert weights to floats, or refuse them. `index` names the rows, as a file's lines do."""
+    index = pd.RangeIndex(len(values)) if index is None else index
+
+    def refuse(bad: Array, problem: str) -> None:
+        if bad.any():
+            place = f"{index.name or 'row'} {index[bad.argmax()]}"
+            raise InputError(
+                f"{name} {problem} in {place}. A weight is a number from 0, and 0 leaves a row out."
+            )
+
+    refuse(pd.isna(values), "is missing")
+    if values.dtype.kind not in "biuf":
+        values = pd.to_numeric(values.astype(str), errors="coerce")
+        refuse(pd.isna(values), "is not a number")
+    weights = values.astype(float)
+    refuse(np.isinf(weights), "is infinite")
+    refuse(weights < 0, "is negative")
+    if len(weights) and not weights.any():
+        raise InputError(f"{name} is zero in every row. Some weight must be above zero.")
+    return weights
+
+
+def with_checked_weights(dataset: Dataset, name: str, index: pd.Index | None = None) -> Dataset:
+    """Check a data set's weights, if it has any, and skip the rows of weight zero."""
+    if dataset.weight is None:
+        return dataset
+    weights = checked_weights(dataset.weight, name, index)
+    return replace(dataset, weight=weights).skipping(weights == 0, "of weight zero")
+
+
+def normalised_weights(weights: Array | None) -> Tensor | None:
+    """Scale positive weights to a mean of 1. Equal weights are the same as none."""
+    if weights is None or not len(weights) or weights.min() == weights.max():
+        return None
+    weights = weights / weights.max()
+    return torch.tensor(weights / weights.mean()).clamp(min=1e-12).float()  # Never 0 in float32.

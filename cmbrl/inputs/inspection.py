@@ -1,4 +1,4 @@
-"""Notes on training rows that would make a model look better than it is."""
+"""Inspect the rows for what the user should know: odd columns, suspect zeros and empty cells."""
 
 import numpy as np
 import pandas as pd
@@ -6,12 +6,13 @@ import torch
 
 from cmbrl.errors import listing
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.outliers import zeros_look_missing
-from cmbrl.inputs.reader import Reader
+from cmbrl.inputs.reader import Reader, Reading
 from cmbrl.utils.groups import MIN_GROUPS
 from cmbrl.utils.rows import Rows
 
-SAMPLE_ROWS = 2_000
+CHUNK_ROWS = 2_000
+SAMPLE_ROWS = 20_000
+MAX_COUNTED_COLUMNS = 2_048
 
 
 def training_notes(rows: Rows, reader: Reader, remarks: dict[int, str]) -> list[str]:
@@ -19,7 +20,7 @@ def training_notes(rows: Rows, reader: Reader, remarks: dict[int, str]) -> list[
 
     `remarks` are the scaler's, by column.
     """
-    names, groups = reader.names, len(rows.group.unique())
+    names = reader.names
     columns: dict[str, list[str]] = {}
     for column, remark in remarks.items():
         columns.setdefault(remark, []).append(names[column])
@@ -30,7 +31,7 @@ def training_notes(rows: Rows, reader: Reader, remarks: dict[int, str]) -> list[
             f"One value in each domain, so it merely repeats the domain, and says little in a "
             f"new one: {listing(given[source] for source in markers)}. Consider data.drop."
         )
-    if groups < min(MIN_GROUPS, len(rows)):
+    if (groups := len(rows.group.unique())) < min(MIN_GROUPS, len(rows)):
         notes.append(
             f"There are only {groups} training groups, so the blanket's tests count rows, and "
             "their p-values are too small."
@@ -42,14 +43,17 @@ def zero_notes(values: Array, rows: Rows, reader: Reader) -> list[str]:
     """Name the columns whose zeros may stand for "missing", and the domain that has most."""
     if reader.sources is None or rows.hints.channels is not None:
         return []
-    notes, sample = [], values[:: len(values) // (10 * SAMPLE_ROWS) + 1]
+    notes = []
+    sample = values[:: len(values) // SAMPLE_ROWS + 1]
     for column, name in enumerate(reader.names):
-        if zeros_look_missing(sample[:, column]):
+        if _zeros_look_missing(sample[:, column]):
             zero = pd.Series(values[:, column] == 0)
             shares = zero.groupby(rows.u.numpy()).mean()
-            where = f", and {shares.max():.0%} of those of {rows.domains[shares.idxmax()]!r}"
+            where = ""
+            if len(shares) > 1:
+                where = f", and {shares.max():.0%} of those of {rows.domains[shares.idxmax()]!r}"
             notes.append(
-                f"Column {name!r} is 0 in {zero.sum():,} training rows{where * (len(shares) > 1)}. "
+                f"Column {name!r} is 0 in {zero.sum():,} training rows{where}. "
                 "That lies far from its other values, and may be a code for 'missing'. It is read "
                 "as a number. If it is missing, empty its cells."
             )
@@ -61,11 +65,46 @@ def _domain_markers(rows: Rows, sources: list[int]) -> list[int]:
     domains, first, position = np.unique(rows.u, return_index=True, return_inverse=True)
     if not 2 <= len(domains) <= len(rows) / 2:
         return []
-    typical, constant = rows.x[first], torch.arange(rows.x.shape[1])
-    for part in torch.arange(len(rows)).split(SAMPLE_ROWS):
+    typical = rows.x[first]
+    constant = torch.arange(rows.x.shape[1])
+    for part in torch.arange(len(rows)).split(CHUNK_ROWS):
         same = rows.x[part[:, None], constant] == typical[:, constant][position[part.numpy()]]
         constant = constant[same.all(0)]
     columns = pd.DataFrame({"constant": False, "differs": (typical != typical[0]).any(0).numpy()})
     columns.loc[constant.numpy(), "constant"] = True
     by_source = columns.groupby(np.array(sources)).agg({"constant": "all", "differs": "any"})
     return list(by_source.index[by_source.all(axis=1)])
+
+
+def _zeros_look_missing(values: Array) -> bool:
+    """Whether zero lies far below many other values, as a cholesterol level of 0 does."""
+    if np.count_nonzero(values == 0) < 2:
+        return False
+    rest = values[(values != 0) & ~np.isnan(values)]
+    if len(np.unique(rest)) <= 10:
+        return False
+    return bool(rest.min() > rest.std() / 2 and rest.mean() > 3 * rest.std())
+
+
+def empty_cells(reader: Reader, reading: Reading, rows: Rows) -> tuple[pd.DataFrame, pd.Series]:
+    """Count each domain's empty cells, in the columns that have any, and each domain's rows."""
+
+    def count(chosen: Array | slice) -> Array:
+        return np.bincount(rows.u.numpy()[chosen], minlength=len(rows.domains))
+
+    counts = {}
+    for field in reader.fields[:MAX_COUNTED_COLUMNS]:
+        if (empty := reading.gaps(field, slice(None))[0]).any():
+            counts[field.name] = count(empty)
+    return pd.DataFrame(counts, rows.domains), pd.Series(count(slice(None)), rows.domains)
+
+
+def missing_by_domain(
+    parts: list[tuple[pd.DataFrame, pd.Series]],
+) -> dict[str, dict[str, list[int]]]:
+    """Add up several results of `empty_cells`, as [empty, rows] by column and domain."""
+    empty, rows = (pd.concat(own).groupby(level=0).sum() for own in zip(*parts, strict=True))
+    return {
+        str(name): {str(domain): [int(n), int(rows[domain])] for domain, n in counts.items() if n}
+        for name, counts in empty.items()
+    }

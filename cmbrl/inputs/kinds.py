@@ -8,17 +8,17 @@ import pandas as pd
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.arrays.reader import ArrayReader, checked_array
-from cmbrl.inputs.conversion import as_strings, from_other_libraries, is_sparse
 from cmbrl.inputs.dataset import ImageFiles, Inputs
 from cmbrl.inputs.reader import Reader
 from cmbrl.inputs.tables.reader import TableReader
+from cmbrl.io.arrays import as_strings, from_other_libraries, is_sparse
 from cmbrl.params.schema import DataParams
 
 READER_KINDS = ("array", "sparse", "table", "images")
 
 
 def reader_class(kind: str) -> type[Reader]:
-    """Import a reader only when it is needed, since SciPy and Pillow take long."""
+    """Give the reader of this kind. Those that need SciPy or Pillow are slow to import."""
     if kind == "sparse":
         from cmbrl.inputs.arrays.sparse import SparseReader
 
@@ -32,8 +32,11 @@ def reader_class(kind: str) -> type[Reader]:
 
 
 def reader_for(x: Inputs) -> type[Reader]:
-    if isinstance(x, ImageFiles | pd.DataFrame):
-        return reader_class("images" if isinstance(x, ImageFiles) else "table")
+    """Choose the reader for these training inputs."""
+    if isinstance(x, pd.DataFrame):
+        return TableReader
+    if isinstance(x, ImageFiles):
+        return reader_class("images")
     from cmbrl.inputs.arrays.sparse import fits_densely
 
     return reader_class("sparse" if is_sparse(x) and not fits_densely(x) else "array")

@@ -10,13 +10,15 @@ import pandas as pd
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.chronology import chronological_order
 from cmbrl.inputs.dataset import Array, Dataset
-from cmbrl.inputs.tables.dates import DateFormat, looks_like_dates
+from cmbrl.io.dates import looks_like_dates, parse_dates
 from cmbrl.params.schema import DataParams
 from cmbrl.utils import limits
 
 UNITS = ("year", "quarter", "month", "week", "day")
-MIN_PERIODS, MAX_PERIODS = 6, 24
-"""`auto` takes the longest unit that gives the first, if there are more dates than the second."""
+MIN_PERIODS = 6
+"""data.period=auto takes the longest unit of time that gives this many periods."""
+MAX_PERIODS = 24
+"""Up to this many dates are not cut into periods, and can be listed."""
 MIN_ROWS_PER_DATE = 30
 USUAL_SHARE = 0.95
 """Only the fullest periods that hold this share of the rows count, so stray dates add none."""
@@ -26,7 +28,7 @@ def as_days(cells: pd.Series) -> Array | None:
     """Read dates as days since 1970, with NaN for an empty cell. Anything else gives None."""
     if cells.dtype.kind in "biuf" or not looks_like_dates(cells.drop_duplicates()):
         return None
-    return DateFormat.fit(cells, np.arange(len(cells)))[1]
+    return parse_dates(cells).days
 
 
 def period_names(days: Array, unit: str) -> Array:
@@ -53,7 +55,7 @@ def fitting_unit(days: Array) -> str:
 
 
 def with_periods(dataset: Dataset, params: DataParams) -> Dataset:
-    """Cut dates into periods, and settle the periods' order while no row has been set aside."""
+    """Cut dates into periods, and fix the periods' order before any row is set aside."""
     dataset = _with_dates_cut(dataset, params)
     if not params.time_ordered or dataset.domain is None:
         return dataset
@@ -66,8 +68,7 @@ def _with_dates_cut(dataset: Dataset, params: DataParams) -> Dataset:
     """Cut domains that are dates into periods, as data.period asks."""
     if params.period == "none":
         return dataset
-    cells = pd.Series([] if dataset.domain is None else dataset.domain, name=params.domain)
-    cells = cells.rename(cells.name or "domains")
+    cells = pd.Series(dataset.domain, name=params.domain or "domains")
     if params.period == "auto":
         dates = cells.nunique()
         too_many = dates > min(limits.DOMAINS, len(cells) / MIN_ROWS_PER_DATE)
@@ -78,8 +79,11 @@ def _with_dates_cut(dataset: Dataset, params: DataParams) -> Dataset:
             return dataset
         raise InputError("data.period cuts dates into periods, so the domains must be dates.")
     unit = fitting_unit(days) if params.period == "auto" else params.period
-    note = f"The dates were cut into a domain for each {unit}. data.period sets another length."
-    notes = dataset.notes + [note] * (params.period == "auto")
+    notes = list(dataset.notes)
+    if params.period == "auto":
+        notes.append(
+            f"The dates were cut into a domain for each {unit}. data.period sets another length."
+        )
     return replace(dataset, domain=period_names(days, unit), notes=notes, periods=())
 
 
@@ -98,7 +102,7 @@ def category_order(column: Any, values: Any = None) -> tuple[str, ...]:
 
 
 def in_time_order(names: Iterable[str], known: Sequence[str] = ()) -> list[str]:
-    """Sort the names of periods as `known` lists them, or else as they show beyond doubt.
+    """Sort the names of periods as `known` lists them, or else by the time that they spell.
 
     They should come in the order of their rows, which can tell where twelve months start.
     """

@@ -1,4 +1,4 @@
-"""Centre and scale the values that a reader gives, unmoved by far outliers."""
+"""Centre and scale the values that a reader gives, robustly against far outliers."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,13 +8,20 @@ import torch
 from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.outliers import FENCE, find_outliers, looks_like_code, pooled_bounds, spelt
+from cmbrl.inputs.outliers import (
+    FENCE,
+    find_outliers,
+    format_values,
+    looks_like_code,
+    pooled_bounds,
+)
 from cmbrl.utils.privacy import MIN_PEOPLE
 
 CHUNK_VALUES = 2**19
 SAMPLE_PEOPLE = 200
 CLIP = 20.0
 """Standard deviations. A typing error further out would decide a prediction alone."""
+UNBOUNDED = (-np.inf, np.inf)
 NEARLY_CONSTANT = (
     f"fewer than {MIN_PEOPLE} people differ from the rest. A model would give their values away, "
     "so it is not read."
@@ -23,6 +30,8 @@ NEARLY_CONSTANT = (
 
 @dataclass(frozen=True)
 class Scaler:
+    """Standardises each column, and fills in the missing values."""
+
     centre: Tensor
     factor: Tensor
     """Zero for a column that was constant in training, which then never matters."""
@@ -42,11 +51,13 @@ class Scaler:
         first_rows = np.unique(person, return_index=True)[1]
         sample = first_rows[:: len(first_rows) // SAMPLE_PEOPLE + 1]
         bounds = np.repeat([[-np.inf], [np.inf]], values.shape[1], axis=1)
-        remarks, parts, width = {}, [], max(CHUNK_VALUES // len(values), 8)
+        remarks, parts = {}, []
+        width = max(CHUNK_VALUES // len(values), 8)
         for start in range(0, values.shape[1], width):
             chunk = values[:, start : start + width].astype(float, order="F")
             summary = _summary(chunk)
-            for i in [] if shared_scale else _worth_a_look(chunk[sample], summary):
+            unusual = [] if shared_scale else _columns_to_check(chunk[sample], summary)
+            for i in unusual:
                 column = chunk[:, i]
                 bounds[:, start + i], remark = _clean(column, person)
                 summary[:, i] = _summary(column[:, None])[:, 0]
@@ -66,7 +77,8 @@ class Scaler:
         """Scale to float32. An unknown value becomes the training mean."""
         centre, factor, bounds = self.centre.numpy(), self.factor.numpy(), self.bounds.numpy()
         scaled = torch.empty(values.shape, dtype=torch.float32)
-        rows, bounded = max(CHUNK_VALUES // 8 // values.shape[1], 1), np.isfinite(bounds).any()
+        rows = max(CHUNK_VALUES // 8 // values.shape[1], 1)
+        bounded = np.isfinite(bounds).any()
         for start in range(0, len(values), rows):
             chunk = values[start : start + rows]
             chunk = (chunk.clip(*bounds) if bounded else chunk) - centre
@@ -76,6 +88,7 @@ class Scaler:
         return scaled
 
     def undo(self, scaled: Tensor) -> Tensor:
+        """Convert scaled values back to the columns' own units."""
         return self.centre + torch.where(self.factor > 0, scaled / self.factor, 0)
 
 
@@ -91,9 +104,10 @@ def _summary(values: Array) -> Array:
     return np.stack([mean, variance, np.fmin.reduce(values), np.fmax.reduce(values)])
 
 
-def _worth_a_look(sample: Array, summary: Array) -> list[int]:
-    """List the columns with few values or possible outliers, so that only those are sorted."""
-    low, high, ordered = *summary[2:], np.sort(sample, axis=0)
+def _columns_to_check(sample: Array, summary: Array) -> list[int]:
+    """List the columns with few values or possible outliers, since only those need sorting."""
+    low, high = summary[2:]
+    ordered = np.sort(sample, axis=0)
     steps = np.nan_to_num(np.diff(ordered, axis=0))
     few = np.count_nonzero(steps, axis=0) < MIN_PEOPLE
     split = steps.max(0, initial=0) > (high - low) / 2
@@ -113,7 +127,7 @@ def _clean(column: Array, person: Array) -> tuple[tuple[float, float], str]:
     known = ~np.isnan(column)
     distinct, counts = np.unique(column[known], return_counts=True)
     if set(distinct[:3]) <= {0, 1}:
-        return (-np.inf, np.inf), ""
+        return UNBOUNDED, ""
     found = find_outliers(distinct)
     is_far = np.isin(column, [*found.codes, *found.others])
     # Beside a value that nearly all share, the mean and the variance would show the others.
@@ -123,17 +137,17 @@ def _clean(column: Array, person: Array) -> tuple[tuple[float, float], str]:
     if differing < MIN_PEOPLE and _count_people(person, 2 * MIN_PEOPLE) >= differing + MIN_PEOPLE:
         shared = _count_people(person[column == commonest]) >= MIN_PEOPLE
         column[:] = commonest if shared else 0
-        return (-np.inf, np.inf), NEARLY_CONSTANT * (len(distinct) > 1)
+        return UNBOUNDED, NEARLY_CONSTANT if len(distinct) > 1 else ""
     if not is_far.any():
-        return (-np.inf, np.inf), ""
+        return UNBOUNDED, ""
     low, high = pooled_bounds(column[usual], person[usual])
     bounds = low if found.below else -np.inf, high if found.above else np.inf
     column.clip(*bounds, out=column)
     remark = (
-        f"{spelt(found.codes)} lies far from all other values, and may be a code for 'missing'. "
-        "It is read as an extreme value. If it is missing, empty its cells."
+        f"{format_values(found.codes)} lies far from all other values, and may be a code for "
+        "'missing'. It is read as an extreme value. If it is missing, empty its cells."
     )
-    return bounds, remark * bool(found.codes)
+    return bounds, remark if found.codes else ""
 
 
 def _count_people(person: Array, enough: int = MIN_PEOPLE) -> int:

@@ -1,7 +1,7 @@
-"""The label as a class number or a standardised value, and back in the user's own terms."""
+"""Encode the label as a class number or a standardised value, and decode predictions."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from cmbrl.errors import InputError, listing
-from cmbrl.inputs.conversion import as_scalars
-from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.names import MISSING, NO_NUMBER, Names, key_of
-from cmbrl.inputs.outliers import FENCE, clipped_note, find_outliers, label_limits, spelt
+from cmbrl.inputs.dataset import Array, Dataset
+from cmbrl.inputs.outliers import FENCE, find_outliers, format_values
+from cmbrl.inputs.splits import seen_rows
+from cmbrl.io.arrays import as_scalars
+from cmbrl.io.cells import MISSING, NO_NUMBER, Names, key_of
+from cmbrl.io.numbers import NUMERIC_TYPES
+from cmbrl.params.schema import DataParams
 from cmbrl.utils import limits
 
 MAX_INFERRED_CLASSES = 20
@@ -35,6 +38,8 @@ _NO_AND_YES = {
 
 @dataclass(frozen=True)
 class Target:
+    """The encoding of the label."""
+
     labels: list[Any] | None
     """Sorted, except that the positive class of two is the second. None for regression."""
     mean: float = 0.0
@@ -44,6 +49,7 @@ class Target:
 
     @classmethod
     def fit(cls, y: Array, task: str) -> Self:
+        """Learn the classes, or the mean and spread. The task `auto` is inferred from y."""
         distinct = pd.unique(y)
         if len(distinct) < 2:
             raise InputError(
@@ -105,6 +111,7 @@ class Target:
         return "regression" if self.labels is None else "classification"
 
     def label_array(self) -> Array:
+        """Give the classes as an array that keeps each one's type."""
         mixed = len({type(label) for label in self.labels or []}) > 1
         return np.array(self.labels, dtype=object if mixed else None)
 
@@ -140,25 +147,60 @@ class Target:
     def _without_codes(self, y: Array) -> Array:
         """Blank the codes for "missing", as training does."""
         if codes := [c for c in find_outliers(y).codes if abs(c - self.mean) > FENCE * self.std]:
-            message = f"The label {spelt(codes)} looks like a code for 'missing', and is read so."
+            message = (
+                f"The label {format_values(codes)} looks like a code for 'missing', and is read so."
+            )
             warnings.warn(message, stacklevel=2)
             y = np.where(np.isin(y, codes), np.nan, y)
         return y
 
     def clipped(self, y: Array) -> Array:
-        """Clip absurd encoded labels before they are learnt from. A score must never use these."""
+        """Clip far outliers among encoded labels, for learning. A score must never use these."""
         known = y[~np.isnan(y)]
-        if self.labels is not None or not len(known) or (bounds := label_limits(known)) is None:
+        if self.labels is not None or not len(known) or (bounds := _clipping_range(known)) is None:
             return y
         bounds = np.sort([*bounds, -1, 1])[[0, -1]]
         if (known != known.clip(*bounds)).any():
-            warnings.warn(clipped_note(known, bounds), stacklevel=2)
+            warnings.warn(_clipping_note(known, bounds), stacklevel=2)
         return y.clip(*bounds)
 
     def decode(self, output: Tensor) -> Array:
+        """Convert a model's outputs to the user's classes or units."""
         if self.labels is None:
             return output[:, 0].double().numpy() * self.std + self.mean
         return self.label_array()[output.argmax(1).numpy()]
+
+
+def fit_target(dataset: Dataset, unseen: Sequence[str], params: DataParams) -> Target:
+    """Fit the label's encoding on the training domains, with any given positive class."""
+    target = Target.fit(dataset.y[seen_rows(dataset, unseen)], params.task)
+    if params.positive is not None:
+        return target.with_positive(params.positive)
+    if dataset.positive is not None and target.classes == 2 and not target.positive_is_known:
+        return target.with_positive(dataset.positive)
+    return target
+
+
+def fit_labels(
+    dataset: Dataset, unseen: Sequence[str], params: DataParams
+) -> tuple[Dataset, Target, Array | None]:
+    """Fit the label's encoding, unaffected by a few extreme values.
+
+    Returns the data set without the rows whose label is a code for "missing", the encoding, and
+    the two limits to which training should clip the labels, if any.
+    """
+    target = fit_target(dataset, unseen, params)
+    if target.classes is not None:
+        return dataset, target, None
+    found = find_outliers(as_floats(dataset.y[seen_rows(dataset, unseen)]))
+    reason = f"with the label {format_values(found.codes)}, which looks like a code for 'missing'"
+    dataset = dataset.skipping(np.isin(as_floats(dataset.y), found.codes), reason)
+    y = as_floats(dataset.y[seen_rows(dataset, unseen)])
+    if (bounds := _clipping_range(y)) is None:
+        return dataset, Target.fit(y, "regression"), None
+    note = f"{_clipping_note(y, bounds)} The scores use them as they are."
+    dataset = replace(dataset, notes=[*dataset.notes, note])
+    return dataset, Target.fit(y.clip(*bounds), "regression"), bounds
 
 
 def last_category(labels: Any) -> Any:
@@ -195,12 +237,32 @@ def _plain(label: Any) -> Any:
 
 
 def _numbers(values: Array) -> Array | None:
-    kinds = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
-    return values.astype(float) if pd.api.types.infer_dtype(values) in kinds else None
+    return values.astype(float) if pd.api.types.infer_dtype(values) in NUMERIC_TYPES else None
 
 
 def as_floats(y: Array, what: str = "For regression, the labels") -> Array:
+    """Convert to floats, or raise an error that starts with `what`."""
     try:
         return y.astype(float)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be numbers ({error}).") from None
+
+
+def _clipping_range(y: Array) -> Array | None:
+    """Give the range to clip labels to, if a wide gap separates a few of them from all others.
+
+    A long tail is part of the mean that is to be predicted, and is left as it is.
+    """
+    far = find_outliers(y).others
+    usual = y[~np.isin(y, far)]
+    bounds = np.array([usual.min(), usual.max()])
+    gaps = np.abs(far - np.clip(far, *bounds))
+    return bounds if far and gaps.min() >= FENCE * np.ptp(usual) else None
+
+
+def _clipping_note(y: Array, bounds: Array) -> str:
+    count = int((y != y.clip(*bounds)).sum())
+    return (
+        f"The label of {count:,} row{'s' * (count > 1)} lies far from all others, so learning "
+        "clips it to their range. Check the largest and smallest labels."
+    )

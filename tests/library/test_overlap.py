@@ -9,7 +9,7 @@ from scipy import sparse
 
 from cmbrl import CMBRLRegressor, InputError
 from cmbrl.inputs.dataset import Dataset, ImageFiles
-from cmbrl.inputs.overlap import copy_numbers
+from cmbrl.inputs.hashing import copy_numbers
 from cmbrl.params.schema import DataParams
 from cmbrl.steps.job import Job
 from tests.support import quick, write_images

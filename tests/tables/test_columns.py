@@ -9,8 +9,7 @@ import pytest
 
 from cmbrl import InputError
 from cmbrl.inputs.scaler import Scaler
-from cmbrl.inputs.tables.files import read_table
-from cmbrl.inputs.tables.output import write_csv
+from cmbrl.io.files import read_table, write_csv
 from tests.support import fitted_reader, hospital_table
 
 X = hospital_table().drop(columns=["hospital", "disease"])

@@ -10,8 +10,8 @@ from pyarrow import parquet
 
 from cmbrl import InputError
 from cmbrl.inputs.scaler import Scaler
-from cmbrl.inputs.tables.files import read_table
 from cmbrl.inputs.tables.reader import TableReader
+from cmbrl.io.files import read_table
 from cmbrl.storage.upgrades import upgrade
 from tests.support import fitted_reader
 

@@ -155,7 +155,7 @@ def test_an_npz_is_never_unpickled(tmp_path):
 
 def test_a_row_of_totals_gets_a_note_and_a_category_named_total_is_none(tmp_path):
     summary = prepared(tmp_path, CLEAN + "Total,3000,120,,,31\n").summary
-    assert (summary.rows, summary.notes) == (60, ["Passed over line 62, which is a row of totals."])
+    assert (summary.rows, summary.notes) == (60, ["Ignored line 62, which is a row of totals."])
     knees = TABLE.copy()
     knees.insert(0, "replacement", np.resize(["partial", "total"], 60))
     assert prepared(tmp_path, knees.to_csv(index=False)).summary.rows == 60

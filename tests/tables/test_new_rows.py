@@ -13,8 +13,8 @@ from cmbrl import InputError
 from cmbrl.inputs.arguments import as_dataset
 from cmbrl.inputs.new_rows import open_new_rows, open_with_columns
 from cmbrl.inputs.preprocessing import Preprocessing
-from cmbrl.inputs.tables.files import read_table
 from cmbrl.inputs.target import Target
+from cmbrl.io.files import read_table
 from cmbrl.params.schema import DataParams
 from tests.support import fitted_reader
 

@@ -7,11 +7,11 @@ import pytest
 from cmbrl import InputError
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.inputs.arguments import as_dataset
-from cmbrl.inputs.digest import digest_of
+from cmbrl.inputs.hashing import digest_of
 from cmbrl.inputs.new_rows import open_with_columns
 from cmbrl.inputs.periods import category_order, in_time_order
 from cmbrl.inputs.prepare import prepare
-from cmbrl.inputs.subgroups import subgroups_in
+from cmbrl.inputs.roles import subgroups_in
 from cmbrl.inputs.tables.reader import TableReader
 from tests.support import quick
 

@@ -8,16 +8,19 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.arrays.npz import read_new_rows
-from cmbrl.inputs.conversion import as_strings, from_other_libraries, is_sparse
 from cmbrl.inputs.dataset import Array, Inputs
-from cmbrl.inputs.pixels import looks_like_pixels
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
+from cmbrl.io.arrays import as_strings, from_other_libraries, is_sparse, read_new_rows
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits
 from cmbrl.utils.rows import Hints, Rows
 
 MAX_CHANNELS = 16
+MIN_PIXELS = 129
+MIN_SIDE = 6
+MAX_NEIGHBOUR_RATIO = 0.9
+"""The mean squared difference of neighbouring pixels, as a share of that of distant ones."""
+SAMPLED_ROWS = 1_000
 
 
 def checked_array(x: Any) -> Inputs:
@@ -33,12 +36,14 @@ def checked_array(x: Any) -> Inputs:
 
 
 def wrong_width(found: int, needed: int) -> InputError:
-    """Word the error as scikit-learn does."""
+    """Make the error for a wrong number of columns, in scikit-learn's words."""
     return InputError(f"X has {found} features, but cmbrl is expecting {needed} features as input.")
 
 
 @dataclass(frozen=True)
 class ArrayReader(Reader):
+    """Flattens each row of an array, with an image's channels first."""
+
     kind: ClassVar = "array"
     shape: list[int]
     """Of one row."""
@@ -119,3 +124,35 @@ class ArrayReader(Reader):
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
         return cls(**fields)
+
+
+def looks_like_pixels(values: Array, positions: list[int] | None = None) -> bool:
+    """Whether the rows are flattened images: many bytes, or values from 0 to 1, on a grid.
+
+    In an image of width w, a pixel is much more like those 1, w - 1, w and w + 1 columns on, which
+    are its neighbours, than like the one w / 2 on. Items of a questionnaire, genotypes and spectra
+    are correlated too, but not in that pattern. `positions` are the columns' places in the row, if
+    some were left out.
+    """
+    sample = values[:: max(len(values) // SAMPLED_ROWS, 1)].astype(float)
+    if sample.shape[1] < MIN_PIXELS or not sample.min() >= 0:
+        return False
+    are_bytes = 128 <= sample.max() <= 255 and not (sample % 1).any()
+    if sample.max() > 1 and not are_bytes:
+        return False
+    distance = _variogram(sample, positions or list(range(sample.shape[1])))
+    width = np.arange(MIN_SIDE, len(distance) // MIN_SIDE + 1)
+    diagonal = np.minimum(distance[width - 1], distance[width + 1])
+    near = np.maximum(distance[1], np.maximum(distance[width], diagonal))
+    return bool((near < MAX_NEIGHBOUR_RATIO * distance[width // 2]).any())
+
+
+def _variogram(sample: Array, positions: list[int]) -> Array:
+    """Compute, for each k, half the mean squared difference of centred columns that are k apart."""
+    count = max(positions) + 1
+    power, centred = np.zeros(count + 1), np.zeros(count)
+    for row in sample - sample.mean(0):
+        centred[positions] = row
+        power += np.abs(np.fft.rfft(centred, 2 * count)) ** 2
+    covariance = np.fft.irfft(power)[:count] / np.arange(count, 0, -1) / len(sample)
+    return np.asarray(covariance[0] - covariance)

@@ -1,1 +1,1 @@
-"""Read tables as people save and type them, and turn their columns into numbers."""
+"""Turn a data frame's columns into numbers."""

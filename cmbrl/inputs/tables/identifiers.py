@@ -1,4 +1,4 @@
-"""Recognise the columns that name rows, people or other subjects, and measure nothing."""
+"""Recognise columns that identify rows, people or other subjects, and measure nothing."""
 
 import re
 from contextlib import suppress
@@ -7,12 +7,14 @@ import numpy as np
 import pandas as pd
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.splits import group_numbers
-from cmbrl.inputs.tables.cells import EMAIL, filled_text
-from cmbrl.inputs.tables.numbers import FEW_VALUES, NumberCells, has_fraction
+from cmbrl.inputs.dataset import Array, group_numbers
+from cmbrl.io.cells import as_value_text
+from cmbrl.io.numbers import ParsedNumbers, has_fraction
 
-MIN_SUBJECTS, MAX_ROWS_PER_SUBJECT = 2 * FEW_VALUES, 100
+MIN_SUBJECTS = 20
+MAX_ROWS_PER_SUBJECT = 100
+"""An identifier has many values with few rows each."""
+EMAIL = r"[^@\s]@[^@\s]+\.[A-Za-z]{2}"
 _IDENTIFIER = re.compile(r"(?i:unnamed.*|index|row|#|name|(.*[\W_])?id)|.*[a-z]I[dD]")
 _PERSON = re.compile(
     r"(?i)(patient|subject|person|participant|customer|user|mrn|ssn|e-?mail|(tele)?phone)"
@@ -38,7 +40,10 @@ def _has_few_rows_each(filled: pd.Series) -> bool:
 
 
 def is_row_number(numbers: pd.Series) -> bool:
-    """A rank is as dense as a row number, but does not follow the order of the rows."""
+    """Whether these are distinct whole numbers that are named as an identifier or count the rows.
+
+    A rank is as dense as a row number, but does not follow the order of the rows.
+    """
     if len(numbers) < MIN_SUBJECTS or _is_measured(numbers) or not numbers.iloc[:1_000].is_unique:
         return False
     if has_fraction(numbers.to_numpy()).any() or not numbers.is_unique:
@@ -53,46 +58,48 @@ def is_identifier(cells: pd.Series) -> bool:
     """Whether a column is named like an identifier, and has many values with few rows each."""
     if not _named_as_identifier(cells) or _is_measured(cells):
         return False
-    return _has_few_rows_each(filled_text(cells).dropna())
+    return _has_few_rows_each(as_value_text(cells).dropna())
 
 
-def names_people(cells: pd.Series) -> bool:
+def identifies_people(cells: pd.Series) -> bool:
     """Whether each value stands for one person, as an e-mail address or a patient's number does."""
     if _PERSON.fullmatch(str(cells.name)) and not _is_measured(cells):
-        return bool(filled_text(cells).nunique() >= MIN_SUBJECTS) or _holds_emails(cells)
+        return bool(as_value_text(cells).nunique() >= MIN_SUBJECTS) or _holds_emails(cells)
     return _holds_emails(cells)
 
 
 def _holds_emails(cells: pd.Series) -> bool:
     if cells.dtype.kind not in "OSU":
         return False
-    filled = filled_text(cells.iloc[:: len(cells) // 1_000 + 1]).dropna()
+    filled = as_value_text(cells.iloc[:: len(cells) // 1_000 + 1]).dropna()
     return bool(filled.str.contains(EMAIL).mean() > 0.5)
 
 
 def people_of(table: pd.DataFrame, group: Array) -> pd.Series:
-    """Number the person of each row: by its group, or a column that names fewer people."""
+    """Number the person of each row, by its group or by a column that implies fewer people."""
     for _, cells in table.items():
         with suppress(InputError):  # Binary data in a column that is not read.
-            if names_people(cells) and _has_few_rows_each((text := filled_text(cells)).dropna()):
+            if identifies_people(cells) and _has_few_rows_each(
+                (text := as_value_text(cells)).dropna()
+            ):
                 found = group_numbers(text.to_numpy(object), len(text))
                 group = min(group, found, key=lambda person: len(np.unique(person)))
     return pd.Series(group, table.index)
 
 
-def names_a_subject(cells: pd.Series, y: Array) -> bool:
+def identifies_subjects(cells: pd.Series, y: Array) -> bool:
     """Whether a column seems to say which patient, say, each of several rows belongs to.
 
-    Either its name says so, or each of its values has one label and neighbouring values do not.
+    Either its name says so, or the rows of each value share a label while neighbouring values
+    have unrelated labels, which a measurement's would not.
     """
     if _is_measured(cells):
         return False
-    codes, distinct = pd.factorize(cells if cells.dtype.kind in "biuf" else filled_text(cells))
+    codes, distinct = pd.factorize(cells if cells.dtype.kind in "biuf" else as_value_text(cells))
     known = codes >= 0
-    if (
-        len(distinct) < MIN_SUBJECTS
-        or not 1.2 <= known.sum() / len(distinct) <= MAX_ROWS_PER_SUBJECT
-    ):
+    if len(distinct) < MIN_SUBJECTS:
+        return False
+    if not 1.2 <= known.sum() / len(distinct) <= MAX_ROWS_PER_SUBJECT:
         return False
     if _named_as_identifier(cells) or _holds_emails(cells):
         return True
@@ -100,6 +107,6 @@ def names_a_subject(cells: pd.Series, y: Array) -> bool:
     by_chance = 1 - np.square(pd.Series(y).value_counts(normalize=True)).sum()
     if labels.nunique().max() > 1 or by_chance * (known.sum() - len(distinct)) < MIN_SUBJECTS:
         return False
-    values = NumberCells(pd.Series(distinct)).rough[labels.first().index]
+    values = ParsedNumbers(pd.Series(distinct)).tentative[labels.first().index]
     in_order = labels.first().to_numpy()[np.argsort(values.to_numpy())]
     return bool(values.notna().all() and (np.diff(in_order) != 0).mean() > by_chance / 2)

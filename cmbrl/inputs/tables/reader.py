@@ -1,5 +1,6 @@
 """The reader of tables, whose columns may hold numbers, categories, dates or free text."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -10,30 +11,33 @@ import pandas as pd
 from torch import nn
 
 from cmbrl.errors import InputError, listing, nearest_name
-from cmbrl.inputs.arrays.npz import read_new_rows
-from cmbrl.inputs.conversion import as_strings, from_other_libraries, is_sparse
+from cmbrl.inputs.arrays.reader import looks_like_pixels
 from cmbrl.inputs.dataset import Array, Inputs
-from cmbrl.inputs.names import Names
-from cmbrl.inputs.pixels import looks_like_pixels, may_name_pixels
 from cmbrl.inputs.reader import GROUP_ADVICE, Field, Reader, Reading, Setup, Wanted
-from cmbrl.inputs.tables import files
-from cmbrl.inputs.tables.cells import as_text
-from cmbrl.inputs.tables.columns import Column, Context, NumberColumn, stored_column
-from cmbrl.inputs.tables.identifiers import names_a_subject, people_of
-from cmbrl.inputs.tables.inference import LeftOut, fit_column
-from cmbrl.inputs.tables.numbers import TableSpelling
+from cmbrl.inputs.tables.columns import Column, NumberColumn, stored_column
+from cmbrl.inputs.tables.identifiers import identifies_subjects, people_of
+from cmbrl.inputs.tables.inference import ColumnFitter, LeftOut
 from cmbrl.inputs.text.reader import TextColumns
+from cmbrl.io.arrays import as_strings, from_other_libraries, is_sparse, read_new_rows
+from cmbrl.io.cells import Names, as_text
+from cmbrl.io.files import is_table, read_table
+from cmbrl.io.numbers import TableMarks
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits
 from cmbrl.utils.rows import Hints, Rows
 
-EXCERPT = 200
+EXCERPT_LENGTH = 200
 FEWER_COLUMNS = "Leave out the ones that do not matter."
+PIXEL_NAME = re.compile(r"(?i)(pix[a-z]*|px|col|column|feature|[fpvx])?[\W_]*[0-9]+([x_][0-9]+)?")
+"""A name that gives only a position, as pixel7, x7 and 3x4 do, and q7 and rs7 do not."""
 
 
 @dataclass(frozen=True)
 class TableReader(Reader):
-    """Matches columns by name. The values of the text columns come after all others."""
+    """Turns a table's columns into numbers, matching them by name.
+
+    The values of the text columns come after all others.
+    """
 
     kind: ClassVar = "table"
     options: ClassVar = ("data.text_backbone", "data.text", "data.keep", "data.categorical")
@@ -47,7 +51,8 @@ class TableReader(Reader):
     @classmethod
     def start(cls, x: pd.DataFrame, setup: Setup) -> Self:
         limits.refuse_above(limits.COLUMNS, x.shape[1], "columns", FEWER_COLUMNS)
-        reader, data = cls(list(_with_text_names(x).columns)), setup.params.data
+        reader = cls(list(_with_text_names(x).columns))
+        data = setup.params.data
         used = reader.find([*data.categorical, *data.text, *data.keep])
         if both := sorted(set(used).intersection(reader.find(setup.ignored))):
             raise InputError(f"{listing(both)} cannot be both dropped and used.")
@@ -63,14 +68,16 @@ class TableReader(Reader):
         person = people_of(table, labels.group.numpy())
         table = table.drop(columns=self.find(setup.ignored))
         categories, texts, kept = map(self.find, (data.categorical, data.text, data.keep))
-        context, columns, left_out = Context(TableSpelling(table)), [], {}
+        fitter = ColumnFitter(TableMarks(table), person)
+        columns: list[Column] = []
+        left_out = {}
         for name in table.columns.drop(texts):
+            fit = fitter.fit_category if name in categories else fitter.fit
             try:
-                choice = {"categorical": name in categories, "keep": name in kept}
-                columns.append(fit_column(table[name], person, context, **choice))
+                columns.append(fit(table[name], keep=name in kept))
             except LeftOut as reason:
                 left_out[name] = str(reason)
-        notes = context.notes | _left_out_notes(left_out) | _subject_notes(table, texts, labels)
+        notes = fitter.notes | _left_out_notes(left_out) | _subject_notes(table, texts, labels)
         reader = replace(self, columns=columns, left_out=left_out)
         if not columns and not texts:
             raise InputError(" ".join(["No column is left to learn from.", *notes.values()]))
@@ -106,7 +113,7 @@ class TableReader(Reader):
         return pd.DataFrame(values, columns=self.given)
 
     def open(self, path: Path, wanted: Wanted = None, notes: list[str] | None = None) -> Inputs:
-        if not files.is_table(path):
+        if not is_table(path):
             is_array = path.suffix.lower() == ".npz"
             return self.accept(read_new_rows(path) if is_array else None)
         return self.read_file(path, wanted, [], notes)
@@ -117,10 +124,11 @@ class TableReader(Reader):
         """Read a table file. The `others` stay as written, and do not choose its header."""
         numeric = [column.name for column in self.columns if isinstance(column, NumberColumn)]
         names = self.needed(wanted) or self.given
-        return files.read_table(path, names, numeric=numeric, verbatim=others, training_notes=notes)
+        return read_table(path, names, numeric=numeric, verbatim=others, training_notes=notes)
 
     def read(self, x: pd.DataFrame, device: str, wanted: Wanted = None) -> Reading:
-        table, needed = _with_text_names(x), self.needed(wanted)
+        table = _with_text_names(x)
+        needed = self.needed(wanted)
         present = Names("column", table.columns)
         found = {name: present.get(name) for name in needed}
         if missing := [name for name in needed if found[name] is None]:
@@ -129,18 +137,20 @@ class TableReader(Reader):
                 f"The model needs the column{'s' * (len(missing) > 1)} {listing(missing)}, which "
                 f"the table lacks.{nearest_name(missing[0], spare)}"
             )
-        context, columns = Context(TableSpelling(table)), {c.name: c for c in self.columns}
-        values, start = np.full((len(table), len(self.names)), np.nan, order="F"), 0
-        for name, names in self._parts():
-            if name in found and len(table):
-                cells, block = table[found[name]], values[:, start : start + len(names)]
-                if name in columns:
-                    for i, part in enumerate(columns[name].encode(cells, context)):
-                        block[:, i] = part
-                else:
-                    block[:] = self.text.read(name, _texts(cells), device)
-            start += len(names)
-        return Reading(values, {}, context.notes, context.unknown, context.examples)
+        marks = TableMarks(table)
+        columns = {column.name: column for column in self.columns}
+        reading = Reading(np.full((len(table), len(self.names)), np.nan, order="F"))
+        for part in self.fields:
+            if part.name not in found or not len(table):
+                continue
+            cells = table[found[part.name]]
+            if part.name in columns:
+                encoded = columns[part.name].encode(cells, marks, reading)
+                for position, values in zip(part.columns, encoded, strict=True):
+                    reading.values[:, position] = values
+            else:
+                reading.values[:, part.columns] = self.text.read(part.name, _texts(cells), device)
+        return reading
 
     @property
     def names(self) -> list[str]:
@@ -153,7 +163,9 @@ class TableReader(Reader):
 
     @property
     def fields(self) -> list[Field]:
-        columns, found, start = {c.name: c for c in self.columns}, [], 0
+        columns = {column.name: column for column in self.columns}
+        found = []
+        start = 0
         for name, names in self._parts():
             keys = getattr(columns.get(name), "categories", [])[: len(names)]
             missing = start + keys.index("") if "" in keys else None
@@ -181,7 +193,8 @@ class TableReader(Reader):
     def hints(self, values: Array, setup: Setup) -> Hints:
         kept = set(self.find(setup.params.data.keep))
         keep = [i for i, source in enumerate(self.sources) if self.given[source] in kept]
-        if not keep and may_name_pixels(self.needed()) and looks_like_pixels(values, self.sources):
+        are_positions = all(map(PIXEL_NAME.fullmatch, self.needed()))
+        if not keep and are_positions and looks_like_pixels(values, self.sources):
             return Hints(channels=1)
         # Each score and topic of a text can be removed alone, so it counts as its own source.
         texts = set(self.find(setup.params.data.text))
@@ -192,7 +205,7 @@ class TableReader(Reader):
         table = _with_text_names(x)
         found = {name: Names("column", table.columns).get(name) for name in self.text.features}
         return {
-            name: [text[:EXCERPT] + "…" * (len(text) > EXCERPT) for text in _texts(table[column])]
+            name: list(map(_excerpt, _texts(table[column])))
             for name, column in found.items()
             if column is not None
         }
@@ -209,12 +222,12 @@ class TableReader(Reader):
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
         text = TextColumns.load(folder, fields["text"], trust)
-        return cls(
-            fields["given"], [*map(stored_column, fields["columns"])], fields["left_out"], text
-        )
+        columns = [stored_column(**column) for column in fields["columns"]]
+        return cls(fields["given"], columns, fields["left_out"], text)
 
 
 def _with_text_names(table: pd.DataFrame) -> pd.DataFrame:
+    """Make the column names distinct strings, and the index unique."""
     table = table.rename(columns=str)
     if len(repeated := table.columns[table.columns.duplicated()]):
         raise InputError(f"Two columns are named {repeated[0]!r}. Rename or delete one.")
@@ -225,6 +238,10 @@ def _with_text_names(table: pd.DataFrame) -> pd.DataFrame:
 
 def _texts(cells: pd.Series) -> list[str]:
     return list(as_text(cells).fillna("").str.replace("\r\n", "\n"))
+
+
+def _excerpt(text: str) -> str:
+    return text if len(text) <= EXCERPT_LENGTH else f"{text[:EXCERPT_LENGTH]}…"
 
 
 def _left_out_notes(left_out: dict[str, str]) -> dict[str, str]:
@@ -240,6 +257,8 @@ def _subject_notes(table: pd.DataFrame, texts: Collection[str], labels: Rows) ->
     if first.mean() < 0.5:
         return {}
     y = labels.y.numpy()[first]
-    found = [name for name in table.columns.drop(texts) if names_a_subject(table[name][first], y)]
+    found = [
+        name for name in table.columns.drop(texts) if identifies_subjects(table[name][first], y)
+    ]
     note = f"Several rows seem to share one subject, by the column {listing(found)}. {GROUP_ADVICE}"
     return {"subjects": note} if found else {}

@@ -22,10 +22,9 @@ def _preprocessing(fields: dict[str, Any], tensors: dict[str, Tensor], version: 
         if column["kind"] != "date":
             continue
         if version == 1:
-            order = column.pop("day_first")
-            column["orders"] = (
-                {} if order is None else dict.fromkeys("/-." if order else "/-", order)
-            )
+            day_first = column.pop("day_first")
+            separators = {True: "/-.", False: "/-", None: ""}[day_first]
+            column["orders"] = dict.fromkeys(separators, day_first)
         # Those releases moved times to UTC, and put two-digit years within 50 years of 2026.
         column["format"] = {"orders": column.pop("orders"), "zone": "UTC", "years": [1976, 2075]}
 

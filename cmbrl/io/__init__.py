@@ -1,0 +1,1 @@
+"""From bytes to a data frame: files, workbooks, and the numbers and dates in their cells."""
