@@ -5,7 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,10 @@ from cmbrl.flows.sweep.computing import compute
 from cmbrl.flows.watching import Watcher, as_flow
 from cmbrl.utils.progress import show_progress
 
-CONNECT_SECONDS, RESTART_SECONDS = 10, 60
-LOCAL_DASK = {
+CONNECT_SECONDS = 10
+DASK_SETTINGS = {
+    # By default a cluster gives up a worker for good if it is restarting 15 s after it died.
+    "distributed.deploy.lost-worker-timeout": "1 day",
     # With it, each tensor's memory goes back to the system at once, which halves training's speed.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
     "distributed.worker.daemon": False,  # Fine-tuning starts processes that load its images.
@@ -85,8 +87,8 @@ def dask_client(workers: int, scheduler: str | None) -> Iterator[Any]:
     from prefect_dask.client import PrefectDaskClient
 
     with ExitStack() as stack:
+        stack.enter_context(dask.config.set(DASK_SETTINGS))
         if scheduler is None:
-            stack.enter_context(dask.config.set(LOCAL_DASK))
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=1,
@@ -134,10 +136,7 @@ def endings(
         else:
             yield cell, ending
     for cell in blamed:
-        workers = max(len(client.nthreads()), 1)
         yield from _on_dask([cell], client, prefect_url, resources)
-        with suppress(TimeoutError):  # A cluster should not be closed while it restarts a worker.
-            client.wait_for_workers(workers, timeout=RESTART_SECONDS)
 
 
 def _count_workers(client: Any, resources: dict[str, int]) -> int:
