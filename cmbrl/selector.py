@@ -19,7 +19,9 @@ from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.steps.job import Job
 from cmbrl.utils import limits
+from cmbrl.utils.groups import MIN_GROUPS
 from cmbrl.utils.progress import show_progress
+from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import seed_from
 
 
@@ -80,7 +82,8 @@ class MarkovBlanketSelector(SelectorMixin, Configurable):
         y : array-like of shape (n_rows,)
             The labels.
         groups : array-like of shape (n_rows,), optional
-            The subject of each row, such as its patient. A subject counts once in the tests.
+            The subject of each row, such as its patient. A subject counts once in the tests,
+            which need at least 30 of them.
         sample_weight : array-like of shape (n_rows,), optional
             How much each row counts, such as a survey's weights. The blanket is then that of the
             weighted population. Only the ratios matter, and 0 leaves a row out.
@@ -117,6 +120,7 @@ class MarkovBlanketSelector(SelectorMixin, Configurable):
             reader = prepared.preprocessing.reader
             if reader.sources is None:
                 raise InputError(needed)
+            _refuse_few_groups(job.rows("training"))
             for note in prepared.summary.notes:
                 if note != ONE_DOMAIN_WARNING:
                     warnings.warn(note, stacklevel=2)
@@ -138,3 +142,12 @@ class MarkovBlanketSelector(SelectorMixin, Configurable):
         tags.input_tags.allow_nan = True
         tags.input_tags.sparse = True
         return tags
+
+
+def _refuse_few_groups(rows: Rows) -> None:
+    """The tests would count rows, and select columns that have nothing to do with the label."""
+    if (count := len(rows.group.unique())) < min(MIN_GROUPS, len(rows)):
+        raise InputError(
+            f"There are only {count} groups, and the tests need {MIN_GROUPS} to hold their level. "
+            "If the groups are sites whose rows are different people, leave groups out."
+        )

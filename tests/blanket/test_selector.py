@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.blanket.graphs import MADE_UP, made_up_case
-from cmbrl import MarkovBlanketSelector
+from cmbrl import InputError, MarkovBlanketSelector
 
 SHORT = {"blanket.max_steps": 700}
 
@@ -54,3 +54,5 @@ def test_a_patients_visits_count_once_under_weights():
     x = rng.normal(rng.normal(size=(100, 6))[who], 0.1)
     y, weight = x[:, 0] + rng.normal(size=100)[who], rng.uniform(0.5, 2, 100)[who]
     assert selected(x, y, groups=who, sample_weight=weight) == [0]
+    with pytest.raises(InputError, match="only 20 groups"):
+        selected(x[:400], y[:400], groups=who[:400])
