@@ -14,7 +14,7 @@ from cmbrl.nn.crossfit import CHUNK_ROWS, Schedule, best_step, crossfit
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
-from cmbrl.utils.folds import Splits
+from cmbrl.utils.folds import DomainFolds, Splits
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -60,6 +60,11 @@ class NetworkLearner(Learner):
         sizes = [rows.x.shape[1], params.hidden, params.hidden, rows.classes or 1]
         generator = torch_generator(seed, "predictor")
         start = MLP(sizes, generator, members=splits.count, zero_output=True)
+        if isinstance(splits, DomainFolds):
+            # Zero is nearer to the level of a left-out domain than its model can know. Learning
+            # its own domains' level would raise the held-out loss, and stop the training at once.
+            levels = torch.stack([base_rate(rows.take(part)) for part in splits.training])
+            start.biases[-1].data += (levels - base_rate(rows)).cpu()[:, None]
         schedule = Schedule(
             "predictor",
             self.steps or params.max_steps,

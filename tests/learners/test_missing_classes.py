@@ -1,4 +1,4 @@
-"""A domain that lacks a class does not flatten the probabilities."""
+"""Domains that differ in their base rates, or lack a class, do not flatten the probabilities."""
 
 from dataclasses import replace
 
@@ -31,6 +31,23 @@ def test_a_number_is_predicted_where_it_is_always_zero_in_one_of_two_domains():
     y = x[:, 0].clip(min=0)
     domain = (y == 0) & (rng.random(len(y)) < 0.7)
     assert CMBRLRegressor(params=SHORT, random_state=0).fit(x, y, domain).score(x, y) > 0.97
+
+
+def test_a_weak_signal_keeps_its_slope_where_the_base_rates_differ():
+    """One country has 12% of the cases and 70% of the controls. The true log-odds are 0.8 x."""
+    rng, y = np.random.default_rng(100), np.arange(2_000) % 2
+    country = rng.random(len(y)) < np.where(y, 0.12, 0.7)
+    x = rng.normal(np.c_[0.4 * (2 * y - 1), 0 * y])
+    p = CMBRLClassifier(params=SHORT, random_state=0).fit(x, y, country).predict_proba(x)[:, 1]
+    assert np.polyfit(x[:, 0], special.logit(p), 1)[0] == pytest.approx(0.8, abs=0.2)
+
+
+def test_an_effect_keeps_its_size_where_the_domains_differ_in_level():
+    rng, domain = np.random.default_rng(100), np.arange(2_000) % 2
+    x = rng.normal(size=(len(domain), 2))
+    model = CMBRLRegressor(params=SHORT, random_state=0)
+    model.fit(x, rng.normal(x[:, 0] + 2 * domain), domain)
+    assert np.polyfit(x[:, 0], model.predict(x), 1)[0] == pytest.approx(1, abs=0.1)
 
 
 def folds_for(counts, **hints):

@@ -38,11 +38,22 @@ class Mixture:
         return self.slope * mean + outputs.new_tensor(self.intercept)
 
     @classmethod
-    def fit(cls, outputs: Tensor, rows: Rows, prior: Sequence[float], sources: int) -> Self:
+    def fit(
+        cls,
+        outputs: Tensor,
+        rows: Rows,
+        prior: Sequence[float],
+        sources: int,
+        centres: Tensor | None = None,
+    ) -> Self:
         """Learn from held-out outputs.
 
         The weights are shrunk towards the `prior` and the slope towards 1, the less the more
         independent `sources` the rows have: left-out domains, or else groups.
+
+        `centres` holds, for each row, the base rate that its model learnt from. A smaller slope
+        moves the output towards that. The base rate of all rows has seen the left-out labels, so
+        moving towards it would pay wherever domains differ in level, and flatten every prediction.
 
         A domain counts by the square root of its rows. The next domain is more like an average
         domain than an average row, so the level moves a part of the way there.
@@ -54,15 +65,16 @@ class Mixture:
         penalty = 1 / min(sources, MAX_SOURCES)
         weights = _weights((expected(outputs) - target) * share.sqrt(), prior, penalty)
         centre = base_rate(rows)
-        mean = cls(weights, 1.0, [0.0], rows.classes)(outputs) - centre
+        mean = cls(weights, 1.0, [0.0], rows.classes)(outputs)
+        own = centre if centres is None else centres
 
         def error(slope: float) -> float:
-            return float((share * (expected(centre + slope * mean) - target) ** 2).sum())
+            return float((share * (expected(own.lerp(mean, slope)) - target) ** 2).sum())
 
         # A mean of probabilities is too unsure, so for classes the slope may exceed 1.
         slopes, scale = SLOPES if rows.classes else [s for s in SLOPES if s <= 1], error(1)
         slope = min(slopes, key=lambda slope: error(slope) + penalty * scale * (slope - 1) ** 2)
-        true, found = ((by_domain * v).sum(0) for v in (target, expected(centre + slope * mean)))
+        true, found = ((by_domain * v).sum(0) for v in (target, expected(centre.lerp(mean, slope))))
         gap = true - found if rows.classes is None else ((true + 1e-3) / (found + 1e-3)).log()
         intercept = (1 - slope) * centre + LEVEL_SHARE * gap
         return cls(weights, slope, intercept.tolist(), rows.classes)

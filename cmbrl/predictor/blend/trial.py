@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cmbrl.learners.cross_validation import CrossValidated, cross_validate
 from cmbrl.learners.linear import LinearLearner
-from cmbrl.learners.protocol import Fit, Learner, squared_error
+from cmbrl.learners.protocol import Fit, Learner, base_rate, squared_error
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.blend.ensemble import Blend, BlendLearner
 from cmbrl.predictor.blend.members import Member, members_for
@@ -139,6 +139,8 @@ class _Trial:
         self.blend, self.fits = self.learner.fit_members(rows, folds, seed)
         sources = self.rows.u if isinstance(folds, DomainFolds) else self.rows.group
         self._prior = [member.prior for member in members], len(sources.unique())
+        centres = torch.stack([base_rate(rows.take(part)) for part in folds.training]).cpu()
+        self._centres = centres[folds.fold[folds.scored.cpu()]]
         self._known: list[tuple[Tensor, CrossValidated]] = []
         """The first and the latest result, which are asked for again."""
 
@@ -152,7 +154,7 @@ class _Trial:
         parts = enumerate(torch.searchsorted(scored, part).cpu() for part in self.folds.held_out)
         each = [self.blend.member_outputs(x[part], k).transpose(0, 1) for k, part in parts]
         outputs = self.folds.in_row_order(each).transpose(0, 1).cpu()
-        mixture = Mixture.fit(outputs, self.rows, *self._prior)
+        mixture = Mixture.fit(outputs, self.rows, *self._prior, self._centres)
         curve = max((fit.curve for fit in self.fits), key=len)
         result = CrossValidated(
             replace(self.blend, mixture=mixture), curve, mixture(outputs), self.folds
