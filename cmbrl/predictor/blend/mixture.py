@@ -1,5 +1,6 @@
 """Weigh the members' predictions and calibrate their sum, by squared error or the Brier score."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -51,9 +52,10 @@ class Mixture:
         The weights are shrunk towards the `prior` and the slope towards 1, the less the more
         independent `sources` the rows have: left-out domains, or else groups.
 
-        `centres` holds, for each row, the base rate that its model learnt from. A smaller slope
-        moves the output towards that. The base rate of all rows has seen the left-out labels, so
-        moving towards it would pay wherever domains differ in level, and flatten every prediction.
+        `centres` holds, for each row, the base rate that its model learnt from. Where domains
+        differ in level, scaling around the base rate of all rows makes the slope too small, since
+        that has seen the left-out labels. Scaling around `centres` makes it too large, to make up
+        for the level. So the slope leaves 1 only as far as both agree.
 
         A domain counts by the square root of its rows. The next domain is more like an average
         domain than an average row, so the level moves a part of the way there.
@@ -66,14 +68,19 @@ class Mixture:
         weights = _weights((expected(outputs) - target) * share.sqrt(), prior, penalty)
         centre = base_rate(rows)
         mean = cls(weights, 1.0, [0.0], rows.classes)(outputs)
-        own = centre if centres is None else centres
-
-        def error(slope: float) -> float:
-            return float((share * (expected(own.lerp(mean, slope)) - target) ** 2).sum())
-
         # A mean of probabilities is too unsure, so for classes the slope may exceed 1.
-        slopes, scale = SLOPES if rows.classes else [s for s in SLOPES if s <= 1], error(1)
-        slope = min(slopes, key=lambda slope: error(slope) + penalty * scale * (slope - 1) ** 2)
+        slopes = SLOPES if rows.classes else [s for s in SLOPES if s <= 1]
+
+        def best_slope(around: Tensor) -> float:
+            def error(slope: float) -> float:
+                return float((share * (expected(around.lerp(mean, slope)) - target) ** 2).sum())
+
+            scale = error(1)
+            return min(slopes, key=lambda slope: error(slope) + penalty * scale * (slope - 1) ** 2)
+
+        slope = best_slope(centre)
+        if centres is not None:
+            slope = statistics.median([slope, best_slope(centres), 1.0])
         true, found = ((by_domain * v).sum(0) for v in (target, expected(centre.lerp(mean, slope))))
         gap = true - found if rows.classes is None else ((true + 1e-3) / (found + 1e-3)).log()
         intercept = (1 - slope) * centre + LEVEL_SHARE * gap
