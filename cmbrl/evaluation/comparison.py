@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cmbrl.evaluation.intervals import Estimate, Range, Variance, interval_of, total
-from cmbrl.evaluation.metrics import Estimates
-from cmbrl.evaluation.scores import estimates
+from cmbrl.evaluation.intervals import ALPHA, Estimate, Range, Variance, add_variances, interval_of
+from cmbrl.evaluation.metrics import Estimates, estimates
 from cmbrl.inputs.dataset import Array
 from cmbrl.storage.records import Json
 
@@ -32,16 +31,18 @@ class Unseen:
 
 
 Results = Mapping[str, Mapping[str, Mapping[int, Unseen]]]
-"""By method, domain and seed."""
+"""The outputs by method, domain and seed."""
 
 
 class _Pooled(NamedTuple):
+    """A metric that is averaged over seeds or domains."""
+
     value: float
     variance: Variance
     range: Range
 
-    def scores(self, metric: str, level: float = 0.05) -> Json:
-        return {metric: self.value, "intervals": {metric: interval_of(*self, level)}}
+    def scores(self, metric: str, alpha: float = ALPHA) -> Json:
+        return {metric: self.value, "intervals": {metric: interval_of(*self, alpha)}}
 
 
 def compare(
@@ -49,9 +50,9 @@ def compare(
 ) -> Json:
     """Rank the methods, best first, and give the `best` one's difference from each other.
 
-    Averages are over the domains that every method has a score for, so they are all alike. One of
-    the `references` is never the best. The intervals of the differences are widened for their
-    number (Bonferroni): `here` for these domains, and `anywhere` for the mean over similar ones.
+    Averages are over the domains in which every method has a score. One of the `references` is
+    never the best. Each difference has two intervals, with Bonferroni's correction: `here` treats
+    the domains as fixed, and `anywhere` as a random sample of domains.
     """
     scores = {method: _by_domain(results[method], None, metric) for method in sorted(results)}
     shared = sorted(set.intersection(*map(set, scores.values())))
@@ -67,14 +68,14 @@ def compare(
         if best is None or method == best:
             continue
         own = _by_domain(results[best], results[method], metric)
-        level = 0.05 / (len(order) - 1)
+        alpha = ALPHA / (len(order) - 1)
         if parts := [own[domain] for domain in shared if domain in own]:
             values, here = [part.value for part in parts], _average(parts)
-            between = _of_mean(values)
+            between = _variance_of_mean(values)
             between = between._replace(value=max(between.value, here.variance.value))
             found["differences"][method] = {
-                "here": here.scores(metric, level),
-                "anywhere": _Pooled(here.value, between, "any").scores(metric, level),
+                "here": here.scores(metric, alpha),
+                "anywhere": _Pooled(here.value, between, "any").scores(metric, alpha),
                 "wins": sum(sign * value < 0 for value in values),
             }
     return found
@@ -85,7 +86,10 @@ def _by_domain(
     other: Mapping[str, Mapping[int, Unseen]] | None,
     metric: str,
 ) -> dict[str, _Pooled]:
-    """Average over seeds. They share the rows, so they do not lower the rows' own variance."""
+    """Average a method's metric, or its difference from the `other`, over each domain's seeds.
+
+    The seeds are scored on the same rows, so more of them do not lower the rows' variance.
+    """
     pooled = {}
     for domain, runs in own.items():
         found: list[tuple[Estimate, Variance]] = []
@@ -99,18 +103,21 @@ def _by_domain(
                 found.append((estimate, estimate.variance(run.group)))
         if found:
             values = [estimate.value for estimate, _ in found]
-            sizes, degrees, least = np.array([variance for _, variance in found]).T
-            of_rows = Variance(sizes.mean(), degrees.min(), least.mean())
-            variance = total([of_rows, _of_mean(values)]) if np.ptp(values) else of_rows
+            sizes, degrees, floor = np.array([variance for _, variance in found]).T
+            of_rows = Variance(sizes.mean(), degrees.min(), floor.mean())
+            variance = (
+                add_variances([of_rows, _variance_of_mean(values)]) if np.ptp(values) else of_rows
+            )
             pooled[domain] = _Pooled(float(np.mean(values)), variance, found[0][0].range)
     return pooled
 
 
-def _of_mean(values: list[float]) -> Variance:
+def _variance_of_mean(values: list[float]) -> Variance:
     return Variance(float(np.var(values)) / max(len(values) - 1, 1), len(values) - 1)
 
 
 def _average(parts: list[_Pooled]) -> _Pooled:
-    variance, degrees, least = total([part.variance for part in parts])
-    mean, scale = float(np.mean([part.value for part in parts])), len(parts) ** 2
-    return _Pooled(mean, Variance(variance / scale, degrees, least / scale), parts[0].range)
+    variance, degrees, floor = add_variances([part.variance for part in parts])
+    mean = float(np.mean([part.value for part in parts]))
+    scale = len(parts) ** 2
+    return _Pooled(mean, Variance(variance / scale, degrees, floor / scale), parts[0].range)

@@ -1,9 +1,9 @@
-"""Measure what a verdict gives as a cause. None of it changes the model."""
+"""Evidence for the causes that a verdict names: copies of the label, and links that were lost."""
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import special, stats
+from scipy import special
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.reader import Field
@@ -15,15 +15,15 @@ from cmbrl.utils.privacy import MIN_PEOPLE, too_small
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import numpy_generator, torch_generator
 
-LEVEL = 0.001
-"""Of the tests here, before Bonferroni's correction."""
-MAX_VALUES, COPY_ROWS, LINK_ROWS = 2_000_000, (500, 20_000), (200, 2_000)
-"""A sample holds about so many values, on a number of rows between these."""
+ALPHA = 0.001
+"""The level of the tests here, before Bonferroni's correction."""
+MAX_VALUES = 2_000_000
+"""A sample of rows holds about this many values."""
 COPY = {"classes": 0.9, "numbers": 0.98}
-"""A copy of two equal classes with one wrong cell in 40 scores 0.9. An honest column often
-explains that much of a number, so it takes more there."""
+"""The strength from which a column may be a copy. With two equal classes, one wrong value in 40
+gives 0.9. An honest column often explains that much of a number, so it takes more there."""
 BANDS = 0.5
-"""Bands of a number must explain this much of it. Two equal bands explain 0.75."""
+"""The share of a number's variance that its bands must explain. Two equal bands explain 0.75."""
 STRONG_LINK = 0.2
 """A weaker correlation with the label explains no failure."""
 
@@ -32,17 +32,17 @@ def label_copies(model: Model, training: Rows) -> list[Json]:
     """List the columns that alone determine the label of the training rows, or are its bands.
 
     The rows are sorted by the column, and neighbours are compared, as in Chatterjee's correlation.
-    That finds any coding: other words, other units, a cut-off, or which cells are empty. Each
+    That finds any coding: other words, other units, a cut-off, or which values are missing. Each
     person gives one row, or any column that tells people apart would seem to tell their labels.
     """
     order = numpy_generator(model.params.seed, "label copies").permutation(len(training))
     first = np.sort(np.unique(as_array(training.group)[order], return_index=True)[1])
-    count = int(np.clip(MAX_VALUES // training.x.shape[1], *COPY_ROWS))
+    count = int(np.clip(MAX_VALUES // training.x.shape[1], 500, 20_000))
     rows = training.take(torch.from_numpy(order[first][:count]))
-    x, y, read = as_array(rows.x), as_array(rows.y), {f.name for f in model.needed_fields()}
+    x, y = as_array(rows.x), as_array(rows.y)
     if len(y) < 2 * MIN_ROWS or not np.ptp(y):
         return []
-    ranks, by_label = stats.rankdata(y), y.argsort(kind="stable")
+    ranks, by_label = pd.Series(y).rank().to_numpy(), y.argsort(kind="stable")
 
     def strength(field: Field) -> float:
         values = x[:, field.columns]
@@ -52,8 +52,9 @@ def label_copies(model: Model, training: Rows) -> list[Json]:
         changes = (np.diff(values[by_column], axis=0) != 0).any(1)
         codes = np.append(0, changes.cumsum())[by_column.argsort()]
         explained = 1 - np.square(np.diff(ranks[by_column])).mean() / 2 / ranks.var()
-        return max(explained, _sortedness(codes[by_label]) * (explained >= BANDS))
+        return max(explained, _sortedness(codes[by_label])) if explained >= BANDS else explained
 
+    read = {field.name for field in model.needed_fields()}
     least = COPY["classes" if rows.classes else "numbers"]
     return [
         {"column": field.name, "read": field.name in read}
@@ -78,27 +79,29 @@ def _sortedness(codes: Array) -> float:
 def one_class_domains(rows: Rows, classes: list[str]) -> list[Json]:
     """List the domains that have one class, or too few people of the others to be compared.
 
-    A domain is listed only if the others have so many that chance cannot explain it, by Fisher's
-    exact test on people. `others` and `rows` count its rows, and `elsewhere` has the same two
-    counts for all other domains.
+    A domain is listed only if chance cannot explain that, by Fisher's exact test on people.
+    `others` and `rows` count its rows, and `elsewhere` has the same two counts for all the rest.
     """
+    from scipy.stats import hypergeom  # It is slow to import.
+
     table = pd.DataFrame({"u": rows.u.numpy(), "y": rows.y.numpy(), "person": rows.group.numpy()})
-    counts, people = (
-        own.groupby(["u", "y"]).size().unstack(fill_value=0).to_numpy()
-        for own in (table, table.drop_duplicates())
-    )
-    found, withheld = [], too_small(table.groupby("u").indices, rows.group.numpy())
-    for u, own, own_people in zip(np.unique(table["u"]), counts, people, strict=True):
-        top, size, everyone = own.argmax(), own_people.sum(), people.sum()
-        few, all_others = size - own_people[top], everyone - people[:, top].sum()
-        if few >= MIN_ROWS or u in withheld:
+    counts = table.value_counts(["u", "y"]).unstack(fill_value=0).sort_index()
+    people = table.drop_duplicates().value_counts(["u", "y"]).unstack(fill_value=0)
+    everyone = people.sum()
+    withheld = too_small(table.groupby("u").indices, rows.group.numpy())
+    found = []
+    for u, own in counts.iterrows():
+        top, size = own.idxmax(), people.loc[u].sum()
+        others = size - people.loc[u, top]
+        if others >= MIN_ROWS or u in withheld:
             continue
-        if stats.hypergeom.cdf(few, everyone, all_others, size) * len(counts) < LEVEL:
-            rest = counts.sum(0) - own
+        p_value = hypergeom.cdf(others, everyone.sum(), everyone.sum() - everyone[top], size)
+        if p_value < ALPHA / len(counts):
+            rest = counts.sum() - own
             found.append(
                 {
                     "domain": rows.domains[u],
-                    "class": classes[np.unique(table["y"])[top]],
+                    "class": classes[top],
                     "others": int(own.sum() - own[top]),
                     "rows": int(own.sum()),
                     "elsewhere": [int(rest.sum() - rest[top]), int(rest.sum())],
@@ -110,20 +113,20 @@ def one_class_domains(rows: Rows, classes: list[str]) -> list[Json]:
 def lost_links(model: Model, training: Rows, unseen: Rows) -> list[Json]:
     """List the latents that the model reads, and whose link with the label the unseen rows lack.
 
-    Its correlation with the label is clearly under half of that in training, or has the other
-    sign. The largest change comes first. Of several classes, each latent takes its closest.
+    A link is lost if its correlation is significantly under half of that in training, by Fisher's
+    z. The largest change comes first. Of several classes, a latent takes the one that it follows.
     """
     people = len(unseen.group.unique())
     if not model.used or people < MIN_ROWS:
         return []
-    count = int(np.clip(MAX_VALUES // len(model.used), *LINK_ROWS))
+    count = int(np.clip(MAX_VALUES // len(model.used), 200, 2_000))
     generator = torch_generator(model.params.seed, "lost links")
     before, after = (_correlations(model, r.sample(count, generator)) for r in (training, unseen))
     closest = np.abs(np.nan_to_num(before)).argmax(0)
     before, after = (own[closest, np.arange(len(closest))] for own in (before, after))
-    error = -special.ndtri(LEVEL / len(before)) / (min(people, count) - 3) ** 0.5
-    most = np.tanh(np.arctanh((after * np.sign(before)).clip(-0.999, 0.999)) + error)
-    lost = (np.abs(before) >= STRONG_LINK) & (most < np.abs(before) / 2)
+    margin = -special.ndtri(ALPHA / len(before)) / (min(people, count) - 3) ** 0.5
+    upper_end = np.tanh(np.arctanh((after * np.sign(before)).clip(-0.999, 0.999)) + margin)
+    is_lost = (np.abs(before) >= STRONG_LINK) & (upper_end < np.abs(before) / 2)
     names = model.latent_names()
     return [
         {
@@ -134,7 +137,7 @@ def lost_links(model: Model, training: Rows, unseen: Rows) -> list[Json]:
             "unseen": float(after[i]),
         }
         for i in np.argsort(-np.abs(before - after))
-        if lost[i]
+        if is_lost[i]
     ]
 
 
@@ -158,7 +161,7 @@ def column_of(model: Model, latents: list[int]) -> str | None:
     """Name the one column of the user's table that these latents come from, if there is one."""
     reader = model.preprocessing.reader
     sources, names = reader.sources, reader.given_names
-    if model.representation.vae is not None or sources is None or names is None:
+    if not model.representation.keeps_columns or sources is None or names is None:
         return None
     found = {names[sources[latent]] for latent in latents}
     return found.pop() if len(found) == 1 else None

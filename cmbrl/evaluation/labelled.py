@@ -30,7 +30,7 @@ class Labelled:
     regions: Array | None
     level: float
     person: Array
-    """Of all the given rows, scored or not."""
+    """The group of each given row, scored or not."""
 
     @classmethod
     def of(
@@ -43,7 +43,7 @@ class Labelled:
         level: float,
         device: str,
     ) -> Self:
-        """`y` is encoded. Rows without a label, or of weight 0, are not scored."""
+        """Predict the rows that have a label and a weight above 0. `y` is already encoded."""
         check_share("level", 0 if level is None else level)
         target, person = model.preprocessing.target, group_numbers(groups, len(y))
         origin = torch.from_numpy(~np.isnan(y) & (weight is None or weight > 0)).nonzero()[:, 0]
@@ -63,14 +63,10 @@ class Labelled:
         output, regions = model.outputs_and_regions(rows.x, device, level)
         return cls(Scorer(rows, target, model.threshold), as_array(output), regions, level, person)
 
-    def among(self, rows: Array) -> Array:
-        """Find those of the given rows that are scored, among the scored ones."""
-        return np.isin(self.scorer.rows.origin.numpy(), rows).nonzero()[0]
-
     def scores(self, rows: Array) -> Json:
-        if not len(scored := self.among(rows)):
-            return unscored()
-        return self.scorer.part(self.output, scored, self.regions)
+        """Score those of the given rows that have a label."""
+        scored = np.isin(self.scorer.rows.origin.numpy(), rows).nonzero()[0]
+        return self.scorer.part(self.output, scored, self.regions) if len(scored) else unscored()
 
 
 def unscored() -> Json:
@@ -78,7 +74,7 @@ def unscored() -> Json:
 
 
 def as_table(scores: list[tuple[object, Json]]) -> pd.DataFrame:
-    """Give each a row, with the ends of a metric's 95% interval as NAME_low and NAME_high."""
+    """Make a table with a row for each set of scores, and intervals as NAME_low and NAME_high."""
     metrics = list(scores[0][1]["intervals"])
     ends = [f"{metric}_{end}" for metric in metrics for end in ("low", "high")]
     rows = [

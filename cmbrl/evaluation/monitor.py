@@ -1,4 +1,6 @@
-"""The metrics.json of `cmbrl evaluate`: scores, drift and the audit's severe findings."""
+"""The content of `cmbrl evaluate`'s metrics.json, and the alarms that it raises over time."""
+
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -6,10 +8,10 @@ import torch
 
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.audit.findings import audit
-from cmbrl.evaluation.alarms import present_batches
 from cmbrl.evaluation.labelled import ALL, Labelled, unscored
 from cmbrl.evaluation.subgroups import (
     RARE,
+    Parts,
     rows_by_value,
     scores_by,
     shareable_rows,
@@ -24,48 +26,42 @@ from cmbrl.storage.records import Json
 from cmbrl.utils.privacy import MIN_PEOPLE, count_people
 
 PRESENT = "present"
-UNDATED = (EMPTY, RARE, with_rare(EMPTY))
-
-
-def dated(parts: Json) -> Json:
-    """Keep the parts of a column of batches that have a place in time."""
-    return {name: own for name, own in parts.items() if name not in UNDATED}
+"""The key of the latest batches' scores, if an alarm began or ended after the first batch."""
+ROWS_TO_CLEAR = 100
 
 
 def monitor(model: Model, new: TargetBatch, labelled: Labelled, by: pd.DataFrame) -> Json:
-    """Describe all the rows, the parts of each column, and the `PRESENT` batches of the first.
+    """Score and audit all the rows, the parts of each column of `by`, and the latest batches.
 
-    `by` is as `grouped` gives it. Subgroups of one of the model's inputs differ from training by
-    design, and are not audited.
+    `by` is as `as_categories` gives it. Subgroups of one of the model's inputs differ from training
+    by design, so they are not audited.
     """
     scorer, goal, level = labelled.scorer, goal_of(model), labelled.level
-    origin, predicted = scorer.rows.origin.numpy(), (scorer, labelled.output, labelled.regions)
+    predictions = scorer, labelled.output, labelled.regions
+    origin = scorer.rows.origin.numpy()
     readable = np.delete(np.arange(len(new.x)), list(new.reading.problems))
     inputs = {field.name for field in model.preprocessing.reader.fields}
-    aim = {goal["name"]: goal["value"]} if goal else {}
     timed = [name for name in by if by[name].cat.ordered and len({*by[name]} - {EMPTY}) > 1]
 
-    def described(scores: Json | None, rows: Array, audited: bool = True) -> Json:
-        findings = _findings(model, new, np.intersect1d(rows, readable)) if audited else None
-        return (scores or unscored() | {"drift": []}) | {
-            "findings": findings,
-            "given_rows": len(rows),
-        }
+    def audited(scores: Json | None, rows: Array, is_wanted: bool = True) -> Json:
+        findings = _findings(model, new, np.intersect1d(rows, readable)) if is_wanted else None
+        scores = scores or unscored() | {"drift": []}
+        return scores | {"findings": findings, "given_rows": len(rows)}
 
-    def together(rows: Array, scored: Array) -> Json:
+    def as_one_part(rows: Array, scored: Array) -> Json:
         parts = {ALL: scored} if len(scored) else {}
-        return described(subgroup_scores(*predicted, parts, level).get(ALL), rows)
+        return audited(subgroup_scores(*predictions, parts, level).get(ALL), rows)
 
-    # The columns of batches go first, so that no other keeps their curves from being shared.
+    # The columns of batches go first, so that no other column keeps them from being shared.
     columns = {name: by[name].iloc[origin] for name in dict.fromkeys([*timed, *by])}
-    scores = scores_by(*predicted, columns, level, dict.fromkeys(timed, aim))
-    pooled = {name: shareable_rows(values, scorer.group) for name, values in columns.items()}
-    given = {name: _given_rows(by[name], pooled[name], labelled) for name in by}
-    found: Json = {
-        ALL: together(readable, np.arange(len(origin))),
+    scores = scores_by(*predictions, columns, level, dict.fromkeys(timed, goal))
+    scored = {name: shareable_rows(values, scorer.group) for name, values in columns.items()}
+    given = {name: _given_rows(by[name], scored[name], labelled) for name in by}
+    metrics: Json = {
+        ALL: as_one_part(readable, np.arange(len(origin))),
         "by": {
             name: {
-                value: described(scores[name].get(value), rows, name in timed or name not in inputs)
+                value: audited(scores[name].get(value), rows, name in timed or name not in inputs)
                 for value, rows in parts.items()
             }
             for name, parts in given.items()
@@ -73,45 +69,99 @@ def monitor(model: Model, new: TargetBatch, labelled: Labelled, by: pd.DataFrame
         "batches": [name for name in timed if len(dated(given[name])) > 1],
     }
     splits = {ALL: scorer.rows}
-    for name in found["batches"][:1]:
-        batches = dated(found["by"][name])
-        if len(present := present_batches(batches)) < len(batches):
-            rows, scored = (
-                np.concatenate([own[name].get(value, origin[:0]) for value in present])
-                for own in (given, pooled)
-            )
-            found[PRESENT] = together(rows, scored) | {"since": present[0]}
-            splits[PRESENT] = scorer.rows.take(torch.from_numpy(scored))
-    return found | {
-        "level": level,
-        "threshold": model.threshold,
-        "goal": goal,
-        "data": {
-            "rows": len(new.x),
-            "adapted": bool(model.adaptation and any(s.taken for s in model.adaptation.decisions)),
-            "positive_is_known": model.preprocessing.target.positive_is_known,
-            "weighted": scorer.rows.weight is not None,
-            **class_summary(model.preprocessing.target, splits),
-        },
+    if metrics["batches"]:
+        name = metrics["batches"][0]
+        batches = dated(metrics["by"][name])
+        present = _present_batches(batches)
+        if len(present) < len(batches):
+            rows = np.concatenate([given[name][batch] for batch in present])
+            positions = np.concatenate([scored[name].get(batch, origin[:0]) for batch in present])
+            metrics[PRESENT] = as_one_part(rows, positions) | {"since": present[0]}
+            splits[PRESENT] = scorer.rows.take(torch.from_numpy(positions))
+    data = {
+        "rows": len(new.x),
+        "adapted": bool(model.adaptation and any(s.taken for s in model.adaptation.decisions)),
+        "weighted": scorer.rows.weight is not None,
+        **class_summary(model.preprocessing.target, splits),
     }
+    return metrics | {"level": level, "threshold": model.threshold, "goal": goal, "data": data}
 
 
-def _given_rows(
-    values: pd.Series, pooled: dict[str, Array], labelled: Labelled
-) -> dict[str, Array]:
-    """List the rows of each part that is shown. A value with too few labels is still audited."""
+def _given_rows(values: pd.Series, scored: Parts, labelled: Labelled) -> Parts:
+    """List the rows of each part, labelled or not. A batch without labels is still audited."""
     found = {}
     for value, rows in rows_by_value(values).items():
         if count_people(labelled.person[rows]) >= MIN_PEOPLE:
-            found[with_rare(str(value)) if with_rare(str(value)) in pooled else str(value)] = rows
-    if RARE in pooled:
-        found[RARE] = labelled.scorer.rows.origin.numpy()[pooled[RARE]]
+            pooled_name = with_rare(str(value))
+            found[pooled_name if pooled_name in scored else str(value)] = rows
+    if RARE in scored:
+        found[RARE] = labelled.scorer.rows.origin.numpy()[scored[RARE]]
     return found
 
 
 def _findings(model: Model, new: TargetBatch, rows: Array) -> list[Json] | None:
-    """They quote no cell, since they go to MLflow. None if the model cannot audit."""
+    """List the audit's severe findings without their evidence, which may quote the data."""
     if model.expectations is None:
         return None
     problems = audit(model, new.take(rows), severe_only=True)
     return [{"column": problem.column, "problem": problem.fault.problem} for problem in problems]
+
+
+def dated(parts: Json) -> Json:
+    """Keep the batches that have a place in time, without the rare and the missing dates."""
+    return {name: own for name, own in parts.items() if name not in (EMPTY, RARE, with_rare(EMPTY))}
+
+
+@dataclass
+class Alarm:
+    """A problem that one or more batches showed, with no clear spell between them."""
+
+    problem: str
+    """A problem of the audit, or the name of a metric that has drifted."""
+    column: str | None
+    """The input that has the problem, or None for a metric."""
+    batches: list[str] = field(default_factory=list)
+    rows_to_clear: int = 0
+    """How many more rows must be free of the problem for the alarm to be over."""
+
+    @property
+    def is_over(self) -> bool:
+        return self.rows_to_clear <= 0
+
+
+def alarms_of(batches: Json) -> list[Alarm]:
+    """List the alarms of batches that are in time order, the earliest first.
+
+    An alarm ends after `ROWS_TO_CLEAR` rows without it, or as many as its last batch had. A drift
+    that was only seen together with a broken column follows from that, and is no alarm.
+    """
+    alarms: list[Alarm] = []
+    for name, batch in batches.items():
+        seen = [(finding["problem"], finding["column"]) for finding in batch["findings"] or []]
+        seen += [(metric, None) for metric in batch["drift"]]
+        active = {(alarm.problem, alarm.column): alarm for alarm in alarms if not alarm.is_over}
+        for key in seen:
+            if key not in active:
+                active[key] = Alarm(*key)
+                alarms.append(active[key])
+        for key, alarm in active.items():
+            rows = batch["rows" if alarm.column is None else "given_rows"]
+            if key in seen:
+                alarm.batches.append(name)
+                alarm.rows_to_clear = min(rows, ROWS_TO_CLEAR)
+            else:
+                alarm.rows_to_clear -= rows
+    broken = {name for name, batch in batches.items() if batch["findings"]}
+    return [alarm for alarm in alarms if alarm.column or not broken.issuperset(alarm.batches)]
+
+
+def _present_batches(batches: Json) -> list[str]:
+    """List the batches since an alarm last ended, or last began where some rows have labels."""
+    names, start = list(batches), 0
+    for alarm in alarms_of(batches):
+        first = names.index(alarm.batches[0])
+        if alarm.is_over:
+            start = max(start, names.index(alarm.batches[-1]) + 1)
+        elif any(batches[name]["rows"] for name in names[first:]):
+            start = max(start, first)
+    return names[start:]

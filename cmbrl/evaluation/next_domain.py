@@ -1,13 +1,13 @@
-"""What to expect in the next domain, from the training domains when each was left out.
+"""Forecast the score in a new domain, from the training domains when each was left out.
 
 The domains' scores are pooled as the studies of a random-effects meta-analysis are. The interval
-is for the score that a new domain of typical size will show, and not for the mean.
+is a prediction interval: it is for the score of one new domain of typical size, not for the mean.
 """
 
 import numpy as np
 from scipy import special
 
-from cmbrl.evaluation.intervals import Estimate, Range, bounded, unbounded
+from cmbrl.evaluation.intervals import ALPHA, Estimate, Range, bounded, unbounded
 from cmbrl.evaluation.scores import Scorer, with_intervals
 from cmbrl.inputs.target import Target
 from cmbrl.storage.records import Json
@@ -23,7 +23,7 @@ MIN_ROWS = 10
 def next_domain(
     held_out: Rows, by_domain: bool, target: Target, threshold: float | None = None
 ) -> Json | None:
-    """Summarise training rows whose x holds their held-out outputs. None with one domain.
+    """Forecast from training rows whose x holds their out-of-fold outputs. None with one domain.
 
     If no domain was really left out there is no interval, since it would promise too much.
     Domains of under `MIN_PEOPLE` people are not listed, and count only if together they have more.
@@ -36,7 +36,7 @@ def next_domain(
     if len(domains) < 2:
         return None
     per_domain: Json = {}
-    metrics = METRICS + AT_THRESHOLD * (threshold is not None)
+    metrics = METRICS if threshold is None else METRICS + AT_THRESHOLD
     studies: dict[str, list[tuple[Estimate, float]]] = {name: [] for name in metrics}
     for domain, rows in domains.items():
         found, group = scorer.estimates(output, rows), scorer.group[rows]
@@ -71,5 +71,6 @@ def predict(values: list[float], variances: list[float], kind: Range) -> tuple[f
     between = max(float(centres.var(ddof=1)) - typical, 0)
     weights = 1 / (within + between)
     mean = float(np.average(centres, weights=weights))
-    reach = special.stdtrit(len(values) - 1, 0.975) * (between + typical + 1 / weights.sum()) ** 0.5
-    return bounded(mean, 0, kind)[0], bounded(mean, reach, kind)
+    t = special.stdtrit(len(values) - 1, 1 - ALPHA / 2)
+    margin = t * (between + typical + 1 / weights.sum()) ** 0.5
+    return bounded(mean, 0, kind)[0], bounded(mean, margin, kind)

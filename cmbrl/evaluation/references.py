@@ -1,7 +1,7 @@
-"""What a model must beat: a constant, a linear model and boosting, on the same training rows.
+"""The simple models that a run is compared with: a constant, a linear model and boosting.
 
-They equal the methods `linear` and `boosting` until the data is large. Then their rows and rounds
-are bounded, and the result says so.
+They are the methods `linear` and `boosting`, on the same training rows. On large data they get a
+sample of the rows, and fewer rounds.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from cmbrl.utils.runtime import one_thread, torch_generator
 
 MAX_ROWS, MAX_VALUES, MIN_ROWS = 30_000, 1_500_000, 1_000
 MAX_WORK, MIN_ROUNDS = 10_000_000, 50
-"""Rows times rounds, times the classes if there are more than two."""
+"""Boosting's work is rows times rounds, times the classes if there are more than two."""
 MAX_CLASSES = 100
 SPLITS = ("validation", "test")
 
@@ -31,12 +31,12 @@ class References:
     outputs: dict[str, dict[str, Array]]
     """By reference, and then by split."""
     rows: int
-    """That the linear model and boosting were trained on."""
+    """How many rows the linear model and boosting were trained on."""
 
 
 @one_thread()
 def fit_references(prepared: Prepared, seed: int, with_refit: bool) -> References:
-    """As for the model, the folds' models score the validation rows, and a refit the rest."""
+    """Fit the references. The folds' models predict the validation rows, and a refit the test."""
     training, usual = prepared.training, BoostingLearner()
     count = min(MAX_ROWS, max(MAX_VALUES // training.x.shape[1], MIN_ROWS))
     rows = labelled = training.sample(count, torch_generator(seed, "reference rows"))
@@ -59,7 +59,8 @@ def fit_references(prepared: Prepared, seed: int, with_refit: bool) -> Reference
         return outputs_of(tried.ensemble, final)
 
     outputs = {"constant": outputs_of(*[Networks.constant(training)] * 2)}
-    with run_in_background(lambda: classes <= MAX_CLASSES and fit(trees)) as boosting:
-        outputs["linear"] = fit(LinearLearner())
-        outputs |= {"boosting": found} if (found := boosting.result()) else {}
+    if classes > MAX_CLASSES:
+        return References(outputs | {"linear": fit(LinearLearner())}, len(labelled))
+    with run_in_background(lambda: fit(trees)) as boosting:
+        outputs |= {"linear": fit(LinearLearner()), "boosting": boosting.result()}
     return References(outputs, len(labelled))

@@ -1,54 +1,35 @@
 """Score a model's outputs on some rows, with intervals, and compare two models on the same rows."""
 
-from functools import cached_property
-
 import numpy as np
 from torch import Tensor
 
-from cmbrl.evaluation.intervals import Estimate
-from cmbrl.evaluation.metrics import Estimates, class_estimates, number_estimates
+from cmbrl.evaluation.intervals import ALPHA, Estimate
+from cmbrl.evaluation.metrics import Estimates, estimates
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.target import Target
 from cmbrl.storage.records import Json
-from cmbrl.utils.outputs import as_array, expected
+from cmbrl.utils.outputs import as_array
 from cmbrl.utils.privacy import too_small
 from cmbrl.utils.rows import Rows
 
 NOT_COMPARED = ("calibration_slope", "mean_error", "prevalence")
-"""None is better when it is larger, or smaller."""
+"""Neither a higher nor a lower value of these is always better."""
 NAMED_IN_POOL = 5
 
 
-def estimates(
-    output: Array,
-    y: Array,
-    unit: float,
-    weight: Array | None = None,
-    threshold: float | Array | None = None,
-    fixed: bool = False,
-) -> Estimates:
-    """A `fixed` model gives the best single answer: the commonest class of these very rows."""
-    weight = np.ones(len(y)) if weight is None else weight
-    if y.dtype.kind == "f":
-        return number_estimates(output, y, unit, weight)
-    answers = output.argmax(1) if threshold is None else 1 * (expected(output)[:, 1] >= threshold)
-    if fixed:
-        answers = np.full(
-            len(y), np.bincount(y, weight, output.shape[1])[: output.shape[1]].argmax()
-        )
-    return class_estimates(output, y, weight, answers)
-
-
-def with_intervals(found: Estimates, group: Array, level: float = 0.05) -> Json:
+def with_intervals(found: Estimates, group: Array, alpha: float = ALPHA) -> Json:
     """List the values, the numbers of rows and groups, and the intervals, as metrics.json does."""
     people, group = np.unique(group, return_inverse=True)
-    values: Json = {name: estimate and estimate.value for name, estimate in found.items()}
-    intervals = {name: own and own.interval(group, level) for name, own in found.items()}
+    values: Json = {name: own.value if own else None for name, own in found.items()}
+    intervals = {name: own.interval(group, alpha) if own else None for name, own in found.items()}
     return {**values, "rows": len(group), "groups": len(people), "intervals": intervals}
 
 
 class Scorer:
-    """Scores outputs for some rows. `regions` are their prediction intervals or sets."""
+    """Scores outputs for some rows. `regions` are the prediction intervals or sets of those rows.
+
+    `threshold` and `fixed` say how outputs become answers, as in `estimates`.
+    """
 
     def __init__(
         self,
@@ -57,14 +38,13 @@ class Scorer:
         threshold: float | Array | None = None,
         fixed: bool = False,
     ) -> None:
-        self.fixed = fixed
-        self.rows, self.unit, self.y = rows, target.std, as_array(rows.y)
+        self.rows = rows
+        self.y = as_array(rows.y)
+        self.unit = target.std
+        self.group = np.unique(rows.group.numpy(), return_inverse=True)[1]
         self.weight = np.ones(len(rows)) if rows.weight is None else as_array(rows.weight)
         self.threshold = None if threshold is None else np.broadcast_to(threshold, len(rows))
-
-    @cached_property
-    def group(self) -> Array:
-        return np.unique(self.rows.group.numpy(), return_inverse=True)[1]
+        self.fixed = fixed
 
     def domains(self) -> dict[str, Array]:
         """List the rows of each domain that has any."""
@@ -76,14 +56,16 @@ class Scorer:
         domains = self.domains()
         if not (small := too_small(domains, self.group)):
             return domains
-        rest = len(small) - NAMED_IN_POOL
-        name = " + ".join(small[:NAMED_IN_POOL] + [f"{rest:,} more"] * (rest > 0))
+        name = " + ".join(small[:NAMED_IN_POOL])
+        if len(small) > NAMED_IN_POOL:
+            name += f" + {len(small) - NAMED_IN_POOL:,} more"
         pooled = np.sort(np.concatenate([domains.pop(own) for own in small]))
         return domains | {name: pooled}
 
     def estimates(
         self, output: Array, rows: Array | slice = slice(None), regions: Array | None = None
     ) -> Estimates:
+        """Estimate the metrics of the rows at those positions, and the regions' coverage."""
         y, weight = self.y[rows], self.weight[rows]
         threshold = None if self.threshold is None else self.threshold[rows]
         found = estimates(output[rows], y, self.unit, weight, threshold, self.fixed)
@@ -123,18 +105,10 @@ class Scorer:
         if not len(self.y):
             return None
         own, theirs = self.estimates(as_array(output)), (by or self).estimates(as_array(other))
-        found = {
-            name: first - second
-            for name in own
-            if name not in NOT_COMPARED and (first := own[name]) and (second := theirs[name])
-        }
-        intervals = {name: estimate.interval(self.group) for name, estimate in found.items()}
-        return {name: estimate.value for name, estimate in found.items()} | {"intervals": intervals}
-
-
-def scores(output: Tensor, rows: Rows, target: Target) -> Json | None:
-    return Scorer(rows, target).scores(output)
-
-
-def headline_metric(task: str) -> str:
-    return "r2" if task == "regression" else "accuracy"
+        found: Estimates = {}
+        for name, first in own.items():
+            second = theirs[name]
+            if name not in NOT_COMPARED and first and second:
+                found[name] = first - second
+        differences = with_intervals(found, self.group)
+        return {name: differences[name] for name in [*found, "intervals"]}

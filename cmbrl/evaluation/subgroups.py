@@ -1,39 +1,97 @@
-"""Score the rows of each value of a column apart: subgroups, or batches."""
+"""Scores by subgroup or batch: how rows are split, what counts as drift, and what may be shared."""
 
-from collections.abc import Hashable, Mapping
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 
-from cmbrl.evaluation.drift import WATCHED, drift
+from cmbrl.errors import InputError
+from cmbrl.evaluation.intervals import ALPHA
 from cmbrl.evaluation.scores import Scorer, with_intervals
+from cmbrl.inputs.chronology import month_of
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.subgroups import EMPTY
+from cmbrl.inputs.periods import as_days, category_order, in_time_order
+from cmbrl.inputs.subgroups import EMPTY, subgroups_of
+from cmbrl.inputs.tables.numbers import TableSpelling
+from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
+from cmbrl.utils import limits
+from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.privacy import MIN_PEOPLE, can_be_singled_out, count_people, too_small
+from cmbrl.utils.rows import Rows
 
+Parts = dict[str, Array]
+"""The positions of the rows of each subgroup or batch."""
 RARE = "(rare values)"
 LOCAL = "local_only"
-"""Marks the parts of a column whose figures must stay in the output folder."""
+"""The key that marks scores which must stay in the output folder."""
+MONITORED = ("mean_error", "calibration_slope", "coverage")
+TOLERANCE = 0.05
+"""A rate that is within five points of its aim has not drifted."""
+SLOPE_RANGE = (0.8, 1.25)
+TIME_WORDS = re.compile(
+    r"(?<![a-z])(?:(?:year|quarter|month|week|day|hour|date|time|period|batch|wave|round|visit)"
+    r"(?:e?s)?|yr|qtr|wk)(?![a-z])|(?<![a-z])[qw][0-9]|[0-9]q[0-9]|(?<![0-9])(?:19|20)[0-9]{2}$",
+    re.IGNORECASE,
+)
+
+
+def as_categories(table: pd.DataFrame, model: Model) -> pd.DataFrame:
+    """Turn the columns of `--by` into categoricals: ordered for batches, unordered for subgroups.
+
+    A column holds batches if it has dates, or names of periods whose order is certain. Names
+    count only in a column that training did not know as an input or as unordered domains.
+    """
+    data, spelling = model.params.data, TableSpelling(table)
+    known = {field.name for field in model.preprocessing.reader.fields}
+    if not data.time_ordered:
+        known.add(data.domain or "")
+
+    def categorical(name: str) -> pd.Categorical:
+        order = category_order(table[name])
+        texts = table[name].astype("str")
+        texts = texts.mask(table[name].isna() | (texts == ""))
+        if as_days(texts) is not None:
+            return subgroups_of(texts, spelling).as_ordered()
+        names = texts.dropna().drop_duplicates()
+        may_be_periods = name not in known and len(names) <= limits.DOMAINS
+        if may_be_periods and (name == data.domain or _are_periods(name, names)):
+            with suppress(InputError):  # Their order is unclear.
+                return pd.Categorical(texts, in_time_order(names, order), ordered=True)
+        values = table[name] if order else texts
+        return subgroups_of(values, spelling, name in data.categorical).as_unordered()
+
+    return pd.DataFrame({name: categorical(name) for name in table})
+
+
+def _are_periods(column: str, names: pd.Series) -> bool:
+    """Say whether values name periods, as `week 12` and `Sep` do, unlike `ward 12` or `65+`."""
+    if len(names) < 3 or names.str.contains(r"[<>+]|^-?[0-9]{0,3}[.,][0-9]+$").any():
+        return False
+    return bool(TIME_WORDS.search(column)) or all(
+        TIME_WORDS.search(name) or any(map(month_of, re.findall(r"[^\W\d_]+", name)))
+        for name in names
+    )
 
 
 def rows_by_value(values: pd.Series) -> dict[Hashable, Array]:
-    """List the rows of each value, sorted or in the order of their categories."""
-    found = pd.Categorical(values).remove_unused_categories()
-    order = np.argsort(found.codes, kind="stable")
-    missing, *parts = np.split(order, found.codes[order].searchsorted(range(len(found.categories))))
-    named = dict(zip(found.categories, parts, strict=True))
-    return named | ({EMPTY: missing} if len(missing) else {})
+    """List the rows of each value, in sorted or categorical order, and then the missing ones."""
+    categorical = pd.Categorical(values).remove_unused_categories()
+    names = [*categorical.categories, EMPTY]
+    codes = pd.Series(categorical.codes).astype(int) % len(names)  # A missing value has -1.
+    return {names[code]: rows for code, rows in sorted(codes.groupby(codes).indices.items())}
 
 
 def with_rare(name: str) -> str:
     return f"{name} + {RARE}"
 
 
-def shareable_rows(values: pd.Series, person: Array) -> dict[str, Array]:
-    """Pool the values of under `MIN_PEOPLE` people, whose scores would give a person away.
+def shareable_rows(values: pd.Series, person: Array) -> Parts:
+    """List the rows of each value, and pool the values of under `MIN_PEOPLE` people.
 
-    If even the pool is that small, it joins the smallest other value, in that value's place.
+    If even the pool is that small, it joins the smallest other value.
 
     >>> list(shareable_rows(pd.Series(list("FFFFFMMMMMMX")), person=np.arange(12)))
     ['F + (rare values)', 'M']
@@ -41,52 +99,89 @@ def shareable_rows(values: pd.Series, person: Array) -> dict[str, Array]:
     parts = {str(value): rows for value, rows in rows_by_value(values).items()}
     if not (small := too_small(parts, person)):
         return parts
-    pooled, host = np.sort(np.concatenate([parts[name] for name in small])), small[-1]
-    if count_people(person[parts[host]]) < MIN_PEOPLE:
-        return {name: rows for name, rows in parts.items() if name not in small} | {RARE: pooled}
-    return dict(
-        (with_rare(name), pooled) if name == host else (name, rows)
-        for name, rows in parts.items()
-        if name == host or name not in small
-    )
+    pooled = np.sort(np.concatenate([parts[name] for name in small]))
+    found = {}
+    for name, rows in parts.items():
+        if name not in small:
+            found[name] = rows
+        elif count_people(person[rows]) >= MIN_PEOPLE:
+            found[with_rare(name)] = pooled
+    return found if with_rare(small[-1]) in found else found | {RARE: pooled}
+
+
+def nuisance_groups(
+    nuisance: Nuisance, training: Rows, rows: Rows, labels: Sequence[object] | None
+) -> dict[tuple[str, str], Array]:
+    """List the rows of each group of label and nuisance that has enough people to be shown.
+
+    A number is split at its median in training. Rows whose nuisance is unknown are in no group.
+    """
+    level, levels = nuisance.grouped(training.origin)
+    level = level[rows.origin]
+    names = [str(label) for label in labels or ["low", "high"]]
+    y = rows.y if labels else (rows.y > training.y.median()).long()
+    codes = (y * len(levels) + level).where((level >= 0) & (y < len(names)), -1).numpy()
+    parts = {int(code): np.flatnonzero(codes == code) for code in np.unique(codes)}
+    withheld = {-1, *too_small(parts, rows.group.numpy())}
+    return {
+        (names[code // len(levels)], levels[code % len(levels)]): positions
+        for code, positions in parts.items()
+        if code not in withheld
+    }
+
+
+def drift(scores: Json, level: float, goal: Json | None = None) -> list[str]:
+    """List the metrics that miss their aim, both significantly and by enough to matter.
+
+    These are the `MONITORED` ones, and the sensitivity or specificity of the `goal`. `level` is
+    that of the prediction intervals or sets.
+    """
+    rate = scores.get("prevalence")
+    bias = scores.get("rmse", 0) / 3 if rate is None else min(TOLERANCE, rate / 3, (1 - rate) / 3)
+    aims = {  # Each with the range that is tolerated.
+        "mean_error": (0, -bias, bias),
+        "calibration_slope": (1, *SLOPE_RANGE),
+        "coverage": (level, level - TOLERANCE, 1),
+    }
+    if goal:
+        aims[goal["name"]] = (goal["value"], goal["value"] - TOLERANCE, 1)
+    if rate is not None:
+        # With few events the mean error's interval is too narrow, so the rate's must agree.
+        low, high = scores["intervals"]["prevalence"] or (0, 1)
+        if low <= rate + scores["mean_error"] <= high:
+            del aims["mean_error"]
+    found = []
+    for name, (aim, least, most) in aims.items():
+        ends = scores["intervals"].get(name)
+        if ends and not ends[0] <= aim <= ends[1] and not least <= scores[name] <= most:
+            found.append(name)
+    return found
 
 
 def subgroup_scores(
     scorer: Scorer,
     output: Array,
     regions: Array | None,
-    parts: dict[str, Array],
+    parts: Parts,
     level: float,
     goal: Json | None = None,
 ) -> Json:
-    """Give each part its scores and its `drift`, which allows for their number (Bonferroni).
+    """Give each part its scores and its `drift`, with Bonferroni's correction over the parts.
 
-    A column whose values mostly hold one class each sorts the rows by their label. No model is
-    calibrated on rows that were chosen so, and such a part has no drift.
+    If most rows are in parts of a single class, the column sorts the rows by their label. No model
+    is calibrated on rows that were chosen by their label, so those parts are given no drift.
     """
-    pure = {name for name, rows in parts.items() if not np.ptp(scorer.y[rows])}
-    by_label = np.ptp(scorer.y) and 2 * sum(len(parts[name]) for name in pure) > len(scorer.y)
-    found, tests = {}, len(parts) * (len(WATCHED) + len(goal or {}))
+    one_class = {name for name, rows in parts.items() if not np.ptp(scorer.y[rows])}
+    by_label = np.ptp(scorer.y) and sum(len(parts[name]) for name in one_class) > len(scorer.y) / 2
+    tests = len(parts) * (len(MONITORED) + bool(goal))
+    found = {}
     for name, rows in parts.items():
         estimates, group = scorer.estimates(output, rows, regions), scorer.group[rows]
-        off = drift(with_intervals(estimates, group, 0.05 / tests), level, goal)
-        off = [] if by_label and name in pure else off
-        found[name] = with_intervals(estimates, group) | {"drift": off}
+        drifted = []
+        if not (by_label and name in one_class):
+            drifted = drift(with_intervals(estimates, group, ALPHA / tests), level, goal)
+        found[name] = with_intervals(estimates, group) | {"drift": drifted}
     return found
-
-
-def local_columns(columns: Mapping[str, dict[str, Array]], scorer: Scorer) -> list[str]:
-    """Name the columns that might give a person away, beside the domains or an earlier column."""
-    domains = scorer.shareable_domains()
-    shared, local = [domains] * (len(domains) > 1), []
-    for name, parts in columns.items():
-        # Pairs are tried too, since a third column may spread one person over many cells.
-        others = [[own] for own in shared] + [shared] * (len(shared) > 1)
-        if any(can_be_singled_out([*own, parts], scorer.group) for own in others):
-            local.append(name)
-        else:
-            shared.append(parts)
-    return local
 
 
 def scores_by(
@@ -95,20 +190,35 @@ def scores_by(
     regions: Array | None,
     columns: Mapping[str, pd.Series],
     level: float,
-    goals: Mapping[str, Json] | None = None,
+    goals: Mapping[str, Json | None] | None = None,
+    also_shared: Sequence[Mapping[tuple[str, str], Array]] = (),
 ) -> Json:
-    """Score the parts of each column, which has a value for each of the scorer's rows."""
-    parts = {name: shareable_rows(values, scorer.group) for name, values in columns.items()}
-    found = {
-        name: subgroup_scores(scorer, output, regions, own, level, (goals or {}).get(name))
-        for name, own in parts.items()
-    }
-    for name in local_columns(parts, scorer):
-        found[name] = {value: own | {LOCAL: True} for value, own in found[name].items()}
+    """Score the parts of each column, which has a value for each of the scorer's rows.
+
+    A column is marked as `LOCAL` if subtracting other shared scores from its own could leave a few
+    people. Those are the scores of the domains, of `also_shared` and of the earlier columns.
+    """
+    domains = scorer.shareable_domains()
+    shared = [domains] if len(domains) > 1 else []
+    for groups in filter(None, also_shared):  # The whole less these groups gives the rest.
+        rest = np.delete(np.arange(len(scorer.y)), np.concatenate([*groups.values()]))
+        shared.append({str(key): rows for key, rows in groups.items()} | {"": rest})
+    found = {}
+    for name, values in columns.items():
+        parts = shareable_rows(values, scorer.group)
+        goal = goals.get(name) if goals else None
+        found[name] = subgroup_scores(scorer, output, regions, parts, level, goal)
+        # Pairs are tried too, since a third column may spread one person over many parts.
+        others = [[own] for own in shared]
+        if len(shared) > 1:
+            others.append(shared)
+        if any(can_be_singled_out([*own, parts], scorer.group) for own in others):
+            found[name] = {value: scores | {LOCAL: True} for value, scores in found[name].items()}
+        else:
+            shared.append(parts)
     return found
 
 
-def without_local(by: Json) -> Json:
-    return {
-        name: parts for name, parts in by.items() if not any(LOCAL in p for p in parts.values())
-    }
+def too_few_people(scores: Json | None) -> bool:
+    """Say whether a set of scores is of so few people that it must not leave the output folder."""
+    return scores is not None and scores.get("groups", scores["rows"]) < MIN_PEOPLE

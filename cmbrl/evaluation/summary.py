@@ -1,6 +1,4 @@
-"""The content of metrics.json: the scores beside the references', the blanket and the check."""
-
-from functools import partial
+"""The content of a run's metrics.json: its scores, the references', the blanket and the data."""
 
 import pandas as pd
 import torch
@@ -9,38 +7,31 @@ from torch import Tensor
 from cmbrl.evaluation.diagnosis import column_of, label_copies, lost_links, one_class_domains
 from cmbrl.evaluation.references import SPLITS, References
 from cmbrl.evaluation.scores import Scorer
-from cmbrl.evaluation.subgroups import scores_by
+from cmbrl.evaluation.subgroups import nuisance_groups, scores_by
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.nuisance import is_file_name
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.reader import GROUP_ADVICE
 from cmbrl.inputs.target import Target
-from cmbrl.latent.representation import tags
 from cmbrl.model.coefficients import coefficients
 from cmbrl.model.conformal import LEVEL
 from cmbrl.model.latents import latent_table
 from cmbrl.model.trained import Model
 from cmbrl.params.methods import chosen_values
 from cmbrl.predictor.predictor import Predictor
-from cmbrl.shortcuts.findings import Finding
 from cmbrl.storage.records import Json
+from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.outputs import as_array
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread
 
 SHORTCUT_FIELDS = ("name", "kind", "p_value", "removed", "cost", "evidence")
-ADVISED = (
-    *("target", "domain", "group", "weight"),
-    *("nuisance", "drop", "keep", "text", "categorical"),
-)
-"""The options that advice must neither repeat nor contradict."""
+ADVISED = ("target", "domain", "group", "weight", "nuisance", "drop", "keep", "text", "categorical")
+"""The options that the report's advice must neither repeat nor contradict."""
 IMPORTANT = 0.02
-"""Of the prediction's variance."""
-NO_EVIDENCE = "The release that trained this model stored no evidence."
-
-
+"""A column is important from this share of the prediction's variance."""
 Outputs = dict[str, Tensor]
-"""For each of the `SPLITS`."""
+"""A model's outputs for each of the `SPLITS`."""
 
 
 @one_thread()
@@ -51,53 +42,51 @@ def evaluate(
     regions: dict[str, Array | None],
     baseline: dict[str, Predictor] | None = None,
     references: References | None = None,
+    nuisances: list[Nuisance] | None = None,
 ) -> Json:
     """Score the held-out rows and the unseen domain. `test` is None if none was left out."""
     target = model.preprocessing.target
     scorers = {split: Scorer(getattr(prepared, split), target, model.threshold) for split in SPLITS}
-
-    def scorer_of(name: str, split: str) -> Scorer:
-        is_fixed = name == "constant"
-        return Scorer(scorers[split].rows, target, fixed=True) if is_fixed else scorers[split]
-
-    def scored(name: str) -> Json:
-        return {split: scorer_of(name, split).scores(others[name][split]) for split in SPLITS}
-
     metrics: Json = {
         **{split: own.scores(outputs[split], regions[split]) for split, own in scorers.items()},
         "threshold": model.threshold,
         "goal": goal_of(model),
-        "blanket": blanket_summary(model),
+        "blanket": _blanket_summary(model),
         "invariance": invariance_summary(model),
         "shortcuts": shortcuts_summary(model),
-        "data": data_summary(model, prepared),
+        "data": _data_summary(model, prepared),
     }
     metrics["lost_links"] = _lost_links(model, prepared, metrics)
     if prepared.summary.subgroups:
+        # A nuisance's validation groups take in training rows too, so only the test's can be
+        # subtracted from the subgroups.
+        shared = {"validation": [], "test": nuisances or prepared.nuisances}
         metrics["subgroups"] = {
-            split: _subgroups(scorer, outputs[split], regions[split], prepared)
+            split: _subgroups(scorer, outputs[split], regions[split], prepared, shared[split])
             for split, scorer in scorers.items()
             if len(scorer.y)
         }
     if model.used and (linear := coefficients(model)) is not None:
         metrics["coefficients"] = linear.reset_index().to_dict("records")
-    others: dict[str, Outputs] = {}
+
+    def compare(name: str, other: Outputs) -> Json:
+        """Score another model, and record this one's differences from it."""
+        scores, differences = {}, metrics.setdefault("differences", {}).setdefault(name, {})
+        for split, scorer in scorers.items():
+            theirs = Scorer(scorer.rows, target, fixed=True) if name == "constant" else scorer
+            scores[split] = theirs.scores(other[split])
+            differences[split] = scorer.differences(outputs[split], other[split], theirs)
+        return scores
+
     if references is not None:
-        for name, own in references.outputs.items():
-            others[name] = {split: torch.from_numpy(values) for split, values in own.items()}
-        metrics["references"] = {name: scored(name) for name in others}
+        metrics["references"] = {
+            name: compare(name, {split: torch.from_numpy(own[split]) for split in SPLITS})
+            for name, own in references.outputs.items()
+        }
         metrics["data"]["reference_rows"] = references.rows
     if baseline:
-        others["erm"] = {split: baseline[split].outputs(s.rows.x) for split, s in scorers.items()}
-        metrics["baseline"] = scored("erm")
-    if others:
-        metrics["differences"] = {
-            name: {
-                split: s.differences(outputs[split], own[split], scorer_of(name, split))
-                for split, s in scorers.items()
-            }
-            for name, own in others.items()
-        }
+        erm = {split: baseline[split].outputs(own.rows.x) for split, own in scorers.items()}
+        metrics["baseline"] = compare("erm", erm)
     return metrics
 
 
@@ -120,21 +109,29 @@ def _lost_links(model: Model, prepared: Prepared, metrics: Json) -> Json:
     }
 
 
-def _subgroups(scorer: Scorer, output: Tensor, regions: Array | None, prepared: Prepared) -> Json:
+def _subgroups(
+    scorer: Scorer,
+    output: Tensor,
+    regions: Array | None,
+    prepared: Prepared,
+    nuisances: list[Nuisance],
+) -> Json:
     origin, order = scorer.rows.origin.numpy(), prepared.summary.subgroup_order
     columns = {
         name: pd.Series(pd.Categorical(values, order[name])).iloc[origin]
         for name, values in prepared.summary.subgroups.items()
     }
-    return scores_by(scorer, as_array(output), regions, columns, LEVEL)
+    labels = prepared.preprocessing.target.labels
+    groups = [nuisance_groups(own, prepared.training, scorer.rows, labels) for own in nuisances]
+    return scores_by(scorer, as_array(output), regions, columns, LEVEL, also_shared=groups)
 
 
-def data_summary(model: Model, prepared: Prepared) -> Json:
-    target, refit = model.preprocessing.target, model.params.predictor.refit
+def _data_summary(model: Model, prepared: Prepared) -> Json:
+    target = model.preprocessing.target
     seen = _without_inputs(prepared.training).joined(_without_inputs(prepared.validation))
     summary: Json = {
         "rows": prepared.summary.rows,
-        "training_rows": len(prepared.training) + refit * len(prepared.validation),
+        "training_rows": len(seen if model.params.predictor.refit else prepared.training),
         "searched_for_shortcuts": model.params.predictor.correction,
         "skipped": prepared.summary.skipped,
         "task": target.task,
@@ -163,7 +160,7 @@ def _without_inputs(rows: Rows) -> Rows:
 
 
 def _for_advice(model: Model, seen: Rows) -> Json:
-    """Record what decides which options would be accepted. It holds no path."""
+    """Record what the report needs to advise only options that would be accepted, but no path."""
     params, reader = model.params, model.preprocessing.reader
     learner = chosen_values(params).get("predictor.learner")
     options = {"method": [params.method], "learner": [learner] if learner else []}
@@ -172,7 +169,7 @@ def _for_advice(model: Model, seen: Rows) -> Json:
         options[name] = [value] if isinstance(value, str) else list(value or ())
     options["nuisance"] = [name for name in options["nuisance"] if not is_file_name(name)]
     is_table = reader.given_names is not None
-    are_latents = is_table and model.representation.vae is None
+    are_latents = is_table and model.representation.keeps_columns
     return {
         "options": options,
         "is_table": is_table,
@@ -183,7 +180,7 @@ def _for_advice(model: Model, seen: Rows) -> Json:
 
 
 def _spare_domain(seen: Rows) -> str | None:
-    """Name the last domain that could be unseen: it has new people, and the rest has all labels."""
+    """Name the last domain that has people of its own, and without which every class remains."""
     visits = pd.DataFrame({"person": seen.group.numpy(), "u": seen.u.numpy()}).drop_duplicates()
     own_people = visits if seen.hints.time_ordered else visits.drop_duplicates("person", keep=False)
     for u in sorted(own_people["u"].unique().tolist(), reverse=True):
@@ -207,8 +204,9 @@ def class_summary(target: Target, splits: dict[str, Rows]) -> Json:
 
 
 def _mostly_missing(model: Model, prepared: Prepared) -> dict[str, list[int]]:
-    """List the important columns that most unseen rows lack, with how many do of how many."""
-    reliance, found = model.expectations.reliance if model.expectations else {}, {}
+    """List the important columns that most unseen rows lack, each as [missing rows, all rows]."""
+    reliance = model.expectations.reliance if model.expectations else {}
+    found = {}
     for name, counts in prepared.summary.missing.items():
         for empty, rows in (counts[domain] for domain in prepared.test.domains if domain in counts):
             if 2 * empty > rows and reliance.get(name, 0) >= IMPORTANT:
@@ -216,17 +214,17 @@ def _mostly_missing(model: Model, prepared: Prepared) -> dict[str, list[int]]:
     return found
 
 
-def blanket_summary(model: Model) -> Json:
+def _blanket_summary(model: Model) -> Json:
     blanket, names = model.blanket, model.latent_names()
     tested, members = blanket.level is not None, set(blanket.members)
     return {
-        "size": len(blanket.selected),
-        "latents": blanket.selected,
-        "names": [names[i] for i in blanket.selected] if tested else [],
+        "size": len(model.selected),
+        "latents": model.selected,
+        "names": [names[i] for i in model.selected] if tested else [],
         "tested_size": len(members),
         "read": len(model.used),
         "beyond": [names[i] for i in model.used if i not in members],
-        "candidates": blanket.latents,
+        "candidates": model.latent_count,
         "tests": len({(test.latent, tuple(test.given)) for test in blanket.decisions}),
         "encoder": model.representation.encoder,
     }
@@ -234,9 +232,8 @@ def blanket_summary(model: Model) -> Json:
 
 def latents_summary(model: Model, latents: Rows) -> list[Json]:
     """List the rows of `latents_`, each with its position and the name that strikes it out."""
-    table, found = latent_table(model), model.representation
-    own = [] if found.vae is None else tags(latents)[: len(found.kept)]
-    table["strike"] = pd.Series([f"z{i}@{tag}" for i, tag in enumerate(own)], dtype=object)
+    table, tags = latent_table(model), model.representation.tags(latents)
+    table["strike"] = pd.Series([f"z{i}@{tag}" for i, tag in enumerate(tags)], dtype=object)
     table = table.reset_index(names="latent").astype(object)
     return list(table.where(table.notna(), None).to_dict("records"))
 
@@ -252,24 +249,15 @@ def invariance_summary(model: Model) -> Json:
         "p_value": predictor.p_value,
         "p_value_after": predictor.after and predictor.after.p_value,
         "shift_axes": predictor.axes.shape[1],
-        "left_out": [names[model.blanket.selected[i]] for i in predictor.left_out],
+        "left_out": [names[model.selected[i]] for i in predictor.left_out],
         "untested": predictor.untested,
     }
 
 
 def shortcuts_summary(model: Model) -> list[Json]:
-    """Describe each finding by the `SHORTCUT_FIELDS`, and by the user's `column` that it is of.
-
-    Format version 1 stored only the columns that were left out, or that a direction was ignored.
-    """
-    predictor, selected = model.predictor, model.blanket.selected
-    findings = predictor.findings
-    if predictor.status == "corrected" and not findings:
-        old = partial(Finding, p_value=predictor.p_value, removed=True, evidence=NO_EVIDENCE)
-        findings = [old("column", [selected[i]]) for i in predictor.left_out]
-        findings = findings or [old("direction", selected)]
-    named = [{**vars(finding), "name": model.name_of(finding)} for finding in findings]
+    """Describe each finding by the `SHORTCUT_FIELDS`, and by the user's `column` that it is of."""
     return [
-        {key: own[key] for key in SHORTCUT_FIELDS} | {"column": column_of(model, own["latents"])}
-        for own in named
+        {key: getattr(finding, key) for key in SHORTCUT_FIELDS}
+        | {"name": model.name_of(finding), "column": column_of(model, finding.latents)}
+        for finding in model.predictor.findings
     ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cmbrl.errors import listing
-from cmbrl.evaluation.drift import drift
+from cmbrl.evaluation.subgroups import drift
 from cmbrl.model.conformal import LEVEL
 from cmbrl.report import advice, concerns, training
 from cmbrl.report.concerns import Colour, Concern, commonest

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from cmbrl.errors import listing
-from cmbrl.evaluation.drift import OFF_SHARE
+from cmbrl.evaluation.subgroups import TOLERANCE as OFF_SHARE
 from cmbrl.report import advice
 from cmbrl.report.subgroups import mostly_wrong
 from cmbrl.report.wording import REFERENCES, format_interval, joined, spelt, with_interval

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from cmbrl.errors import listing
-from cmbrl.evaluation.alarms import Alarm, alarms_of
 from cmbrl.evaluation.labelled import ALL
-from cmbrl.evaluation.monitor import PRESENT, dated
+from cmbrl.evaluation.monitor import PRESENT, Alarm, alarms_of, dated
 from cmbrl.model.trained import Model
 from cmbrl.report import advice, concerns
 from cmbrl.report.answer import Answer, gravest_first, key_figures
@@ -36,7 +35,7 @@ def verdict(metrics: Json) -> Answer:
     alarms = [(alarm, parts) for parts in batches(metrics).values() for alarm in alarms_of(parts)]
     standing: dict[tuple[str, str | None], tuple[Alarm, Json]] = {}
     for alarm, parts in alarms:
-        if not alarm.over:
+        if not alarm.is_over:
             standing.setdefault((alarm.problem, alarm.column), (alarm, parts[alarm.batches[-1]]))
     broken = [
         _dated(_of_findings([vars(alarm)], data), alarm)
@@ -67,7 +66,7 @@ def verdict(metrics: Json) -> Answer:
         headline = "Check the inputs." + " If they are right, adapt." * bool(own["drift"])
     elif drifting and all(c.kind not in ("reversed", "no skill") for c in found):
         headline = "It is time to adapt this model."
-    remarks = _past([alarm for alarm, _ in alarms if alarm.over])
+    remarks = _past([alarm for alarm, _ in alarms if alarm.is_over])
     figures = key_figures(own, data, split, metrics["threshold"], level) if own["rows"] else []
     return Answer(colour, headline, _subject(own, metrics), figures, found, remarks=remarks)
 

@@ -8,7 +8,7 @@ import base64
 import re
 from typing import Any
 
-from cmbrl.evaluation.subgroups import without_local
+from cmbrl.evaluation.subgroups import LOCAL
 
 LEFT_OUT = (
     '<p class="quiet">This copy leaves out what quotes or shows the data. '
@@ -32,6 +32,10 @@ def without_local_columns(metrics: dict[str, Any]) -> dict[str, Any]:
     """Leave out of an evaluation the columns of `--by` that stay local."""
     by = without_local(metrics["by"])
     return metrics | {"by": by, "batches": [name for name in metrics["batches"] if name in by]}
+
+
+def without_local(by: dict[str, Any]) -> dict[str, Any]:
+    return {n: parts for n, parts in by.items() if not any(LOCAL in p for p in parts.values())}
 
 
 def plots_in(page: str) -> dict[str, bytes]:

@@ -1,7 +1,6 @@
 """The summary that a run prints, and the outcome of the invariance check in words."""
 
 from cmbrl.errors import listing
-from cmbrl.evaluation.scores import headline_metric
 from cmbrl.report.answer import answer
 from cmbrl.report.concerns import FEW_ROWS
 from cmbrl.report.training import kept, was_searched
@@ -36,7 +35,7 @@ def _at(threshold: float) -> str:
 def score_lines(metrics: Json, method: str) -> list[str]:
     """A threshold gives up accuracy on purpose, so with one the models are compared by AUROC."""
     data, threshold, lines = metrics["data"], metrics.get("threshold"), []
-    name = headline_metric(data["task"]) if threshold is None else "auroc"
+    name = ("r2" if data["task"] == "regression" else "accuracy") if threshold is None else "auroc"
     title = "R2" if name == "r2" else ABOUT[name].title
     for split in filter(metrics.get, ("validation", "test")):
         where = "in distribution"

@@ -15,6 +15,7 @@ from cmbrl.flows.cli import main
 from cmbrl.flows.tracking_process import Tracking
 from cmbrl.inputs.target import Target
 from cmbrl.report.sharing import without_notes
+from tests.evaluation import runs
 from tests.evaluation.test_intervals import drawn
 from tests.new_domain.cases import clinic_model, patients
 from tests.support import rows_of
@@ -80,6 +81,18 @@ def test_a_column_that_nearly_repeats_the_domains_or_another_stays_local():
     shared = without_notes({"data": {}, "subgroups": {"test": found}})["subgroups"]["test"]
     assert list(found) == list(columns)
     assert list(shared) == ["sex", "age", "sex by age"]
+
+
+def test_a_column_that_nearly_repeats_a_nuisance_stays_local(tmp_path):
+    rows = runs.with_subgroup().assign(ward=lambda own: own.index % 3)
+    rows["gender"] = rows["sex"].mask(
+        rows.index == rows.query("site == 'd' and sex == 'm'").index[0], "f"
+    )
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    options = f"{runs.USUAL} --nuisance sex --by gender --by ward --drop gender --drop ward"
+    metrics = runs.run(tmp_path / "rows.csv", options.split(), False).evaluation.metrics
+    assert list(metrics["subgroups"]["test"]) == ["gender", "ward"]
+    assert list(without_notes(metrics)["subgroups"]["test"]) == ["ward"]
 
 
 def test_mlflow_gets_no_part_of_one_person_or_of_one_label(logged, tmp_path):

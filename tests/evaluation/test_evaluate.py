@@ -10,9 +10,8 @@ import pytest
 from sklearn import metrics
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError
-from cmbrl.evaluation.batches import grouped
 from cmbrl.evaluation.scores import Scorer, estimates
-from cmbrl.evaluation.subgroups import subgroup_scores
+from cmbrl.evaluation.subgroups import as_categories, subgroup_scores
 from cmbrl.flows.cli import main
 from cmbrl.flows.tracking_process import Tracking
 from cmbrl.inputs.target import Target
@@ -249,7 +248,7 @@ def test_the_command_gives_what_python_does_and_pools_single_people(command, tmp
 )
 def test_batches_are_told_from_subgroups(name, values, order, tmp_path):
     clinic_model().save(tmp_path)
-    found = grouped(pd.DataFrame({name: values}), Model.load(tmp_path))[name].cat
+    found = as_categories(pd.DataFrame({name: values}), Model.load(tmp_path))[name].cat
     assert (list(found.categories) if found.ordered else None) == order
 
 

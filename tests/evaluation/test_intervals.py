@@ -9,8 +9,9 @@ from sklearn.linear_model import LogisticRegression
 from benchmarks.own_data.intervals import SIZES, coverage
 from cmbrl.evaluation.comparison import Unseen, compare
 from cmbrl.evaluation.intervals import Estimate
+from cmbrl.evaluation.metrics import estimates
 from cmbrl.evaluation.next_domain import next_domain, predict
-from cmbrl.evaluation.scores import estimates, scores
+from cmbrl.evaluation.scores import Scorer
 from cmbrl.inputs.target import Target
 from tests.support import rows_of
 
@@ -37,7 +38,7 @@ def test_a_rows_influence_is_what_leaving_it_out_changes(classes):
 
 def test_the_calibration_slope_and_wilsons_interval_equal_their_textbook_values():
     output, y = drawn(2_000, 2)
-    found = scores(torch.tensor(output), rows_of(output, y), Target([0, 1]))
+    found = Scorer(rows_of(output, y), Target([0, 1])).scores(torch.tensor(output))
     slope = LogisticRegression(C=1e9, tol=1e-8).fit(np.diff(output), y).coef_.item()
     assert found["calibration_slope"] == pytest.approx(slope, abs=1e-3)
     wilson = stats.binomtest(round(2_000 * found["accuracy"]), 2_000).proportion_ci(method="wilson")
@@ -47,20 +48,32 @@ def test_the_calibration_slope_and_wilsons_interval_equal_their_textbook_values(
 
 def test_copies_of_a_row_in_one_group_narrow_no_interval():
     output, y = drawn(200, 2)
-    once = scores(torch.tensor(output), rows_of(output, y), Target([0, 1]))["intervals"]
+    once = Scorer(rows_of(output, y), Target([0, 1])).scores(torch.tensor(output))["intervals"]
     copies = replace(
         rows_of(output.repeat(5, 0), y.repeat(5)), group=torch.arange(200).repeat_interleave(5)
     )
-    for name, ends in scores(copies.x, copies, Target([0, 1]))["intervals"].items():
+    for name, ends in Scorer(copies, Target([0, 1])).scores(copies.x)["intervals"].items():
         assert ends == pytest.approx(once[name], abs=1e-4)
+
+
+@pytest.mark.parametrize("copies", [2, 4, 20])
+def test_copies_narrow_no_interval_under_unequal_weights(copies):
+    """Only light rows are wrong, so the variance looks small and Kish's sample size decides."""
+    person = np.arange(80)
+    right, weight = (person >= 6) * 1.0, np.where(person < 40, 1.0, 5.0)
+    once = Estimate.mean(right, "share", weight=weight).interval(person)
+    repeated = Estimate.mean(right.repeat(copies), "share", weight=weight.repeat(copies))
+    assert repeated.interval(person.repeat(copies)) == pytest.approx(once)
 
 
 def test_a_perfect_score_on_few_rows_has_a_wide_interval_and_one_group_has_none():
     rows = rows_of([[1, 0]] * 5 + [[0, 1]] * 5, [0] * 5 + [1] * 5)
-    found = scores(rows.x, rows, Target([0, 1]))
+    found = Scorer(rows, Target([0, 1])).scores(rows.x)
     assert found["intervals"]["auroc"][0] < 0.6
     assert found["calibration_slope"] is None
-    alone = scores(rows.x, replace(rows, group=torch.zeros(10, dtype=torch.long)), Target([0, 1]))
+    alone = Scorer(replace(rows, group=torch.zeros(10, dtype=torch.long)), Target([0, 1])).scores(
+        rows.x
+    )
     assert set(alone["intervals"].values()) == {None}
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn import metrics
 
-from cmbrl.evaluation.scores import scores
+from cmbrl.evaluation.scores import Scorer
 from cmbrl.inputs.target import Target
 from tests.support import rows_of
 
@@ -13,7 +13,10 @@ def test_class_scores_equal_scikit_learns(classes):
     rng = np.random.default_rng(0)
     logits = torch.tensor(rng.normal(size=(200, classes)))
     y, p = (logits.numpy() + rng.gumbel(size=logits.shape)).argmax(1), logits.softmax(1).numpy()
-    found, truth = scores(logits, rows_of(logits, y), Target([*range(classes)])), np.eye(classes)[y]
+    found, truth = (
+        Scorer(rows_of(logits, y), Target([*range(classes)])).scores(logits),
+        np.eye(classes)[y],
+    )
     ranked = (y, p[:, 1]) if classes == 2 else (truth, p)
     assert found["auroc"] == pytest.approx(metrics.roc_auc_score(*ranked))
     assert found["average_precision"] == pytest.approx(metrics.average_precision_score(*ranked))
@@ -23,7 +26,11 @@ def test_class_scores_equal_scikit_learns(classes):
 
 
 def test_what_is_undefined_is_none_and_errors_have_the_labels_unit():
-    found = scores(torch.zeros(3, 2), rows_of(np.zeros((3, 1)), [2, 2, 2]), Target(["a", "b"]))
+    found = Scorer(rows_of(np.zeros((3, 1)), [2, 2, 2]), Target(["a", "b"])).scores(
+        torch.zeros(3, 2)
+    )
     assert (found["accuracy"], found["auroc"], found["log_loss"]) == (0, None, None)
-    found = scores(torch.zeros(2, 1), rows_of(np.zeros((2, 1)), [1.0, -3.0]), Target(None, 5, 10))
+    found = Scorer(rows_of(np.zeros((2, 1)), [1.0, -3.0]), Target(None, 5, 10)).scores(
+        torch.zeros(2, 1)
+    )
     assert found["mae"] == 20
