@@ -7,19 +7,15 @@ from pathlib import Path
 import pandas as pd
 
 from cmbrl.errors import InputError, listing
-from cmbrl.inputs.arrays.npz import read_arrays
-from cmbrl.inputs.conversion import as_scalars
-from cmbrl.inputs.dataset import Dataset, ImageFiles, Inputs
-from cmbrl.inputs.names import MISSING, Names, key_of
+from cmbrl.inputs.dataset import Dataset, ImageFiles, Inputs, with_checked_weights
 from cmbrl.inputs.nuisance import is_file_name, is_latent_name, nuisance_columns, read_nuisance
 from cmbrl.inputs.periods import category_order, with_periods
-from cmbrl.inputs.subgroups import subgroups_in
-from cmbrl.inputs.tables.cells import as_text, keys_of
-from cmbrl.inputs.tables.files import read_table
-from cmbrl.inputs.tables.numbers import TableSpelling
-from cmbrl.inputs.tables.values import one_spelling, read_labels, read_weights
+from cmbrl.inputs.roles import one_spelling, read_labels, read_numbers, subgroups_in
 from cmbrl.inputs.target import last_category
-from cmbrl.inputs.weights import with_checked_weights
+from cmbrl.io.arrays import as_scalars, read_arrays
+from cmbrl.io.cells import MISSING, Names, as_text, key_of, keys_of
+from cmbrl.io.files import read_table
+from cmbrl.io.numbers import TableMarks
 from cmbrl.params.schema import DataParams
 
 
@@ -51,7 +47,7 @@ def table_dataset(path: Path, params: DataParams, by: Sequence[str] = ()) -> Dat
     x: Inputs = table.drop(columns=unread)
     if params.image_column is not None:
         x = ImageFiles.from_column(as_text(column(params.image_column)), path.parent)
-    spelling = TableSpelling(table)
+    spelling = TableMarks(table)
     y = read_labels(column(params.target), params.task, spelling, notes)
     domain = group = weight = None
     if params.domain is not None:
@@ -63,7 +59,7 @@ def table_dataset(path: Path, params: DataParams, by: Sequence[str] = ()) -> Dat
     if params.group is not None:
         group = keys_of(as_text(column(params.group))).to_numpy(object)
     if params.weight is not None:
-        weight = read_weights(column(params.weight), spelling)
+        weight = read_numbers(column(params.weight), spelling)
     known = read_nuisance(table, nuisance, params.categorical, notes)
 
     dataset = Dataset(x, y, domain, group, notes=notes, weight=weight, nuisance=known)

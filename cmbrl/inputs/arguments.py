@@ -1,5 +1,6 @@
 """Check what a caller hands to an estimator's `fit`, as scikit-learn's conventions ask."""
 
+import os
 import warnings
 from dataclasses import replace
 from itertools import combinations
@@ -11,8 +12,8 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.dataset import Array, Dataset, with_checked_weights
-from cmbrl.inputs.kinds import training_inputs
+from cmbrl.inputs.arrays.reader import checked_array
+from cmbrl.inputs.dataset import Array, Dataset, ImageFiles, Inputs, with_checked_weights
 from cmbrl.inputs.nuisance import (
     given_nuisance,
     nuisance_columns,
@@ -22,7 +23,7 @@ from cmbrl.inputs.nuisance import (
 )
 from cmbrl.inputs.periods import category_order, with_periods
 from cmbrl.inputs.target import last_category
-from cmbrl.io.arrays import as_scalars, from_other_libraries
+from cmbrl.io.arrays import as_scalars, as_strings, from_other_libraries, is_sparse
 from cmbrl.params.schema import DataParams
 
 FILE_PARAMS = {
@@ -89,7 +90,7 @@ def as_dataset(
         X=x, y=y, domains=domains, groups=groups, sample_weight=sample_weight, nuisance=nuisance
     )
     positive = last_category(from_other_libraries(y))
-    inputs = training_inputs(x, params)
+    inputs = _training_inputs(x, params)
     y = as_column(y, warn=True)
     given = from_other_libraries(domains)
     domains = None if domains is None else as_column(given, "domains")
@@ -110,6 +111,39 @@ def as_dataset(
     if len(dataset.y) < 2:
         raise InputError(f"There is nothing to learn from {len(dataset.y)} sample.")
     return with_periods(dataset, params)
+
+
+def _training_inputs(x: Any, params: DataParams) -> Inputs:
+    """Check and convert the `X` of an estimator's `fit`.
+
+    A flat list of strings holds texts if data.text gives them a name, and image paths otherwise.
+    An array with words in it, or whose columns the parameters name, is a table of x0, x1 and so on.
+    """
+    x = from_other_libraries(x)
+    if isinstance(x, pd.DataFrame):
+        return x
+    strings = as_strings(x)
+    if strings is not None and params.text:
+        return strings.to_frame(params.text[0])
+    if strings is not None or isinstance(x, str | os.PathLike | ImageFiles):
+        from cmbrl.inputs.images.folders import may_be_image
+        from cmbrl.inputs.images.reader import image_files
+
+        if strings is not None and strings.dropna().map(may_be_image).mean() < 0.5:
+            raise InputError(
+                "X is a list of strings, and most of them are not paths of images. To read them as "
+                'texts, pass params={"data.text": ["text"]}. For categories, pass a DataFrame.'
+            )
+        return image_files(x)
+    names_columns = params.drop or params.categorical or params.text or params.keep
+    if not is_sparse(x) and (names_columns or _holds_words(x)) and np.ndim(x) == 2:
+        return pd.DataFrame(x).add_prefix("x")
+    return checked_array(x)
+
+
+def _holds_words(x: Any) -> bool:
+    values = np.asarray(x)
+    return values.dtype.kind in "OSU" and any(isinstance(cell, str | bytes) for cell in values.flat)
 
 
 def _with_named_nuisance(dataset: Dataset, params: DataParams) -> Dataset:

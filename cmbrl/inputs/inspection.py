@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-import torch
 
 from cmbrl.errors import listing
 from cmbrl.inputs.dataset import Array
@@ -10,7 +9,6 @@ from cmbrl.inputs.reader import Reader, Reading
 from cmbrl.utils.groups import MIN_GROUPS
 from cmbrl.utils.rows import Rows
 
-CHUNK_ROWS = 2_000
 SAMPLE_ROWS = 20_000
 MAX_COUNTED_COLUMNS = 2_048
 
@@ -62,18 +60,13 @@ def zero_notes(values: Array, rows: Rows, reader: Reader) -> list[str]:
 
 def _domain_markers(rows: Rows, sources: list[int]) -> list[int]:
     """List the user's columns that are constant within each domain, and differ between them."""
-    domains, first, position = np.unique(rows.u, return_index=True, return_inverse=True)
-    if not 2 <= len(domains) <= len(rows) / 2:
+    if not 2 <= len(rows.u.unique()) <= len(rows) / 2:
         return []
-    typical = rows.x[first]
-    constant = torch.arange(rows.x.shape[1])
-    for part in torch.arange(len(rows)).split(CHUNK_ROWS):
-        same = rows.x[part[:, None], constant] == typical[:, constant][position[part.numpy()]]
-        constant = constant[same.all(0)]
-    columns = pd.DataFrame({"constant": False, "differs": (typical != typical[0]).any(0).numpy()})
-    columns.loc[constant.numpy(), "constant"] = True
-    by_source = columns.groupby(np.array(sources)).agg({"constant": "all", "differs": "any"})
-    return list(by_source.index[by_source.all(axis=1)])
+    by_domain = pd.DataFrame(rows.x.numpy(), copy=False).groupby(rows.u.numpy())
+    low, high = by_domain.min(), by_domain.max()
+    is_constant = (low == high).all().groupby(np.array(sources)).all()
+    differs = (low.min() < low.max()).groupby(np.array(sources)).any()
+    return list(is_constant.index[is_constant & differs])
 
 
 def _zeros_look_missing(values: Array) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array, Dataset
-from cmbrl.inputs.outliers import FENCE, find_outliers, format_values
+from cmbrl.inputs.scaler import FENCE, find_outliers, format_values
 from cmbrl.inputs.splits import seen_rows
 from cmbrl.io.arrays import as_scalars
 from cmbrl.io.cells import MISSING, NO_NUMBER, Names, key_of

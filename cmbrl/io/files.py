@@ -89,14 +89,9 @@ def read_table(
     except _DAMAGED_FILE as error:
         raise InputError(f"Cannot read {path} as a {suffix} file: {error}") from None
     converted = set(table if numeric is None else matching_names(table, numeric))
-    converted -= set(matching_names(table, verbatim))
-    columns = {
-        name: as_plain_decimals(cells) if name in converted else cells
-        for name, cells in table.items()
-    }
-    result = pd.DataFrame(columns, copy=False)
-    result.attrs = table.attrs
-    return result
+    for name in converted.difference(matching_names(table, verbatim)):
+        table[name] = as_plain_decimals(table[name])
+    return table
 
 
 def _read_csv(

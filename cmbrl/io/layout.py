@@ -18,7 +18,7 @@ Line = tuple[int, list[str]]
 
 HEAD_ROWS = 50
 """The header is looked for in this many rows."""
-CHUNK_CELLS = 500_000
+CHUNK_CELLS = 200_000
 TOTALS = re.compile(r"((grand |sub)?totals?|sum|mean|average|median)\W*(\(.*\))?\W*")
 MAX_TOTALS = 5
 

@@ -11,7 +11,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from python_calamine import CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
+from python_calamine import (
+    CalamineSheet,
+    CalamineWorkbook,
+    CellError,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
 from cmbrl.errors import InputError, listing
 from cmbrl.io.cells import key_of
@@ -49,11 +55,12 @@ def workbook_lines(path: Path, expected: Collection[str]) -> tuple[list[Line], s
     from openpyxl import load_workbook  # Slow to import.
 
     with CalamineWorkbook.from_path(path) as book:
-        names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+        wanted = (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
+        names = [s.name for s in book.sheets_metadata if (s.typ, s.visible) == wanted]
         sheets = [_Sheet(book.get_sheet_by_name(name, load_merged_cells=True)) for name in names]
     if not sheets:
         raise InputError(f"{path} has no visible sheet.")
-    with path.open("rb") as file, closing(load_workbook(file, True, data_only=True)) as styled:
+    with closing(load_workbook(path, read_only=True, data_only=True)) as styled:
         sheet, note = _choose_sheet(sheets, getattr(styled.active, "title", ""), path)
         for name in expected:
             if having := [s.name for s in sheets if key_of(name) in s.header - sheet.top_keys]:

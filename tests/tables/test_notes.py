@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor
-from cmbrl.inputs.outliers import find_outliers
+from cmbrl.inputs.scaler import find_outliers
 from tests.support import QUICK, notes_of
 
 RNG = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from cmbrl.errors import listing
-from cmbrl.inputs.outliers import pooled_bounds
+from cmbrl.inputs.scaler import pooled_bounds
 from cmbrl.inputs.tables.columns import (
     CYCLES,
     LEADING_ZERO,
