@@ -14,7 +14,7 @@ from PIL import Image
 
 from cmbrl.estimator import CMBRLClassifier, CMBRLRegressor, load
 from cmbrl.inputs.images.backbone import BackboneSpec, ImageBackbone, empty_network
-from cmbrl.nn.replay import cuda_graphs
+from cmbrl.nn.cuda_graphs import cuda_graphs
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override
 from cmbrl.params.schema import ImageParams, Method, Params

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from cmbrl.nn.schedule import AdamW
+from cmbrl.nn.optimizers import AdamW
 from cmbrl.storage.records import under_prefix, with_prefix, write_tensors
 from cmbrl.utils.progress import progress
 from cmbrl.utils.runtime import derive_seed
@@ -42,7 +42,8 @@ def resumable_steps(
     if folder is None:
         yield from progress(range(1, steps + 1), label)
         return
-    path, done = folder / "checkpoint.safetensors", 0
+    path = folder / "checkpoint.safetensors"
+    done = 0
     if path.exists():
         stored = safetensors.torch.load(path.read_bytes())
         done = int(stored["step"])

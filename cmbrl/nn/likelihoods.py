@@ -22,12 +22,12 @@ class Categorical:
         return output.movedim(-1, 0).log_softmax(0).gather(0, y[None])[0]
 
     def observed_and_mean(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """y and E[y] as columns, less the last class, which the others determine."""
+        """Return y and E[y] as columns, without the last class, which the others determine."""
         mean = output.movedim(-1, 0).softmax(0)[:-1].movedim(0, -1)
         return one_hot(y, self.outputs)[..., :-1], mean
 
     def mixture_entropy(self, output: Tensor) -> Tensor:
-        """The entropy of the average distribution over the first axis."""
+        """Compute the entropy of the average distribution over the first axis."""
         return torch.special.entr(output.softmax(-1).mean(0)).sum(-1)
 
 
@@ -49,7 +49,7 @@ class Gaussian:
         return y[..., None], output[..., :1]
 
     def mixture_entropy(self, output: Tensor) -> Tensor:
-        """The entropy of a Gaussian with the variance of the mixture over the first axis."""
+        """Approximate the entropy of the mixture over the first axis by that of a Gaussian."""
         mean, variance = self.moments(output)
         return 0.5 * ((variance.mean(0) + mean.var(0, correction=0)).log() + _LOG_2PI + 1)
 
@@ -62,7 +62,7 @@ def likelihood_for(classes: int | None) -> Likelihood:
 
 
 def prediction_loss(output: Tensor, y: Tensor) -> Tensor:
-    """Each row's cross-entropy for logits, or squared error for one number."""
+    """Compute each row's cross-entropy for logits, or squared error for one number."""
     if y.is_floating_point():
         return (output[..., 0] - y).square()
     return -Categorical(output.shape[-1]).log_prob(output, y)
@@ -71,7 +71,7 @@ def prediction_loss(output: Tensor, y: Tensor) -> Tensor:
 def log_probabilities(p: Tensor) -> Tensor:
     """Turn another model's probabilities into logits.
 
-    A forest or a nearest neighbour gives exact zeros, which one wrong row would make infinitely
-    costly. So no class of two gets less than a thousandth, and of more classes a share of that.
+    A forest or a nearest neighbour gives exact zeros, for which one wrong row would have an
+    infinite loss. So probabilities are clipped at 0.002 / classes.
     """
     return p.clamp(min=2e-3 / p.shape[-1]).log().log_softmax(-1)

@@ -1,9 +1,8 @@
 """A multilayer perceptron, alone or as an ensemble that trains in one batched product."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -33,46 +32,42 @@ class MLP(nn.Module):
         super().__init__()
         self.smooth = smooth
         lead = () if members is None else (members,)
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
         for layer, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
             bound = 0.0 if zero_output and layer == len(sizes) else max(inputs, 1) ** -0.5
             for store, rows in ((self.weights, inputs), (self.biases, 1)):
                 draw = torch.empty(*lead, rows, outputs)
                 store.append(draw.uniform_(-bound, bound, generator=generator))
 
-    @classmethod
-    def from_state(cls, state: Mapping[str, Tensor]) -> Self:
-        """Rebuild a ReLU network from its `state_dict`, whose shapes say all about it."""
-        network = cls([], torch.Generator())
-        for layer in range(len(state) // 2):
-            network.weights.append(state[f"weights.{layer}"])
-            network.biases.append(state[f"biases.{layer}"])
+    @staticmethod
+    def of_layers(layers: Iterable[tuple[Tensor, Tensor]]) -> "MLP":
+        """Build a fixed ReLU network from each layer's weight and bias."""
+        network = MLP([], torch.Generator())
+        for weight, bias in layers:
+            network.weights.append(weight.detach().contiguous())
+            network.biases.append(bias.detach().contiguous())
         return network.requires_grad_(False)
 
     def pack(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
         return {}, self.state_dict()
 
-    @classmethod
-    def unpack(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
-        return cls.from_state(tensors)
-
     @staticmethod
-    def of_layers(layers: Sequence[tuple[Tensor, Tensor]]) -> "MLP":
-        """Build a fixed ReLU network from each layer's weight and bias."""
-        state: dict[str, Tensor] = {}
-        for number, (weight, bias) in enumerate(layers):
-            state |= {f"weights.{number}": weight.detach(), f"biases.{number}": bias.detach()}
-        return MLP.from_state({name: value.contiguous() for name, value in state.items()})
+    def unpack(stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> "MLP":
+        numbers = range(len(tensors) // 2)
+        return MLP.of_layers((tensors[f"weights.{i}"], tensors[f"biases.{i}"]) for i in numbers)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The numbers of inputs, of each layer's hidden units, and of outputs."""
+        return [self.weights[0].shape[-2], *(weight.shape[-1] for weight in self.weights)]
 
     @property
     def members(self) -> int:
         return len(self.weights[0])
 
     def forward(self, x: Tensor, member: int | None = None) -> Tensor:
-        """Compute the outputs.
-
-        With `member`, that member of an ensemble maps (rows, inputs) alone.
-        """
+        """Compute the outputs. With `member`, that one network maps (rows, inputs) alone."""
         return self.head(self.features(x, member), member)
 
     def features(self, x: Tensor, member: int | None = None) -> Tensor:

@@ -1,9 +1,9 @@
 """Identify latents: find the map under which a prior p(z | y, u) is most likely.
 
 Latents are first taken to be independent given (y, u), as in the iVAE's prior. What tells them
-apart is that their variances differ between the cells of (y, u) (Pham and Cardoso, 2001), or that
-they are not Gaussian (independent component analysis). Where the cells' covariances follow it, a
-prior that lets the latents depend on each other then refines the map, and a flow bends it.
+apart is that their variances differ between the strata of (y, u) (Pham and Cardoso, 2001), or that
+they are not Gaussian (independent component analysis). Where the strata' covariances follow it, a
+prior that lets the latents depend on each other then refines the map, linearly and by a flow.
 
 The map sees x only after its mean given (y, u) is subtracted. So it cannot gather the chance
 correlations with y into one latent, which Phase II would take for an effect.
@@ -15,35 +15,35 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cmbrl.nn.cells import Cells, cell_of, label_classes, means_by, residuals_of, weights_of
-from cmbrl.nn.coupling import coupled_map
-from cmbrl.nn.flow import Flow, fit_flow
-from cmbrl.nn.minimize import minimize
+from cmbrl.nn.coupled_prior import Flow, coupled_map, fit_flow
+from cmbrl.nn.optimizers import minimize
+from cmbrl.nn.strata import Strata, label_classes, means_by, residuals_of, stratum_of, weights_of
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
 
 MAX_ROWS, SHAPE_ROWS = 50_000, 10_000
 """Covariances are taken from at most the first number of rows, and shapes from the second."""
-STEPS = 80
 BETWEEN_SHARE = 0.01
-"""Whitening counts this much of the variance between cells. A direction that (y, u) determines
+"""Whitening counts this much of the variance between strata. A direction that (y, u) determines
 then becomes one latent, and is not blown up in all."""
 LABEL_WEIGHT = 0.1
-"""What differs between classes counts this little, so it only settles what the rest leaves open.
-The causes of a label are not independent given it."""
+"""The weight of the variances by class, beside those by domain. It is small because the causes of
+a label are not independent given that label."""
 GAUSSIAN_MEAN, GAUSSIAN_VARIANCE = 1.35453, 0.0057
-"""Of sqrt(1 + s^2) for a standard normal s. The variance is what s^2 leaves of it."""
+"""The mean of sqrt(1 + s^2) for a standard normal s, and its variance after regression on s^2."""
 HEAVIEST_TILT = 1.7
 """No density of variance 1 is tilted further towards heavy tails: its Gaussian part is gone."""
 FLOW_LATENTS, FLOW_ROWS = 16, 1_000
-"""A flow is learnt for at most that many latents, with that many rows and a cell for each."""
+"""A flow is learnt for at most that many latents, with that many rows and a stratum for each."""
 
 
 @dataclass(frozen=True)
 class Unmixing:
+    """The map from x to identified latents."""
+
     flow: Flow
-    """From x to the latents. A unit step in a latent is a step of about 1 in x."""
+    """A unit step in a latent is a step of about 1 in x."""
     stability: list[float] | None
     """For each latent, the correlation between its linear versions from two halves of the rows."""
     coupled: bool
@@ -51,22 +51,28 @@ class Unmixing:
 
     @classmethod
     def fit(cls, rows: Rows, seed: int, linear: bool = False) -> Self:
-        """The latents come in the order of their association with the label, and rise with it."""
+        """Find the latents, sorted by their association with the label, and rising with it."""
         generator = torch_generator(seed, "unmixing")
         rows = rows.to(CPU).take(torch.randperm(len(rows), generator=generator)[:MAX_ROWS])
-        matrix, coupled = _most_likely(rows, None, True)
-        limit = min(FLOW_LATENTS, len(rows) / FLOW_ROWS, len(cell_of(rows).unique()) - 1)
-        bends = coupled and not linear and len(matrix) <= limit
-        flow = _arranged(fit_flow(rows, matrix, generator) if bends else Flow.linear(matrix), rows)
+        matrix, coupled = _linear_map(rows, start=None, couple=True)
+        limit = min(FLOW_LATENTS, len(rows) / FLOW_ROWS, len(stratum_of(rows).unique()) - 1)
+        if coupled and not linear and len(matrix) <= limit:
+            flow = _arranged(fit_flow(rows, matrix, generator), rows)
+        else:
+            flow = _arranged(Flow.linear(matrix), rows)
         parts = [rows.take(half) for half in Folds(rows, 2, seed).held_out]
-        halves = [_most_likely(part, generator, coupled)[0].float() for part in parts]
+        halves = [_linear_map(part, generator, coupled)[0].float() for part in parts]
         x = rows.x[:SHAPE_ROWS]
-        return cls(flow, agreement(flow(x), [x @ half for half in halves]), coupled)
+        return cls(flow, _stability(flow(x), [x @ half for half in halves]), coupled)
 
 
-def _most_likely(rows: Rows, start: torch.Generator | None, couple: bool) -> tuple[Tensor, bool]:
-    """Start from the principal components, or from a rotation that the generator draws."""
-    residuals, weight = residuals_of(rows), weights_of(rows)
+def _linear_map(rows: Rows, start: torch.Generator | None, couple: bool) -> tuple[Tensor, bool]:
+    """Find the most likely linear map, and say whether the coupled prior gave it.
+
+    The search starts from the principal components, or from a rotation that `start` draws.
+    """
+    residuals = residuals_of(rows)
+    weight = weights_of(rows)
     within, total = (
         own.T.cov(correction=0, aweights=weight) for own in (residuals, rows.x.double())
     )
@@ -77,8 +83,8 @@ def _most_likely(rows: Rows, start: torch.Generator | None, couple: bool) -> tup
         whitening = whitening @ _rotation(torch.randn(directions.shape, generator=start).double())
     matrix = whitening @ _independent_rotation(residuals @ whitening, rows)
     if couple:
-        cells = Cells.of(residuals @ matrix, cell_of(rows), weight)
-        if (refinement := coupled_map(cells, 1 / weight.square().sum().item())) is not None:
+        strata = Strata.of(residuals @ matrix, stratum_of(rows), weight)
+        if (refinement := coupled_map(strata, 1 / weight.square().sum().item())) is not None:
             return matrix @ refinement, True
     return matrix, False
 
@@ -91,8 +97,9 @@ def _independent_rotation(white: Tensor, rows: Rows) -> Tensor:
     second order.
     """
     weight = weights_of(rows)
-    domains, cells = (Cells.of(white, by, weight) for by in (rows.u, cell_of(rows)))
-    sample, domain = white[:SHAPE_ROWS].float(), domains.index[:SHAPE_ROWS]
+    domains, strata = (Strata.of(white, by, weight) for by in (rows.u, stratum_of(rows)))
+    sample = white[:SHAPE_ROWS].float()
+    domain = domains.index[:SHAPE_ROWS]
     share = (weight[:SHAPE_ROWS] / weight[:SHAPE_ROWS].sum()).float()
 
     def loss(free: Tensor) -> Tensor:
@@ -104,10 +111,10 @@ def _independent_rotation(white: Tensor, rows: Rows) -> Tensor:
         tilt = (excess.detach() / GAUSSIAN_VARIANCE).clamp(min=-HEAVIEST_TILT)
         shape = tilt * excess - GAUSSIAN_VARIANCE * tilt.square() / 2
         by_domain = domains.shares @ variances.log() / 2
-        by_cell = cells.shares @ cells.variances(rotation).log() / 2
-        return (torch.lerp(by_domain, by_cell, LABEL_WEIGHT) - shape).sum()
+        by_stratum = strata.shares @ strata.variances(rotation).log() / 2
+        return (torch.lerp(by_domain, by_stratum, LABEL_WEIGHT) - shape).sum()
 
-    return _rotation(minimize(loss, [torch.eye(white.shape[1]).double()], STEPS)[0])
+    return _rotation(minimize(loss, [torch.eye(white.shape[1]).double()], steps=80)[0])
 
 
 def _rotation(matrix: Tensor) -> Tensor:
@@ -116,9 +123,9 @@ def _rotation(matrix: Tensor) -> Tensor:
 
 
 def _arranged(flow: Flow, rows: Rows) -> Flow:
-    """Centre and scale the latents, and sort them by the share of their variance within domains
-    that the label explains."""
-    z, weight = flow(rows.x).double(), weights_of(rows)
+    """Centre and scale the latents, and sort them by how much the label explains in a domain."""
+    z = flow(rows.x).double()
+    weight = weights_of(rows)
     centre = weight @ z
     z = z - centre
     unit = z.square().mean(0).sqrt().clamp(min=1e-12)
@@ -132,7 +139,7 @@ def _arranged(flow: Flow, rows: Rows) -> Flow:
     return flow.then(matrix.float(), -(centre @ matrix).float())
 
 
-def agreement(latents: Tensor, versions: list[Tensor]) -> list[float] | None:
+def _stability(latents: Tensor, versions: list[Tensor]) -> list[float] | None:
     """Match two versions to the latents one to one, and correlate each latent's two matches."""
     from scipy.optimize import linear_sum_assignment
 

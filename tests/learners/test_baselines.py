@@ -121,10 +121,7 @@ def test_rsc_scores_a_network_without_the_feature_that_it_leans_on():
     batch, losses = Batch(x, y, torch.arange(2), 1, torch_generator(0)), []
     for head in (torch.tensor([2.98, 0.01, 0.01]), torch.tensor([1.02, 0.99, 0.99])):
         weights = [torch.eye(6), torch.block_diag(head, head).T]
-        state = {f"weights.{i}": weight[None] for i, weight in enumerate(weights)}
-        network = MLP.from_state(
-            state | {"biases.0": torch.zeros(1, 1, 6), "biases.1": torch.zeros(1, 1, 2)}
-        )
+        network = MLP.of_layers((w[None], torch.zeros(1, 1, w.shape[1])) for w in weights)
         rsc = partial(OBJECTIVES["rsc"](network, Setting(1 / 6, 0, 2, 0)), network)
         losses.append((batch.risks(network(x)).mean().item(), rsc(batch).item()))
     (plain, leaning), (same, spread) = losses

@@ -21,7 +21,7 @@ from cmbrl.latent.training import train_vae
 from cmbrl.latent.vae import VAE, Architecture, context_of
 from cmbrl.learners.cross_validation import cross_validate
 from cmbrl.learners.objectives.training import OBJECTIVES
-from cmbrl.nn import replay
+from cmbrl.nn import cuda_graphs as replay
 from cmbrl.params.schema import LatentParams, PredictorParams
 from cmbrl.predictor.choice import choose_learner
 from cmbrl.utils.folds import Folds

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cmbrl.inputs.images.finetune import SWAD, valley
-from cmbrl.nn.schedule import adamw, forget_moments, take_step
+from cmbrl.nn.optimizers import adamw, forget_moments, take_step
 from cmbrl.utils.progress import progress, run_in_background
 from cmbrl.utils.runtime import no_denormals
 

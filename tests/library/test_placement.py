@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, gpu_check, load
-from cmbrl.datasets.planted import planted_table
+from cmbrl.datasets.synthetic import planted_table
 from cmbrl.nn import checkpoint
-from cmbrl.nn.schedule import adamw
+from cmbrl.nn.optimizers import adamw
 from cmbrl.params.schema import Method
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator

@@ -25,7 +25,7 @@ from cmbrl.inputs.images.decode import decode, file_bytes, open_image
 from cmbrl.nn.checkpoint import resumable_steps
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
-from cmbrl.nn.schedule import adamw, one_cycle, take_step
+from cmbrl.nn.optimizers import adamw, one_cycle, take_step
 from cmbrl.params.schema import ImageParams
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.rows import Rows

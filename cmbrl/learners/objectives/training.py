@@ -8,7 +8,7 @@ from torch import Tensor
 from cmbrl.learners.objectives import alignment, causal, context, games, perturbation, risks
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting
 from cmbrl.learners.protocol import Ensemble
-from cmbrl.nn.crossfit import Curve, Schedule, Trainer, best_checkpoint, rows_at, scored_rows
+from cmbrl.nn.crossfit import Curve, Schedule, best_checkpoint, rows_at, scored_rows
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.schedule import adamw, forget_moments, take_step
@@ -144,6 +144,5 @@ def train_with_objective(
             forget_moments(optimizer)
 
     schedule = replace(schedule, warm_up=setting.warm_up, averages=kind._averages_weights)
-    trainer = Trainer(step, held_out_loss, after_warm_up)
-    best, curve = best_checkpoint(network, trainer, schedule, generator)
+    best, curve = best_checkpoint(network, step, held_out_loss, schedule, generator, after_warm_up)
     return objective._stored(best, rows), curve

@@ -1,0 +1,158 @@
+"""Train an ensemble with early stopping, each member on its own folds (cross-fitting).
+
+The members train side by side, as one network whose weights have a first axis for the member.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from cmbrl.errors import TrainingError
+from cmbrl.nn.cuda_graphs import Step, replayed
+from cmbrl.nn.optimizers import adamw, take_step
+from cmbrl.utils.folds import Splits
+from cmbrl.utils.progress import progress
+from cmbrl.utils.runtime import no_denormals, torch_generator
+
+Net = TypeVar("Net", bound=nn.Module)
+Curve = list[dict[str, float]]
+
+CHUNK_ROWS = 4096
+SCORED_ROWS_PER_FOLD = 4096
+AVERAGING_RATE = 8
+"""Step t has the share 8 / (t + 7) in the running average, which so spans the last eighth."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The settings of one training."""
+
+    label: str
+    """Names the network in progress bars and errors, and picks its random generator."""
+    max_steps: int
+    batch_size: int = 128
+    learning_rate: float = 3e-3
+    weight_decay: float = 0.1
+    warm_up: int = 0
+    """No weights up to this step are scored or averaged."""
+    averages: bool = True
+    """Whether a running average of the weights is scored and returned."""
+    patience: int = 300
+    """Training stops this many steps after one and a half times the best step."""
+
+
+def crossfit(
+    network: Net,
+    row_loss: Callable[[Net, Tensor, torch.Generator], Tensor],
+    folds: Splits,
+    schedule: Schedule,
+    seed: int,
+) -> tuple[Net, Curve]:
+    """Train an ensemble on random batches, and return it as it was at the lowest held-out loss.
+
+    `row_loss` takes row numbers of shape (members, batch) and returns a loss for each.
+    """
+    device = folds.training[0].device
+    generator = torch_generator(seed, schedule.label, device=device)
+    pool = pad_sequence(folds.training, batch_first=True)
+    pool_sizes = torch.tensor([[len(rows)] for rows in folds.training], device=device)
+    batch = (folds.count, min(schedule.batch_size, pool.shape[1]))
+    weights = network.to(device).parameters()
+    optimizer = adamw([weights], [schedule.learning_rate], schedule.weight_decay)
+
+    def step() -> None:
+        draws = torch.randint(2**62, batch, generator=generator, device=device)
+        row_loss(network, pool.gather(1, draws % pool_sizes), generator).mean().backward()
+        take_step(optimizer)
+
+    def held_out_loss(average: Net) -> Tensor:
+        scored = scored_rows(folds)
+        losses = row_loss(average, scored, torch_generator(seed, "scoring", device=device))
+        return losses[scored >= 0].mean()
+
+    scorer = held_out_loss if folds.held_out else None
+    return best_checkpoint(network, step, scorer, schedule, generator)
+
+
+def rows_at(x: Tensor, numbers: Tensor) -> Tensor:
+    """Compute x[numbers], several times as fast. A padding of -1 gives the first row."""
+    return x.index_select(0, numbers.clamp(min=0).flatten()).unflatten(0, numbers.shape)
+
+
+def scored_rows(folds: Splits) -> Tensor:
+    """List each member's held-out rows that choose the checkpoint, padded with -1."""
+    held_out = [rows[:SCORED_ROWS_PER_FOLD] for rows in folds.held_out]
+    return pad_sequence(held_out, batch_first=True, padding_value=-1)
+
+
+@no_denormals()
+def best_checkpoint(
+    network: Net,
+    update: Step,
+    held_out_loss: Callable[[Net], Tensor] | None,
+    schedule: Schedule,
+    generator: torch.Generator,
+    after_warm_up: Step = lambda: None,
+) -> tuple[Net, Curve]:
+    """Take steps until the held-out loss stops falling, and return the network at its lowest.
+
+    `update` takes one step, and must suit `replayed`. Without `held_out_loss`, all steps are taken.
+    What is scored and returned is a running average of the recent weights. That does the work of
+    a decaying learning rate, which would need the number of steps in advance.
+    """
+    average = copy.deepcopy(network).requires_grad_(False).eval()
+    pairs = list(zip(average.state_dict().values(), network.state_dict().values(), strict=True))
+    # Counts the steps since the warm-up. Until it passes 1, the average is a copy.
+    counter = torch.full((), -float(schedule.warm_up), device=generator.device, dtype=torch.float64)
+
+    def step_and_average() -> None:
+        update()
+        counter.add_(schedule.averages)
+        share = (AVERAGING_RATE / (counter.clamp(min=1) + AVERAGING_RATE - 1)).float()
+        for mean, weight in pairs:
+            mean.lerp_(weight, share)
+
+    curve: Curve = []
+    take = replayed(step_and_average, generator)
+    best = average
+    best_loss = math.inf
+    next_score = 0
+    for step in progress(range(1, schedule.max_steps + 1), schedule.label):
+        take()
+        counted = step - schedule.warm_up
+        if counted == 0:
+            after_warm_up()
+        if held_out_loss is None:
+            continue
+        if counted < max(next_score, 1) and step < schedule.max_steps:
+            continue
+        next_score = math.ceil(counted * 1.25) + 2  # Ever more rarely, since scoring is slow.
+        loss = held_out_loss(average).item()
+        if not math.isfinite(loss):
+            raise _diverged(schedule, step)
+        curve.append({"step": step, "held_out_loss": loss})
+        if loss < best_loss:
+            best, best_loss = copy.deepcopy(average), loss
+        elif step > 1.5 * best_step(curve) + schedule.patience:
+            break
+    if not all(weight.isfinite().all() for weight in best.parameters()):
+        raise _diverged(schedule, schedule.max_steps)
+    return best, curve
+
+
+def _diverged(schedule: Schedule, step: int) -> TrainingError:
+    return TrainingError(
+        f"The loss of the {schedule.label} became NaN or infinite by step {step}. "
+        f"Its learning_rate is {schedule.learning_rate:g}; try a lower one."
+    )
+
+
+def best_step(curve: Curve) -> int:
+    """Find the step with the lowest held-out loss."""
+    return int(min(curve, key=lambda point: point["held_out_loss"])["step"])
