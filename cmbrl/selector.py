@@ -26,7 +26,7 @@ from cmbrl.utils.runtime import seed_from
 
 
 class MarkovBlanketSelector(SelectorMixin, Configurable):
-    """Select the columns given which the label is independent of all the others.
+    """Select the label's Markov blanket: the columns that make all the others redundant.
 
     Parameters
     ----------
@@ -145,7 +145,7 @@ class MarkovBlanketSelector(SelectorMixin, Configurable):
 
 
 def _refuse_few_groups(rows: Rows) -> None:
-    """The tests would count rows, and select columns that have nothing to do with the label."""
+    """Raise if there are so few groups that the tests would treat their rows as independent."""
     if (count := len(rows.group.unique())) < min(MIN_GROUPS, len(rows)):
         raise InputError(
             f"There are only {count} groups, and the tests need {MIN_GROUPS} to hold their level. "

@@ -1,7 +1,7 @@
-"""The default test: held out, conditional, and with a p-value.
+"""The default independence test, which is scored on held-out rows and gives a p-value.
 
 One cross-fitted predictor is trained with random input masks, so it serves every conditioning set
-without a refit. Two tests read it, and the smaller p-value is doubled:
+without a refit. Two tests use it, and are combined by Bonferroni's correction:
 
 - Does z_i raise the held-out log-likelihood more than a draw of z_i given C? This sees any kind of
   dependence that the predictor has learnt, such as XOR or a square.
@@ -18,9 +18,8 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from cmbrl.blanket.conditionals import MaskedOutputs, SubsetRegression, train_masked
 from cmbrl.blanket.evidence import Evidence
-from cmbrl.blanket.masked import MaskedOutputs, train_masked
-from cmbrl.blanket.regression import SubsetRegression
 from cmbrl.nn.likelihoods import likelihood_for
 from cmbrl.nn.mlp import MLP
 from cmbrl.utils.folds import Folds
@@ -49,10 +48,13 @@ class _Given(NamedTuple):
 
 
 class HeldOutTest:
+    """Tests a latent with the network of `train`, on the rows that each member has not seen."""
+
     train = staticmethod(train_masked)
 
     def __init__(self, network: MLP, rows: Rows, folds: Folds, seed: int) -> None:
-        self.rows, self.seed = rows.take(torch.cat(folds.held_out)), seed
+        self.rows = rows.take(torch.cat(folds.held_out))
+        self.seed = seed
         self.likelihood = likelihood_for(rows.classes)
         self.masked = MaskedOutputs(network, self.rows.x, [len(fold) for fold in folds.held_out])
         self.groups = Groups.at_least(MIN_GROUPS, self.rows.group)
@@ -80,13 +82,15 @@ class HeldOutTest:
         statistic = _score_statistic(products) / (CROSSFIT_VARIANCE if is_score else 1)
         p_covariance = float(special.chdtrc(products.shape[1], statistic))
         # For a small effect, each of these is about twice the information.
-        doubled = (
-            gains.mean().item() if p_gain < p_covariance else statistic / self._effective_rows()
-        )
+        if p_gain < p_covariance:
+            doubled = gains.mean().item()
+        else:
+            doubled = statistic / self._effective_rows()
         estimate = self._mean(with_real - shared.log_prob)
         return Evidence(estimate, min(2 * p_gain, 2 * p_covariance, 1.0), doubled / 2)
 
     def held_out_loss(self, known: frozenset[int]) -> float:
+        """Compute the negative log-likelihood of y, given those latents."""
         return -self._mean(self._given(known).log_prob)
 
     def _effective_rows(self) -> float:
@@ -105,8 +109,10 @@ class HeldOutTest:
         return values[torch.multinomial(weight, len(values), True, generator=generator)]
 
     def _fit_given(self, given: frozenset[int]) -> _Given:
-        """y is regressed on the set and on the prediction from it, so that its residual is no
-        noisier than the better of the two leaves."""
+        """Regress y on the given latents and on the network's prediction from them.
+
+        Its residual is then no noisier than that of the better of the two.
+        """
         first_layer = self.masked.first_layer(given)
         output = self.masked.outputs(first_layer)
         columns = [part.float() for part in self.likelihood.observed_and_mean(output, self.rows.y)]
@@ -118,13 +124,13 @@ class HeldOutTest:
 
 
 def _gain_p_value(gains: Tensor) -> float:
-    """One-sided: is the mean gain above zero?"""
+    """Test whether the mean gain is above zero."""
     spread = (CROSSFIT_VARIANCE * gains.square().sum()).sqrt().item()
     return float(special.ndtr(-gains.sum().item() / spread)) if spread > 0 else 1.0
 
 
 def _score_statistic(products: Tensor) -> float:
-    """It is chi-squared if every column of `products` has mean zero."""
+    """Compute a statistic that is chi-squared if every column has a mean of zero."""
     total = products.sum(0)
     statistic = total @ torch.linalg.pinv(products.T @ products, hermitian=True) @ total
     return max(float(statistic), 0)

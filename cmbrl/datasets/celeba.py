@@ -9,8 +9,8 @@ import pandas as pd
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Dataset, ImageFiles
-from cmbrl.inputs.names import Names
 from cmbrl.inputs.nuisance import nuisance_columns
+from cmbrl.io.cells import Names
 from cmbrl.utils.runtime import numpy_generator
 
 SOUND_SETTINGS = (

@@ -10,7 +10,7 @@ from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.images.folders import folder_dataset
 from cmbrl.inputs.nuisance import nuisance_columns, with_nuisance_files
 from cmbrl.inputs.periods import with_periods
-from cmbrl.inputs.tables import files
+from cmbrl.io import files
 from cmbrl.params.schema import BENCHMARKS, DataParams
 
 TABLE_OPTIONS = ("target", "domain", "group", "drop", "categorical", "text", "keep", "image_column")

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cmbrl.errors import InputError
-from cmbrl.learners.network import Networks
-from cmbrl.learners.protocol import Ensemble, Fit, Learner
-from cmbrl.nn.crossfit import best_step
+from cmbrl.learners.base import Ensemble, Fit, Learner, Networks
+from cmbrl.nn.training import best_step
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils.folds import Splits
 from cmbrl.utils.plugins import one_line
@@ -36,15 +35,15 @@ their number changes the trees on large data."""
 
 def _outputs(model: Any, z: Tensor, classes: int | None) -> Tensor:
     raw = model.predict(z.cpu().numpy(), "RawFormulaVal", thread_count=1) if len(z) else []
-    values = torch.tensor(raw, dtype=torch.float32).view(
-        len(z), 1 if classes == 2 else classes or 1
-    )
-    return torch.cat([-values / 2, values / 2], 1) if classes == 2 else values
+    values = torch.tensor(raw, dtype=torch.float32)
+    if classes == 2:  # CatBoost gives the log-odds.
+        return torch.stack([-values / 2, values / 2], 1)
+    return values.view(len(z), classes or 1)
 
 
 @dataclass(frozen=True)
 class Trees(Ensemble):
-    """Stored in CatBoost's own format, which holds no code."""
+    """CatBoost's models. They are stored in its own format, which holds no code."""
 
     models: list[Any]
     classes: int | None
@@ -57,9 +56,9 @@ class Trees(Ensemble):
         from catboost import CatBoostError
 
         for number, model in enumerate(self.models):
-            for key in list(about := model.get_metadata()):
-                if key in VARYING:
-                    del about[key]
+            metadata = model.get_metadata()
+            for key in set(metadata).intersection(VARYING):
+                del metadata[key]
             try:
                 model.save_model(f"{stem}-{number}.cbm")
             except CatBoostError as error:
@@ -76,10 +75,11 @@ class Trees(Ensemble):
 
 @dataclass
 class BoostingLearner(Learner):
-    """The options have CatBoost's meanings. Each model's held-out loss ends its boosting."""
+    """Boosts until the held-out loss stops falling. The options have CatBoost's meanings."""
 
     name = "boosting"
     stop_together: ClassVar[bool] = False
+    """Whether all the models end at the round with the lowest mean held-out loss."""
     n_estimators: int = 1_000
     learning_rate: float = 0.08
     max_depth: int = 6
@@ -91,7 +91,7 @@ class BoostingLearner(Learner):
         columns = rows.x.shape[1]
         return asdict(self) | {
             "loss_function": {None: "RMSE", 2: "Logloss"}.get(rows.classes, "MultiClass"),
-            "colsample_bylevel": min(COLUMNS_PER_SPLIT / columns, 0.5 + 0.5 * (columns < 4)),
+            "colsample_bylevel": min(COLUMNS_PER_SPLIT / columns, 1.0 if columns < 4 else 0.5),
             "early_stopping_rounds": PATIENCE_ROUNDS,
             "allow_const_label": True,
             "allow_writing_files": False,
@@ -128,8 +128,9 @@ class BoostingLearner(Learner):
             return Fit(Trees(models, rows.classes), [])
         losses = _mean_curve([model.evals_result_["validation"][loss] for model in models], splits)
         best = int(losses.argmin())
-        for model in models if self.stop_together else []:
-            model.shrink(min(best + 1, model.tree_count_))
+        if self.stop_together:
+            for model in models:
+                model.shrink(min(best + 1, model.tree_count_))
         shown = sorted({best, *range(0, len(losses), max(len(losses) // CURVE_POINTS, 1))})
         curve = [{"step": step + 1, "held_out_loss": float(losses[step])} for step in shown]
         return Fit(Trees(models, rows.classes), curve)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
-from cmbrl.learners.network import Networks
-from cmbrl.learners.protocol import Fit, Learner, base_rate
-from cmbrl.nn.crossfit import Curve, best_step
+from cmbrl.learners.base import Fit, Learner, Networks, base_rate
 from cmbrl.nn.mlp import MLP
+from cmbrl.nn.training import Curve, best_step
 from cmbrl.utils.folds import Splits
 from cmbrl.utils.outputs import observed
 from cmbrl.utils.progress import progress
@@ -26,6 +25,8 @@ PRECONDITIONER_ROWS, PRECONDITIONER_COLUMNS = 5_000, 1_024
 
 @dataclass
 class LinearLearner(Learner):
+    """Fits each of `PENALTIES` in turn, until the held-out loss stops falling."""
+
     penalty: float | None = None
     """The weight of half the squared coefficients beside the mean loss. None chooses it."""
     name = "linear"
@@ -33,14 +34,13 @@ class LinearLearner(Learner):
     """The solver stops once a step lowers the loss by less."""
 
     def __post_init__(self) -> None:
-        if not (
-            self.penalty is None or (isinstance(self.penalty, int | float) and self.penalty >= 0)
-        ):
+        is_valid = isinstance(self.penalty, int | float) and self.penalty >= 0
+        if self.penalty is not None and not is_valid:
             raise InputError(f"The option penalty must be a number from 0, not {self.penalty!r}.")
 
     def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
         """Fit all the models in one problem. Each penalty starts from the last solution."""
-        problem = _Problem(rows, splits.count)
+        problem = _JointLoss(rows, splits.count)
         training, held_out = (problem.shares(part) for part in (splits.training, splits.held_out))
         curve: Curve = []
         path = PENALTIES if self.penalty is None else [self.penalty]
@@ -60,21 +60,27 @@ class LinearLearner(Learner):
         return replace(self, penalty=PENALTIES[best_step(fit.curve) - 1] / growth)
 
 
-class _Problem:
-    """Tensors are laid out (models, outputs, rows or columns), the quickest for few outputs."""
+class _JointLoss:
+    """The penalised loss of all the folds' models together, which one run of L-BFGS minimises.
+
+    Tensors are laid out (models, outputs, rows or columns), which is quickest for few outputs.
+    """
 
     def __init__(self, rows: Rows, models: int) -> None:
-        self.rows, self.target = rows, observed(rows.y, rows.classes or 1).T.contiguous()
+        self.rows = rows
+        self.target = observed(rows.y, rows.classes or 1).T.contiguous()
         start = base_rate(rows)
         self.slopes = rows.x.new_zeros(models, len(start), rows.x.shape[1])
         self.intercepts = start.repeat(models, 1)[..., None]
         self.curvature = 2.0 if rows.classes is None else 0.2 / max(rows.classes - 1, 1) ** 0.5
-        """Of a typical row's loss."""
-        self.variances, self.axes = rows.x.new_ones(rows.x.shape[1]), None
+        """The second derivative of a typical row's loss."""
+        self.variances = rows.x.new_ones(rows.x.shape[1])
+        self.axes = None
         if rows.x.shape[1] <= PRECONDITIONER_COLUMNS:
             sample = rows.x[:: len(rows) // PRECONDITIONER_ROWS + 1].double()
             variances, axes = torch.linalg.eigh(sample.T @ sample / len(sample))
-            self.variances, self.axes = variances.float().clamp(min=1e-4), axes.float()
+            self.variances = variances.float().clamp(min=1e-4)
+            self.axes = axes.float()
 
     def shares(self, parts: list[Tensor]) -> Tensor:
         """Give each model's rows their weights, which add up to 1 over all the models."""
@@ -89,15 +95,18 @@ class _Problem:
         output = self.slopes @ self.rows.x.T + self.intercepts
         if self.rows.classes is None:
             error = output - self.target
-            losses, gradient = error[:, 0].square(), 2 * error
+            losses = error[:, 0].square()
+            gradient = 2 * error
         else:
             log_p = output.log_softmax(1)
-            losses, gradient = -(log_p * self.target).sum(1), log_p.exp() - self.target
+            losses = -(log_p * self.target).sum(1)
+            gradient = log_p.exp() - self.target
         return float((losses * shares).sum(dtype=torch.float64)), gradient * shares[:, None]
 
     def minimise(self, shares: Tensor, penalty: float, tolerance: float) -> None:
         """Run L-BFGS along the principal axes, scaled so that the loss curves alike along each."""
-        start, models = torch.cat([self.slopes, self.intercepts], 2), len(self.slopes)
+        start = torch.cat([self.slopes, self.intercepts], 2)
+        models = len(self.slopes)
         curvatures = torch.cat([self.variances, self.variances.new_ones(1)]) * self.curvature
         curvatures[:-1] += penalty
         scale = (models / curvatures).sqrt()
@@ -105,7 +114,8 @@ class _Problem:
         def move(theta: Array) -> None:
             step = start.new_tensor(theta).view_as(start) * scale
             turned = step[..., :-1] if self.axes is None else step[..., :-1] @ self.axes.T
-            self.slopes, self.intercepts = start[..., :-1] + turned, (start + step)[..., -1:]
+            self.slopes = start[..., :-1] + turned
+            self.intercepts = (start + step)[..., -1:]
 
         def objective(theta: Array) -> tuple[float, Array]:
             move(theta)

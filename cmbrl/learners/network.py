@@ -1,43 +1,23 @@
-"""The network learner: an average of multilayer perceptrons (Eq. 6)."""
+"""The network learner: an average of multilayer perceptrons (Eq. 6), and its data augmentation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from cmbrl.learners.augmentation import augmented
+from cmbrl.learners.base import Fit, Learner, base_rate
+from cmbrl.learners.base import Networks as Networks  # TEMPORARY
 from cmbrl.learners.objectives.objective import Objective
 from cmbrl.learners.objectives.training import train_with_objective
-from cmbrl.learners.protocol import Ensemble, Fit, Learner, base_rate
-from cmbrl.nn.crossfit import CHUNK_ROWS, Schedule, best_step, crossfit
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
+from cmbrl.nn.training import Schedule, best_step, crossfit, rows_at
 from cmbrl.params.schema import PredictorParams
 from cmbrl.utils.folds import DomainFolds, Splits
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
-
-
-@dataclass(frozen=True)
-class Networks(Ensemble):
-    """Perceptrons of any depth, whose outputs are averaged. Linear models are stored so too."""
-
-    network: MLP
-
-    @classmethod
-    def constant(cls, rows: Rows) -> Self:
-        """Predict the base rate, whatever the latents."""
-        bias = base_rate(rows)[None, None]
-        return cls(MLP.of_layers([(bias.new_zeros(1, rows.x.shape[1], bias.shape[2]), bias)]))
-
-    def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
-        network, members = self.network.cpu(), self.network.members
-        if fold is not None:  # A constant has one member for all folds.
-            return torch.cat([network(part, fold % members) for part in z.split(CHUNK_ROWS)])
-        return torch.cat(
-            [network(part.expand(members, -1, -1)).mean(0) for part in z.split(CHUNK_ROWS)]
-        )
 
 
 @dataclass
@@ -53,7 +33,8 @@ class NetworkLearner(Learner):
 
     def __post_init__(self) -> None:
         self.needs_domains = self.objective is not None and self.objective.needs_domains
-        self.restarts, self.needs_held_out = self.params.folds, self.objective is not None
+        self.restarts = self.params.folds
+        self.needs_held_out = self.objective is not None
 
     def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
         params = self.params
@@ -74,14 +55,10 @@ class NetworkLearner(Learner):
             patience=self.patience,
         )
         if self.objective is not None:
-            trained, curve = train_with_objective(
-                self.objective, start, rows, splits, params, schedule, seed
-            )
-            return Fit(Networks(trained) if isinstance(trained, MLP) else trained, curve)
+            return train_with_objective(self.objective, start, rows, splits, params, schedule, seed)
 
         def loss(output: Tensor, batch: Tensor) -> Tensor:
-            losses = prediction_loss(output, rows.y[batch])
-            return losses if rows.weight is None else losses * rows.weight[batch]
+            return rows.weighted(prediction_loss(output, rows.y[batch]), batch)
 
         network, curve = crossfit(start, augmented(loss, rows, params), splits, schedule, seed)
         return Fit(Networks(network), curve)
@@ -91,3 +68,32 @@ class NetworkLearner(Learner):
             return self
         steps = round(best_step(fit.curve) * max(growth, 1) ** 0.5)
         return replace(self, steps=min(steps, self.steps or self.params.max_steps))
+
+
+def augmented(
+    loss: Callable[[Tensor, Tensor], Tensor], rows: Rows, params: PredictorParams
+) -> Callable[[nn.Module, Tensor, torch.Generator], Tensor]:
+    """Make a `row_loss` for `crossfit` that adds noise or mixup in training, and not in scoring.
+
+    `loss` maps the output for some rows, and their numbers, to a loss for each.
+
+    Nearby latents of pixels decode to similar images, so noise keeps the network from memorising
+    noisy labels. A backbone's features have many latents and few rows. There the network sees
+    mixtures of two rows (mixup, Zhang et al.), which keep it nearly linear between them.
+    """
+    jitter = rows.hints.jitter if params.jitter == "auto" else params.jitter
+    mixup = rows.hints.mixup if params.blend == "auto" else params.blend
+
+    def row_loss(network: nn.Module, batch: Tensor, generator: torch.Generator) -> Tensor:
+        z = rows_at(rows.x, batch)
+        if network.training and jitter:
+            z.add_(torch.randn(z.shape, generator=generator, device=z.device), alpha=jitter)
+        if not (network.training and mixup):
+            return loss(network(z), batch)
+        # The other row's share is below a half, usually far below, and `mixup` on average.
+        uniform = torch.rand(batch.shape, generator=generator, device=z.device)
+        share = uniform ** (0.5 / mixup - 1) / 2
+        output = network(z.lerp(z.roll(1, 1), share[..., None]))
+        return loss(output, batch).lerp(loss(output, batch.roll(1, 1)), share)
+
+    return row_loss

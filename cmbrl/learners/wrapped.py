@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cmbrl.errors import InputError
-from cmbrl.learners.protocol import Ensemble, Fit, Learner
+from cmbrl.learners.base import Ensemble, Fit, Learner
 from cmbrl.nn.likelihoods import log_probabilities, prediction_loss
 from cmbrl.storage.records import Json, Trust, dump_object, load_object
 from cmbrl.utils.folds import Splits, resampled

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from cmbrl.blanket.baselines import iamb
 from cmbrl.blanket.evidence import Evidence, FalseDiscoveryRate, Threshold
-from cmbrl.blanket.iamb import iamb
-from cmbrl.blanket.search import fast_search, verify, widen
+from cmbrl.blanket.search import fast_search, forward_backward_search, widen
 
 LATENTS, RULE = 11, Threshold(0.5)
 
@@ -26,14 +26,14 @@ def random_graph(seed):
 
 
 def algorithm_1(test, latents):
-    return verify(test, RULE, fast_search(test, latents), max_rounds=5)
+    return forward_backward_search(test, RULE, fast_search(test, latents), max_rounds=5)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_with_an_oracle_both_searches_find_the_true_blanket(seed):
     test, blanket = random_graph(seed)
     found, grown = algorithm_1(test, LATENTS), iamb(test, RULE, LATENTS)
-    assert found.selected == grown.selected == blanket
+    assert found.selected == grown.selected == set(blanket)
     assert found.converged
     assert len(found.decisions) == (found.rounds + 1) * LATENTS == 2 * LATENTS
     assert len(blanket) < 2 or len(grown.decisions) > len(found.decisions)
@@ -41,7 +41,7 @@ def test_with_an_oracle_both_searches_find_the_true_blanket(seed):
 
 def test_one_of_two_copies_is_kept():
     found = algorithm_1(lambda i, given: Evidence(float(i < 2 and 1 - i not in given)), 4)
-    assert found.selected == [0]
+    assert found.selected == {0}
     assert len(found.decisions) == (found.rounds + 1) * 4
 
 
@@ -80,7 +80,7 @@ def test_a_lenient_rule_widens_the_blanket_from_the_last_tests_alone():
     def test(latent, given):
         return Evidence(1 - p_values[latent], p_values[latent])
 
-    strict = verify(test, FalseDiscoveryRate(0.05, 6), fast_search(test, 6), 5)
+    strict = forward_backward_search(test, FalseDiscoveryRate(0.05, 6), fast_search(test, 6), 5)
     wider = widen(strict, FalseDiscoveryRate(0.75, 6))
-    assert (strict.selected, wider.selected) == ([0, 2, 3], [0, 2, 3, 4])
-    assert [d.latent for d in wider.decisions if d.dependent and d.level == 0.75] == wider.selected
+    assert (strict.selected, wider.selected) == ({0, 2, 3}, {0, 2, 3, 4})
+    assert {d.latent for d in wider.decisions if d.dependent and d.level == 0.75} == wider.selected

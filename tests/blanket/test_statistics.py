@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from cmbrl.blanket.masked import MaskedOutputs, masked_input
-from cmbrl.blanket.parents import label_parents
-from cmbrl.blanket.regression import SubsetRegression
-from cmbrl.blanket.screening import TESTS, screen_latents
-from cmbrl.blanket.verification import verify_blanket
+from cmbrl.blanket.baselines import label_parents
+from cmbrl.blanket.conditionals import MaskedOutputs, SubsetRegression, masked_input
+from cmbrl.blanket.phase import TESTS, screen_latents, verify_blanket
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import BlanketParams
 from cmbrl.utils.folds import Folds

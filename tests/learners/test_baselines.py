@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import cross_entropy
 
 from cmbrl import CMBRLClassifier, load
-from cmbrl.learners.cross_validation import cross_validate
+from cmbrl.learners.base import cross_validate
 from cmbrl.learners.objectives.games import Team
 from cmbrl.learners.objectives.objective import Batch, Setting
 from cmbrl.learners.objectives.training import OBJECTIVES

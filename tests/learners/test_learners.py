@@ -17,8 +17,8 @@ from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, Objective, load
-from cmbrl.datasets.planted import SHORTCUT, planted_table
-from cmbrl.learners.cross_validation import cross_validate
+from cmbrl.datasets.synthetic import SHORTCUT, planted_table
+from cmbrl.learners.base import cross_validate
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.choice import choose_learner
 from cmbrl.utils.folds import Folds

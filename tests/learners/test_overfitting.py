@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from cmbrl.learners.augmentation import augmented
-from cmbrl.learners.network import NetworkLearner
+from cmbrl.learners.network import NetworkLearner, augmented
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.phase import Context, fit_predictor
 from cmbrl.utils.rows import Hints

@@ -11,7 +11,7 @@ import numpy as np
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import DATA_URL, Array, Dataset, ImageFiles
 from cmbrl.inputs.images.decode import SUFFIXES
-from cmbrl.inputs.names import key_of
+from cmbrl.io.cells import key_of
 
 LISTED_SUFFIXES = SUFFIXES | {".heic", ".heif", ".dcm"}
 """Pictures that cannot be decoded are listed too, so that they are reported and not overlooked."""

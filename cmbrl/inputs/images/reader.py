@@ -11,15 +11,14 @@ import torch
 from torch import nn
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.conversion import as_strings, from_other_libraries
 from cmbrl.inputs.dataset import Array, Dataset, ImageFiles, Inputs
 from cmbrl.inputs.images.backbone import ImageBackbone
 from cmbrl.inputs.images.decode import ImageLoader, file_bytes, open_image
 from cmbrl.inputs.images.folders import find_images
-from cmbrl.inputs.names import Names
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
-from cmbrl.inputs.tables import files
-from cmbrl.inputs.tables.cells import as_text
+from cmbrl.io import files
+from cmbrl.io.arrays import as_strings, from_other_libraries
+from cmbrl.io.cells import Names, as_text
 from cmbrl.params.parse import SPECS
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits

@@ -15,6 +15,8 @@ ADVERSARIAL_BETAS = (0.5, 0.9)
 
 
 class _Aligned(Objective):
+    """The mean risk plus `weight` times a distance between the domains' features."""
+
     def distance(self, features: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
 
@@ -46,7 +48,8 @@ class MMD(_Aligned):
     """Li et al. (2018): the maximum mean discrepancy of each pair, with Gaussian kernels."""
 
     def distance(self, features: Tensor, batch: Batch) -> Tensor:
-        norms, count = features.square().sum(2, keepdim=True), len(batch.domains)
+        norms = features.square().sum(2, keepdim=True)
+        count = len(batch.domains)
         squared = (norms + norms.mT - 2 * features @ features.mT).clamp(min=0)
         kernels = [(-rate * squared).clamp(min=MIN_EXPONENT).exp() for rate in KERNEL_RATES]
         blocks = batch.by_domain(torch.stack(kernels).sum(0)).unflatten(3, (count, -1)).mean((2, 4))
@@ -61,8 +64,8 @@ class DANN(_Aligned):
 
     def __init__(self, network: MLP, setting: Setting) -> None:
         super().__init__(network, setting)
-        _, hidden, self.outputs = network.weights[-1].shape
-        sizes = [hidden + self.outputs * self.conditional, hidden, setting.domains]
+        *_, hidden, self.outputs = network.sizes
+        sizes = [hidden + self.outputs if self.conditional else hidden, hidden, setting.domains]
         self.adversary = MLP(
             sizes, torch_generator(setting.seed, "adversary"), members=network.members
         )
@@ -74,7 +77,8 @@ class DANN(_Aligned):
         domain = batch.domains[:, None].expand_as(batch.by_domain(batch.y)).flatten(1)
         if not self.conditional:
             return prediction_loss(self.adversary(features), domain).mean(1)
-        label, shares = batch.targets(self.outputs), torch.ones_like(batch.y)
+        label = batch.targets(self.outputs)
+        shares = torch.ones_like(batch.y)
         if not batch.y.is_floating_point():
             shares = 1 / label.sum(1).gather(1, batch.y)
         losses = prediction_loss(self.adversary(torch.cat([features, label], 2)), domain)

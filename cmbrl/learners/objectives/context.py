@@ -6,10 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from cmbrl.learners.base import Ensemble
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting
-from cmbrl.learners.protocol import Ensemble
-from cmbrl.nn.crossfit import CHUNK_ROWS
 from cmbrl.nn.mlp import MLP
+from cmbrl.nn.training import CHUNK_ROWS
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -25,7 +25,8 @@ class InContext(Ensemble):
     network: MLP
 
     def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
-        embedding, network, parts = self.embedding.cpu(), self.network.cpu(), z.split(CHUNK_ROWS)
+        embedding, network = self.embedding.cpu(), self.network.cpu()
+        parts = z.split(CHUNK_ROWS)
 
         def of_member(member: int) -> Tensor:
             context = torch.cat([embedding(part, member) for part in parts]).mean(0)
@@ -42,17 +43,18 @@ def beside(x: Tensor, context: Tensor) -> Tensor:
 
 class _WithEmbedding(MLP):
     def __init__(self, start: MLP, seed: int) -> None:
-        generator, members = torch_generator(seed, "context"), start.members
-        (_, inputs, hidden), outputs = start.weights[0].shape, start.weights[-1].shape[2]
+        generator = torch_generator(seed, "context")
+        inputs, hidden, *_, outputs = start.sizes
         sizes = [inputs + CONTEXT, hidden, hidden, outputs]
-        super().__init__(sizes, generator, members=members, zero_output=True)
-        self.embedding = MLP([inputs, hidden, CONTEXT], generator, members=members)
+        super().__init__(sizes, generator, members=start.members, zero_output=True)
+        self.embedding = MLP([inputs, hidden, CONTEXT], generator, members=start.members)
 
 
 class ARM(Objective):
-    """Zhang et al. (2021), as ARM-CML: a second network learns what to say about a batch."""
+    """Zhang et al. (2021), as ARM-CML: a second network learns to summarise the batch."""
 
     learns_embedding = True
+    _scores_checkpoints = True
 
     @classmethod
     def _network(cls, start: MLP, setting: Setting) -> MLP:
@@ -67,9 +69,6 @@ class ARM(Objective):
     def forward(self, network: MLP, batch: Batch) -> Tensor:
         inputs = beside(batch.by_domain(batch.x), self.context(network, batch))
         return batch.risks(network(inputs.flatten(1, 2))).mean(1)
-
-    def _held_out_loss(self, network: MLP, batch: Batch) -> Tensor:
-        return self(network, batch)
 
     def _stored(self, network: MLP, rows: Rows) -> Ensemble:
         assert isinstance(network, _WithEmbedding)
@@ -93,7 +92,8 @@ class MTL(ARM):
         self.register_buffer("counts", torch.zeros(1, setting.domains, 1))
 
     def context(self, network: MLP, batch: Batch) -> Tensor:
-        means, kept = super().context(network, batch), min(self.setting.weight, 1)
+        means = super().context(network, batch)
+        kept = min(self.setting.weight, 1)
         if not network.training:
             return means
         self.totals.mul_(kept).index_add_(1, batch.domains, means)

@@ -1,4 +1,4 @@
-"""Ahuja et al. (2020): each domain owns a predictor, and their average is what predicts."""
+"""IRM games (Ahuja et al., 2020): each domain owns a predictor, and their average predicts."""
 
 import copy
 from functools import partial
@@ -6,25 +6,25 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from cmbrl.learners.base import Networks
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting, Turn
 from cmbrl.nn.mlp import MLP
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
 MAX_PLAYERS = 8
-REPRESENTATION_PACE = 0.1
 
 
 class Team(MLP):
     """The average of several players. Its own layers, if any, are their shared representation."""
 
     def __init__(self, start: MLP, setting: Setting, shared: bool) -> None:
-        generator, members = torch_generator(setting.seed, "players"), start.members
-        (_, inputs, hidden), outputs = start.weights[0].shape, start.weights[-1].shape[2]
-        super().__init__([inputs, hidden] * shared, generator, members=members)
+        generator = torch_generator(setting.seed, "players")
+        inputs, hidden, *_, outputs = start.sizes
+        super().__init__([inputs, hidden] if shared else [], generator, members=start.members)
         sizes = [hidden if shared else inputs, hidden, hidden, outputs]
         self.players = nn.ModuleList(
-            MLP(sizes, generator, members=members, zero_output=True)
+            MLP(sizes, generator, members=start.members, zero_output=True)
             for _ in range(min(setting.domains, MAX_PLAYERS))
         )
 
@@ -59,6 +59,7 @@ class FixedGame(Objective):
     default_weight = 0.6
     warms_up = True
     _averages_weights = False
+    _scores_checkpoints = True
     shared = False
     stopped: Tensor
 
@@ -85,6 +86,7 @@ class FixedGame(Objective):
 
     @torch.no_grad()
     def _keep(self, network: MLP, output: Tensor, batch: Batch) -> None:
+        """Copy the members that still play into `network`, and stop those whose accuracy fell."""
         playing = (~self.stopped).float()[:, None, None]
         for kept, weight in zip(network.parameters(), self.team.parameters(), strict=True):
             kept.lerp_(weight, playing)
@@ -93,19 +95,21 @@ class FixedGame(Objective):
             self.stopped.logical_or_(low & (batch.step > self.setting.warm_up))
 
     def _turns(self, network: MLP) -> list[Turn]:
-        own: list[Tensor] = [weight for layer in self.team.layers() for weight in layer]
-        return [Turn(own, self, REPRESENTATION_PACE)] * self.shared + [
-            Turn(list(player.parameters()), partial(self, player=number))
-            for number, player in enumerate(self.team.players)
-        ]
+        turns = []
+        if self.shared:
+            representation = [weight for layer in self.team.layers() for weight in layer]
+            turns.append(Turn(representation, self, rate_factor=0.1))
+        for number, player in enumerate(self.team.players):
+            turns.append(Turn(list(player.parameters()), partial(self, player=number)))
+        return turns
 
     def _held_out_loss(self, network: MLP, batch: Batch) -> Tensor:
         """Count only the members that still play, so that a stop is never undone."""
         return batch.risks(network(batch.x)).mean(1) * ~self.stopped
 
-    def _stored(self, network: MLP, rows: Rows) -> MLP:
+    def _stored(self, network: MLP, rows: Rows) -> Networks:
         assert isinstance(network, Team)
-        return network.joined()
+        return Networks(network.joined())
 
 
 class VariableGame(FixedGame):

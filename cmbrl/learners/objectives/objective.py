@@ -6,14 +6,16 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cmbrl.learners.protocol import Ensemble
+from cmbrl.learners.base import Ensemble, Networks
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
-from cmbrl.nn.schedule import BETAS
+from cmbrl.nn.optimizers import BETAS
 from cmbrl.utils.rows import Rows
 
 
 class Batch(NamedTuple):
+    """The rows of one training step."""
+
     x: Tensor
     """(members, domains * rows, inputs): equally many rows of each domain, one after another."""
     y: Tensor
@@ -39,6 +41,8 @@ class Batch(NamedTuple):
 
 
 class Setting(NamedTuple):
+    """What an objective is built with. `Objective` describes the fields."""
+
     weight: float
     warm_up: int
     domains: int
@@ -51,7 +55,7 @@ class Turn(NamedTuple):
 
     weights: list[Tensor]
     loss: Callable[[MLP, Batch], Tensor]
-    pace: float = 1.0
+    rate_factor: float = 1.0
     """Multiplies the learning rate."""
     betas: tuple[float, float] = BETAS
 
@@ -98,6 +102,7 @@ class Objective(nn.Module):
     warms_up: ClassVar[bool] = False
     needs_domains: ClassVar[bool] = True
     _resets_optimizer: ClassVar[bool] = False
+    _scores_checkpoints: ClassVar[bool] = False
     _averages_weights: ClassVar[bool] = True
 
     def __init__(self, network: MLP, setting: Setting) -> None:
@@ -136,13 +141,14 @@ class Objective(nn.Module):
         return start
 
     def _turns(self, network: MLP) -> list[Turn]:
+        """List the updates of one step. An adversarial method has several."""
         weights = [*network.parameters(), *self.parameters()]
         return [Turn([weight for weight in weights if weight.requires_grad], self)]
 
     def _held_out_loss(self, network: MLP, batch: Batch) -> Tensor:
-        """Score a checkpoint on a held-out batch, where the plain held-out loss will not do."""
-        raise NotImplementedError
+        """Score a checkpoint in place of the plain held-out loss, if `_scores_checkpoints`."""
+        return self(network, batch)
 
-    def _stored(self, network: MLP, rows: Rows) -> MLP | Ensemble:
+    def _stored(self, network: MLP, rows: Rows) -> Ensemble:
         """Turn the trained network into what predicts."""
-        return network
+        return Networks(network)

@@ -39,9 +39,9 @@ class MLDG(Objective):
 
     def forward(self, network: MLP, batch: Batch) -> Tensor:
         # The domains come in random order, so the last one is a random one.
-        sizes = [len(batch.y[0]) // max(len(batch.domains), 2)]
-        sizes.insert(0, len(batch.y[0]) - sizes[0])
-        (x, x_test), (y, y_test) = batch.x.split(sizes, 1), batch.y.split(sizes, 1)
+        held_out = batch.y.shape[1] // max(len(batch.domains), 2)
+        x, x_test = batch.x.tensor_split([-held_out], 1)
+        y, y_test = batch.y.tensor_split([-held_out], 1)
         risk = prediction_loss(network(x), y).mean(1)
         weights = dict(network.named_parameters())
         gradients = torch.autograd.grad(risk.sum(), list(weights.values()), retain_graph=True)
@@ -56,8 +56,10 @@ class MLDG(Objective):
 
 
 class RSC(Objective):
-    """Huang et al. (2020): mute the share `weight` of the features that count most, in the third
-    of the rows where that hurts most."""
+    """Huang et al. (2020): mute the features that count most, in the rows where that hurts most.
+
+    It mutes the share `weight` of the features, in a third of the rows.
+    """
 
     default_weight = 1 / 3
     needs_domains = False

@@ -33,22 +33,20 @@ class GroupDRO(Objective):
 
 
 class _Penalised(Objective):
-    """The penalty's weight is 1 during the warm-up, after which Adam starts afresh."""
+    """The mean risk plus a penalty. Its weight is 1 in the warm-up, after which Adam is reset."""
 
     warms_up = True
     _resets_optimizer = True
+    _scores_checkpoints = True  # With the penalty: the plain loss rises as a shortcut is unlearnt.
 
     def penalty(self, output: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
 
     def forward(self, network: MLP, batch: Batch) -> Tensor:
-        output, full = network(batch.x), self.setting.weight
+        output = network(batch.x)
+        full = self.setting.weight
         weight = min(full, 1) + max(full - 1, 0) * (batch.step > self.setting.warm_up)
         return batch.risks(output).mean(1) + weight * self.penalty(output, batch)
-
-    def _held_out_loss(self, network: MLP, batch: Batch) -> Tensor:
-        """Include the penalty, since the plain loss rises as a shortcut is unlearnt."""
-        return self(network, batch)
 
 
 class VREx(_Penalised):
@@ -65,8 +63,8 @@ class IRM(_Penalised):
 
     default_weight = 100.0
     full_batch = False
-    """A sample's squared gradient is biased, so the gradients of its two halves are multiplied.
-    A checkpoint's score takes the square, which luck cannot make negative."""
+    """Whether to square the batch's gradient. That is biased for a sample, so by default those of
+    its two halves are multiplied. Scoring always squares, since a product can be negative."""
 
     def penalty(self, output: Tensor, batch: Batch) -> Tensor:
         if batch.y.is_floating_point():

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from cmbrl.learners.base import Fit
 from cmbrl.learners.objectives import alignment, causal, context, games, perturbation, risks
 from cmbrl.learners.objectives.objective import Batch, Objective, Setting
-from cmbrl.learners.protocol import Ensemble
-from cmbrl.nn.crossfit import Curve, Schedule, best_checkpoint, rows_at, scored_rows
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
-from cmbrl.nn.schedule import adamw, forget_moments, take_step
+from cmbrl.nn.optimizers import adamw, forget_moments, take_step
+from cmbrl.nn.training import Schedule, best_checkpoint, rows_at, scored_rows
 from cmbrl.params.schema import PredictorParams
 from cmbrl.utils.folds import Splits, resampled
 from cmbrl.utils.rows import Rows
@@ -45,13 +45,14 @@ SCORED_ROWS = 8_192
 
 
 class _DomainBatches:
-    """For each member, equally many rows of some domains, from that member's part of the rows.
+    """Draws for each member equally many rows of some domains, from its own part of the rows.
 
     Weighted rows are drawn in proportion to their weights, so that no objective needs to know them.
     """
 
     def __init__(self, rows: Rows, parts: list[Tensor], size: int, shown: int) -> None:
-        self.rows, self.count = rows, len(rows.domains)
+        self.rows = rows
+        self.count = len(rows.domains)
         self.shown = min(self.count, shown)
         self.size = max(size // self.shown, MIN_ROWS_PER_DOMAIN)
         if rows.weight is not None:
@@ -83,7 +84,7 @@ class _DomainBatches:
 
 
 def _repeated_by_weight(part: Tensor, weight: Tensor) -> Tensor:
-    """Resample systematically, to ten times the rows. Rows in turn keep the first ones diverse."""
+    """Resample to ten times the rows, interleaved so that the first ones are not all copies."""
     repeated = resampled(part, weight, 10 * len(part))
     return torch.cat([repeated[start::10] for start in range(10)])
 
@@ -92,7 +93,7 @@ def _setting(kind: type[Objective], rows: Rows, params: PredictorParams, seed: i
     weight = kind.default_weight if params.weight == "auto" else params.weight
     epoch = min(max(len(rows) // params.batch_size, WARM_UP_STEPS[0]), WARM_UP_STEPS[1])
     wanted = epoch if params.warm_up == "auto" else params.warm_up
-    warm_up = min(wanted, params.max_steps // 2) * kind.warms_up
+    warm_up = min(wanted, params.max_steps // 2) if kind.warms_up else 0
     return Setting(weight, warm_up, len(rows.domains), seed, params.learning_rate)
 
 
@@ -104,17 +105,23 @@ def train_with_objective(
     params: PredictorParams,
     schedule: Schedule,
     seed: int,
-) -> tuple[MLP | Ensemble, Curve]:
+) -> Fit:
     """Train an ensemble, and choose its checkpoint on held-out rows of the training domains.
 
     No checkpoint comes from the warm-up, since that would be ERM under another name.
     """
-    setting, device = _setting(kind, rows, params, seed), rows.x.device
+    setting = _setting(kind, rows, params, seed)
+    device = rows.x.device
     network = kind._network(start, setting).to(device)
     objective = kind(network, setting).to(device)
     turns = objective._turns(network)
     optimizers = [
-        adamw([turn.weights], [turn.pace * params.learning_rate], params.weight_decay, turn.betas)
+        adamw(
+            [turn.weights],
+            [turn.rate_factor * params.learning_rate],
+            params.weight_decay,
+            turn.betas,
+        )
         for turn in turns
     ]
     batches = _DomainBatches(rows, folds.training, params.batch_size, DOMAINS_PER_BATCH)
@@ -129,20 +136,19 @@ def train_with_objective(
             take_step(optimizer)
 
     def held_out_loss(average: MLP) -> Tensor:
-        if kind._held_out_loss is Objective._held_out_loss:
+        if not kind._scores_checkpoints:
             scored = scored_rows(folds)
             losses = prediction_loss(average(rows.x[scored]), rows.y[scored])
-            return (losses if rows.weight is None else losses * rows.weight[scored])[
-                scored >= 0
-            ].mean()
+            return rows.weighted(losses, scored)[scored >= 0].mean()
         held_out = _DomainBatches(rows, folds.held_out, size, len(rows.domains))
         batch = held_out.first(number, torch_generator(seed, "scoring", device=device))
         return objective._held_out_loss(average, batch).mean()
 
     def after_warm_up() -> None:
-        for optimizer in optimizers * kind._resets_optimizer:
-            forget_moments(optimizer)
+        if kind._resets_optimizer:
+            for optimizer in optimizers:
+                forget_moments(optimizer)
 
     schedule = replace(schedule, warm_up=setting.warm_up, averages=kind._averages_weights)
     best, curve = best_checkpoint(network, step, held_out_loss, schedule, generator, after_warm_up)
-    return objective._stored(best, rows), curve
+    return Fit(objective._stored(best, rows), curve)

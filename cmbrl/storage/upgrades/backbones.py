@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from cmbrl.storage.upgrades import blanket  # TEMPORARY
+
 if TYPE_CHECKING:
     from cmbrl.storage.upgrades import Upgrade
 
@@ -65,4 +67,5 @@ UPGRADES: dict[str, "Upgrade"] = {
 UPGRADES_TO_4: dict[str, "Upgrade"] = {
     "backbone": _backbone_without_decoding,
     "coding": _image_reader,
+    **blanket.UPGRADES_TO_4,  # TEMPORARY
 }

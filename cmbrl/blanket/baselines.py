@@ -1,9 +1,11 @@
-"""iCaRL's Phase II (Lu et al., 2022): the PC algorithm, and the label's parents in its graph."""
+"""The searches that Algorithm 1 is compared with: IAMB, and the PC algorithm of iCaRL."""
 
 import math
 
 import numpy as np
 
+from cmbrl.blanket.evidence import IndependenceTest, Rule
+from cmbrl.blanket.search import Search, backward_pass
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.rows import Rows
@@ -13,13 +15,34 @@ MAX_LATENTS = 64
 MAX_CLASSES = 16
 MAX_TESTS = 300_000
 """PC's conditioning sets grow until one size could take more tests than this."""
-JITTER = 1e-4
-"""Fisher's test fails on constant and duplicate columns."""
+
+
+def iamb(test: IndependenceTest, rule: Rule, latents: int) -> Search:
+    """Run IAMB (Tsamardinos et al., 2003): add the most dependent latent until none is.
+
+    Then one backward pass drops those that have become redundant. Each addition tests every latent
+    outside the blanket, so k members take about (k + 1) N tests.
+    """
+    search = Search(rule.level, rounds=1)
+    added: list[int] = []
+    while len(added) < latents:
+        found = {i: test(i, search.selected) for i in range(latents) if i not in search.selected}
+        best = min(found, key=lambda i: (found[i].p_value or 0, -found[i].estimate))
+        joins = rule.keeps(found[best], len(added) + 1)
+        for i, evidence in found.items():
+            search.record("forward", i, search.selected, evidence, joins and i == best)
+        if not joins:
+            break
+        added.append(best)
+        search.selected |= {best}
+    backward_pass(search, test, rule, added)
+    return search
 
 
 def label_parents(rows: Rows, level: float, seed: int) -> list[int]:
-    """A neighbour whose edge PC cannot direct may be a parent, and is kept. Each class is a node.
+    """Find the label's parents by the PC algorithm, as iCaRL does (Lu et al., 2022).
 
+    A neighbour whose edge PC cannot direct may be a parent, and is kept. Each class is a node.
     Of many latents, PC gets those that correlate most with the label.
     """
     try:
@@ -29,11 +52,13 @@ def label_parents(rows: Rows, level: float, seed: int) -> list[int]:
 
     labels = _label_columns(rows)
     data = np.hstack([labels, rows.x.double().cpu().numpy()])
-    data += JITTER * numpy_generator(seed, "pc").normal(size=data.shape)
+    # Fisher's test fails on constant and duplicate columns, unless they get a little noise.
+    data += 1e-4 * numpy_generator(seed, "pc").normal(size=data.shape)
     data = (data - data.mean(0)) / data.std(0)
     labels, latents = np.hsplit(data, [labels.shape[1]])
     candidates = np.argsort(-np.square(labels.T @ latents).sum(0))[:MAX_LATENTS]
-    nodes, depth = labels.shape[1] + len(candidates), 1
+    nodes = labels.shape[1] + len(candidates)
+    depth = 1
     while depth < nodes - 2 and nodes**2 * math.comb(nodes - 2, depth + 1) <= MAX_TESTS:
         depth += 1
     if len(rows) < depth + 6:

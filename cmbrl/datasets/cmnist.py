@@ -1,1 +1,0 @@
-from cmbrl.datasets.mnist import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.datasets.sources import *  # noqa: F403  # TEMPORARY

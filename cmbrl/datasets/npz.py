@@ -1,1 +1,0 @@
-from cmbrl.datasets.files import *  # noqa: F403  # TEMPORARY
