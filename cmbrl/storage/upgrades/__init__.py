@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cmbrl.storage.upgrades import backbones, new_domain, phases, tables
+from cmbrl.storage.upgrades import backbones, blanket, new_domain, phases, tables
 
 Upgrade = Callable[[dict[str, Any], dict[str, Tensor], int], None]
 
@@ -19,6 +19,6 @@ def upgrade(name: str, fields: dict[str, Any], tensors: dict[str, Tensor], versi
         for module in (tables, backbones, phases, new_domain):
             if step := module.UPGRADES.get(name):
                 step(fields, tensors, version)
-    for module in (tables, backbones, phases, new_domain):
+    for module in (tables, backbones, phases, blanket, new_domain):
         if step := getattr(module, "UPGRADES_TO_4", {}).get(name):
             step(fields, tensors, version)

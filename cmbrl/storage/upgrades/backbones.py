@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from cmbrl.storage.upgrades import blanket  # TEMPORARY
-
 if TYPE_CHECKING:
     from cmbrl.storage.upgrades import Upgrade
 
@@ -67,5 +65,4 @@ UPGRADES: dict[str, "Upgrade"] = {
 UPGRADES_TO_4: dict[str, "Upgrade"] = {
     "backbone": _backbone_without_decoding,
     "coding": _image_reader,
-    **blanket.UPGRADES_TO_4,  # TEMPORARY
 }
