@@ -4,22 +4,31 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import get_args
 
 from cmbrl import __version__
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows.environment import set_defaults
-from cmbrl.flows.garbage import collect_seldom
-from cmbrl.flows.interrupts import lost_interrupts_repeated
-from cmbrl.flows.options import add_data_options, add_model_options
-from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
+from cmbrl.flows.options import METRICS, SELECTIONS, add_data_options, add_model_options
 from cmbrl.params.schema import Method
 from cmbrl.steps.graph import STAGES
 
+COMMANDS = {
+    "run": "training:run",
+    "predict": "commands.prediction:predict",
+    "audit": "commands.prediction:audit",
+    "evaluate": "commands.evaluation:evaluate",
+    "adapt": "commands.adaptation:adapt",
+    "sweep": "sweep.command:sweep",
+    "ui": "commands.ui:main",
+    "init": "commands.project:init",
+    "stage": "commands.project:stage",
+    "check-gpu": "commands.check_gpu:main",
+}
+"""The function that runs each, given the parsed arguments."""
 DATA_HELP = "a table, a folder laid out domain/class/image, an .npz, or a benchmark such as cmnist"
-
 TARGET_HELP = "the labels, of which some may be empty; y for an .npz, folder for class/image"
 GROUP_HELP = "each row's subject, such as its patient; default as in training, and '' for none"
 WEIGHT_HELP = "each row's weight; default as in training, and '' for none"
@@ -155,15 +164,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Return 2 for bad input or a full disk, and 1 if training diverged or a cell failed."""
     args = build_parser().parse_args(argv)
     set_defaults()
-    collect_seldom()
     from cmbrl.utils.progress import show_progress
 
-    module = args.command.replace("-", "_")
     try:
-        with lost_interrupts_repeated(), show_progress(), warnings.catch_warnings():
+        with show_progress(), warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = _show_warning
-            return import_module(f"cmbrl.flows.commands.{module}").main(args) or 0
+            return resolve_name(f"cmbrl.flows.{COMMANDS[args.command]}")(args) or 0
     except (InputError, TrainingError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, TrainingError) else 2

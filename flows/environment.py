@@ -1,8 +1,26 @@
-"""Where this project keeps its Prefect and MLflow stores, and the settings that go with them."""
+"""The project's Prefect and MLflow stores, and the settings that go with them.
+
+The libraries' migrations crash if two processes run them, and cannot resume after a kill. So each
+database is created under a lock, and appears whole or not at all.
+"""
 
 import os
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 
+from filelock import FileLock
+
+from cmbrl.errors import InputError
+from cmbrl.storage.files import cache_folder, staged_folder
+
+PYTHON_MODULE = (sys.executable, "-P", "-m")
+"""Starts the command that runs a module, which no file in the working directory may shadow."""
 DEFAULTS = {
     "DO_NOT_TRACK": "1",
     "DVC_NO_ANALYTICS": "1",
@@ -46,3 +64,53 @@ def set_defaults() -> None:
     """Call this before Prefect or MLflow is imported. What the user has set stands."""
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+def local_mlflow_uri() -> str:
+    return f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def create_mlflow_store() -> None:
+    def migrate(database: Path) -> None:
+        from mlflow import MlflowClient
+
+        MlflowClient(f"sqlite:///{database}").search_experiments()
+
+    _create(created_home() / "mlflow.db", migrate)
+
+
+def create_prefect_store() -> None:
+    """Prefect's migrations take many seconds, so the cache keeps an empty database to copy."""
+    empty = cache_folder() / f"prefect-{version('prefect')}" / "prefect.db"
+
+    def migrate(database: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            command = [*PYTHON_MODULE, "prefect", "server", "database", "upgrade", "--yes"]
+            url = f"sqlite+aiosqlite:///{scratch}/prefect.db"
+            own = {"PREFECT_HOME": scratch, "PREFECT_SERVER_DATABASE_CONNECTION_URL": url}
+            done = subprocess.run(command, env=os.environ | own, capture_output=True, text=True)
+            if done.returncode:
+                lines = done.stderr.strip().splitlines() or [""]
+                cause = next((line for line in reversed(lines) if "Error" in line), lines[-1])
+                raise InputError(f"Cannot create {empty}: {cause.strip()[:300]}")
+            _copy_database(Path(scratch, "prefect.db"), database)
+
+    def copy(database: Path) -> None:
+        _create(empty, migrate)
+        _copy_database(empty, database)
+
+    created_home()
+    _create(prefect_home() / "prefect.db", copy)
+
+
+def _create(database: Path, write: Callable[[Path], None]) -> None:
+    with FileLock(f"{database}.lock"):
+        if not database.exists():
+            with staged_folder(database.parent) as new:
+                write(new / database.name)
+
+
+def _copy_database(source: Path, target: Path) -> None:
+    """A copy of the file alone would lack what is still in SQLite's write-ahead log."""
+    with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
+        old.backup(new)

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import NamedTuple
 
 from cmbrl.errors import InputError
 from cmbrl.params.methods import with_backbone
@@ -52,6 +53,34 @@ SWITCHES = {
     "--no-references": ("evaluation.references", False, "skip the linear model and boosting"),
 }
 REPEATED = ("--test-domain", "--nuisance", "--drop", "--categorical", "--text", "--keep", "--by")
+
+
+class Metric(NamedTuple):
+    """A metric that a sweep can select by and report."""
+
+    title: str
+    task: str
+    higher_is_better: bool = True
+    percent: bool = False
+
+
+METRICS = {
+    "accuracy": Metric("Accuracy (%)", "classification", percent=True),
+    "balanced_accuracy": Metric("Balanced accuracy (%)", "classification", percent=True),
+    "auroc": Metric("AUROC", "classification"),
+    "average_precision": Metric("Average precision", "classification"),
+    "brier": Metric("Brier score", "classification", higher_is_better=False),
+    "log_loss": Metric("Log loss", "classification", higher_is_better=False),
+    "worst_group_accuracy": Metric("Worst group's accuracy (%)", "classification", percent=True),
+    "rmse": Metric("RMSE", "regression", higher_is_better=False),
+    "r2": Metric("R²", "regression"),
+    "mae": Metric("MAE", "regression", higher_is_better=False),
+    "worst_group_mae": Metric("Worst group's MAE", "regression", higher_is_better=False),
+}
+SELECTIONS = {
+    "validation": "on the training domains' validation rows",
+    "domains": "by leaving each training domain out in turn",
+}
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:

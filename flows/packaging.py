@@ -17,6 +17,7 @@ from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
 import cmbrl
+from cmbrl.storage.records import types_to_trust
 
 ALWAYS = (
     *("fsspec", "mlflow", "numpy", "pandas", "pillow", "platformdirs", "pyarrow", "safetensors"),
@@ -35,7 +36,7 @@ FOR_FILES = {
 @contextmanager
 def packaged(folder: Path, run_id: str, model_id: str) -> Iterator[Path]:
     """Yield a folder in MLflow's format. cmbrl is on no package index, so its code goes along."""
-    trust = sorted({name for file in folder.glob("*.skops") for name in _types_to_trust(file)})
+    trust = sorted({name for file in folder.glob("*.skops") for name in types_to_trust(file)})
     packages = {
         *ALWAYS,
         *(p for files, own in FOR_FILES.items() if any(folder.glob(files)) for p in own),
@@ -63,12 +64,6 @@ def packaged(folder: Path, run_id: str, model_id: str) -> Iterator[Path]:
         )
         _forget_this_machine(Path(scratch, "package"))
         yield Path(scratch, "package")
-
-
-def _types_to_trust(file: Path) -> list[str]:
-    from cmbrl.storage.records import types_to_trust  # It imports torch, which takes seconds.
-
-    return types_to_trust(file)
 
 
 def _forget_this_machine(package: Path) -> None:

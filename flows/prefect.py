@@ -4,6 +4,7 @@ Prefect only watches. A flow or task returns its final state, while its result o
 this process. So a server that goes down loses nothing, and gets no message that is withheld.
 """
 
+import re
 import signal
 import sys
 import threading
@@ -32,12 +33,13 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelled, Completed, Failed, Pending, State
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from cmbrl.flows import links
+from cmbrl.flows.servers import HOST
 from cmbrl.flows.sharing import shared_message_of
-from cmbrl.flows.watching import Watcher
+from cmbrl.flows.watching import LINK_KEY, OWN_SERVER, Watcher, kept_links, link_artifact
 from cmbrl.utils.progress import progress
 
 T = TypeVar("T")
+LOCAL_SERVER = re.compile(rf"http://{re.escape(HOST)}:\d+(?=/#/experiments/)")
 STOPPED = "It was stopped. The same command resumes a sweep."
 NO_RETRY = "This sweep was started at the command line. Run that command again to resume it."
 POLL_SECONDS, REPEAT_SECONDS, RECORDING_SECONDS = 2, 10, 2
@@ -100,7 +102,7 @@ class PrefectWatcher(Watcher):
         publish(self.url, str(self.run_id), key, markdown)
 
     def link(self, what: str, address: str, flow_run: str | None = None) -> None:
-        publish(self.url, flow_run or str(self.run_id), links.KEY, **links.artifact(what, address))
+        publish(self.url, flow_run or str(self.run_id), LINK_KEY, **link_artifact(what, address))
 
 
 def pointed_at(url: str) -> AbstractContextManager[object]:
@@ -249,16 +251,16 @@ def publish(url: str, flow_run: str, key: str, markdown: str, note: str | None =
 
 def update_links(prefect: str, mlflow: str) -> None:
     """Publish the links that waited for a server, and point the local ones at MLflow's address."""
-    for file, run, artifact in links.kept_links():
-        if publish(prefect, run, links.KEY, **artifact):
+    for file, run, artifact in kept_links():
+        if publish(prefect, run, LINK_KEY, **artifact):
             file.unlink()
-    wanted, offset = ArtifactFilter.model_validate({"key": {"any_": [links.KEY]}}), 0
+    wanted, offset = ArtifactFilter.model_validate({"key": {"any_": [LINK_KEY]}}), 0
     with client_of(prefect) as client:
         while page := client.read_artifacts(
             artifact_filter=wanted, sort=ArtifactSort.ID_DESC, offset=offset
         ):
             offset += len(page)
             for link in page:
-                text = links.LOCAL_SERVER.sub(mlflow, str(link.data))
-                if text != link.data and link.description != links.OWN_SERVER:
+                text = LOCAL_SERVER.sub(mlflow, str(link.data))
+                if text != link.data and link.description != OWN_SERVER:
                     client.update_artifact(link.id, ArtifactUpdate(data=text))

@@ -7,11 +7,11 @@ from typing import Any
 
 import mlflow
 
+from cmbrl.serving import predictor_of
+
 
 class ServedModel(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined]
     def load_context(self, context: Any) -> None:
-        from cmbrl.serving import predictor_of  # Logging runs this file too, and needs no torch.
-
         self.answer = predictor_of(context.artifacts["model"], context.model_config["trust"])
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]

@@ -17,15 +17,19 @@ from urllib.parse import urlsplit
 from filelock import FileLock, Timeout
 
 from cmbrl.errors import InputError
-from cmbrl.flows.environment import created_home, home, prefect_home
-from cmbrl.flows.garbage import module_command
-from cmbrl.flows.stores import create_mlflow_store, create_prefect_store
+from cmbrl.flows.environment import (
+    PYTHON_MODULE,
+    create_mlflow_store,
+    create_prefect_store,
+    created_home,
+    home,
+    local_mlflow_uri,
+    prefect_home,
+)
 
 HOST = "127.0.0.1"
 START_SECONDS = 300
 UI_FILE = "ui.json"
-TRAINING_VIEW = "workflowType=machine_learning"
-"""Without it in an address, MLflow opens its view for GenAI, which lists no runs."""
 ONLY_WITH_UI = (
     *("REGISTER_BLOCKS_ON_START", "MEMOIZE_BLOCK_AUTO_REGISTRATION"),
     *(f"SERVICES_{name}_ENABLED" for name in ("FOREMAN", "LATE_RUNS", "PAUSE_EXPIRATIONS")),
@@ -35,30 +39,24 @@ ONLY_WITH_UI = (
 
 def answers(url: str, **tls: Any) -> bool:
     """Whether a server's health check responds. One that asks for a password is up too."""
-    try:
-        return _health(url, **tls) in (200, 401, 403)
-    except (OSError, ValueError):
-        return False
-
-
-def _health(url: str, **tls: Any) -> int:
     import requests
 
-    address = urlsplit(url)
-    bare = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl().rstrip("/")
-    direct = {"no_proxy": f"{HOST},localhost"} if address.hostname in (HOST, "localhost") else None
-    return int(requests.get(f"{bare}/health", timeout=10, proxies=direct, **tls).status_code)
+    try:
+        address = urlsplit(url)
+        bare = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl().rstrip("/")
+        is_local = address.hostname in (HOST, "localhost")
+        direct = {"no_proxy": f"{HOST},localhost"} if is_local else None
+        reply = requests.get(f"{bare}/health", timeout=10, proxies=direct, **tls)
+    except (OSError, ValueError):
+        return False
+    return reply.status_code in (200, 401, 403)
 
 
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true")
-
-
-def mlflow_tls() -> dict[str, Any]:
+def _mlflow_tls() -> dict[str, Any]:
     """Read the certificate settings of MLflow's client, as arguments for requests."""
-    verify = os.environ.get("MLFLOW_TRACKING_SERVER_CERT_PATH") or True
-    cert = os.environ.get("MLFLOW_TRACKING_CLIENT_CERT_PATH")
-    return {"verify": not _is_set("MLFLOW_TRACKING_INSECURE_TLS") and verify, "cert": cert}
+    insecure = os.environ.get("MLFLOW_TRACKING_INSECURE_TLS", "").lower() in ("1", "true")
+    verify = not insecure and (os.environ.get("MLFLOW_TRACKING_SERVER_CERT_PATH") or True)
+    return {"verify": verify, "cert": os.environ.get("MLFLOW_TRACKING_CLIENT_CERT_PATH")}
 
 
 def free_port(wanted: int = 0) -> int:
@@ -79,7 +77,7 @@ class Server:
         tether = Path(__file__).with_name("tether.py")
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-I", tether, *module_command(*arguments)],
+                [sys.executable, "-I", tether, *PYTHON_MODULE, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -131,10 +129,6 @@ def mlflow_server(port: int) -> Server:
     artifacts = ["--artifacts-destination", str(home() / "artifacts")]
     settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     return Server("MLflow", f"http://{HOST}:{port}", [*arguments, *store, *artifacts], settings)
-
-
-def local_mlflow_uri(place: Path | None = None) -> str:
-    return f"sqlite:///{(place or home()) / 'mlflow.db'}"
 
 
 def ui_address(name: str) -> str | None:
@@ -198,7 +192,7 @@ def check_configured_servers() -> None:
     prefect, mlflow = (os.environ.get(name) for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"))
     if prefect and not _prefect_is_up(prefect):
         raise _no_server("PREFECT_API_URL", " check its certificate and your key,")
-    if mlflow and mlflow.startswith("http") and not answers(mlflow, **mlflow_tls()):
+    if mlflow and mlflow.startswith("http") and not answers(mlflow, **_mlflow_tls()):
         raise _no_server("MLFLOW_TRACKING_URI", " check its certificate,")
 
 

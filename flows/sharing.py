@@ -1,5 +1,9 @@
-"""What Prefect and MLflow may be told: no value of the data, and no folder of this machine."""
+"""What Prefect and MLflow may be told: no value of the data, and no folder of this machine.
 
+They show Markdown, in which a user's names must stay text.
+"""
+
+import html
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,3 +49,11 @@ def file_names_only(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(file_names_only, value))
     return re.sub(r"[^=,]*[/\\](?=[^,])", "", value) if isinstance(value, str) else value
+
+
+def one_line(name: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in name)
+
+
+def markdown_text(text: str) -> str:
+    return html.escape(re.sub(r"([\\`*_\[\]|~$!:@])", r"\\\1", one_line(text)), quote=False)

@@ -1,39 +1,23 @@
 import os
-import pickle
 import signal
 import sys
-from functools import cached_property
 from importlib.metadata import version
 
 import pytest
 import safetensors.torch
 import torch
 
-from cmbrl.flows import tracking_process
 from cmbrl.flows.environment import DEFAULTS
-from cmbrl.flows.garbage import collect_seldom
 from cmbrl.inputs.images.backbone import empty_network
 from tests.support import hospital_table
 
 os.environ.update(DEFAULTS)
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 torch.set_num_threads(1)
-
-
-class InProcessWorker:
-    """Spares each command that a test calls by `main` the seconds of importing MLflow anew."""
-
-    @cached_property
-    def tracker(self):
-        from cmbrl.flows.tracking import Tracker
-
-        return Tracker()
-
-    def call(self, work):
-        return tracking_process.outcome(pickle.loads(pickle.dumps(work)), lambda: self.tracker)
-
-    def stop(self):
-        pass
+OUTSIDE = (
+    *("PREFECT_API_URL", "PREFECT_PROFILES_PATH", "CMBRL_IMAGE_FOLDER"),
+    *("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"),
+)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -44,9 +28,8 @@ def _own_stores(tmp_path_factory):
         patch.setenv("CMBRL_HOME", str(home))
         patch.setenv("CMBRL_CACHE", str(home / "cache"))
         patch.setenv("PREFECT_HOME", str(home / "prefect"))
-        for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+        for name in OUTSIDE:
             patch.delenv(name, raising=False)
-        patch.setattr(tracking_process, "Worker", InProcessWorker)
         # All of pytest's processes copy one empty Prefect database.
         name = f"prefect-{version('prefect')}"
         (shared := tmp_path_factory.getbasetemp().parent / name).mkdir(exist_ok=True)
@@ -56,7 +39,6 @@ def _own_stores(tmp_path_factory):
 
 
 def pytest_configure():
-    collect_seldom()
     # A shell's background job ignores Ctrl-C, and so would the commands that the tests start.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -17,8 +17,8 @@ import torch
 from PIL import Image
 
 from cmbrl.flows.cli import main
-from cmbrl.flows.servers import local_mlflow_uri
-from cmbrl.flows.stages.running import save_step
+from cmbrl.flows.environment import local_mlflow_uri
+from cmbrl.flows.training import save_step
 from cmbrl.inputs.reader import Setup
 from cmbrl.inputs.tables.reader import TableReader
 from cmbrl.params.parse import override

@@ -1,6 +1,6 @@
 """Compare methods over several unseen domains and seeds, and say which differences are real."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -45,20 +45,17 @@ class _Pooled(NamedTuple):
         return {metric: self.value, "intervals": {metric: interval_of(*self, alpha)}}
 
 
-def compare(
-    results: Results, metric: str, higher_is_better: bool, references: Collection[str] = ()
-) -> Json:
-    """Rank the methods, best first, and give the `best` one's difference from each other.
+def compare(results: Results, metric: str, higher_is_better: bool, best: str | None) -> Json:
+    """List the methods' scores with intervals, and the difference of the `best` from each other.
 
-    Averages are over the domains in which every method has a score. One of the `references` is
-    never the best. Each difference has two intervals, with Bonferroni's correction: `here` treats
-    the domains as fixed, and `anywhere` as a random sample of domains.
+    Averages are over the domains in which every method has a score. Each difference has two
+    intervals, with Bonferroni's correction: `here` treats the domains as fixed, and `anywhere` as a
+    random sample of domains.
     """
     scores = {method: _by_domain(results[method], None, metric) for method in sorted(results)}
     shared = sorted(set.intersection(*map(set, scores.values())))
     sign = -1 if higher_is_better else 1
     order = sorted(scores, key=lambda name: sign * sum(scores[name][d].value for d in shared))
-    best = next(name for name in order if name not in references) if shared else None
     found: Json = {"domains": shared, "best": best, "scores": {}, "differences": {}}
     for method in order:
         own = scores[method]

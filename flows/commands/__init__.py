@@ -1,1 +1,1 @@
-"""A module for each subcommand, with a `main` that takes its parsed arguments."""
+"""The subcommands, but for `run` and `sweep`. `cli.COMMANDS` names the function of each."""

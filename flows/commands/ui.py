@@ -34,8 +34,8 @@ def main(args: argparse.Namespace) -> None:
         print("Starting Prefect and MLflow...", flush=True)
         prefect = stack.enter_context(servers.prefect_server(ports[0], ui=True))
         mlflow = stack.enter_context(servers.mlflow_server(ports[1]))
+        from cmbrl.flows.mlflow import Tracker
         from cmbrl.flows.prefect import update_links
-        from cmbrl.flows.tracking import Tracker
 
         page = Tracker(local=True).runs_page()
         addresses = {"prefect": prefect.wait(), "mlflow": mlflow.wait()}

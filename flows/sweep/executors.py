@@ -13,8 +13,7 @@ import torch
 from cmbrl.errors import InputError
 from cmbrl.flows import servers
 from cmbrl.flows.sharing import message_of, shared_message_of
-from cmbrl.flows.sweep.cell import Cell
-from cmbrl.flows.sweep.computing import compute
+from cmbrl.flows.sweep.cell import Cell, compute
 from cmbrl.flows.watching import Watcher, as_flow
 from cmbrl.utils.progress import show_progress
 
@@ -161,13 +160,17 @@ def _on_dask(
     )
     waiting, submitted = deque((cell, prefect_url) for cell in cells), {}
     running = as_completed(loop=client.loop)
-    while waiting or submitted:
+
+    def submit_more() -> None:
         while waiting and len(submitted) < max(_count_workers(client, resources), 1):
             cell, url = waiting.popleft()
             call = (carrier, cell.name, cell, url) if url else (attempt, cell, None)
             running.add(future := client.submit(*call, resources=resources, pure=False))
             submitted[future] = cell, url
-        cell, url = submitted.pop(future := next(running))
+
+    submit_more()
+    for future in running:
+        cell, url = submitted.pop(future)
         try:
             ending = future.result().result(raise_on_failure=False) if url else future.result()
         except KilledWorker:
@@ -177,6 +180,7 @@ def _on_dask(
                 raise InputError("The Dask scheduler has gone. The same command resumes.") from None
             if url:  # It was Prefect that failed, since `attempt` raises nothing.
                 waiting.appendleft((cell, None))
-                continue
-            ending = Ending.of(error)
-        yield cell, ending
+            ending = None if url else Ending.of(error)
+        submit_more()  # The workers go on while the caller logs this cell.
+        if ending is not None:
+            yield cell, ending

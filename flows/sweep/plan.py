@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.errors import InputError, unknown_name
-from cmbrl.flows.options import assignment
+from cmbrl.flows.options import METRICS, SELECTIONS, assignment
 from cmbrl.flows.sharing import file_names_only, reading_data
 from cmbrl.flows.sweep.cell import Cell, source_digest
-from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.digest import digest_of
 from cmbrl.inputs.kinds import reader_for

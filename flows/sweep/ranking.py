@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from cmbrl.evaluation.comparison import Results, Unseen, compare
-from cmbrl.flows.sweep.metrics import METRICS
+from cmbrl.flows.options import METRICS
 from cmbrl.flows.sweep.results import Summary
 from cmbrl.report.wording import ABOUT, REFERENCES, comparison, format_ends, spelt
 from cmbrl.storage.parts import load_parts
@@ -24,9 +24,9 @@ class Ranking:
         """Compare by the selected metric, if it has intervals, and then by the usual ones."""
         results, of_classes = self._results(), "accuracy" in self.summary.results
         names = [self.summary.metric, *(("auroc", "brier") if of_classes else ("mae", "rmse"))]
-        references = [name for name in results if name.startswith(REFERENCE)]
+        best = {name: next(iter(self.summary.ranked(name).index), None) for name in names}
         return {
-            name: compare(results, name, ABOUT[name].higher_is_better, references)
+            name: compare(results, name, ABOUT[name].higher_is_better, best[name])
             for name in dict.fromkeys(names)
             if results and name in ABOUT
         }

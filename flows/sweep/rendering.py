@@ -1,5 +1,6 @@
-"""A sweep's summary for the terminal, Markdown, LaTeX and a plot. Domains' names stay text."""
+"""A sweep's summary as text, Markdown, LaTeX, a plot and a page. Domains' names stay text."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +12,13 @@ from matplotlib.figure import Figure
 from pandas.io.formats.style import Styler
 from tabulate import tabulate
 
-from cmbrl.flows.markdown import markdown_text, one_line
-from cmbrl.flows.sweep.page import render_sweep
-from cmbrl.flows.sweep.ranking import Ranking
+from cmbrl.flows.sharing import markdown_text, one_line
+from cmbrl.flows.sweep.ranking import REFERENCE, Ranking
 from cmbrl.flows.sweep.results import Summary
 from cmbrl.report.figures import png
+from cmbrl.report.templates import Axis, render
+from cmbrl.report.wording import reference_title
+from cmbrl.storage.records import Json
 
 
 def as_text(summary: Summary, lead: Sequence[str] = ()) -> str:
@@ -68,10 +71,43 @@ def as_plot(summary: Summary) -> bytes:
         return png(figure)
 
 
+def as_page(ranking: Ranking, source: str) -> str:
+    summary = ranking.summary
+    cells: dict[tuple[str, str], list[Json]] = {}
+    for row in summary.cells.sort_values("seed").to_dict("records"):
+        report = row["model"].removesuffix("model") + "report.html"
+        cells.setdefault((row["test_domain"], row["method"]), []).append(row | {"report": report})
+    return render(
+        "sweep.html",
+        source=source,
+        ranking=ranking,
+        summary=summary,
+        cells=cells,
+        axes={name: _axis(table, name) for name, table in ranking.tables.items()},
+        is_reference=lambda name: name.startswith(REFERENCE),
+        named=_named,
+    )
+
+
+def without_links(page: bytes) -> bytes:
+    """A copy outside the sweep's folder has no cells beside it."""
+    return re.sub(rb' href="cells/\w+/report.html"', b"", page)
+
+
+def _named(method: str, metric: str) -> str:
+    name = method.removeprefix(REFERENCE)
+    return method if name == method else f"{reference_title(name, metric)} (reference)"
+
+
+def _axis(table: Json, metric: str) -> Axis:
+    lines = [line for own in table["scores"].values() for line in own["per_domain"].values()]
+    return Axis.of(lines, metric)
+
+
 def write_summary(ranking: Ranking, folder: Path, source: str) -> None:
     """Write the sweep's page, tables and plot into a folder."""
     summary = ranking.summary
-    (folder / "report.html").write_text(render_sweep(ranking, source), "utf-8")
+    (folder / "report.html").write_text(as_page(ranking, source), "utf-8")
     (folder / "table.md").write_text(as_markdown(summary, ranking.lines), "utf-8")
     (folder / "table.tex").write_text(as_latex(summary), "utf-8")
     (folder / "results.png").write_bytes(as_plot(summary))

@@ -6,8 +6,8 @@ from functools import cached_property
 import pandas as pd
 
 from cmbrl.errors import listing
+from cmbrl.flows.options import METRICS, SELECTIONS
 from cmbrl.flows.sweep.cell import Cell
-from cmbrl.flows.sweep.metrics import METRICS, SELECTIONS
 from cmbrl.report.answer import answer
 from cmbrl.report.concerns import FEW_ROWS, commonest
 from cmbrl.storage.records import Json
@@ -109,12 +109,18 @@ class Summary:
         """The best first."""
         self.mean, self.std = self.mean.reindex(self.methods), by_method.std().reindex(self.methods)
 
-    def ranked(self, without: Sequence[str] = ()) -> pd.Series:
-        """Give each method's mean over the domains that all have a score for, the best first."""
-        own = self.mean.iloc[:, :-1].drop(columns=list(without)).dropna(how="all").dropna(axis=1)
-        ascending = not METRICS[self.metric].higher_is_better
-        means = own.mean(axis=1).dropna().sort_index()
-        return means.sort_values(ascending=ascending, kind="stable")
+    def ranked(self, metric: str | None = None, without: Sequence[str] = ()) -> pd.Series:
+        """Rank the methods by their mean over the domains that all have a score for, best first.
+
+        The metric is the selected one unless another is named. `without` leaves those domains out.
+        """
+        about = METRICS[metric := metric or self.metric]
+        cells = self.cells.reindex(columns=["method", "test_domain", self.prefix + metric])
+        scores = cells.set_index(["method", "test_domain"]).iloc[:, 0].astype(float)
+        table = scores.groupby(["method", "test_domain"]).mean().unstack()
+        shared = table.drop(columns=list(without)).dropna(how="all").dropna(axis=1)
+        means = shared.mean(axis=1).dropna() * (100 if about.percent else 1)
+        return means.sort_values(ascending=not about.higher_is_better, kind="stable")
 
     @cached_property
     def rows(self) -> dict[str, int]:

@@ -1,33 +1,36 @@
-"""Run a sweep's missing cells, and write its results."""
+"""Run a sweep's missing cells, and record each in the terminal, results.csv, Prefect and MLflow."""
 
-import gc
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from itertools import takewhile
+from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
+import pandas as pd
 from filelock import FileLock, Timeout
 
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
-from cmbrl.flows.links import publish_link
-from cmbrl.flows.sweep.cell import Cell
-from cmbrl.flows.sweep.computing import compute_stage
+from cmbrl.flows.mlflow import status_after
+from cmbrl.flows.prefect import cancel_unfinished, stopping_on_cancel
+from cmbrl.flows.sweep.cell import Cell, prepare_rows
 from cmbrl.flows.sweep.executors import Ending, dask_client, endings
-from cmbrl.flows.sweep.ledger import Ledger
 from cmbrl.flows.sweep.plan import FILES, Sweep, plan
-from cmbrl.flows.sweep.progress import Progress
+from cmbrl.flows.sweep.ranking import Ranking
 from cmbrl.flows.sweep.rendering import as_markdown, as_text, write_summary
-from cmbrl.flows.sweep.results import Summary
-from cmbrl.flows.tracking_process import Tracking
+from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results_table
+from cmbrl.flows.sweep.tracking import SweepRun
+from cmbrl.flows.tracking import warning_on_failure
 from cmbrl.flows.watching import Watcher, as_flow
+from cmbrl.inputs.tables.output import write_csv
 from cmbrl.storage.records import Json
-from cmbrl.utils.progress import run_in_background
 from cmbrl.utils.runtime import resolve_device
 
+T = TypeVar("T")
 WRITE_SECONDS = 5
+"""results.csv is written anew at most this often."""
 
 
 def run_sweep(sweep: Sweep, served: Watcher | None = None) -> Summary:
@@ -37,39 +40,118 @@ def run_sweep(sweep: Sweep, served: Watcher | None = None) -> Summary:
         resolve_device(sweep.params.device)
     cells = plan(sweep)
     planned = [*cells, *(inner for cell in cells for inner in cell.inner)]
-    keys = [cell.folder.name for cell in planned]
-    with _claimed(sweep), Tracking() as tracking:
-        progress = Progress(cells, sweep, Ledger(sweep.out, sweep.name, keys), tracking)
+    with _claimed(sweep):
         missing = [cell for cell in planned if not cell.folder.exists()]
         print(f"{len(planned)} cells, of which {len(missing)} are still to run.", flush=True)
         if others := len(list(sweep.out.glob("cells/*"))) - len(planned) + len(missing):
             print(f"{others} cells from other settings, data or code stay in cells/.", flush=True)
-        tracking.start()
         if missing:
             servers.check_configured_servers()
             _refuse_bad_data(missing, sweep)
-            tracking.open_store()
-        try:
-            progress.add_finished([cell for cell in cells if cell.folder.exists()])
+            address = servers.prefect_address()  # A temporary server starts meanwhile.
+        with _recording(sweep, cells) as progress:
             if missing:
-                _run(missing, sweep, progress, served)
+                _run(missing, progress, address, served)
             ranking = progress.ranking
-            with sweep.output.writing(keep_rest=True) as new:
-                write_summary(ranking, new, Path(sweep.params.data.source).name)
-            progress.close()
-        except BaseException as error:
-            progress.abandon("FAILED" if isinstance(error, Exception) else "KILLED")
-            raise
-    print(
-        "",
-        as_text(ranking.summary, ranking.lines),
-        "",
-        f"Outputs in {sweep.out}: {', '.join(FILES)}",
-        sep="\n",
-    )
-    if tracking.working:
-        print(f"In MLflow, which `cmbrl ui` serves: {progress.link()}")
+    print(f"\n{as_text(ranking.summary, ranking.lines)}\n")
+    print(f"Outputs in {sweep.out}: {', '.join(FILES)}")
+    if progress.run:
+        print(f"In MLflow, which `cmbrl ui` serves: {progress.run.link}")
     return ranking.summary
+
+
+class Progress:
+    """The cells that have ended, as rows of results.csv and as runs in MLflow."""
+
+    def __init__(self, sweep: Sweep, cells: Sequence[Cell]) -> None:
+        self.sweep, self.cells = sweep, cells
+        self.grid = list(dict.fromkeys(key for cell in cells for key in cell.grid))
+        self.rows: dict[str, Json] = {}
+        self.inner_scores: dict[str, Json] = {}
+        self.inner_errors: dict[str, str] = {}
+        """These three are by the cell's id."""
+        self.shared_errors: dict[str, str] = {}
+        """What MLflow gets in place of each error."""
+        self.earlier_runs = _earlier_runs(sweep.out / "results.csv")
+        self.written = 0.0
+        self.run: SweepRun | None = None
+        with warning_on_failure():
+            self.run = SweepRun(sweep, cells)
+
+    def in_mlflow(self, work: Callable[[SweepRun], T]) -> T | None:
+        """After one failure nothing more is tried, since each try would wait for its retries."""
+        if self.run:
+            with warning_on_failure():
+                return work(self.run)
+            self.run = None
+        return None
+
+    def add(self, cell: Cell, ending: Ending) -> str | None:
+        """Record a cell that has ended, and return its link in MLflow if it has one."""
+        if cell.excluded is not None:
+            if ending.error:
+                start = f"When {cell.params.data.test_domain} was left out too: "
+                self.inner_errors[cell.id] = start + ending.error
+                self.shared_errors[start + ending.error] = start + ending.shared_error
+            return None
+        self.shared_errors[ending.error] = ending.shared_error
+        row = self.rows[cell.id] = result_row(cell, ending.error, None)
+        row["mlflow_run_id"] = self.earlier_runs.get(row.get("model", ""))
+        if logged := self.in_mlflow(lambda run: run.log_cell(cell, ending.shared_error)):
+            row["mlflow_run_id"] = logged.id
+        return logged.link if logged else None
+
+    def _row(self, cell: Cell) -> Json:
+        """Complete a cell's row. It has failed if its grid values could not be scored."""
+        self.inner_scores[cell.id] = self.inner_scores.get(cell.id) or inner_scores(cell)
+        row = self.rows[cell.id] | self.inner_scores[cell.id]
+        errors = [self.inner_errors[own.id] for own in cell.inner if own.id in self.inner_errors]
+        return row | {"status": "failed", "error": row["error"] or errors[0]} if errors else row
+
+    def write(self) -> Summary:
+        """Write results.csv, and remove the page and tables that were made of an earlier one."""
+        table = results_table([self._row(cell) for cell in self.cells if cell.id in self.rows])
+        with self.sweep.output.writing(keep_rest=True) as new:
+            write_csv(table, new / "results.csv")
+        for name in set(FILES) - {"results.csv"}:
+            (self.sweep.out / name).unlink(missing_ok=True)
+        self.written = time.monotonic()
+        return Summary(table, self.grid, self.sweep.select, self.sweep.select_on)
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        """Once all cells have ended, rank the methods and write the sweep's files."""
+        ranking = Ranking(self.write(), self.sweep.out)
+        with self.sweep.output.writing(keep_rest=True) as new:
+            write_summary(ranking, new, Path(self.sweep.params.data.source).name)
+        return ranking
+
+
+@contextmanager
+def _recording(sweep: Sweep, cells: Sequence[Cell]) -> Iterator[Progress]:
+    """Begin with the cells that are finished, and end the sweep's run however the block ends."""
+    progress = Progress(sweep, cells)
+    try:
+        for cell in cells:
+            if cell.folder.exists():
+                progress.add(cell, Ending())
+        yield progress
+        found = progress.inner_scores.items()
+        inner = {progress.rows[key]["mlflow_run_id"]: scores for key, scores in found if scores}
+        summary = progress.ranking.summary
+        progress.in_mlflow(lambda run: run.finish(summary, progress.shared_errors, inner))
+    except BaseException as error:
+        status = status_after(error)
+        if status == "KILLED" and progress.rows and "ranking" not in vars(progress):
+            progress.write()
+        progress.in_mlflow(lambda run: run.end(status))
+        raise
+
+
+def _earlier_runs(results: Path) -> dict[str, str]:
+    """Read the run of each model's folder from results.csv, for when MLflow does not answer."""
+    table = pd.read_csv(results, dtype=str) if results.exists() else pd.DataFrame()
+    return dict(table.reindex(columns=["model", "mlflow_run_id"]).dropna().to_numpy())
 
 
 @contextmanager
@@ -86,41 +168,29 @@ def _claimed(sweep: Sweep) -> Iterator[None]:
         yield
 
 
-def _prepared_here(cells: Sequence[Cell], sweep: Sweep) -> list[Cell]:
-    """List a cell for each split of the data that this process may prepare ahead of the workers."""
-    if sweep.scheduler is not None or any(cell.params.images.finetune_steps for cell in cells):
-        return []
-    return list({cell.stage_folder("prepare"): cell for cell in cells}.values())
-
-
 def _refuse_bad_data(cells: Sequence[Cell], sweep: Sweep) -> None:
     """Data is bad if no cell can be prepared. This also extracts features, on all cores."""
+    if sweep.scheduler is not None or any(cell.params.images.finetune_steps for cell in cells):
+        return  # That is work for the workers' machines.
     errors = []
-    for cell in _prepared_here(cells, sweep):
+    for cell in {cell.stage_folder("prepare"): cell for cell in cells}.values():
         try:
-            return compute_stage(cell, "prepare", Watcher())
+            return prepare_rows(cell)
         except InputError as error:
             errors.append(error)
-    if errors and not any(sweep.out.glob("cells/*")):
+    if not any(sweep.out.glob("cells/*")):
         raise errors[0]
-
-
-def _preparing_meanwhile(address: Callable[[], str], cells: Sequence[Cell]) -> str:
-    """Wait for Prefect's server, and spend that time on the cells' data."""
-    with run_in_background(address) as waiting:
-        for cell in takewhile(lambda _: not waiting.done(), cells):
-            with suppress(Exception):  # It comes again in the cell, which records it.
-                compute_stage(cell, "prepare", Watcher())
-        return waiting.result()
 
 
 class _CellsFailed(TrainingError):
     """Fails the sweep's flow run."""
 
 
-def _run(cells: Sequence[Cell], sweep: Sweep, progress: Progress, served: Watcher | None) -> None:
-    flow_run, address = None, servers.prefect_address()
-    from cmbrl.flows.prefect import cancel_unfinished, stopping_on_cancel
+def _run(
+    cells: Sequence[Cell], progress: Progress, address: Callable[[], str], served: Watcher | None
+) -> None:
+    """Run the cells within the sweep's flow run. `address` waits for Prefect's server."""
+    sweep, flow_run = progress.sweep, None
 
     def work(watcher: Watcher) -> None:
         nonlocal flow_run
@@ -130,7 +200,7 @@ def _run(cells: Sequence[Cell], sweep: Sweep, progress: Progress, served: Watche
 
     try:
         with dask_client(sweep.workers, sweep.scheduler) as client, suppress(_CellsFailed):
-            url = _preparing_meanwhile(address, _prepared_here(cells, sweep))
+            url = address()
             if served:
                 work(served)
             else:
@@ -144,40 +214,30 @@ def _run(cells: Sequence[Cell], sweep: Sweep, progress: Progress, served: Watche
 def _follow(
     endings: Iterable[tuple[Cell, Ending]], count: int, watcher: Watcher, progress: Progress
 ) -> None:
-    """Record each cell as it ends, in the terminal, Prefect, MLflow and results.csv."""
-
-    def link_cells(wait: bool) -> None:
-        for ending, link in progress.logged(wait):
-            if ending.flow_run:
-                publish_link(watcher, "cell", link, ending.flow_run)
-
+    """Record each cell as it ends, and then the table."""
     watcher.log(f"{count} cells are to run.")
-    if link := progress.link():
-        publish_link(watcher, "sweep", link)
+    if progress.run:
+        watcher.link("sweep", progress.run.link)
     for number, (cell, ending) in enumerate(endings, start=1):
-        ending = Ending(flow_run=ending.flow_run) if cell.folder.exists() else ending
-        row = progress.add(cell, ending)
-        if number == 1:
-            gc.freeze()  # All is imported by now, and each full collection would walk it.
+        if cell.folder.exists():  # Its worker may have died after the work was done.
+            ending = Ending(flow_run=ending.flow_run)
         start = f"[{number}/{count}] {cell.name}: "
-        print(start + _outcome(row, ending.error), file=sys.stderr)
-        watcher.log(start + _outcome(row, ending.shared_error))
-        link_cells(wait=False)
+        print(start + _outcome(cell, ending.error), file=sys.stderr)
+        watcher.log(start + _outcome(cell, ending.shared_error))
+        if (link := progress.add(cell, ending)) and ending.flow_run:
+            watcher.link("cell", link, ending.flow_run)
         if progress.rows and time.monotonic() - progress.written > WRITE_SECONDS:
             progress.write()
-    link_cells(wait=True)
     summary = progress.ranking.summary
     watcher.publish("sweep-results", as_markdown(summary, progress.ranking.lines))
     if summary.failed:
         raise _CellsFailed(f"{summary.failed} cells failed. results.csv says why.")
 
 
-def _outcome(row: Json, error: str) -> str:
+def _outcome(cell: Cell, error: str) -> str:
     if error:
         return f"failed: {error}"
-    found = [
-        f"{name} {row[name]:.3f}"
-        for name in ("accuracy", "auroc", "r2")
-        if row.get(name) is not None
-    ]
-    return ", ".join([*found, f"{row['seconds']:.0f} s"])
+    result = cell.result()
+    scores = {name: result["metrics"]["test"].get(name) for name in ("accuracy", "auroc", "r2")}
+    found = [f"{name} {score:.3f}" for name, score in scores.items() if score is not None]
+    return ", ".join([*found, f"{result['seconds']:.0f} s"])

@@ -12,7 +12,7 @@ import pytest
 
 from cmbrl.flows.cli import build_parser, main
 from cmbrl.flows.options import params_from
-from cmbrl.flows.stages.running import save_step
+from cmbrl.flows.training import save_step
 from cmbrl.report import advice
 from cmbrl.report.answer import answer
 from cmbrl.report.templates import _commands

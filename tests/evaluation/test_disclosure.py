@@ -12,7 +12,6 @@ from cmbrl.evaluation.next_domain import next_domain
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.evaluation.subgroups import scores_by, shareable_rows
 from cmbrl.flows.cli import main
-from cmbrl.flows.tracking_process import Tracking
 from cmbrl.inputs.target import Target
 from cmbrl.report.sharing import without_notes
 from tests.evaluation import runs
@@ -34,8 +33,7 @@ def in_domains(sizes, visits=1):
 def logged(tmp_path, monkeypatch):
     """Runs `cmbrl evaluate`, and gives the records that it sent to MLflow."""
     records = []
-    monkeypatch.setattr(Tracking, "start", lambda _: None)
-    monkeypatch.setattr(Tracking, "call", lambda _, log: records.append(log.__self__))
+    monkeypatch.setattr("cmbrl.flows.commands.evaluation.log_run", records.append)
     clinic_model().save(tmp_path / "model")
 
     def run(table, *options):

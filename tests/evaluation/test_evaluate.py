@@ -13,7 +13,6 @@ from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError
 from cmbrl.evaluation.scores import Scorer, estimates
 from cmbrl.evaluation.subgroups import as_categories, subgroup_scores
 from cmbrl.flows.cli import main
-from cmbrl.flows.tracking_process import Tracking
 from cmbrl.inputs.target import Target
 from cmbrl.model.trained import Model
 from tests.evaluation.test_intervals import drawn
@@ -34,8 +33,7 @@ def monthly(levels, rows=400):
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     """Runs `cmbrl evaluate` without MLflow, and gives what it printed and its metrics.json."""
-    monkeypatch.setattr(Tracking, "start", lambda _: None)
-    monkeypatch.setattr(Tracking, "call", lambda *_: None)
+    monkeypatch.setattr("cmbrl.flows.commands.evaluation.log_run", lambda _: None)
     clinic_model().save(tmp_path / "model")
 
     def run(table, *options, status=0):
@@ -267,13 +265,13 @@ def test_coefficients_are_in_the_columns_own_units():
 
 @pytest.mark.slow
 def test_the_command_logs_curves_below_the_models_run(tmp_path):
-    from cmbrl.flows.tracking import Tracker
+    from cmbrl.flows.mlflow import Tracker
     from cmbrl.storage.files import sha256_of
 
     clinic_model().save(tmp_path / "model")
     monthly([0, 0, 2], 100).to_csv(tmp_path / "new.csv", index=False)
     tracker, tag = Tracker(), {"cmbrl.model": sha256_of(tmp_path / "model/model.json")}
-    parent = tracker.start("training", **tag)
+    parent = tracker.start("training", tag).info.run_id
     places = [str(tmp_path / name) for name in ("model", "new.csv")]
     assert main(["evaluate", *places, "--target=y", "--by=month"]) == 0
     query = f"tags.`mlflow.parentRunId` = '{parent}'"

@@ -110,7 +110,7 @@ def test_a_sweeps_average_and_difference_cover_with_unequal_groups():
             }
             for method in ("one", "alike")
         }
-        found = compare(results, "mean_error", higher_is_better=True)
+        found = compare(results, "mean_error", higher_is_better=True, best="one")
         (difference,) = found["differences"].values()
         both = (found["scores"]["one"]["average"], difference["here"])
         covered.append([np.prod(own["intervals"]["mean_error"]) < 0 for own in both])
@@ -164,7 +164,7 @@ def test_methods_are_averaged_over_the_same_domains_and_only_a_real_difference_c
         {"poor": runs(1, 12, "ab"), "one": runs(0.2, 10, "abc"), "alike": runs(0.2, 11, "abc")},
         "rmse",
         higher_is_better=False,
-        references=["alike"],
+        best="one",
     )
     assert (found["best"], list(found["scores"])[-1]) == ("one", "poor")
     assert found["differences"]["poor"]["wins"] == 2

@@ -62,6 +62,9 @@ def _servers(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ui(_servers):
     """The addresses of one `cmbrl ui`, which this module's commands find by themselves."""
+    from tests.flows.stores import deliver_events
+
+    deliver_events()  # Prefect would go on sending tasks to a server that an earlier test used.
     with mock.patch.dict(os.environ, _servers[0]):
         yield _servers[1]
 

@@ -9,7 +9,7 @@ import pandas as pd
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from cmbrl.flows.servers import local_mlflow_uri
+from cmbrl.flows.environment import local_mlflow_uri
 
 
 def prefect_post(url, path, body):

@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from cmbrl.flows.cli import main
-from cmbrl.flows.stages.dependencies import complete_pipeline, files_read
+from cmbrl.flows.dvc import complete_pipeline, files_read
 from tests.support import ROLE_OPTIONS, call, quick, write_images
 
 SOURCE = "${data.source}"

@@ -253,7 +253,7 @@ def test_a_sweep_that_is_stopped_after_its_last_cell_keeps_its_page(study, monke
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("cmbrl.flows.sweep.progress.Progress.close", interrupt)
+    monkeypatch.setattr("cmbrl.flows.sweep.tracking.SweepRun.finish", interrupt)
     command = study.command("linear", "--no-references", "--test-domain=east")
     run_here(*command, cwd=study.folder, status=130, **study.servers)
     assert "linear is the only method" in (study.folder / study.out / "report.html").read_text()

@@ -5,9 +5,8 @@ import pandas as pd
 import pytest
 
 from cmbrl.flows import servers
-from cmbrl.flows.watching import as_flow
 from tests.flows.conftest import run_here
-from tests.flows.stores import finished_cells, prefect_items
+from tests.flows.stores import finished_cells
 from tests.support import CMBRL, QUICK_OPTIONS, ROLE_OPTIONS, wait_until
 
 pytestmark = pytest.mark.slow
@@ -38,21 +37,3 @@ def test_servers_that_go_down_lose_no_result_and_mlflow_catches_up(hospitals, st
         run_here(*sweep, MLFLOW_TRACKING_URI=mlflow.wait())
     assert pd.read_csv(out / "results.csv")["mlflow_run_id"].nunique() == 6
     assert finished_cells(out) == done
-
-
-def test_tasks_reach_their_flows_server_in_a_process_that_used_another(ui, tmp_path, monkeypatch):
-    """A Dask worker outlives a sweep, and the next sweep may name another server."""
-
-    def work(watcher):
-        watcher.step("step", lambda: None)
-        return watcher.run_id
-
-    def tasks_of_a_flow(url):
-        of_flow = {"id": {"any_": [as_flow(url, "cell", "moving", work)]}}
-        found = wait_until(lambda: prefect_items(url, "task_runs", flow_runs=of_flow), 60, 0.2)
-        return [task["name"] for task in found]
-
-    monkeypatch.setenv("PREFECT_HOME", str(tmp_path))
-    with servers.prefect_server(servers.free_port(), ui=False) as other:
-        for url in (ui["prefect"], other.wait(), ui["prefect"]):
-            assert tasks_of_a_flow(url) == ["step"]

@@ -4,11 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cmbrl.flows.sweep.computing import compute
-from cmbrl.flows.sweep.page import without_links
+from cmbrl.flows.sweep.cell import compute
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.ranking import Ranking
-from cmbrl.flows.sweep.rendering import write_summary
+from cmbrl.flows.sweep.rendering import without_links, write_summary
 from cmbrl.flows.sweep.results import Summary, result_row, results_table
 from cmbrl.flows.watching import Watcher
 from tests.flows.test_report import opened
@@ -103,3 +102,16 @@ def test_a_lead_that_rests_on_a_seed_which_the_next_lacks_is_not_real(ranked):
     ranking = Ranking(Summary(pd.concat([table, lucky], ignore_index=True), []), whole.out)
     assert "linear is best" in ranking.headline
     assert "may be chance" in ranking.lines[1]
+
+
+def test_every_table_names_the_best_of_the_one_ranking(ranked):
+    ranking = ranked(GUESS, "linear", TREE)
+    means = ranking.summary.cells.groupby("method")[["accuracy", "brier"]].mean()
+    best = {name: ranking.tables[name]["best"] for name in means}
+    assert best == {"accuracy": means["accuracy"].idxmax(), "brier": means["brier"].idxmin()}
+
+
+def test_a_sweep_whose_cells_all_failed_has_no_best(tmp_path):
+    row = {"method": "erm", "test_domain": "a", "seed": 0, "status": "failed", "error": "No."}
+    ranking = Ranking(Summary(results_table([row]), []), tmp_path)
+    assert ranking.lines == ["No cell has finished.", "Failed cells, which are left out: 1."]

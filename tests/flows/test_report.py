@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cmbrl.flows.cli import main
-from cmbrl.flows.stages.running import save_step
+from cmbrl.flows.training import save_step
 from cmbrl.steps.job import Job
 from tests.evaluation import runs
 from tests.new_domain.cases import PARAMS, STRENGTHS, with_shortcut

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from cmbrl import InputError
-from cmbrl.flows import stores
+from cmbrl.flows import environment
 
 MIGRATION = """
 import os, sqlite3
@@ -17,10 +17,10 @@ sqlite3.connect(path).executescript("PRAGMA journal_mode = WAL; CREATE TABLE run
 
 def create(folder, monkeypatch, end):
     command = [sys.executable, "-c", MIGRATION.format(end=end)]
-    monkeypatch.setattr(stores, "module_command", lambda *_: command)
+    monkeypatch.setattr(environment, "PYTHON_MODULE", command)
     monkeypatch.setenv("CMBRL_CACHE", str(folder.with_name("cache")))
     monkeypatch.setenv("PREFECT_HOME", str(folder))
-    stores.create_prefect_store()
+    environment.create_prefect_store()
 
 
 def test_a_migration_that_stops_halfway_leaves_no_database(tmp_path, monkeypatch):

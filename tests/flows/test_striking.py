@@ -11,7 +11,7 @@ from PIL import Image
 
 from cmbrl import load
 from cmbrl.flows.cli import main
-from cmbrl.flows.servers import local_mlflow_uri
+from cmbrl.flows.environment import local_mlflow_uri
 from tests.support import call, hospital_table
 
 pytestmark = pytest.mark.slow

@@ -188,10 +188,11 @@ def test_a_failing_cell_is_recorded_and_a_grid_trains_no_extra_vae(sweep, tmp_pa
     assert "table.md has changed since" in run_here(*command, status=2)
 
 
-def test_a_finished_sweep_needs_no_server(sweep, whole, monkeypatch):
-    monkeypatch.setattr("cmbrl.flows.tracking_process.Worker.call", lambda *_: (None, "Down."))
-    before, dead = pd.read_csv(whole / "results.csv"), f"http://127.0.0.1:{free_port()}/api"
-    assert "0 are still to run" in run_here(*sweep, "--out", whole, PREFECT_API_URL=dead)
+def test_a_finished_sweep_needs_no_server(sweep, whole):
+    before, dead = pd.read_csv(whole / "results.csv"), f"http://127.0.0.1:{free_port()}"
+    output = run_here(*sweep, "--out", whole, PREFECT_API_URL=dead, MLFLOW_TRACKING_URI=dead)
+    assert "0 are still to run" in output
+    assert "saved, but not in MLflow" in output
     pd.testing.assert_frame_equal(pd.read_csv(whole / "results.csv"), before)
 
 

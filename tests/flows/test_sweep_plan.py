@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from cmbrl import InputError, load
-from cmbrl.flows.sweep.computing import compute
+from cmbrl.flows.sweep.cell import compute
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.ranking import Ranking
 from cmbrl.flows.sweep.rendering import as_latex, as_markdown, as_plot

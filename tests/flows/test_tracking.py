@@ -8,20 +8,19 @@ import shutil
 import ssl
 import sys
 import threading
+from dataclasses import replace
 
 import httpx2
 import mlflow
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 
 from cmbrl import CMBRLClassifier, InputError
 from cmbrl.flows import servers
-from cmbrl.flows.run_record import RunRecord
-from cmbrl.flows.sweep.ledger import Ledger
-from cmbrl.flows.tracking import Tracker
-from cmbrl.flows.tracking_process import Worker
+from cmbrl.flows.mlflow import Tracker
+from cmbrl.flows.tracking import RunRecord, log_run
+from tests.flows.stores import children
 from tests.support import (
     call,
     local_store_named,
@@ -38,9 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def logged(model, folder):
     """The address of the model in MLflow."""
     model.save(folder / "model")
-    tracker = Tracker()
-    tracker.log_model(run_id := tracker.start("test"), folder / "model")
-    return f"runs:/{run_id}/model"
+    return f"runs:/{log_run(RunRecord('test', {}, model=folder / 'model')).id}/model"
 
 
 def loaded(address):
@@ -59,7 +56,7 @@ def test_a_model_is_listed_under_a_name_that_mlflow_allows(tmp_path):
     CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10).save(tmp_path / "model")
     tracker = Tracker()
     name = """St. Mary's "A/B": own:Net, 5%"""
-    tracker.log_model(run_id := tracker.start(name), tmp_path / "model", name)
+    run_id = tracker.log(RunRecord(name, {}, model=tmp_path / "model")).id
     (output,) = tracker.client.get_run(run_id).outputs.model_outputs
     listed = tracker.client.get_logged_model(output.model_id)
     assert listed.name == "St_ Mary_s _A_B_, own_Net, 5_"
@@ -67,7 +64,7 @@ def test_a_model_is_listed_under_a_name_that_mlflow_allows(tmp_path):
 
 def test_long_names_and_values_are_cut_to_what_postgresql_takes():
     name, long = f"east: {'x' * 300}, seed 7", "y\0" * 5_000
-    run_id, _ = RunRecord(name, {"k" * 300: long}, tags={"error": long}).log(tracker := Tracker())
+    run_id, _ = (tracker := Tracker()).log(RunRecord(name, {"k" * 300: long}, tags={"error": long}))
     run = tracker.client.get_run(run_id)
     assert re.fullmatch("east: x+…x+, seed 7", run.info.run_name)
     assert max(map(len, [run.info.run_name, *run.data.params])) <= 250
@@ -75,24 +72,45 @@ def test_long_names_and_values_are_cut_to_what_postgresql_takes():
     assert all(len(value) <= 5_000 and "\0" not in value for value in values)
 
 
-@pytest.mark.slow
-def test_the_tracking_process_logs_without_torch_and_ends_with_its_input(tmp_path):
-    CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10).save(tmp_path)
-    worker = Worker()
-    assert worker.call(Tracker.warm_up) == (None, None)
-    (run_id, _), error = worker.call(RunRecord("test", {}, model=tmp_path).log)
-    assert (Tracker().client.get_run(run_id).info.status, error) == ("FINISHED", None)
-    assert "No such file" in worker.call(RunRecord("test", {}, model=tmp_path / "none").log)[1]
-    assert not [m for m in psutil.Process(worker.process.pid).memory_maps() if "libtorch" in m.path]
-    worker.process.stdin.close()
-    assert worker.process.wait(60) == 0
-    assert worker.call(bool) == (None, "Its process was stopped.")
+def test_the_same_results_are_logged_once_and_others_get_a_run_of_their_own(tmp_path):
+    (file := tmp_path / "metrics.json").write_text("1")
+    record = RunRecord(tmp_path.name, {}, files={file.name: file})
+    first = log_run(record)
+    assert log_run(replace(record, seconds=3)) == first
+    file.write_text("2")
+    assert log_run(record).id != first.id
+
+
+@pytest.mark.parametrize(("error", "status"), [(OSError, "FAILED"), (KeyboardInterrupt, "KILLED")])
+def test_a_run_that_was_cut_off_is_replaced_with_its_children(error, status, tmp_path, monkeypatch):
+    def cut_off(*_):
+        raise error
+
+    parent, client = log_run(RunRecord(tmp_path.name, {})).id, Tracker().client
+    phases = [RunRecord("first", {}), RunRecord("second", {}, files={"file": b""})]
+    record = RunRecord("cell", {}, children=phases)
+    with monkeypatch.context() as patch:
+        patch.setattr(mlflow.MlflowClient, "log_artifacts", cut_off)
+        with pytest.raises(error):
+            Tracker().log(record, parent)
+    (broken,) = children(client, parent)
+    assert broken.info.status == status
+    whole = Tracker().log(record, parent).id
+    assert [run.info.run_id for run in children(client, parent)] == [whole]
+    assert [len(children(client, run)) for run in (broken.info.run_id, whole)] == [0, 2]
+
+
+def test_a_store_that_cannot_be_written_costs_only_a_warning(tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CMBRL_HOME", str(tmp_path / "file"))
+    assert log_run(RunRecord("test", {})) is None
+    assert "saved, but not in MLflow" in capsys.readouterr().err
 
 
 def test_keys_with_any_names_get_a_metric_each():
     tracker, names = Tracker(), ["東京", "大阪", "A+", "A*", "A_", "flip-0.9"]
     scores = {name: {"accuracy": number} for number, name in enumerate(names)}
-    tracker.log(run_id := tracker.start("test"), {}, {"per_domain": scores})
+    run_id = tracker.log(RunRecord("any names", {}, metrics={"per_domain": scores})).id
     found = tracker.client.get_run(run_id).data.metrics
     assert sorted(found.values()) == [0, 1, 2, 3, 4, 5]
     assert (found["per_domain_東京_accuracy"], found["per_domain_flip-0_9_accuracy"]) == (0, 5)
@@ -115,20 +133,21 @@ def test_a_logged_model_has_a_signature_that_its_inputs_pass(kind, tmp_path, mon
 
 
 @pytest.mark.slow
-def test_a_renamed_project_keeps_its_models_and_its_sweeps_runs(tmp_path, monkeypatch):
+def test_a_moved_store_logs_to_its_new_place_and_says_how_to_reach_old_files(
+    tmp_path, monkeypatch, capsys
+):
     old, new = tmp_path / "old näme", tmp_path / "new"
-    (old / ".cmbrl").mkdir(parents=True)
-    monkeypatch.setenv("CMBRL_HOME", str(old / ".cmbrl"))
+    monkeypatch.setenv("CMBRL_HOME", str(old))
     model = CMBRLClassifier("linear").fit([[0.0], [1.0]] * 10, [0, 1] * 10)
-    address, parent = logged(model, tmp_path), Ledger(old / "sweep", "sweep").open(Tracker())
-    with local_store_named():
-        mlflow.register_model(address, "kept")
+    before = logged(model, tmp_path)
     old.rename(new)
-    monkeypatch.setenv("CMBRL_HOME", str(new / ".cmbrl"))
-    assert Ledger(new / "sweep", "sweep").open(Tracker()) == parent
-    for uri in (logged(model, tmp_path), address, "models:/kept/1"):
-        assert loaded(uri).predict(np.ones((1, 1)))["prediction"].tolist() == [1]
+    monkeypatch.setenv("CMBRL_HOME", str(new))
+    after = logged(model, tmp_path)
+    assert f"only if {old} is a link to {new}" in capsys.readouterr().err
+    assert loaded(after).predict(np.ones((1, 1)))["prediction"].tolist() == [1]
     assert not old.exists()
+    old.symlink_to(new)
+    assert loaded(before).predict(np.ones((1, 1)))["prediction"].tolist() == [1]
 
 
 @pytest.mark.slow

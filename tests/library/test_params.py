@@ -1,7 +1,7 @@
 import pytest
 
 from cmbrl import InputError
-from cmbrl.flows.stages.dvc_file import render_adapt_dvc, render_dvc
+from cmbrl.flows.dvc import render_adapt_dvc, render_dvc
 from cmbrl.params.file import read_params, render_params
 from cmbrl.params.methods import apply_method, chosen_values
 from cmbrl.params.parse import override

@@ -325,12 +325,13 @@ def test_a_model_of_the_first_release_takes_labels_and_otherwise_says_to_train_a
 
 def test_the_command_adapts_as_python_does_and_logs_below_the_parents_run(tmp_path, capsys):
     mlflow = pytest.importorskip("mlflow")
-    from cmbrl.flows.tracking import Tracker
+    from cmbrl.flows.mlflow import Tracker
+    from cmbrl.flows.tracking import RunRecord
 
     model, (x, y) = clinic_model(), patients(300, 7, level=3)
     model.save(tmp_path / "parent")
     tracker = Tracker()
-    tracker.log_model(parent := tracker.start("parent"), tmp_path / "parent")
+    parent = tracker.log(RunRecord("parent", {}, model=tmp_path / "parent")).id
     labels = np.where(np.arange(300) < 60, y, None)
     x.assign(Outcome=pd.Series(labels).str.upper()).to_csv(new := tmp_path / "new.csv", index=False)
     command = ["adapt", str(tmp_path / "parent"), str(new), "--target=outcome"]

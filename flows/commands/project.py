@@ -1,25 +1,49 @@
-"""`cmbrl init`: a DVC project for a user's own data."""
+"""`cmbrl init` writes a DVC project for a user's data, and `cmbrl stage` runs one of its stages.
+
+Each stage is a process, which imports only what it needs.
+"""
 
 import argparse
 import shutil
 import subprocess
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cmbrl.errors import InputError
+from cmbrl.flows import servers
+from cmbrl.flows.dvc import (
+    RUN_FILES,
+    SOURCE,
+    complete_pipeline,
+    files_read,
+    output_of,
+    render_dvc,
+    stage_folder,
+    unwatched,
+)
+from cmbrl.flows.environment import create_prefect_store
 from cmbrl.flows.options import params_from
-from cmbrl.flows.stages.dependencies import files_read, unwatched
-from cmbrl.flows.stages.dvc_file import SOURCE, render_dvc
+from cmbrl.flows.training import check_learner, conclude, run_step, save_step
+from cmbrl.flows.watching import Watcher, as_flow, await_link, forget_waiting, keep_link, run_name
 from cmbrl.inputs.nuisance import is_file_name
-from cmbrl.params.file import render_params
+from cmbrl.params.file import read_params, render_params
+from cmbrl.params.methods import runs_tests
 from cmbrl.params.parse import override, value_of
 from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, Params
+from cmbrl.steps.graph import STAGES
+from cmbrl.steps.job import Job
+from cmbrl.storage.files import SCRATCH_PREFIX
 
+FLOW = "dvc repro"
 DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 EXAMPLE = {"source": "example.csv", "target": "label", "domain": "site", "test_domain": "site-3"}
 
 
-def main(args: argparse.Namespace) -> None:
+def init(args: argparse.Namespace) -> None:
     folder, params = args.folder, params_from(args)
     files = {}
     if args.data is None:
@@ -96,3 +120,62 @@ def _example_table() -> str:
     table = planted_table(seed=0, rows=1_000)
     sites = [f"site-{number}" for number in table.domain]
     return str(table.x.round(3).assign(site=sites, label=table.y).to_csv(index=False))
+
+
+def stage(args: argparse.Namespace) -> None:
+    name, params = args.name, read_params(Path("params.yaml"))
+    servers.check_configured_servers()
+    if name == "adapt":
+        from cmbrl.flows.commands.adaptation import run_adapt_stage
+
+        return run_adapt_stage(params)
+    folders = {step: Path(stage_folder(step)) for step in STAGES}
+    files = (*RUN_FILES, "metrics.json", "model/model.json") if name == "evaluate" else ()
+    output_of(name, folders[name]).check(*files)
+    _remove_unfinished(folders["prepare"].parent)
+    job, url = Job(params, with_baseline=True, folders=folders), servers.running_prefect()
+    # Without a server that is up, only the parallel tests are worth starting one for.
+    starts_server = url is None and runs_tests(params)
+    if name == "mi_tests":
+        forget_waiting()
+
+    def work(watcher: Watcher) -> Watcher:
+        if starts_server and name == "mi_tests":
+            replace(job, map=_map_on_temporary_server(params)).run(name)
+        else:
+            run_step(job, name, watcher)
+        images = job.product(name).summary.paths if name == "prepare" else []
+        complete_pipeline(name, params, images)
+        if name == "prepare":
+            check_learner(job)
+        save_step(job, name, folders[name])
+        return watcher
+
+    with ThreadPoolExecutor(1) as meanwhile:
+        if starts_server and name == "train_vae":
+            meanwhile.submit(create_prefect_store)  # An error comes again where it is needed.
+        watcher = as_flow(url, FLOW, f"{run_name(params)} ({name})", work, params.workers)
+    if name == "evaluate" and (link := conclude(job, folders[name], watcher)):
+        keep_link(link)
+
+
+def _map_on_temporary_server(params: Params) -> Callable[..., list[Any]]:
+    """Start a server now, and return a `Job.map` that waits for it and runs the tests as a flow."""
+    address = servers.prefect_address()
+
+    def map_as_flow(test: Callable[[int], Any], latents: Sequence[int]) -> list[Any]:
+        def tests(watcher: Watcher) -> list[Any]:
+            if watcher.run_id:
+                await_link(watcher.run_id)
+            return watcher.map(test, latents)
+
+        return as_flow(address(), FLOW, run_name(params), tests, params.workers)
+
+    return map_as_flow
+
+
+def _remove_unfinished(stages: Path) -> None:
+    """Delete what a killed stage was writing, which may be a copy of the training rows."""
+    stages.mkdir(parents=True, exist_ok=True)
+    for scratch in list(stages.rglob(f"{SCRATCH_PREFIX}*")):
+        shutil.rmtree(scratch, ignore_errors=True)

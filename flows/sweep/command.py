@@ -1,7 +1,9 @@
-"""A sweep as a Prefect deployment, which is started from the UI."""
+"""`cmbrl sweep`: run a sweep now or, with `--serve`, wait as a Prefect deployment."""
 
+import argparse
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from prefect.types.entrypoint import EntrypointType
 
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
+from cmbrl.flows.options import params_from
 from cmbrl.flows.prefect import Attempt, PrefectWatcher, pointed_at
 from cmbrl.flows.sharing import message_of
 from cmbrl.flows.sweep.plan import Sweep, plan
@@ -23,6 +26,17 @@ from cmbrl.params.schema import Params
 
 PATHS = "CMBRL_SERVED_PATHS"
 """The variable that hands the command's paths to each run's process, so that Prefect gets none."""
+
+
+def sweep(args: argparse.Namespace) -> int:
+    params, methods = params_from(args), args.methods.split(",")
+    where, selection = (args.workers, args.scheduler), (args.select, args.select_on)
+    asked = Sweep(params, args.out, methods, args.seeds, args.grid, *where, *selection)
+    if args.serve:
+        serve(asked)
+        return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    return 1 if run_sweep(asked).failed else 0
 
 
 def _sweep_of(

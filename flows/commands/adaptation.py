@@ -1,26 +1,46 @@
-"""Write an adapted model, and log it to MLflow below the run that trained its parent."""
+"""`cmbrl adapt`, and the optional DVC stage that adapts a project's model to its unseen domain."""
 
+import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from cmbrl.adaptation.threshold import GOALS, Goal
+from cmbrl.audit.batch import TargetBatch
 from cmbrl.errors import InputError
 from cmbrl.evaluation.adapted import account, adapted_scores, adapted_to_unseen
-from cmbrl.flows.headline import own_scores
-from cmbrl.flows.markdown import markdown_text
-from cmbrl.flows.run_record import RunRecord
-from cmbrl.flows.stages.dvc_file import ADAPTED, OUTPUTS, stage_folder
-from cmbrl.flows.tracking_process import Tracking
+from cmbrl.flows import servers
+from cmbrl.flows.commands.prediction import load_model, load_weights, with_groups
+from cmbrl.flows.dvc import ADAPTED, OUTPUTS, stage_folder
+from cmbrl.flows.options import model_folder
+from cmbrl.flows.sharing import markdown_text
+from cmbrl.flows.tracking import DESCRIPTION, RunRecord, log_run, own_scores
+from cmbrl.inputs.new_rows import open_new_rows
 from cmbrl.inputs.prepare import Prepared
-from cmbrl.model.adapting import unchanged
+from cmbrl.model import adapting
 from cmbrl.model.trained import Model
-from cmbrl.params.parse import flatten
+from cmbrl.params.parse import without_folders
 from cmbrl.params.schema import Params
 from cmbrl.storage.files import write_json
 from cmbrl.storage.ownership import Output
 from cmbrl.storage.records import OWN_FILES, Json
 
 
-def run_adapt_stage(params: Params, tracking: Tracking) -> None:
+def adapt(args: argparse.Namespace) -> None:
+    parent = model_folder(args.model)
+    if parent.resolve() in (args.out.resolve(), (args.out / "model").resolve()):
+        raise InputError(f"{args.out} holds the model that is adapted. Choose another folder.")
+    Output(args.out, "cmbrl adapt").check()
+    servers.check_configured_servers()
+    model = load_model(args)
+    asked = {name: getattr(args, name) for name in GOALS}
+    goal = Goal.of(model.preprocessing.target, **asked)
+    x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)
+    new = with_groups(args, model, TargetBatch.of(model, x, args.device))
+    adapted = adapting.adapt(model, new, y, goal, weight=load_weights(args, model, len(new.x)))
+    _conclude(adapted, parent, args.input.name, args.out)
+
+
+def run_adapt_stage(params: Params) -> None:
     """Adapt the project's model to all the rows of its unseen domain."""
     Output(Path(ADAPTED), "cmbrl adapt", exclusive=False).check("adaptation.json")
     parent, prepared = Path(OUTPUTS, "model"), Prepared.load(Path(stage_folder("prepare")))
@@ -32,17 +52,13 @@ def run_adapt_stage(params: Params, tracking: Tracking) -> None:
     model = replace(model, params=replace(model.params, evaluation=params.evaluation))
     scores = {"adapted": adapted_scores(model, prepared)}
     adapted = adapted_to_unseen(model, prepared)
-    conclude_adaptation(adapted, parent, prepared.test.domains[0], Path(ADAPTED), tracking, scores)
+    _conclude(adapted, parent, prepared.test.domains[0], Path(ADAPTED), scores)
 
 
-def conclude_adaptation(
-    model: Model,
-    parent: Path,
-    domain: str,
-    out: Path,
-    tracking: Tracking,
-    scores: Json | None = None,
+def _conclude(
+    model: Model, parent: Path, domain: str, out: Path, scores: Json | None = None
 ) -> None:
+    """Write an adapted model, and log it below the run that trained its parent."""
     content = account(model) | (scores or {})
     with Output(out, "cmbrl adapt", exclusive=False).writing() as new:
         model.save(new / "model")
@@ -54,15 +70,15 @@ def conclude_adaptation(
     counts = {key: content[key] for key in ("rows", "labels", "threshold", "yields")}
     record = RunRecord(
         f"{domain}: {model.params.method} adapted",
-        flatten(model.params),
-        tags={"protocol": "adapted", "changed": changed, "mlflow.note.content": note[:5_000]},
+        without_folders(model.params),
+        tags={"protocol": "adapted", "changed": changed, DESCRIPTION: note},
         files={"adaptation.json": out / "adaptation.json"},
         model=out / "model",
         model_metrics=counts | {"adapted": own_scores(content.get("adapted") or {})},
         below_model=parent,
     )
-    if logged := tracking.call(record.log):
-        print(f"MLflow: runs:/{logged[0]}/model")
+    if logged := log_run(record):
+        print(f"MLflow: runs:/{logged.id}/model")
 
 
 def _account_lines(model: Model, content: Json) -> list[str]:
@@ -73,7 +89,7 @@ def _account_lines(model: Model, content: Json) -> list[str]:
         verb = "taken" if step["taken"] else "left"
         lines.append(f"{verb:5}  {step['step']}: {step['reason']}{gain}")
     if not any(step["taken"] for step in content["steps"]):
-        lines.append(unchanged(model))
+        lines.append(adapting.unchanged(model))
     elif model.conformal and model.conformal.labels:
         lines.append("The labels also calibrated the intervals or sets of `cmbrl predict --level`.")
     return lines
