@@ -136,7 +136,8 @@ class DateFormat:
         days = np.asarray(seconds / DAY)
         if self.ends is None:
             return days
-        return np.where(days == days.clip(*ORDINARY_DAYS), days, days.clip(*self.ends))
+        first, last = self.ends
+        return np.where(days == days.clip(*ORDINARY_DAYS), days, days.clip(first, last))
 
 
 def looks_like_dates(cells: pd.Series) -> bool:

@@ -10,6 +10,7 @@ import pytest
 from cmbrl import InputError
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.inputs.prepare import prepare
+from cmbrl.io.files import read_table
 from tests.support import ROLES, hospital_table, quick
 
 TABLE = hospital_table(60)
@@ -87,6 +88,8 @@ def test_the_same_numbers_as_from_a_clean_file(name, tmp_path):
     [
         (CLEAN.replace("mild", "légère").encode("cp1252"), {}, "not UTF-8"),
         (CLEAN.encode("utf-16"), {}, "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), {}, "not UTF-8"),
+        (CLEAN + "north,50,2,mild\0,,no\n", {}, "holds NUL"),
         (CLEAN, {"target": "diseas"}, "Did you mean 'disease'.*'hospital', 'age'"),
         (CLEAN, {"test_domain": "west"}, "no domain 'west'.*'east', 'north', 'south'"),
         (CLEAN, {"target": None}, "--target"),
@@ -120,6 +123,14 @@ def test_a_damaged_file_is_named(suffix, tmp_path):
             f"table{suffix}",
             **({"target": None, "domain": None} if suffix == ".npz" else {}),
         )
+
+
+def test_a_long_file_keeps_its_rows_and_line_numbers(tmp_path):
+    numbers = np.arange(300_000).reshape(-1, 3)
+    pd.DataFrame(numbers + 0.5, columns=list("abc")).to_csv(tmp_path / "t.csv", index=False)
+    table = read_table(tmp_path / "t.csv", ["a"])
+    np.testing.assert_array_equal(table, numbers + 0.5)
+    np.testing.assert_array_equal(table.index, np.arange(len(numbers)) + 2)
 
 
 def test_rows_without_a_label_are_counted_and_skipped(tmp_path):

@@ -1,1 +1,0 @@
-from cmbrl.inputs.arrays.reader import *  # noqa  # TEMPORARY
