@@ -1,4 +1,7 @@
-"""The three phases behind scikit-learn's `fit` and `predict`."""
+"""The estimators: their parameters, `fit`, the predictions, and saving and loading.
+
+`fitted.py` has their other methods, such as `evaluate`, `adapt` and `explain`.
+"""
 
 import os
 import warnings
@@ -13,21 +16,21 @@ from sklearn.base import ClassifierMixin, RegressorMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
-from torch import nn
+from torch import Tensor, nn
 
-from cmbrl.adaptation.adaptation import Decision
+from cmbrl.adaptation.storage import StepDecision
 from cmbrl.adaptation.threshold import Goal, check_share
 from cmbrl.errors import InputError
-from cmbrl.evaluation.method import Evaluated
 from cmbrl.evaluation.summary import SHORTCUT_FIELDS, invariance_summary, shortcuts_summary
+from cmbrl.fitted import FittedMixin
 from cmbrl.inputs.arguments import as_dataset, record_features, refuse_other_order
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
-from cmbrl.model.inspection import Inspected
-from cmbrl.model.new_domain import Deployed
-from cmbrl.model.prediction import probabilities
+from cmbrl.model.conformal import LEVEL
+from cmbrl.model.explanation import coefficients
+from cmbrl.model.latents import latent_table
+from cmbrl.model.prediction import caveat, probabilities
 from cmbrl.model.trained import Model
-from cmbrl.model.uncertainty import WithIntervals, WithSets
 from cmbrl.params.configurable import Configurable
 from cmbrl.params.methods import apply_method, chosen_values, with_backbone
 from cmbrl.params.parse import override
@@ -88,7 +91,8 @@ _DOCUMENTATION = """
         Scores on held-out rows of the training domains.
     adaptation_ : pandas.DataFrame
         Empty unless `adapt` made this model. A row for each `step` that it considered: whether it
-        was `taken`, its `gain` as a share of the error in the rehearsal, and the `reason`.
+        was `taken`, its `gain` as a share of the error on left-out training domains, and the
+        `reason`.
     threshold_ : float or None
         The probability from which the positive class is predicted. You may assign it, or
         have it set by `adapt` or by the params "evaluation.sensitivity" or
@@ -109,7 +113,9 @@ _DOCUMENTATION = """
 """
 
 
-class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
+class _CMBRL(TransformerMixin, FittedMixin, Configurable):
+    """The base of the classifier and the regressor."""
+
     _task: ClassVar[str]
 
     def __init__(
@@ -177,10 +183,8 @@ class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
         >>> model.validation_["accuracy"]
         1.0
         """
-        params, learner = (
-            self._parameters(),
-            None if isinstance(self.learner, str) else self.learner,
-        )
+        params = self._parameters()
+        learner = None if isinstance(self.learner, str) else self.learner
         choose_learner(params.predictor, self._task, learner)  # A bad one is refused at once.
         dataset = as_dataset(X, y, domains, groups, params.data, sample_weight, nuisance)
         float_classes = self._task == "classification" and dataset.y.dtype.kind == "f"
@@ -220,31 +224,36 @@ class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
         return apply_method(params)
 
     def _adopt(self, model: Model) -> Self:
-        self._model, reader = model, model.preprocessing.reader
-        self.blanket_ = np.array(model.blanket.selected, dtype=int)
+        self._model = model
+        self.blanket_ = np.array(model.selected, dtype=int)
         self.latent_names_ = model.latent_names()
-        self.invariance_, shortcuts = invariance_summary(model), shortcuts_summary(model)
-        if model.adaptation:  # What training removed may be in use again.
-            for shortcut, finding in zip(shortcuts, model.predictor.findings, strict=False):
-                shortcut["removed"] = model.ignores(finding)
-            used = {self.latent_names_[latent] for latent in model.used}
-            self.invariance_["left_out"] = [
-                n for n in self.invariance_["left_out"] if n not in used
-            ]
-            if any(f.removed and not model.ignores(f) for f in model.predictor.findings):
-                self.invariance_["status"] = "differs"
-        self.shortcuts_ = pd.DataFrame(shortcuts, columns=SHORTCUT_FIELDS).astype(
-            {"p_value": float, "removed": bool, "cost": float}
-        )
+        self.invariance_, self.shortcuts_ = _invariance_and_shortcuts(model)
         self.validation_ = model.validation
-        decisions = map(vars, model.adaptation.decisions if model.adaptation else [])
-        self.adaptation_ = pd.DataFrame(
-            decisions, columns=[f.name for f in fields(Decision)]
-        ).astype({"taken": bool, "gain": float})
-        if (target := model.preprocessing.target).labels is not None:
+        decisions = model.adaptation.decisions if model.adaptation else []
+        table = pd.DataFrame(decisions, columns=[own.name for own in fields(StepDecision)])
+        self.adaptation_ = table.astype({"taken": bool, "gain": float})
+        target, reader = model.preprocessing.target, model.preprocessing.reader
+        if target.labels is not None:
             self.classes_ = target.label_array()[target.sorted_order()]
         record_features(self, reader.width, reader.given_names)
         return self
+
+    @property
+    def latents_(self) -> pd.DataFrame:
+        """A row for each latent, the most important first."""
+        check_is_fitted(self)
+        return latent_table(self._model).reset_index(drop=True)
+
+    @property
+    def coefficients_(self) -> pd.DataFrame:
+        """The linear learner's intercept and coefficients, in the columns' own units."""
+        check_is_fitted(self)
+        if (found := coefficients(self._model)) is None:
+            raise AttributeError(
+                "coefficients_ needs a model that is linear in a table's columns. Fit with "
+                "learner='linear', or call explain."
+            )
+        return found
 
     @property
     def tests_(self) -> pd.DataFrame:
@@ -289,6 +298,20 @@ class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
         output = self._outputs(X)
         return self._model.decode(output)
 
+    def _outputs(self, X: Any) -> Tensor:
+        scaled = self._scaled(X)
+        return self._model.outputs(scaled, self.device)
+
+    def _regions(self, X: Any, level: float) -> Array:
+        """Give standardised intervals, or sets, and warn if their level cannot be promised."""
+        check_is_fitted(self)
+        note = caveat(self._model, level)
+        regions = self._model.outputs_and_regions(self._scaled(X), self.device, level)[1]
+        if note:
+            warnings.warn(note, stacklevel=3)
+        assert regions is not None
+        return regions
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model to a folder, for `cmbrl.load` and `cmbrl predict`. Nothing is pickled.
 
@@ -318,6 +341,8 @@ class _CMBRL(TransformerMixin, Inspected, Evaluated, Deployed, Configurable):
 
 
 class _CheckedScore:
+    """Comes before scikit-learn's mixins, whose `score` would not notice a reordered y."""
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute the accuracy, or for numbers R².
 
@@ -341,7 +366,7 @@ class _CheckedScore:
         return float(super().score(X, y, sample_weight))  # type: ignore[misc]
 
 
-class CMBRLClassifier(_CheckedScore, WithSets, ClassifierMixin, _CMBRL):
+class CMBRLClassifier(_CheckedScore, ClassifierMixin, _CMBRL):
     __doc__ = f"""A classifier for a domain that it has not seen.{_DOCUMENTATION}\
     >>> model = CMBRLClassifier(learner="linear", random_state=0)
     >>> model.fit(X, X[:, 0] > 0, domains=site).predict([[2, 0, 0], [-2, 0, 0]]).tolist()
@@ -370,14 +395,82 @@ class CMBRLClassifier(_CheckedScore, WithSets, ClassifierMixin, _CMBRL):
         p = probabilities(self._outputs(X))
         return p[:, self._model.preprocessing.target.sorted_order()]
 
+    def predict_set(self, X: Any, level: float = LEVEL) -> Array:
+        """Give each row the classes that it may have, meant to hold in a new domain.
 
-class CMBRLRegressor(_CheckedScore, WithIntervals, RegressorMixin, _CMBRL):
+        This is conformal prediction, calibrated on left-out training domains or on the labels that
+        `adapt` was given. A set always has the most likely class.
+
+        Parameters
+        ----------
+        X : as in `predict`
+        level : float, default=0.9
+            The share of labels that the sets should hold, on average over rows and domains. It
+            does not hold for each class: to catch a rare one, set a threshold by its sensitivity.
+
+        Returns
+        -------
+        ndarray of bool, of shape (n_rows, n_classes)
+            A column for each of `classes_`.
+
+        Warns
+        -----
+        UserWarning
+            If the domains or labels are too few to promise that level. It says what they can.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from cmbrl import CMBRLClassifier
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 1000))
+        >>> model = CMBRLClassifier("linear", random_state=0).fit(x[:, None], x > noise)
+        >>> model.predict_set([[0], [3]]).tolist()
+        [[True, True], [False, True]]
+        """
+        return self._regions(X, level)[:, self._model.preprocessing.target.sorted_order()]
+
+
+class CMBRLRegressor(_CheckedScore, RegressorMixin, _CMBRL):
     __doc__ = f"""A regressor for a domain that it has not seen.{_DOCUMENTATION}\
     >>> model = CMBRLRegressor(learner="linear", random_state=0)
     >>> model.fit(X, 10 + 3 * X[:, 0], domains=site).predict([[1, 0, 0]]).round().tolist()
     [13.0]
     """
     _task = "regression"
+
+    def predict_interval(self, X: Any, level: float = LEVEL) -> Array:
+        """Give each row an interval for its label, meant to hold in a new domain.
+
+        This is conformal prediction, calibrated on left-out training domains or on the labels that
+        `adapt` was given. Rows like those with large errors get wider intervals.
+
+        Parameters
+        ----------
+        X : as in `predict`
+        level : float, default=0.9
+            The share of labels that the intervals should hold, on average over rows and domains.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, 2)
+            The lower and upper ends.
+
+        Warns
+        -----
+        UserWarning
+            If the domains or labels are too few to promise that level. It says what they can.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from cmbrl import CMBRLRegressor
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 4000))
+        >>> model = CMBRLRegressor("linear", random_state=0).fit(x[:, None], 10 * x + noise)
+        >>> model.predict_interval([[0.5]], 0.95).round().tolist()
+        [[3.0, 7.0]]
+        """
+        regions, target = self._regions(X, level), self._model.preprocessing.target
+        return regions * target.std + target.mean
 
 
 def load(
@@ -425,3 +518,19 @@ def load(
     estimator = kind(stored.method, learner=learner, params=chosen or None, device=device)
     estimator.set_params(random_state=stored.seed, backbone=model.preprocessing.reader.user_module)
     return estimator._adopt(model)  # noqa: SLF001
+
+
+def _invariance_and_shortcuts(model: Model) -> tuple[dict[str, Any], pd.DataFrame]:
+    """Describe the check and the suspects. Adaptation may use a shortcut that training removed."""
+    invariance, shortcuts = invariance_summary(model), shortcuts_summary(model)
+    if model.adaptation:
+        findings = model.predictor.findings
+        for shortcut, finding in zip(shortcuts, findings, strict=False):
+            shortcut["removed"] = model.ignores(finding)
+        names = model.latent_names()
+        used = {names[latent] for latent in model.used}
+        invariance["left_out"] = [name for name in invariance["left_out"] if name not in used]
+        if any(finding.removed and not model.ignores(finding) for finding in findings):
+            invariance["status"] = "differs"
+    table = pd.DataFrame(shortcuts, columns=SHORTCUT_FIELDS)
+    return invariance, table.astype({"p_value": float, "removed": bool, "cost": float})

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.harness import Bench, Trial
 from benchmarks.new_domain.protocol import halves
 from benchmarks.paper.table1 import full_cmnist
-from cmbrl.audit.batch import TargetBatch
+from cmbrl.audit.new_rows import NewRows
 from cmbrl.inputs.dataset import Array
 from cmbrl.model.adapting import adapt
 from cmbrl.model.trained import Model
@@ -40,11 +40,11 @@ def _case(
 
     pairs = halves(len(y), params.seed)
     scores = [
-        accuracy(adapt(model, TargetBatch.of(model, x[seen[:count]], "cpu")), rest)
+        accuracy(adapt(model, NewRows.of(model, x[seen[:count]], "cpu")), rest)
         for seen, rest in pairs
     ]
     started = time.perf_counter()
-    adapt(model, TargetBatch.of(model, x, "cpu"))
+    adapt(model, NewRows.of(model, x, "cpu"))
     return {
         "adapt_seconds": time.perf_counter() - started,
         "unadapted": accuracy(model, np.arange(len(y))),

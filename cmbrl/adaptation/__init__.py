@@ -1,1 +1,1 @@
-"""Adapt a model to a new domain. `fit` only rehearses that, on the training domains."""
+"""Adapt a model to a new domain. `fit` only validates the steps, on the training domains."""

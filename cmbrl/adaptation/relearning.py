@@ -9,144 +9,147 @@ P(s | y) = q(y | s) P(s) / q(y), a logistic model q, and the rows' own distribut
 """
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from cmbrl.adaptation.shortcut import ShortcutModel
-from cmbrl.adaptation.step import MIN_ROWS, Batch, Proposal, too_few
-from cmbrl.audit.relations import Relation
+from cmbrl.adaptation.step import MIN_ROWS, SIGNIFICANCE, PredictedRows, Proposal, too_few_rows
+from cmbrl.audit.faults import CorrelationChange
 from cmbrl.inputs.dataset import Array
 
-FEATURE_SPREAD, VALUE_SPREAD = 1.0, 0.2
-"""The prior deviations of the weights of the features, and of the shortcuts' own values."""
-MAX_VALUES = 40
+FEATURE_SD, VALUE_SD = 1.0, 0.2
+"""The prior standard deviations of the weights of the features, and of the shortcuts' values."""
 MAY_BE_A_CAUSE = (
     "Training kept it, so it may be a cause, which relearning would distort. Labels would decide."
 )
 
 
 @dataclass(frozen=True)
-class Tilt:
+class LikelihoodRatio:
+    """A linear model of log P(s | y) - log P(s), for each level of y."""
+
     weights: Array
     """(features, levels)"""
     bias: Array
     gain: float
-    """The nats that it adds to the log-likelihood of all the rows."""
+    """What it adds to the penalised log-likelihood of the rows that it was fitted on."""
 
     def __call__(self, features: Array) -> Array:
-        """Compute log P(s | y) for each level, up to a constant in each row."""
+        """Compute it for each level, up to a constant in each row."""
         return features @ self.weights + self.bias
 
 
-def fit_tilt(features: Array, p: Array, codes: Array, spreads: Array, counts: Array) -> Tilt:
-    """Fit on the probabilities of the levels. `spreads` are each feature's prior deviation.
+def fit_likelihood_ratio(
+    features: Array, p: Array, codes: Array, prior_sd: Array, counts: Array
+) -> LikelihoodRatio:
+    """Maximise the likelihood above, given the probabilities `p` of the levels.
 
-    `counts` says how many independent rows each counts as.
+    `prior_sd` has an entry for each feature. `counts` says how many independent rows each row
+    counts as.
     """
     from scipy import optimize
 
-    rows, levels = counts.sum(), p.shape[1]
-    share = counts / rows
+    size, levels = counts.sum(), p.shape[1]
+    share = counts / size
     centre = share @ features
     scale = np.sqrt(share @ np.square(features - centre)).clip(min=1e-6)
-    x, by_level = ((features - centre) / scale).T.copy(), p.T.copy()
-    penalty = np.repeat((spreads * scale) ** -2.0, len(codes))
+    x = ((features - centre) / scale).T.copy()  # With a column for each row, sums are faster.
+    p = p.T.copy()
+    precision = np.repeat((prior_sd * scale) ** -2.0, len(codes))
 
-    def shares(theta: Array) -> Array:
+    def logistic(theta: Array) -> Array:
         weights = theta[levels:].reshape(len(x), -1) @ codes
         return special.softmax(weights.T @ x + theta[:levels, None], axis=0)
 
     def loss_and_gradient(theta: Array) -> tuple[float, Array]:
-        q = shares(theta)
-        mean = q @ share[:, None] + 1e-12
-        joint = by_level * q / mean
-        total = joint.sum(0) + 1e-300
-        posterior = joint / total
-        ratio = posterior @ share[:, None] / mean
-        gradient = counts * (q * (1 + ratio - ratio.T @ q) - posterior)
-        own = theta[levels:]
-        by_weight = (x @ gradient.T @ codes.T).ravel() + penalty * own
-        loss = penalty @ own**2 / 2 - counts @ np.log(total)
-        return loss / rows, np.append(gradient.sum(1), by_weight) / rows
+        q, slopes = logistic(theta), theta[levels:]
+        marginal = q @ share[:, None] + 1e-12
+        joint = p * q / marginal
+        likelihood = joint.sum(0) + 1e-300
+        loss = precision @ slopes**2 / 2 - counts @ np.log(likelihood)
+        posterior = joint / likelihood
+        ratio = posterior @ share[:, None] / marginal
+        by_logit = counts * (q * (1 + ratio - ratio.T @ q) - posterior)
+        by_slope = (x @ by_logit.T @ codes.T).ravel() + precision * slopes
+        return loss / size, np.append(by_logit.sum(1), by_slope) / size
 
-    start = np.append(np.log(share @ p + 1e-6), np.zeros(len(penalty)))
-    options = {"maxiter": 100, "ftol": 1e-7, "gtol": 1e-5}
+    start = np.append(np.log(p @ share + 1e-6), np.zeros(len(precision)))
+    options = {"maxiter": 100, "ftol": 1e-7}
     fit = optimize.minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options)
     weights = fit.x[levels:].reshape(len(x), -1) @ codes / scale[:, None]
-    bias = fit.x[:levels] - np.log(shares(fit.x) @ share + 1e-12) - centre @ weights
-    return Tilt(weights, bias, -fit.fun * rows)
+    bias = fit.x[:levels] - np.log(logistic(fit.x) @ share + 1e-12) - centre @ weights
+    return LikelihoodRatio(weights, bias, -fit.fun * size)
 
 
 @dataclass(frozen=True)
 class Relearning:
+    """The step that puts the shortcuts back to use, with their meaning in the new domain."""
+
     name: ClassVar[str] = "shortcut"
     effect: ClassVar[str] = "The model uses it by what these rows show it to mean here."
     shortcut: ShortcutModel
-    tilt: Tilt | None = None
+    ratio: LikelihoodRatio | None = None
     kept: bool = False
     """Whether training kept one of the suspects. Only a reversal then shows it to be no cause."""
 
-    def fit(self, batch: Batch) -> Proposal | str:
-        if reason := too_few(batch, needs_labels=False):
+    def fit(self, rows: PredictedRows) -> Proposal | str:
+        if reason := too_few_rows(rows):
             return reason
-        shortcut = self.shortcut
-        features = shortcut.features(values := shortcut.values(batch.z))
-        p = shortcut.levels.probabilities(shortcut.stable(batch.output, features))
-        # A few labels only judge the result. More are learnt from too, and judge it by halves.
-        labelled = np.arange(len(batch.y) * (batch.labelled_people > MIN_ROWS))
-        counts = batch.design.counts(features, batch.output)
-
-        def fitted(rows: Array) -> Relearning:
-            known = p.copy()
-            if len(rows):
-                known[rows] = shortcut.levels.known(batch.y[rows])
-            tilt = _significant_tilt(values, features, known, shortcut.levels.codes, counts)
-            return replace(self, tilt=tilt)
-
-        if (step := fitted(labelled)).tilt is None:
+        # A few labels only judge the result. More are learnt from too, and cross-validated.
+        labelled = np.arange(len(rows.y) if rows.labelled_people > MIN_ROWS else 0)
+        step = self._fitted(rows, labelled)
+        if step.ratio is None:
             return "These rows show no link between it and the label."
-        held_out = None
-        if len(labelled):
-            held_out = batch.labelled.output.copy()
-            odd = np.append(0, np.diff(batch.labelled.design.person) != 0).cumsum() % 2 == 1
-            for half in (~odd, odd):
-                if (other := fitted(labelled[~half])).tilt:
-                    held_out[half] = other(batch.labelled).output[half]
-        here = shortcut.expecting([batch])
-        doubt = self.kept and not all(
-            Relation(before.relations, now.relations[0], counts.sum()).reversed
-            for before, now in zip(shortcut.suspects, here.suspects, strict=True)
+        held_out = self._cross_validated(rows) if len(labelled) else None
+        here = self.shortcut.measured_in([rows])
+        size = rows.design.counts(self.shortcut.values(rows.z), rows.output).sum()
+        all_reversed = all(
+            CorrelationChange(before.correlations, now.correlations[0], size).is_reversed
+            for before, now in zip(self.shortcut.suspects, here.suspects, strict=True)
         )
-        return Proposal(replace(step, shortcut=here), MAY_BE_A_CAUSE * doubt, held_out=held_out)
+        doubt = MAY_BE_A_CAUSE if self.kept and not all_reversed else ""
+        return Proposal(replace(step, shortcut=here), doubt, held_out=held_out)
 
-    def __call__(self, batch: Batch) -> Batch:
-        assert self.tilt is not None
+    def __call__(self, rows: PredictedRows) -> PredictedRows:
+        assert self.ratio is not None
         shortcut = self.shortcut
-        features = shortcut.features(values := shortcut.values(batch.z))
-        evidence = self.tilt(np.hstack([features, values]))
-        output = shortcut.levels.updated(shortcut.stable(batch.output, features), evidence)
-        return replace(batch, inputs=np.hstack([batch.inputs, values]), output=output)
+        values = shortcut.values(rows.z)
+        features = shortcut.features(values)
+        evidence = self.ratio(np.hstack([features, values]))
+        output = shortcut.levels.updated(shortcut.stable(rows.output, features), evidence)
+        return replace(rows, inputs=np.hstack([rows.inputs, values]), output=output)
 
+    def _fitted(self, rows: PredictedRows, labelled: Array) -> Self:
+        """Fit the ratio, with the labels of those rows. It stays None unless it is significant.
 
-def _significant_tilt(
-    values: Array, features: Array, p: Array, codes: Array, counts: Array
-) -> Tilt | None:
-    """Fit a tilt of the features and then the values, and shrink it by what chance would gain.
+        The values have weights of their own, so that each of several shortcuts can change its way.
+        """
+        shortcut, levels = self.shortcut, self.shortcut.levels
+        values = shortcut.values(rows.z)
+        features = shortcut.features(values)
+        p = levels.probabilities(shortcut.stable(rows.output, features))
+        if len(labelled):
+            p[labelled] = levels.of_labels(rows.y[labelled])
+        prior_sd = np.repeat([FEATURE_SD, VALUE_SD], [features.shape[1], values.shape[1]])
+        counts = rows.design.counts(features, rows.output)
+        fit = fit_likelihood_ratio(np.hstack([features, values]), p, levels.codes, prior_sd, counts)
+        outcomes = max(len(levels.codes) - 1, 1)
+        degrees = (2 * outcomes + values.shape[1] - 1) * outcomes
+        if special.chdtrc(degrees, max(2 * fit.gain, 0)) > SIGNIFICANCE:
+            return self
+        shrinkage = 1 - degrees / (2 * fit.gain)  # It takes off what chance would gain.
+        ratio = replace(fit, weights=shrinkage * fit.weights, bias=shrinkage * fit.bias)
+        return replace(self, ratio=ratio)
 
-    The values get a weight only if the features do not suffice. None if it fails a test at 1%.
-    """
-    outcomes = max(len(codes) - 1, 1)
-    spreads = np.full(features.shape[1], FEATURE_SPREAD)
-    tilt, degrees = fit_tilt(features, p, codes, spreads, counts), 2 * outcomes**2
-    tilt = replace(tilt, weights=np.pad(tilt.weights, ((0, values.shape[1]), (0, 0))))
-    if 1 < values.shape[1] <= MAX_VALUES:
-        spreads = np.append(spreads, np.full(values.shape[1], VALUE_SPREAD))
-        wider = fit_tilt(np.hstack([features, values]), p, codes, spreads, counts)
-        if wider.gain - tilt.gain > 2 * (more := values.shape[1] * outcomes):
-            tilt, degrees = wider, degrees + more
-    if special.chdtrc(degrees, max(2 * tilt.gain, 0)) > 0.01:
-        return None
-    shrink = 1 - degrees / (2 * tilt.gain)
-    return Tilt(shrink * tilt.weights, shrink * tilt.bias, tilt.gain)
+    def _cross_validated(self, rows: PredictedRows) -> Array:
+        """Give each half of the labelled people its outputs from a fit without its labels."""
+        output = rows.labelled.output.copy()
+        odd = pd.factorize(rows.labelled.design.person)[0] % 2 == 1
+        for half in (odd, ~odd):
+            step = self._fitted(rows, np.flatnonzero(~half))
+            if step.ratio is not None:
+                output[half] = step(rows.labelled).output[half]
+        return output

@@ -1,4 +1,4 @@
-"""The model of the shortcuts: what they said about the label in training.
+"""A model of what the shortcuts said about the label in training.
 
 Its outputs are the features whose meaning `Relearning` learns again in a new domain. So a shortcut
 of any form needs only a few new numbers there.
@@ -10,42 +10,38 @@ from typing import Self
 import numpy as np
 import torch
 
-from cmbrl.adaptation.levels import Levels, fit_levels
-from cmbrl.adaptation.step import Batch
+from cmbrl.adaptation.levels import ClassLevels, NumberLevels
+from cmbrl.adaptation.step import PredictedRows
 from cmbrl.inputs.dataset import Array
 from cmbrl.learners.boosting import BoostingLearner
 from cmbrl.learners.protocol import Ensemble
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.findings import Finding
 from cmbrl.utils.folds import Splits
+from cmbrl.utils.linear import residuals, ridge
 from cmbrl.utils.outputs import as_array, normal_scores, observed
 from cmbrl.utils.rows import Rows
 
-MAX_CLASSES, MAX_SUSPECTS = 20, 12
+MAX_SUSPECTS = 12
+"""The audit watches no more."""
 
 
 @dataclass(frozen=True)
-class Suspect:
+class SuspectCorrelations:
+    """How one suspected shortcut correlated with the rest of the prediction."""
+
     finding: int
     """Its position among the predictor's findings."""
     inputs: list[int]
     """Its positions among the shortcuts' values."""
-    relations: list[float]
-    """In each domain that it was learnt for, its correlation with the rest of the prediction."""
-
-
-def suspects_of(predictor: Predictor, classes: int | None) -> list[list[int]]:
-    """List the positions of the findings that were removed, and apart those that were kept.
-
-    A marker of the domain says nothing within one, so it is in neither.
-    """
-    found = [(i, f.removed) for i, f in enumerate(predictor.findings) if f.kind != "marker"]
-    groups = ([i for i, removed in found if removed == wanted] for wanted in (False, True))
-    return [group for group in groups if group and (classes or 0) <= MAX_CLASSES]
+    correlations: list[float]
+    """One for each training domain or, after relearning, that of the new domain."""
 
 
 @dataclass(frozen=True)
 class ShortcutModel:
+    """Boosted trees and a ridge regression that predict the label from the shortcuts alone."""
+
     columns: list[int]
     """The latents that are shortcuts themselves."""
     axes: Array
@@ -53,46 +49,36 @@ class ShortcutModel:
     trees: Ensemble
     linear: Array
     leak: Array
-    """(features, outputs): how far the model's outputs follow the features, given the label."""
-    levels: Levels
+    """(features, outputs): the regression of the model's outputs on the features, given y."""
+    levels: ClassLevels | NumberLevels
     """Calibrated for the outputs without that leak."""
-    suspects: list[Suspect]
+    suspects: list[SuspectCorrelations]
 
     @classmethod
     def fit(
-        cls,
-        predictor: Predictor,
-        findings: list[int],
-        rows: Rows,
-        others: Batch,
-        seed: int,
+        cls, predictor: Predictor, findings: list[int], rows: Rows, others: PredictedRows, seed: int
     ) -> Self | None:
-        """Learn the features from `rows`, and how the model's outputs follow them from `others`."""
+        """Learn the features from `rows`, and their leak into the outputs from `others`."""
         found = {i: predictor.findings[i] for i in findings}
-        named = {i: f.latents for i, f in found.items() if f.kind == "column"}
-        direction = next((i for i, f in found.items() if f.is_spread), None)
+        named = {i: own.latents for i, own in found.items() if own.kind == "column"}
         columns = sorted({latent for latents in named.values() for latent in latents})
-        axes = np.zeros((rows.x.shape[1], 0 if direction is None else predictor.axes.shape[1]))
-        axes[predictor.blanket or []] = as_array(predictor.axes)[:, : axes.shape[1]]
+        inputs = {i: [columns.index(latent) for latent in own] for i, own in named.items()}
+        axes = np.zeros((rows.x.shape[1], 0))
+        if directions := [i for i, own in found.items() if own.is_spread]:
+            axes = np.zeros((rows.x.shape[1], predictor.axes.shape[1]))
+            axes[predictor.blanket or []] = as_array(predictor.axes)
+            inputs = {directions[0]: [len(columns) + i for i in range(axes.shape[1])]} | inputs
         if not (columns or axes.size):
             return None
-        values, y = _values(as_array(rows.x), columns, axes), as_array(rows.y)
-        score = y if rows.classes else normal_scores(y)
-        seen = replace(rows, x=torch.tensor(values).float(), y=torch.tensor(score).to(rows.y))
-        learner = BoostingLearner(30, 0.3, 4, max_bin=32)
-        trees = learner.fit(seen, Splits.whole(seen), seed).ensemble
-        truth = observed(score, others.output.shape[1])
-        linear = _ridge(values - values.mean(0), truth, 10) * (2 if rows.classes else 1)
+        trees, linear = _fit_features(_values(as_array(rows.x), columns, axes), rows, seed)
 
         features, y = _features(trees, linear, _values(others.z, columns, axes)), others.y
         given = observed(y, rows.classes) if rows.classes else np.vander(normal_scores(y), 4)
-        leak = _ridge(_less(features, given), _less(others.output, given), len(y) / 100)
-        levels = fit_levels(others.output - features @ leak, y, others.design.person)
-        inputs = {i: [columns.index(latent) for latent in own] for i, own in named.items()}
-        if direction is not None:
-            inputs = {direction: list(range(len(columns), values.shape[1]))} | inputs
-        suspects = [Suspect(i, own, []) for i, own in inputs.items()][:MAX_SUSPECTS]
-        return cls(columns, axes, trees, linear, leak, levels, suspects)
+        leak = ridge(residuals(features, given), residuals(others.output, given), len(y) / 100)
+        stable, person = others.output - features @ leak, others.design.person
+        levels = ClassLevels.fit(stable, y) if rows.classes else NumberLevels.fit(stable, y, person)
+        suspects = [SuspectCorrelations(i, own, []) for i, own in inputs.items()]
+        return cls(columns, axes, trees, linear, leak, levels, suspects[:MAX_SUSPECTS])
 
     @property
     def latents(self) -> list[int]:
@@ -113,25 +99,36 @@ class ShortcutModel:
         """Take out of the model's outputs what they still owe to the shortcuts."""
         return output - features @ self.leak
 
-    def relations(self, batch: Batch) -> list[float]:
-        """Correlate each suspect's part in the shortcuts' prediction with the stable outputs.
+    def correlations(self, rows: PredictedRows) -> list[float]:
+        """Correlate each suspect's part in the trees' prediction with the stable outputs.
 
         As everywhere in the audit, the rows count without their weights.
         """
-        values = self.values(batch.z)
-        kept = [~np.isin(np.arange(values.shape[1]), own.inputs) for own in self.suspects]
-        stacked = self.features(np.concatenate([values, *(values * mask for mask in kept)]))
-        whole, *without = np.split(stacked, len(kept) + 1)
-        rest = _centred(self.stable(batch.output, whole))
-        parts = [_centred((whole - own)[:, : rest.shape[1]]) for own in without]
-        norm = np.linalg.norm(rest)
-        return [float((own * rest).sum() / (np.linalg.norm(own) * norm + 1e-9)) for own in parts]
+        values = self.values(rows.z)
+        features = self.features(values)
+        stable, found = _centred(self.stable(rows.output, features)), []
+        for suspect in self.suspects:
+            without = values.copy()
+            without[:, suspect.inputs] = 0
+            part = _centred((features - self.features(without))[:, : stable.shape[1]])
+            norms = np.linalg.norm(part) * np.linalg.norm(stable)
+            found.append(float((part * stable).sum() / (norms + 1e-9)))
+        return found
 
-    def expecting(self, domains: list[Batch]) -> Self:
-        """Record the suspects' relations in those domains, for the audit to compare with."""
-        found = np.transpose([self.relations(domain) for domain in domains]).tolist()
+    def measured_in(self, domains: list[PredictedRows]) -> Self:
+        """Record the suspects' correlations in those domains, for the audit to compare with."""
+        found = np.transpose([self.correlations(domain) for domain in domains]).tolist()
         pairs = zip(self.suspects, found, strict=True)
-        return replace(self, suspects=[replace(suspect, relations=own) for suspect, own in pairs])
+        return replace(self, suspects=[replace(own, correlations=new) for own, new in pairs])
+
+
+def _fit_features(values: Array, rows: Rows, seed: int) -> tuple[Ensemble, Array]:
+    """Fit the trees and the linear model. A number is replaced by its normal scores."""
+    y = as_array(rows.y) if rows.classes else normal_scores(as_array(rows.y))
+    rows = replace(rows, x=torch.tensor(values).float(), y=torch.tensor(y).to(rows.y))
+    trees = BoostingLearner(30, 0.3, 4, max_bin=32).fit(rows, Splits.whole(rows), seed).ensemble
+    linear = ridge(values - values.mean(0), observed(y, rows.classes or 1), 10)
+    return trees, 2 * linear if rows.classes else linear  # Near 50%, a logit moves twice as far.
 
 
 def _values(z: Array, columns: list[int], axes: Array) -> Array:
@@ -142,15 +139,8 @@ def _features(trees: Ensemble, linear: Array, values: Array) -> Array:
     return np.hstack([as_array(trees.outputs(torch.tensor(values).float())), values @ linear])
 
 
-def _ridge(x: Array, y: Array, penalty: float) -> Array:
-    return np.linalg.solve(x.T @ x + penalty * np.eye(x.shape[1]), x.T @ y)
-
-
-def _less(values: Array, given: Array) -> Array:
-    return values - given @ np.linalg.lstsq(given, values)[0]
-
-
 def _centred(output: Array) -> Array:
     """Centre each column and, for logits, each row, whose level means nothing."""
-    output = output - output.mean(1, keepdims=True) * (output.shape[1] > 1)
+    if output.shape[1] > 1:
+        output = output - output.mean(1, keepdims=True)
     return output - output.mean(0)

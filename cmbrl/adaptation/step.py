@@ -1,4 +1,4 @@
-"""A step of adaptation, and the rows that it is fitted on and applied to."""
+"""The interface of a step of adaptation, and the rows that it is fitted on and applied to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,27 +10,32 @@ from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.design import Design
+from cmbrl.utils.linear import residuals
 from cmbrl.utils.outputs import expected, observed
 
-ODDS = 10.0
-"""For a step that is trusted, and against any other, before the labels speak."""
-MIN_ROWS, MIN_LABELS = 50, 10
-"""The independent rows that a step needs without labels, and the people that it needs with."""
+MIN_ROWS = 50
+"""The independent rows that a step needs without labels."""
+MIN_LABELS = 10
+"""The people whose labels a step needs."""
+PRIOR_ODDS = 10.0
+"""The odds for a trusted step, and against any other, before the labels are looked at."""
+SIGNIFICANCE = 0.01
+"""The level of the steps' tests without labels."""
 
 
 @dataclass(frozen=True)
-class Batch:
+class PredictedRows:
     """Rows of one domain, with the model's outputs after the steps so far."""
 
     z: Array
     """All the latents."""
     inputs: Array
-    """What the model reads of them."""
+    """What the predictor reads of them."""
     output: Array
     y: Array = field(default_factory=lambda: np.empty(0))
-    """The labels of the first rows, which are listed person by person."""
-    source: tuple[Tensor, Callable[[Tensor], "Batch"]] | None = None
-    """The scaled cells and the model that made the batch of them, for a step that changes cells."""
+    """The labels of the first rows."""
+    source: tuple[Tensor, Callable[[Tensor], "PredictedRows"]] | None = None
+    """The scaled cells and the function that predicts from them, for a step that changes cells."""
     sampling: Design | None = None
     """None if each row is a person, and all weigh the same."""
 
@@ -42,35 +47,36 @@ class Batch:
     def label_counts(self) -> Array:
         """How much each label counts, by its weight and by how alike a person's errors are."""
         p = expected(self.output[: len(self.y)])
-        errors, line = observed(self.y, p.shape[1]) - p, np.column_stack([np.ones(len(p)), p])
-        return self.design[: len(p)].counts(errors - line @ np.linalg.lstsq(line, errors)[0])
+        given = np.column_stack([np.ones(len(p)), p])
+        return self.design[: len(p)].counts(residuals(observed(self.y, p.shape[1]), given))
 
     @property
     def labelled_people(self) -> int:
         return self.design[: len(self.y)].people
 
-    def head(self, count: int) -> Self:
-        source = self.source and (self.source[0][:count], self.source[1])
-        z, inputs, output, y = (part[:count] for part in (self.z, self.inputs, self.output, self.y))
-        return type(self)(z, inputs, output, y, source, self.design[:count])
-
     @property
     def labelled(self) -> Self:
         return self.head(len(self.y))
+
+    def head(self, count: int) -> Self:
+        source = None if self.source is None else (self.source[0][:count], self.source[1])
+        z, inputs, output, y = (part[:count] for part in (self.z, self.inputs, self.output, self.y))
+        return type(self)(z, inputs, output, y, source, self.design[:count])
 
     def with_output(self, output: Array) -> Self:
         return replace(self, output=output)
 
 
 class Proposal(NamedTuple):
+    """A fitted step, and what its fit has shown about it."""
+
     step: "Step"
-    """Fitted."""
     doubt: str = ""
     """Why only labels can justify it, if that is so."""
     evidence: float | None = None
-    """The nats that it gains on the labels, out of sample, if fitting it has given that."""
+    """The log-likelihood that it gains on the labels out of sample, if it learnt from them."""
     held_out: Array | None = None
-    """The outputs of the labelled rows, each as if its own label had not been seen, if it was."""
+    """The cross-validated outputs of the labelled rows, if it could overfit them."""
 
 
 class Step(Protocol):
@@ -80,25 +86,36 @@ class Step(Protocol):
     def effect(self) -> str:
         """A sentence on what the step does. It quotes no cell, since the model stores it."""
 
-    def fit(self, batch: Batch) -> Proposal | str:
+    def fit(self, rows: PredictedRows) -> Proposal | str:
         """Return a fitted copy, or say why these rows call for no change."""
 
-    def __call__(self, batch: Batch) -> Batch:
-        """Apply the fitted step. Each row is changed alone, whatever its batch."""
+    def __call__(self, rows: PredictedRows) -> PredictedRows:
+        """Apply the fitted step. A row's result does not depend on the other rows."""
 
 
-def too_few(batch: Batch, needs_labels: bool) -> str:
-    """Say what a step lacks to learn from, if anything."""
-    if needs_labels and not len(batch.y):
-        return "It needs labels."
-    if needs_labels:
-        kind, given, counted, needed = "labels", len(batch.y), batch.labelled_people, MIN_LABELS
-    else:
-        counted = round(batch.design.counts(batch.output).sum())
-        kind, given, needed = "rows", len(batch.z), MIN_ROWS
-    if counted >= needed:
+def too_few_rows(rows: PredictedRows) -> str:
+    """Say so if the rows are too few to learn from without labels."""
+    effective = round(rows.design.counts(rows.output).sum())
+    if effective >= MIN_ROWS:
         return ""
-    worth = f", whose groups or weights make them count as {counted}," * (counted < given)
-    how = " without labels" * (not needs_labels)
-    cure = " To adapt to these very people, give no groups." * (needs_labels and counted < given)
-    return f"{given:,} {kind}{worth} are too few to learn from{how}. It takes {needed}.{cure}"
+    given = _counted(len(rows.z), "rows", effective)
+    return f"{given} are too few to learn from without labels. It takes {MIN_ROWS}."
+
+
+def too_few_labels(rows: PredictedRows) -> str:
+    """Say so if the labels are too few to learn from."""
+    if not len(rows.y):
+        return "It needs labels."
+    if rows.labelled_people >= MIN_LABELS:
+        return ""
+    given = _counted(len(rows.y), "labels", rows.labelled_people)
+    reason = f"{given} are too few to learn from. It takes {MIN_LABELS}."
+    if rows.labelled_people < len(rows.y):
+        reason += " To adapt to these very people, give no groups."
+    return reason
+
+
+def _counted(count: int, noun: str, effective: int) -> str:
+    if effective < count:
+        return f"{count:,} {noun}, whose groups or weights make them count as {effective},"
+    return f"{count:,} {noun}"

@@ -13,7 +13,8 @@ from cmbrl.params.schema import EvaluationParams
 from cmbrl.utils.design import Design
 from cmbrl.utils.privacy import MIN_PEOPLE
 
-MIN_ROWS = 20
+MIN_THRESHOLD_PEOPLE = 20
+"""A threshold that rests on probabilities in place of labels needs that many people."""
 GOALS = ("threshold", "sensitivity", "specificity")
 
 
@@ -55,37 +56,48 @@ def choose_threshold(
     """Choose a threshold, and say what it rests on.
 
     `p` holds the model's probabilities for the rows of the `design`. The first rows have the labels
-    `y`, and the probabilities `held_out` from fits that had not seen them. With n independent
-    positives, the k-th lowest catches a new one with probability 1 - k / (n + 1). It must do so
-    among the model's own probabilities too, or it could pass above many that tie. With too few
-    labels, `p` stands in for them. A specificity is the sensitivity for the other class.
+    `y`, and the probabilities `held_out` from fits that had not seen them.
     """
     if goal.name == "threshold":
         return goal.value, "as asked"
-    positive = goal.name == "sensitivity"
-    which, own = "positives" if positive else "negatives", (y == positive).nonzero()[0]
-    p, held_out = (part if positive else 1 - part for part in (p, held_out))
-    counts = design[own].counts()
-    # The new positive takes one of the places that may be missed.
-    missed = (1 - goal.value) * (counts.sum() + 1) - 1 + 1e-9
+    if goal.name == "sensitivity":
+        log_odds, basis = _cutoff(goal, "positives", p, held_out, y == 1, design)
+        return float(special.expit(log_odds)), basis
+    # A specificity is the sensitivity for the other class. The threshold must stay below 1.
+    log_odds, basis = _cutoff(goal, "negatives", 1 - p, 1 - held_out, y == 0, design)
+    return float(special.expit(-max(log_odds, -36))), basis
+
+
+def _cutoff(
+    goal: Goal, which: str, p: Array, held_out: Array, in_class: Array, design: Design
+) -> tuple[float, str]:
+    """Find the log-odds of a class from which the goal's share of it is caught.
+
+    Of n independent cases, the k-th lowest catches a new one with probability 1 - k / (n + 1). That
+    must hold for the model's own probabilities too, or the cutoff could pass above many that tie.
+    With too few labels, each row counts as a case by its probability.
+    """
+    cases = in_class.nonzero()[0]
+    counts = design[cases].counts()
+    may_miss = (1 - goal.value) * (counts.sum() + 1) - 1 + 1e-9
     basis = f"for a {goal.name} of {100 * goal.value:g}% "
-    if missed >= 0 and design[own].people >= MIN_PEOPLE:
-        threshold = min(_lowest_after(missed, part[own], counts) for part in (held_out, p))
-        basis += f"among the {len(own):,} labelled {which}"
-    elif design.people >= MIN_ROWS:
-        cases = design.weight * p
-        threshold = _lowest_after((1 - goal.value) * cases.sum(), p, cases)
-        threshold = threshold if missed >= 0 else held_out[own].min(initial=threshold)
+    if may_miss >= 0 and design[cases].people >= MIN_PEOPLE:
+        cutoff = min(_lowest_after(may_miss, own[cases], counts) for own in (held_out, p))
+        basis += f"among the {len(cases):,} labelled {which}"
+    elif design.people >= MIN_THRESHOLD_PEOPLE:
+        counts = design.weight * p
+        cutoff = _lowest_after((1 - goal.value) * counts.sum(), p, counts)
+        if may_miss < 0:
+            cutoff = held_out[cases].min(initial=cutoff)
         basis += f"if the model's probabilities are right. Too few {which} are labelled to check it"
     else:
         raise InputError(
             f"{design.people} {'rows' if design.people == len(p) else 'groups'} are too few to set "
-            f"a threshold for a {goal.name} of {goal.value:g}. Give at least {MIN_ROWS}, or give "
-            "the threshold itself."
+            f"a threshold for a {goal.name} of {goal.value:g}. Give at least "
+            f"{MIN_THRESHOLD_PEOPLE}, or give the threshold itself."
         )
     # Rounded down, so that it is no row's own probability, and still catches that row.
-    odds = np.floor(20 * special.logit(np.clip(threshold, 1e-300, 1 - 1e-15)) - 0.01) / 20
-    return float(special.expit(odds if positive else -max(odds, -36))), basis
+    return np.floor(20 * special.logit(np.clip(cutoff, 1e-300, 1 - 1e-15)) - 0.01) / 20, basis
 
 
 def _lowest_after(missed: float, p: Array, weight: Array) -> float:

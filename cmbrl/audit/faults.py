@@ -1,29 +1,51 @@
-"""Compare the columns of new rows with their training profiles, and name the likely faults."""
+"""Compare a column of new rows with its training profile, and name the likely fault.
+
+Every check has one form: a statistic of the new rows against its range over the training domains.
+`Share.is_exceeded` tests a share of the rows, and `Span.excludes` any other statistic.
+"""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
-from cmbrl.inputs import profile as summaries
+from cmbrl.audit.new_rows import NewRows
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.outliers import looks_like_code
-from cmbrl.inputs.profile import ColumnProfile, Numbers, Share, nonzero, outside
-from cmbrl.inputs.reader import Reading
+from cmbrl.inputs.profile import (
+    CLIP,
+    QUANTILES,
+    TAIL,
+    ColumnProfile,
+    Numbers,
+    Share,
+    Span,
+    log_size,
+    log_spread,
+    nonzero,
+    outside,
+    possible_codes,
+)
 from cmbrl.utils.privacy import MIN_PEOPLE
 
-ABSENT, EMPTY, UNKNOWN = "absent", "empty", "unknown categories"
+ABSENT, EMPTY, EMPTY_ROW, UNKNOWN = "absent", "empty", "empty row", "unknown categories"
 CODE, SCALE, RANGE = "code for missing", "unit or scale", "out of range"
-SHIFT, SWAPPED = "shifted", "swapped"
-LEVEL = 1e-3
+SHIFT, SWAPPED, SHORTCUT = "shifted", "swapped", "shortcut changed"
+
+SMALL_SHARE, LARGE_SHARE = 0.05, 0.2
+"""The least rise in the share of values that should not occur, and of those that ordinarily do."""
+MIN_CHANGE = 0.2
+"""The least change of a standardised mean or of a correlation."""
 MIN_FACTOR, SURE_FACTOR = np.log(1.7), np.log(4)
-"""A change of scale is listed from the first, and is no other population's from the second."""
+"""A change of scale is reported from the first factor, and is extreme from the second."""
 MIN_ROWS = 50
 """With fewer, one value in all rows may be one subject's, and quantiles say little."""
 
 
 @dataclass(frozen=True)
 class Fault:
+    """What a check has found, before it is known whether that matters to the model."""
+
     problem: str
     share: float
     """Of the rows."""
@@ -39,134 +61,103 @@ class Fault:
     """The positions of some rows that show it."""
 
 
-def column_faults(
-    profile: ColumnProfile, reading: Reading, rows: Array, x: Array, design_effect: float
-) -> list[Fault]:
-    """Check the rows at those positions of the reading. `x` holds their scaled values.
+def column_faults(profile: ColumnProfile, new: NewRows, design_effect: float) -> list[Fault]:
+    """Run the checks of one column.
 
     A few people may be unusual by chance, so the tests of the values count `design_effect` rows as
     one. Empty cells and codes are faults whoever has them.
     """
-    empty, unknown = reading.gaps(profile.field, rows)
-    found = [_empty(profile, empty), _unknown(profile, unknown, reading)]
-    if (numbers := profile.numbers) is not None:
-        values = reading.values[rows, profile.field.columns[0]].astype(float)
-        if code := _code(numbers, values, profile.rows):
-            values = np.where(np.asarray(code.cells), np.nan, values)
-        found += [code, _unusual_values(numbers, values, profile.rows, design_effect)]
-    faults = [fault for fault in found if fault]
-    return faults or [fault for fault in [_shift(profile, x, design_effect)] if fault]
+    empty, unknown = new.reading.gaps(profile.field, new.rows)
+    found = [_empty(profile, empty), _unknown(profile, unknown, new)]
+    if profile.numbers is not None:
+        values = new.values_of(profile.field)
+        if code := _code(profile.numbers, values):
+            values[code.cells] = np.nan
+        found += [code, _unusual_values(profile.numbers, values, design_effect)]
+    if not any(found):
+        found = [_shifted_mean(profile, new.sample.numpy(), design_effect)]
+    return [fault for fault in found if fault]
 
 
-def swapped(
-    profiles: list[ColumnProfile], suspects: list[str], reading: Reading, rows: Array
-) -> dict[str, str]:
-    """Pair suspect columns with others, where each has the other's training quantiles."""
-    if len(rows) < MIN_ROWS or not suspects:
-        return {}
+def swapped(profiles: list[ColumnProfile], faulty: list[str], new: NewRows) -> dict[str, str]:
+    """Pair faulty columns with others, where each has the other's training quantiles."""
     names, now, before = [], [], []
-    for profile in profiles:
-        values = reading.values[rows, profile.field.columns[0]].astype(float)
-        if profile.numbers and len(known := values[~np.isnan(values)]) >= MIN_ROWS:
+    for profile in profiles if faulty else []:
+        values = new.values_of(profile.field)
+        if profile.numbers and np.count_nonzero(~np.isnan(values)) >= MIN_ROWS:
             names.append(profile.field.name)
-            now.append(np.quantile(known, summaries.QUANTILES[1:-1]))
+            now.append(np.nanquantile(values, QUANTILES[1:-1]))
             before.append(profile.numbers.quantiles[1:-1])
     if not names:
         return {}
     distances = np.abs(np.array(now)[:, None] - before).sum(2)
-    nearest, found = distances.argmin(1), dict[str, str]()
-    resembles = 4 * distances.min(1) < distances.diagonal()
+    nearest = distances.argmin(1)
+    resembles_another = 4 * distances.min(1) < distances.diagonal()
+    pairs = {}
     for i, j in enumerate(nearest):
-        if names[i] in suspects and resembles[i] and resembles[j] and nearest[j] == i:
-            found |= {names[i]: names[j], names[j]: names[i]}
-    return found
+        if names[i] in faulty and nearest[j] == i and resembles_another[[i, j]].all():
+            pairs[names[i]] = names[j]
+            pairs[names[j]] = names[i]
+    return pairs
 
 
-def beyond_chance(trait: Array, rate: float, design_effect: float) -> bool:
-    """Whether more rows have a trait than that rate explains, by a binomial test."""
-    count, rows = trait.sum() / design_effect, len(trait) / design_effect
-    return bool(count and special.betainc(count, rows - count + 1, rate) < LEVEL)
-
-
-def _excess(
-    trait: Array, usual: Share, margin: float, training_rows: int, design_effect: float = 1.0
-) -> tuple[bool, bool]:
-    """Whether a trait is commoner than in training, and than in any domain to be expected."""
-
-    def exceeds(bound: float, rate: float) -> bool:
-        unlikely = beyond_chance(trait, max(rate, 0.1 / training_rows), design_effect)
-        return bool(trait.mean() >= min(bound + margin, 0.99) and unlikely)
-
-    expected = usual.worst + (usual.worst - usual.usual) / 2
-    return exceeds(usual.usual, usual.usual), usual.worst < 0.9 and exceeds(expected, usual.worst)
-
-
-def _beside(usual: Share) -> str:
-    worst = f", and {usual.worst:.0%} in one domain" * (usual.worst > usual.usual + 0.05)
-    return f"Training had {usual.usual:.0%}{worst}."
+def _in_training(share: Share) -> str:
+    if share.worst > share.usual + SMALL_SHARE:
+        return f"Training had {share.usual:.0%}, and {share.worst:.0%} in one domain."
+    return f"Training had {share.usual:.0%}."
 
 
 def _empty(profile: ColumnProfile, empty: Array) -> Fault | None:
-    if empty.sum() < MIN_PEOPLE:
+    if empty.sum() < MIN_PEOPLE or not profile.empty.pooled.is_exceeded(empty, LARGE_SHARE):
         return None
-    common, extreme = _excess(empty, profile.empty, 0.25, profile.rows)
-    evidence = f"It is empty in {empty.mean():.0%} of the rows. {_beside(profile.empty)}"
-    return Fault(EMPTY, float(empty.mean()), extreme, evidence) if common else None
+    evidence = f"It is empty in {empty.mean():.0%} of the rows. {_in_training(profile.empty)}"
+    extreme = profile.empty.is_exceeded(empty, LARGE_SHARE)
+    return Fault(EMPTY, float(empty.mean()), extreme, evidence)
 
 
-def _unknown(profile: ColumnProfile, unknown: Array, reading: Reading) -> Fault | None:
-    if not unknown.any():
+def _unknown(profile: ColumnProfile, unknown: Array, new: NewRows) -> Fault | None:
+    if not profile.unknown.pooled.is_exceeded(unknown, SMALL_SHARE):
         return None
-    common, extreme = _excess(unknown, profile.unknown, 0.05, profile.rows)
-    extreme = extreme and unknown.mean() > 2 * profile.unknown.worst
     is_category = profile.field.kind == "category"
     what = "categories that it does not know" if is_category else "words, not numbers"
-    if examples := reading.unknown[profile.field.name].examples:
+    if examples := new.reading.unknown[profile.field.name].examples:
         what += f", such as {examples}"
     evidence = f"{unknown.mean():.0%} of the rows hold {what}. The model reads them as missing."
-    return Fault(UNKNOWN, float(unknown.mean()), extreme, evidence) if common else None
+    extreme = profile.unknown.is_exceeded(unknown, SMALL_SHARE)
+    return Fault(UNKNOWN, float(unknown.mean()), extreme, evidence)
 
 
-def _code(numbers: Numbers, values: Array, training_rows: int) -> Fault | None:
-    """Find a value like -999 or 0 that stands apart, or is far commoner than it was."""
+def _code(numbers: Numbers, values: Array) -> Fault | None:
+    """Find a value like -999 or 0 that lies apart from the rest, is a new spike, or is all."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    ends, found = [numbers.quantiles[0], numbers.quantiles[-1]], []
-    for code in summaries.possible_codes(distinct, counts):
+    ordinary = [value for value in distinct[[0, -1][: len(distinct)]] if not looks_like_code(value)]
+    found = []
+    for code in possible_codes(distinct, counts):
         cells, usual = values == code, numbers.codes.get(repr(code), Share())
-        others = np.append(distinct[distinct != code], ends)
-        apart = np.abs(others - code).min() > (0.1 if numbers.graded else 0.99) * np.ptp(others)
-        apart = apart and not numbers.bounds[0] <= code <= numbers.bounds[1]
-        common, extreme = _excess(cells, usual, 0.05, training_rows)
-        beside = max(counts[np.abs(distinct - code).argsort()[1:3]], default=0)
-        spike = numbers.graded and cells.sum() >= max(MIN_PEOPLE, 2 * beside)
-        alone = code == 0 and len(distinct) == 1 and (spike or cells.sum() >= MIN_ROWS)
-        # More of the zeros that were common in training are likely real, unless nothing else is.
-        extreme = extreme and (alone or usual.usual <= 0.02 or code not in (0, -1))
-        if apart or (common and (spike or alone) and (extreme or usual.usual <= 0.02 or alone)):
+        others = np.append(distinct[distinct != code], numbers.quantiles)
+        apart = np.abs(others - code).min() > 0.1 * np.ptp(others)
+        apart = bool(apart and outside(np.array(code), *numbers.bounds))
+        neighbours = max(counts[np.abs(distinct - code).argsort()[1:3]], default=0)
+        spike = numbers.graded and cells.sum() >= max(MIN_PEOPLE, 2 * neighbours)
+        fills = len(distinct) == 1 and (spike or cells.sum() >= MIN_ROWS)
+        # More of a value that was common in training is likely real, unless nothing else is left.
+        suspicious = fills or (spike and usual.usual < SMALL_SHARE)
+        if apart or (suspicious and usual.pooled.is_exceeded(cells, SMALL_SHARE)):
             evidence = (
                 f"It is {code:g} in {cells.sum():,} of {len(values):,} rows, which may be a code "
-                f"for 'missing'. {_beside(usual)} The model reads it as a number."
+                f"for 'missing'. {_in_training(usual)} The model reads it as a number."
             )
-            sentinel = apart and looks_like_code(code) and not _among(distinct, code, ends)
-            share = float(cells.mean())
-            found.append(Fault(CODE, share, bool(apart or extreme), evidence, cells, sentinel))
+            extreme = apart or usual.is_exceeded(cells, SMALL_SHARE)
+            ends = [*ordinary, *numbers.quantiles]
+            sentinel = apart and looks_like_code(code) and not min(ends) < code < max(ends)
+            found.append(Fault(CODE, float(cells.mean()), extreme, evidence, cells, sentinel))
     return max(found, key=lambda fault: fault.share, default=None)
 
 
-def _among(distinct: Array, code: float, ends: list[float]) -> bool:
-    """Whether other values lie further from the training range than the code does."""
-    distances = np.abs(distinct - distinct.clip(ends[0], ends[1]))
-    return any(
-        not looks_like_code(value) for value in distinct[distances > distances[distinct == code]]
-    )
-
-
-def _unusual_values(
-    numbers: Numbers, values: Array, training_rows: int, design_effect: float
-) -> Fault | None:
-    """Run the checks from the one that names a cause to the vaguest. Any makes it extreme."""
-    checks = (check(numbers, values, training_rows, design_effect) for check in (_range, _tails))
-    found = [fault for fault in (_scale(numbers, values, design_effect), *checks) if fault]
+def _unusual_values(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:
+    """Report the check that best names the cause. A change of scale explains the other two."""
+    checks = (check(numbers, values, design_effect) for check in (_scale, _range, _tails))
+    found = [fault for fault in checks if fault]
     extreme = [fault for fault in found if fault.extreme]
     if extreme and found[0].problem == SCALE:
         return replace(found[0], extreme=True)
@@ -176,42 +167,38 @@ def _unusual_values(
 def _scale(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:
     """Find a change of unit, which moves the values' size and their spread the same way."""
     cells = nonzero(values)
-    size, spread = summaries.size_of(known := values[cells]), summaries.spread_of(known)
+    known = values[cells]
+    size, spread = log_size(known), log_spread(known)
     if size is None or numbers.size is None:
         return None
-    unheard_of = outside(known, numbers.quantiles[0], numbers.quantiles[-1]).mean() >= 0.25
-    if numbers.whole and not (known % 1).any() and not unheard_of:
-        return None  # Whole numbers that training had too, such as those of one month.
-    moved, chance = size - numbers.size.usual, max(len(known) / design_effect, 1) ** -0.5
-    odd_size = numbers.size.beyond(size) > 4 * numbers.size_deviation * (chance + chance**2)
-    odd = odd_size and abs(moved) > MIN_FACTOR
-    sure = odd_size and abs(moved) > SURE_FACTOR
-    if spread is not None and numbers.spread is not None:
-        widened = (spread - numbers.spread.usual) * np.sign(moved)
-        odd_spread = numbers.spread.beyond(spread) > 3 * chance and widened > MIN_FACTOR
-        odd_spread = odd_spread and numbers.size.beyond(size) > 0
-        odd = (odd and widened > MIN_FACTOR / 2) or (odd_spread and abs(moved) > widened / 2)
-        sure = sure or (odd and min(abs(moved), widened) > SURE_FACTOR)
-    if not (odd or sure):
+    if numbers.whole and not (known % 1).any():
+        unheard_of = outside(known, numbers.quantiles[0], numbers.quantiles[-1])
+        if unheard_of.mean() < LARGE_SHARE:
+            return None  # Whole numbers that training had too, such as those of one month.
+    rows = max(len(known) / design_effect, 1)
+    standard_error = numbers.size_deviation * (rows**-0.5 + 1 / rows)
+    change = size - numbers.size.usual
+    if abs(change) < MIN_FACTOR or not numbers.size.excludes(size, standard_error):
         return None
-    times, way = np.exp(abs(moved)), "larger" if moved > 0 else "smaller"
+    extreme = bool(abs(change) > SURE_FACTOR)
+    if not extreme and spread is not None and numbers.spread is not None:
+        widening = (spread - numbers.spread.usual) * np.sign(change)
+        if widening < MIN_FACTOR / 2:
+            return None
+    factor = np.exp(abs(change))
     evidence = (
-        f"Its values are about {times:,.{int(times < 10)}f} times {way} than in training. "
+        f"Its values are about {factor:,.{1 if factor < 10 else 0}f} times "
+        f"{'larger' if change > 0 else 'smaller'} than in training. "
         f"{_medians(numbers, values)}Some or all may be in another unit."
     )
-    return Fault(SCALE, float(cells.mean()), bool(sure), evidence, cells)
+    return Fault(SCALE, float(cells.mean()), extreme, evidence, cells)
 
 
-def _medians(numbers: Numbers, values: Array) -> str:
-    now, before = np.nanmedian(values), numbers.quantiles[3]
-    return f"The median is {now:.4g}, and was {before:.4g}. " if now and before else ""
-
-
-def _range(
-    numbers: Numbers, values: Array, training_rows: int, design_effect: float
-) -> Fault | None:
+def _range(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:
+    """Find values beyond the bounds that hold all of training's."""
     low, high = numbers.bounds
-    if not (cells := outside(values, low, high)).any():
+    cells = outside(values, low, high)
+    if not cells.any():
         return None
     furthest = values[np.nanargmax(np.abs(values - (low + high) / 2))]
     evidence = (
@@ -219,39 +206,74 @@ def _range(
         f"{numbers.quantiles[0]:.4g} to {numbers.quantiles[-1]:.4g}. The furthest value is "
         f"{furthest:.4g}."
     )
+    extreme = numbers.outside.is_exceeded(cells, TAIL, design_effect)
     # One far value is enough, unless the training domains lie outside each other's ranges too.
-    # How far that is grows with the weight of the column's tails.
+    # The heavier the column's tails are, the further it must lie.
     middle = numbers.quantiles[-2] - numbers.quantiles[1]
-    far = middle and outside(furthest, low, high, (high - low) / middle)
-    far = far and not numbers.outside.usual
-    extreme = far or _excess(cells, numbers.outside, 0.01, training_rows, design_effect)[1]
-    return Fault(RANGE, float(cells.mean()), bool(extreme), evidence, cells)
+    if middle and not numbers.outside.usual:
+        extreme |= bool(outside(furthest, low, high, margin=(high - low) / middle))
+    return Fault(RANGE, float(cells.mean()), extreme, evidence, cells)
 
 
-def _tails(
-    numbers: Numbers, values: Array, training_rows: int, design_effect: float
-) -> Fault | None:
+def _tails(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:
     """Find many different values where training had hardly any."""
-    (low, high), sized = numbers.tails, nonzero(values)
-    sides = (f"below {low:.4g}", values < low), (f"above {high:.4g}", values > high)
-    for (where, beyond), usual in zip(sides, numbers.in_tails, strict=True):
-        # Repeats of a few values may be the rows of a few subjects.
-        if len(np.unique(values[cells := beyond & sized])) < MIN_PEOPLE:
-            continue
-        least = Share(max(usual.usual, summaries.TAIL), max(usual.worst, summaries.TAIL))
-        if _excess(cells, least, 0.15, training_rows, design_effect)[1]:
-            evidence = (
-                f"{cells.mean():.0%} of the rows lie {where}, where training had hardly any. "
-                f"{_medians(numbers, values)}"
-            ).strip()
+    low, high = numbers.tails
+    sides = {f"below {low:.4g}": values < low, f"above {high:.4g}": values > high}
+    for (where, beyond), usual in zip(sides.items(), numbers.in_tails, strict=True):
+        cells = beyond & nonzero(values)
+        varied = len(np.unique(values[cells])) >= MIN_PEOPLE  # Repeats may be a few subjects' rows.
+        if varied and usual.at_least(TAIL).is_exceeded(cells, LARGE_SHARE, design_effect):
+            evidence = f"{cells.mean():.0%} of the rows lie {where}, where training had hardly any."
+            evidence = f"{evidence} {_medians(numbers, values)}".strip()
             return Fault(SHIFT, float(cells.mean()), True, evidence, cells)
     return None
 
 
-def _shift(profile: ColumnProfile, x: Array, design_effect: float) -> Fault | None:
-    means = x[:, profile.field.columns].clip(-summaries.CLIP, summaries.CLIP).mean(0).tolist()
-    beyond = max(span.beyond(mean) for span, mean in zip(profile.means, means, strict=True))
-    if beyond < 0.3 + 4 * (design_effect / len(x)) ** 0.5:
-        return None
-    evidence = "Its values differ from training by more than the training domains differ."
-    return Fault(SHIFT, 1.0, False, evidence)
+def _medians(numbers: Numbers, values: Array) -> str:
+    now, before = np.nanmedian(values), numbers.quantiles[QUANTILES.index(0.5)]
+    return f"The median is {now:.4g}, and was {before:.4g}. " if now and before else ""
+
+
+def _shifted_mean(profile: ColumnProfile, x: Array, design_effect: float) -> Fault | None:
+    means = x[:, profile.field.columns].clip(-CLIP, CLIP).mean(0).tolist()
+    standard_error = (design_effect / len(x)) ** 0.5
+    for span, mean in zip(profile.means, means, strict=True):
+        if span.excludes(mean, standard_error, MIN_CHANGE):
+            evidence = "Its values differ from training by more than the training domains differ."
+            return Fault(SHIFT, 1.0, False, evidence)
+    return None
+
+
+class CorrelationChange(NamedTuple):
+    """A suspected shortcut's correlation with the rest of the prediction, in training and now."""
+
+    before: list[float]
+    """In each training domain."""
+    now: float
+    rows: float
+    """The effective number of new rows."""
+
+    @property
+    def span(self) -> Span:
+        return Span(float(np.mean(self.before)), min(self.before), max(self.before))
+
+    @property
+    def is_significant(self) -> bool:
+        return self.span.excludes(self.now, self.rows**-0.5, MIN_CHANGE / 2)
+
+    @property
+    def is_reversed(self) -> bool:
+        usual = self.span.usual
+        both_clear = min(abs(usual), abs(self.now)) > MIN_CHANGE / 4
+        return self.is_significant and both_clear and self.now * usual < 0
+
+    def fault(self, used: bool) -> Fault:
+        """Describe the change. It is extreme if the correlation has reversed or nearly gone."""
+        span = self.span
+        gone = abs(span.usual) > MIN_CHANGE and abs(self.now) < abs(span.usual) / 4
+        was = " to ".join(dict.fromkeys([f"{span.low:.2f}", f"{span.high:.2f}"]))
+        evidence = (
+            f"Its correlation with the rest of the prediction was {was}, and is {self.now:.2f}. "
+            f"The model {'uses' if used else 'ignores'} it. Adapting may learn what it means here."
+        )
+        return Fault(SHORTCUT, 1.0, self.is_reversed or gone, evidence)

@@ -1,52 +1,43 @@
-"""Compare new rows with training, without labels. This sees the new domain, and `fit` does not.
+"""Audit new rows: compare them with training, without labels.
 
-A finding is severe if it goes well beyond what the training domains show among themselves, and
-moves the predictions of the rows that have it.
+A finding is severe if it goes well beyond the differences between the training domains, and moves
+the predictions of the rows that have it.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from cmbrl.audit import faults
-from cmbrl.audit.batch import Predicts, TargetBatch
 from cmbrl.audit.expectations import ALL_INPUTS, Expectations
-from cmbrl.audit.faults import Fault
-from cmbrl.audit.relations import Relation
+from cmbrl.audit.faults import CorrelationChange, Fault
+from cmbrl.audit.new_rows import NewRows
 from cmbrl.errors import InputError
-from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.reader import Field
-from cmbrl.utils.outputs import blanked, expected
+from cmbrl.utils.outputs import blanking_effects, expected
 from cmbrl.utils.runtime import one_thread
 
-FIELDS = ("column", "problem", "severity", "rows", "evidence")
-NO_VALUE = "empty row"
+if TYPE_CHECKING:
+    from cmbrl.model.trained import Model
+
 MIN_IMPACT = 0.01
 """The mean squared change in the affected rows' predictions, over the variance of predictions."""
-IMPACT_ROWS = 300
+MIN_SHORTCUT_ROWS, MAX_PREDICTED_ROWS = 100, 1_000
+"""The fewest rows in which shortcuts are checked, and the most that any check predicts."""
 TRAIN_AGAIN = (
     "This model comes from cmbrl 0.1.0, which stored no summaries of its training rows. "
     "Train it again to {}."
 )
 
 
-class Audited(Predicts, Protocol):
-    @property
-    def expectations(self) -> Expectations | None: ...
-
-    def repaired(self, x: Tensor) -> Tensor: ...
-
-    def relations(self, new: TargetBatch, used_only: bool) -> Iterable[tuple[str, bool, Relation]]:
-        """Give each suspect's name, whether the model uses it, and its relation in these rows."""
-
-
 @dataclass(frozen=True)
-class Problem:
+class AuditFinding:
+    """A fault in a column, and how much it matters to the model."""
+
     column: str
     fault: Fault
     severe: bool
@@ -58,55 +49,52 @@ class Problem:
         return f"{self.column!r}, {self.fault.problem}: {self.fault.evidence}"
 
 
-def as_frame(problems: list[Problem]) -> pd.DataFrame:
+def as_frame(findings: list[AuditFinding]) -> pd.DataFrame:
     rows = [
-        (p.column, p.fault.problem, "high" if p.severe else "low", p.rows, p.fault.evidence)
-        for p in problems
+        (f.column, f.fault.problem, "high" if f.severe else "low", f.rows, f.fault.evidence)
+        for f in findings
     ]
-    return pd.DataFrame(rows, columns=list(FIELDS)).astype({"rows": int})
+    columns = ["column", "problem", "severity", "rows", "evidence"]
+    return pd.DataFrame(rows, columns=columns).astype({"rows": int})
 
 
 @one_thread()
-def audit(model: Audited, new: TargetBatch, severe_only: bool = False) -> list[Problem]:
-    """List what is wrong with the rows, the severe findings first and then by their effect."""
-    if (expectations := model.expectations) is None:
+def audit(model: "Model", new: NewRows, severe_only: bool = False) -> list[AuditFinding]:
+    """List what is wrong with the rows, the severe findings first and then by their impact."""
+    expectations = model.expectations
+    if expectations is None:
         raise InputError(TRAIN_AGAIN.format("audit new rows"))
     if not len(new.rows):
         return []
     found = [
         *empty_rows(model, new, expectations.empty_rows),
         *_of_columns(model, expectations, new, severe_only),
-        *_of_blocks(expectations, new),
+        *_of_novelty(expectations, new),
+        *_of_shortcuts(model, expectations, new, severe_only),
     ]
-    independent = len(new.rows) / expectations.design_effect(ALL_INPUTS, new)
-    for name, used, measured in model.relations(new, severe_only):
-        relation = measured._replace(rows=min(measured.rows, independent))
-        if relation.changed:
-            fault, impact = relation.fault(used), expectations.reliance.get(name, 1.0) * used
-            severe = fault.extreme and impact >= MIN_IMPACT
-            found.append(Problem(name, fault, severe, len(new.x), impact))
-    found = [problem for problem in found if problem.severe or not severe_only]
-    return sorted(found, key=lambda problem: (not problem.severe, -problem.impact))
+    found = [finding for finding in found if finding.severe or not severe_only]
+    return sorted(found, key=lambda finding: (not finding.severe, -finding.impact))
 
 
-def empty_rows(model: Predicts, new: TargetBatch, usual: float = 0.0) -> list[Problem]:
+def empty_rows(model: "Model", new: NewRows, usual: float = 0.0) -> list[AuditFinding]:
     """Find the rows in which the model can read nothing. More than the usual share are severe."""
-    fields = model.needed_fields()
-    rows: Array = np.empty(0, dtype=int)
     if not model.preprocessing.reader.fields:
-        blank = np.isnan(new.reading.values[:, :1]).nonzero()[0]
-        blank = blank[np.isnan(new.reading.values[blank]).all(1)]
-        rows = np.setdiff1d(blank, list(new.reading.problems)).astype(int)
-    elif fields:
+        values, rows = new.reading.values, new.readable
+        rows = rows[np.isnan(values[rows, :1]).any(1)]  # The first column rules out most rows.
+        rows = rows[np.isnan(values[rows]).all(1)]
+    elif fields := model.needed_fields():
         rows = new.rows_without(fields)
+    else:
+        return []
     if not len(rows):
         return []
     evidence = (
         f"{len(rows):,} of {len(new.x):,} rows have no value that the model uses, so their "
         f"prediction says nothing about them. The first, counting from 0: {_first(rows)}."
     )
-    fault = Fault(NO_VALUE, len(rows) / len(new.x), len(rows) > usual * len(new.x), evidence)
-    return [Problem(ALL_INPUTS, fault, fault.extreme, len(rows), 1.0)]
+    share = len(rows) / len(new.x)
+    fault = Fault(faults.EMPTY_ROW, share, share > usual, evidence)
+    return [AuditFinding(ALL_INPUTS, fault, fault.extreme, len(rows), 1.0)]
 
 
 def _first(rows: Iterable[int]) -> str:
@@ -114,70 +102,106 @@ def _first(rows: Iterable[int]) -> str:
 
 
 def _of_columns(
-    model: Audited, expectations: Expectations, new: TargetBatch, severe_only: bool
-) -> Iterator[Problem]:
-    x, needed = new.sample.numpy(), {field.name: field for field in model.needed_fields()}
+    model: "Model", expectations: Expectations, new: NewRows, needed_only: bool
+) -> Iterator[AuditFinding]:
+    needed = {field.name: field for field in model.needed_fields()}
     for field in needed.values():
         if not new.has(field.columns):
             fault = Fault(faults.ABSENT, 1.0, True, "The table lacks it, and the model needs it.")
-            yield Problem(field.name, fault, True, len(new.x), 1.0, field)
-    profiles = [
-        profile
+            yield AuditFinding(field.name, fault, True, len(new.x), 1.0, field)
+    profiles = {
+        profile.field.name: profile
         for profile in expectations.columns
-        if new.has(profile.field.columns) and (profile.field.name in needed or not severe_only)
-    ]
-    found = {
-        own.field.name: faults.column_faults(
-            own, new.reading, new.rows, x, expectations.design_effect(own.field.name, new)
-        )
-        for own in profiles
+        if new.has(profile.field.columns) and (profile.field.name in needed or not needed_only)
     }
-    suspects = [name for name, own in found.items() if own]
-    for name, other in faults.swapped(profiles, suspects, new.reading, new.rows).items():
+    found = {
+        name: faults.column_faults(profile, new, expectations.design_effect(name, new))
+        for name, profile in profiles.items()
+    }
+    faulty = [name for name in found if found[name]]
+    for name, other in faults.swapped(list(profiles.values()), faulty, new).items():
         # `predict` reads only the columns that it needs, and must come to the same verdict.
         extreme = other in needed or any(fault.extreme for fault in found[name])
         evidence = f"Its values are those that {other!r} had in training, and the reverse."
-        found[name] = [Fault(faults.SWAPPED, 1.0, extreme, evidence, np.ones(len(x), dtype=bool))]
-    for field in (profile.field for profile in profiles):
-        for fault in found[field.name]:
-            if fault.extreme and expectations.is_confirmed(field, fault.problem, x):
-                evidence = f"{fault.evidence} Labels showed such values to be real."
-                fault = replace(fault, extreme=False, evidence=evidence)
-            impact = _impact(model, expectations, new, field, fault) if field.name in needed else 0
-            # One value in every row moves all the predictions the same way, so less of it matters.
-            constant = fault.problem == faults.CODE and fault.share == 1
-            severe = fault.extreme and impact >= MIN_IMPACT / (10 if constant else 1)
-            vague = fault.problem in (faults.SHIFT, faults.RANGE) and not fault.extreme
-            if vague and impact * fault.share < MIN_IMPACT / 3:
-                continue
-            if not impact:
-                fault = replace(fault, evidence=f"{fault.evidence} It does not affect this model.")
-            yield Problem(field.name, fault, severe, round(fault.share * len(new.x)), impact, field)
+        found[name] = [Fault(faults.SWAPPED, 1.0, extreme, evidence, np.ones(len(new.rows), bool))]
+    for name, profile in profiles.items():
+        for fault in found[name]:
+            finding = _judged(model, expectations, new, profile.field, fault, name in needed)
+            is_vague = fault.problem in (faults.SHIFT, faults.RANGE) and not finding.fault.extreme
+            if not is_vague or finding.impact * fault.share >= MIN_IMPACT:
+                yield finding
+
+
+def _judged(
+    model: "Model", expectations: Expectations, new: NewRows, field: Field, fault: Fault, used: bool
+) -> AuditFinding:
+    """Decide whether a column's fault is severe."""
+    if fault.extreme and expectations.is_confirmed(field, fault.problem, new.sample):
+        evidence = f"{fault.evidence} Labels showed such values to be real."
+        fault = replace(fault, extreme=False, evidence=evidence)
+    impact = _impact(model, expectations, new, field, fault) if used else 0.0
+    if not impact:
+        fault = replace(fault, evidence=f"{fault.evidence} It does not affect this model.")
+    # One value in every row moves all the predictions the same way, so less of it matters.
+    is_constant = fault.problem == faults.CODE and fault.share == 1
+    severe = fault.extreme and impact >= (MIN_IMPACT / 10 if is_constant else MIN_IMPACT)
+    return AuditFinding(field.name, fault, severe, round(fault.share * len(new.x)), impact, field)
 
 
 def _impact(
-    model: Audited, expectations: Expectations, new: TargetBatch, field: Field, fault: Fault
+    model: "Model", expectations: Expectations, new: NewRows, field: Field, fault: Fault
 ) -> float:
-    """Measure what those rows lose with the cells, or how far the cells move them if more."""
+    """Measure what the rows lose with those cells, or how far the cells move them if more."""
     lost = expectations.reliance.get(field.name, 0.0)
     if fault.cells is None or not fault.extreme:
         return lost
-    x = new.sample[torch.from_numpy(fault.cells)]
-    x = x[:: len(x) // IMPACT_ROWS + 1]
+    x = _thinned(new.sample[torch.from_numpy(fault.cells)])
     if (model.repaired(x) != x)[:, field.columns[0]].all():
         return 0.0
-    both = model.outputs(torch.cat([x, blanked(x, field.columns)]), new.device)
-    given, without = expected(both).split(len(x))
-    return max(lost, float((given - without).square().sum(1).mean()) / expectations.variance)
+    moved = blanking_effects(lambda x: expected(model.outputs(x, new.device)), x, [field.columns])
+    return max(lost, float(moved.square().sum(2).mean()) / expectations.variance)
 
 
-def _of_blocks(expectations: Expectations, new: TargetBatch) -> Iterator[Problem]:
+def _thinned(x: torch.Tensor) -> torch.Tensor:
+    return x[:: len(x) // MAX_PREDICTED_ROWS + 1]
+
+
+def _of_novelty(expectations: Expectations, new: NewRows) -> Iterator[AuditFinding]:
     for block in expectations.blocks:
         if block.columns is None or new.has(block.columns):
             fault = block.compare(new.sample.numpy(), expectations.design_effect(block.name, new))
             examples = new.rows[fault.examples].tolist()
             evidence = f"{fault.evidence} The most unusual, counting from 0: {_first(examples)}."
-            impact = expectations.reliance.get(block.name, float(block.columns is None))
             fault = replace(fault, evidence=evidence, examples=examples)
+            impact = expectations.reliance.get(block.name, float(block.columns is None))
             severe = fault.extreme and impact >= MIN_IMPACT
-            yield Problem(block.name, fault, severe, round(fault.share * len(new.x)), impact)
+            yield AuditFinding(block.name, fault, severe, round(fault.share * len(new.x)), impact)
+
+
+def _of_shortcuts(
+    model: "Model", expectations: Expectations, new: NewRows, used_only: bool
+) -> Iterator[AuditFinding]:
+    """Check each suspect's correlation against training or, if it was relearnt, that domain."""
+    if model.rehearsal is None or len(new.rows) < MIN_SHORTCUT_ROWS:
+        return
+    relearnt = model.adaptation.relearnt if model.adaptation else []
+    latest = {own.suspects[0].finding: own for own in [*model.rehearsal.shortcuts, *relearnt]}
+    x = _thinned(new.sample)
+    rows = min(len(x), len(new.rows) / expectations.design_effect(ALL_INPUTS, new))
+    for shortcut in latest.values():
+        findings = [model.predictor.findings[suspect.finding] for suspect in shortcut.suspects]
+        if used_only and all(map(model.ignores, findings)):
+            continue
+        correlations = shortcut.correlations(model.predicted_rows(model.repaired(x), new.device))
+        for suspect, finding, now in zip(shortcut.suspects, findings, correlations, strict=True):
+            change = CorrelationChange(suspect.correlations, now, rows)
+            is_read = not model.representation.keeps_columns or new.has(finding.latents)
+            if is_read and change.is_significant:
+                name, used = model.name_of(finding), not model.ignores(finding)
+                fault = change.fault(used)
+                impact = expectations.reliance.get(name, 1.0) if used else 0.0
+                severe = fault.extreme and impact >= MIN_IMPACT
+                yield AuditFinding(name, fault, severe, len(new.x), impact)
+
+
+Problem = AuditFinding  # TEMPORARY

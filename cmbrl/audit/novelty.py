@@ -5,22 +5,25 @@ from typing import Self
 
 import numpy as np
 
-from cmbrl.audit.faults import Fault, beyond_chance
+from cmbrl.audit.faults import LARGE_SHARE, Fault
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.profile import MIN_ROWS, Sample
-from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
+from cmbrl.inputs.profile import MIN_DOMAIN_ROWS, QUANTILES, DomainSample, Share, outside
+from cmbrl.utils.privacy import MIN_PEOPLE, count_people, pooled_quantiles
 from cmbrl.utils.rows import Rows
 
 UNLIKE = "unlike training"
 COMPONENTS = 24
 TAIL = 0.005
 """A row is unusual if it lies nearer or further than all but this share at each end."""
-MIN_SHARE, MIN_SHIFT = 0.3, 0.5
+MIN_SHIFT = 0.5
+"""The least squared distance of the rows' mean that is extreme."""
 FOLDS, EXAMPLES = 4, 8
 
 
 @dataclass(frozen=True)
 class Novelty:
+    """A probabilistic PCA of some inputs, with the distances that left-out domains had in it."""
+
     name: str
     columns: list[int] | None
     """Of the scaled values. None stands for all."""
@@ -42,24 +45,27 @@ class Novelty:
         None if too few people stand behind the rows.
         """
         x, u, person = rows.x.numpy(), rows.u.numpy(), rows.group.numpy()
-        if (people := len(np.unique(person))) < MIN_PEOPLE:
+        people = count_people(person)
+        if people < MIN_PEOPLE:
             return None
-        x, several = x if columns is None else x[:, columns], len(np.unique(u)) > 1
-        fold = np.unique(u, return_inverse=True)[1] % FOLDS if several else np.arange(len(x)) % 2
+        x = x if columns is None else x[:, columns]
+        domains = [np.flatnonzero(u == domain) for domain in np.unique(u)]
+        fold = np.unique(u, return_inverse=True)[1] % FOLDS if np.ptp(u) else np.arange(len(x)) % 2
         distances, shifts = np.empty(len(x)), [0.0]
         for number in np.unique(fold):
-            others, here = cls._of(name, x[fold != number], people), fold == number
-            distances[here] = others.distances(x[here])
-            shifts += [others.shift(x[here & (u == domain)]) for domain in np.unique(u[here])]
-        levels = [TAIL, 0.05, 0.25, 0.5, 0.75, 0.95, 1 - TAIL]
-        quantiles, whole = pooled_quantiles(distances, person, levels), cls._of(name, x, people)
+            held = fold == number
+            others = cls._of(name, x[~held], people)
+            distances[held] = others.distances(x[held])
+            shifts += [others.shift(x[held & (u == domain)]) for domain in np.unique(u[held])]
+        whole = cls._of(name, x, people)
+        quantiles = pooled_quantiles(distances, person, [TAIL, *QUANTILES[1:-1], 1 - TAIL])
         # The whole model has seen every domain, so an ordinary row lies nearer than those did.
         quantiles[0] = min(quantiles[0], *pooled_quantiles(whole.distances(x), person, [TAIL]))
-        domains = [own for d in np.unique(u) if len(own := (u == d).nonzero()[0]) >= MIN_ROWS]
-        unusual = (distances < quantiles[0]) | (distances > quantiles[-1])
-        worst = Sample(person, domains).share(unusual).worst
-        whole = replace(whole, columns=columns, quantiles=quantiles)
-        return replace(whole, worst_share=worst, worst_shift=max(shifts))
+        sample = DomainSample(person, [own for own in domains if len(own) >= MIN_DOMAIN_ROWS])
+        worst = sample.share(outside(distances, quantiles[0], quantiles[-1])).worst
+        return replace(
+            whole, columns=columns, quantiles=quantiles, worst_share=worst, worst_shift=max(shifts)
+        )
 
     @classmethod
     def _of(cls, name: str, x: Array, people: int) -> Self:
@@ -72,16 +78,12 @@ class Novelty:
         variances = np.append(singular**2, max(total - singular @ singular, 0)) + 1e-3 * total
         return cls(name, None, x.mean(0), components.T, variances / len(x), np.empty(0))
 
-    def _parts(self, x: Array) -> tuple[Array, Array]:
-        centred = (x if self.columns is None else x[:, self.columns]) - self.centre
-        along = centred @ self.components
-        left = (np.square(centred).sum(1) - np.square(along).sum(1)).clip(0)
-        return along / self.variances[:-1] ** 0.5, left / self.variances[-1]
-
     def distances(self, x: Array) -> Array:
         """Compute each row's distance from training, which is about 1 for a training row."""
-        along, left = self._parts(x)
-        return np.sqrt((np.square(along).mean(1) + left) / 2)
+        centred = (x if self.columns is None else x[:, self.columns]) - self.centre
+        along = np.square(centred @ self.components)
+        left = (np.square(centred).sum(1) - along.sum(1)).clip(0)
+        return np.sqrt(((along / self.variances[:-1]).mean(1) + left / self.variances[-1]) / 2)
 
     def shift(self, x: Array, design_effect: float = 1.0) -> float:
         """Compute the squared distance of the rows' mean, less what chance could add."""
@@ -89,13 +91,13 @@ class Novelty:
         return float(self.distances(x.mean(0, keepdims=True))[0] ** 2 - chance)
 
     def compare(self, x: Array, design_effect: float) -> Fault:
+        """Describe new rows. They are extreme if many are unusual, or their mean has moved."""
         distances = self.distances(x)
         low, usual, high = self.quantiles[[0, 3, -1]]
-        unusual = (distances < low) | (distances > high)
-        expected = min(2 * self.worst_share + 2 * TAIL, 0.9)
-        many = unusual.mean() >= MIN_SHARE + self.worst_share
-        many = many and beyond_chance(unusual, expected, design_effect)
-        extreme = bool(many or self.shift(x, design_effect) > 3 * self.worst_shift + MIN_SHIFT)
+        unusual = outside(distances, low, high)
+        in_training = Share(2 * TAIL, self.worst_share).at_least(2 * TAIL)
+        many = in_training.is_exceeded(unusual, LARGE_SHARE, design_effect)
+        extreme = many or self.shift(x, design_effect) > 3 * self.worst_shift + MIN_SHIFT
         evidence = (
             f"The typical row lies {np.median(distances) / max(usual, 1e-6):.1f} times as far from "
             f"training as one of a left-out training domain did. {unusual.mean():.0%} of the rows "

@@ -7,7 +7,7 @@ adapted to the other, so the figure is on the same rows as the unadapted one.
 import numpy as np
 import torch
 
-from cmbrl.audit.batch import TargetBatch
+from cmbrl.audit.new_rows import NewRows
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
@@ -39,15 +39,16 @@ def adapted_to_unseen(model: Model, prepared: Prepared, rows: Array | None = Non
     """Adapt to those rows of the unseen domain, or to all, with some labels drawn at random."""
     test, params = prepared.test, model.params
     rows = np.arange(len(test)) if rows is None else rows
-    y, truth = np.full(len(rows), np.nan), test.y.numpy()[rows]
+    truth = test.y.numpy()[rows]
     order = numpy_generator(params.seed, "revealed").permutation(len(rows))
     revealed = order[: params.evaluation.adapt_labels]
     revealed = revealed[truth[revealed] < (test.classes or np.inf)]
+    y = np.full(len(rows), np.nan)
     y[revealed] = truth[revealed]
     x, raw = test.x[torch.from_numpy(rows)], prepared.test_reading
     reading = Reading(x.numpy()) if raw is None else raw.take(rows)
     design = Design.of_rows(test)[rows]
-    new = TargetBatch(x, reading, None, params.device, person=design.person)
+    new = NewRows(x, reading, None, params.device, person=design.person)
     return adapt(model, new, y, weight=design.weight, hidden_at_random=True)
 
 
@@ -64,9 +65,10 @@ def _halves(test: Rows, seed: int) -> list[tuple[Array, Array]]:
 
 
 def adapted_scores(model: Model, prepared: Prepared) -> Json | None:
-    """None if there are no two groups to split, or the model was not rehearsed."""
+    """None if there are no two groups to split, or training did not prepare the steps."""
     test, params = prepared.test, model.params
-    target, halves = model.preprocessing.target, _halves(test, params.seed)
+    target = model.preprocessing.target
+    halves = _halves(test, params.seed)
     if not halves or model.rehearsal is None:
         return None
     plain, regions = model.outputs_and_regions(test.x, params.device, LEVEL)

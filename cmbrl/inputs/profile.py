@@ -17,7 +17,7 @@ from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
 from cmbrl.utils.rows import Rows
 
 MAX_COLUMNS, MAX_ROWS = 2_048, 10_000
-MAX_DOMAINS, MIN_ROWS = 50, 10
+MAX_DOMAINS, MIN_DOMAIN_ROWS = 50, 10
 """The largest domains are compared, if they have this many rows."""
 QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 1)
 TAIL = 0.01
@@ -25,37 +25,38 @@ CLIP = 3.0
 """Standard deviations, at which a value is cut off before it enters a mean."""
 
 
-class Sample(NamedTuple):
-    """The rows that are summarised."""
-
-    person: Array
-    domains: list[Array]
-    """The positions of each domain's rows."""
-
-    def enough(self, trait: Array) -> bool:
-        """Whether so many people have a trait that a model may store it."""
-        people = self.person[trait]
-        return any(len(set(part.tolist())) >= MIN_PEOPLE for part in (people[:50], people))
-
-    def share(self, trait: Array) -> "Share":
-        if not self.enough(trait):
-            return Share()
-        usual = float(trait.mean())
-        return Share(usual, max([usual, *(float(trait[rows].mean()) for rows in self.domains)]))
-
-
 @dataclass(frozen=True)
 class Share:
-    """The share of the rows that have some trait."""
+    """The share of the training rows that have some trait."""
 
     usual: float = 0.0
     worst: float = 0.0
     """In the training domain that has most."""
 
+    @property
+    def pooled(self) -> "Share":
+        """The same share, without regard to the domains."""
+        return Share(self.usual, self.usual)
+
+    def at_least(self, share: float) -> "Share":
+        return Share(max(self.usual, share), max(self.worst, share))
+
+    def is_exceeded(self, trait: Array, margin: float, design_effect: float = 1.0) -> bool:
+        """Test whether more of some rows have the trait than a new domain can be expected to.
+
+        Such a domain may lie half as far again from the usual share as the worst one did. The rows
+        must go beyond that by the `margin` of all other rows, and pass a binomial test at 0.1%.
+        """
+        limit = self.worst + (self.worst - self.usual) / 2
+        if not trait.any() or trait.mean() < limit + margin * (1 - limit):
+            return False
+        count, rows = trait.sum() / design_effect, len(trait) / design_effect
+        return bool(special.betainc(count, rows - count + 1, max(self.worst, 1 / MAX_ROWS)) < 1e-3)
+
 
 @dataclass(frozen=True)
 class Span:
-    """The values of some statistic that an ordinary new domain can be expected to have."""
+    """The range that a statistic can be expected to have in an ordinary new domain."""
 
     usual: float
     low: float
@@ -73,12 +74,32 @@ class Span:
             return cls(usual, usual, usual)
         factor = min(special.stdtrit(len(values) - 1, 0.995) * (1 + 1 / len(values)) ** 0.5, 6)
         mean, reach = float(np.mean(values)), float(factor * np.std(values, ddof=1))
-        low, high = min(usual, *values), max(usual, *values)
-        low, high = np.clip([mean - reach, mean + reach], [low - 0.7, high], [low, high + 0.7])
+        lowest, highest = min(usual, *values), max(usual, *values)
+        low = np.clip(mean - reach, lowest - 0.7, lowest)
+        high = np.clip(mean + reach, highest, highest + 0.7)
         return cls(usual, float(np.floor(20 * low)) / 20, float(np.ceil(20 * high)) / 20)
 
-    def beyond(self, value: float) -> float:
-        return max(self.low - value, value - self.high, 0)
+    def excludes(self, value: float, standard_error: float, margin: float = 0.0) -> bool:
+        """Test whether a value lies outside by more than a margin and four standard errors."""
+        return bool(max(self.low - value, value - self.high) > margin + 4 * standard_error)
+
+
+class DomainSample(NamedTuple):
+    """The people and the domains of the rows that are summarised."""
+
+    person: Array
+    domains: list[Array]
+    """The positions of each domain's rows."""
+
+    def enough(self, trait: Array) -> bool:
+        """Whether so many people have a trait that a model may store it."""
+        return len(pd.unique(self.person[trait])) >= MIN_PEOPLE
+
+    def share(self, trait: Array) -> Share:
+        if not self.enough(trait):
+            return Share()
+        usual = float(trait.mean())
+        return Share(usual, max([usual, *(float(trait[rows].mean()) for rows in self.domains)]))
 
 
 @dataclass(frozen=True)
@@ -98,9 +119,11 @@ class Numbers:
     graded: bool
     """Whether it has many distinct values."""
     whole: bool
+    """Whether all its values are whole numbers."""
     codes: dict[str, Share]
     """The values in it that could be taken for a code for "missing"."""
     size: Span | None
+    """Of `log_size`, as `spread` is of `log_spread`."""
     size_deviation: float
     """The standard deviation of one row's log size."""
     spread: Span | None
@@ -108,8 +131,9 @@ class Numbers:
 
 @dataclass(frozen=True)
 class ColumnProfile:
+    """The summaries of one of the user's columns."""
+
     field: Field
-    rows: int
     empty: Share
     unknown: Share
     """Cells that the model could not have read, had their domain been left out of training."""
@@ -118,17 +142,18 @@ class ColumnProfile:
     numbers: Numbers | None
 
 
-def size_of(values: Array) -> float | None:
+def log_size(values: Array) -> float | None:
     """Compute the interquartile mean of the log sizes of values that are not zero."""
     sizes = np.sort(np.abs(values))
     cut = len(sizes) // 4
     return float(np.log(sizes[cut : len(sizes) - cut]).mean()) if len(sizes) else None
 
 
-def spread_of(values: Array) -> float | None:
+def log_spread(values: Array) -> float | None:
     """Compute the logarithm of the range of the middle 80% of the values."""
-    if len(ordered := np.sort(values)) < 2 * MIN_ROWS:
+    if len(values) < 2 * MIN_DOMAIN_ROWS:
         return None
+    ordered = np.sort(values)
     width = ordered[-1 - len(ordered) // 10] - ordered[len(ordered) // 10]
     return float(np.log(width)) if width > 0 else None
 
@@ -157,8 +182,8 @@ def profile_columns(reader: Reader, reading: Reading, rows: Rows) -> list[Column
     chosen = _choose_rows(rows.u.numpy())
     u, scaled = rows.u.numpy()[chosen], rows.x[chosen].clamp(-CLIP, CLIP).numpy()
     counts = pd.Series(u).value_counts(sort=True)[:MAX_DOMAINS]
-    domains = [(u == number).nonzero()[0] for number in counts.index[counts >= MIN_ROWS]]
-    sample = Sample(rows.group.numpy()[chosen], domains)
+    domains = [(u == number).nonzero()[0] for number in counts.index[counts >= MIN_DOMAIN_ROWS]]
+    sample = DomainSample(rows.group.numpy()[chosen], domains)
     means = np.stack([scaled.mean(0), *(scaled[part].mean(0) for part in domains)]).T.tolist()
     profiles = []
     for column in columns:
@@ -171,7 +196,7 @@ def profile_columns(reader: Reader, reading: Reading, rows: Rows) -> list[Column
             numbers = _numbers(values, chosen, sample)
         spans = [Span.of(means[i][0], means[i][1:]) for i in column.columns]
         shares = sample.share(empty), sample.share(unknown)
-        profiles.append(ColumnProfile(column, len(chosen), *shares, spans, numbers))
+        profiles.append(ColumnProfile(column, *shares, spans, numbers))
     return profiles
 
 
@@ -191,7 +216,7 @@ def covering(profiles: list[ColumnProfile], reading: Reading) -> list[ColumnProf
 
 def _choose_rows(u: Array) -> Array:
     """Take evenly spaced rows, and fewer of a large domain."""
-    each = max(MAX_ROWS // len(np.unique(u)), 5 * MIN_ROWS)
+    each = max(MAX_ROWS // len(np.unique(u)), 5 * MIN_DOMAIN_ROWS)
     parts = pd.Series(u).groupby(u).indices.values()
     return np.concatenate([part[:: -(-len(part) // each)] for part in parts])
 
@@ -202,7 +227,7 @@ def _own_categories(indicators: Array, u: Array) -> Array:
     return (indicators[:, present.sum().to_numpy() == 1] == 1).any(1)
 
 
-def _numbers(every_row: Array, chosen: Array, sample: Sample) -> Numbers | None:
+def _numbers(every_row: Array, chosen: Array, sample: DomainSample) -> Numbers | None:
     values = every_row[chosen]
     order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
     if not sample.enough(order):
@@ -224,28 +249,30 @@ def _numbers(every_row: Array, chosen: Array, sample: Sample) -> Numbers | None:
         spread=None,
     )
     sized = nonzero(values)
-    if not sample.enough(order := order[sized[order]]):
+    order = order[sized[order]]
+    if not sample.enough(order):
         return numbers
     low, high = pooled_quantiles(values[order], sample.person[order], [TAIL, 1 - TAIL]).tolist()
     below, above, beyond = values < low, values > high, np.zeros(len(values), dtype=bool)
     for rows in sample.domains:
         elsewhere = np.ones(len(values), dtype=bool)
         elsewhere[rows] = False
-        if len(others := values[order[elsewhere[order]]]):
+        others = values[order[elsewhere[order]]]  # The other domains' values, in rising order.
+        if len(others):
             cut = int(TAIL * len(others))
             below[rows] |= values[rows] < others[cut]
             above[rows] |= values[rows] > others[-1 - cut]
             beyond[rows] = outside(values[rows], others[0], others[-1], 0.25)
     parts = [values[rows[sized[rows]]] for rows in sample.domains]
-    size, spread = size_of(values[order]), spread_of(values[order])
+    size, spread = log_size(values[order]), log_spread(values[order])
     return replace(
         numbers,
         outside=sample.share(beyond & sized),
         tails=[low, high],
         in_tails=[sample.share(below & sized), sample.share(above & sized)],
-        size=None if size is None else Span.of(size, [size_of(part) for part in parts]),
+        size=None if size is None else Span.of(size, [log_size(part) for part in parts]),
         size_deviation=float(np.log(np.abs(values[order])).std()),
-        spread=None if spread is None else Span.of(spread, [spread_of(part) for part in parts]),
+        spread=None if spread is None else Span.of(spread, [log_spread(part) for part in parts]),
     )
 
 

@@ -1,53 +1,47 @@
 """Adapt a model to the rows of a new domain. This sees that domain, and `fit` does not."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from cmbrl.adaptation.adaptation import Adaptation, Decision
-from cmbrl.adaptation.labels import refuse_unmarked_class
-from cmbrl.adaptation.rehearsal import Rehearsal
 from cmbrl.adaptation.relearning import Relearning
 from cmbrl.adaptation.repairs import Repair
-from cmbrl.adaptation.rule import run_steps
-from cmbrl.adaptation.step import MIN_LABELS, Batch, Step
-from cmbrl.adaptation.threshold import MIN_ROWS, Goal, choose_threshold, yields
-from cmbrl.audit.batch import MAX_ROWS, TargetBatch
+from cmbrl.adaptation.selection import Outcome, try_step
+from cmbrl.adaptation.step import MIN_LABELS, PredictedRows, Step
+from cmbrl.adaptation.storage import Adaptation, StepDecision
+from cmbrl.adaptation.threshold import MIN_THRESHOLD_PEOPLE, Goal
+from cmbrl.adaptation.validation import AdaptationValidation
 from cmbrl.audit.faults import ABSENT
-from cmbrl.audit.findings import TRAIN_AGAIN, Problem, audit
-from cmbrl.errors import InputError
+from cmbrl.audit.findings import TRAIN_AGAIN, AuditFinding, audit
+from cmbrl.audit.new_rows import MAX_ROWS, NewRows
+from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
+from cmbrl.model.calibrating import with_new_threshold
 from cmbrl.model.trained import Model
 from cmbrl.utils.design import Design
-from cmbrl.utils.outputs import expected
-from cmbrl.utils.privacy import MIN_PEOPLE
+from cmbrl.utils.outputs import expected, normal_scores
 from cmbrl.utils.runtime import numpy_generator, one_thread
 
-YIELDS = {
-    "sensitivity": "sensitivity",
-    "specificity": "specificity",
-    "ppv": "positive predictive value",
-    "npv": "negative predictive value",
-}
 
-
-class Planned(NamedTuple):
-    step: Step | None
-    """None if it cannot be tried."""
-    trusted: bool
-    decision: Decision
-    """The beginning of its account."""
-    problem: Problem | None = None
-    """The finding that it would repair."""
+class _PlannedStep(NamedTuple):
+    name: str
+    step: Step | str
+    """The step, or why it cannot be tried."""
+    subject: str = ""
+    """The columns that it is about, with which its reason begins."""
+    gain: float | None = None
+    trusted: bool = True
+    finding: AuditFinding | None = None
+    """The one that it would repair."""
 
 
 @one_thread()
 def adapt(
     model: Model,
-    new: TargetBatch,
+    new: NewRows,
     y: Array | None = None,
     goal: Goal | None = None,
     *,
@@ -56,7 +50,7 @@ def adapt(
 ) -> Model:
     """Return an adapted copy. `y` is encoded, with NaN where a row has no label.
 
-    `hidden_at_random` says that those are known to stand for no class. Without a `goal`, the
+    `hidden_at_random` says that those blanks are known to stand for no class. Without a `goal`, the
     threshold is set again for the one that training had. A row of `weight` zero is left out.
     """
     if model.adaptation and any(decision.taken for decision in model.adaptation.decisions):
@@ -66,45 +60,43 @@ def adapt(
         )
     for note in new.reading.warnings:
         warnings.warn(note, stacklevel=2)
-    y = np.full(len(new.x), np.nan) if y is None else y
-    weight = np.ones(len(y)) if weight is None else weight
-    kept = np.setdiff1d(weight.nonzero()[0], np.array(list(new.reading.problems), dtype=int))
-    if not len(kept):
-        raise InputError("No row that can be read has a weight above zero.")
-    if len(kept) < len(y):
-        new, y, weight = new.take(kept), y[kept], weight[kept]
-    y = model.preprocessing.target.clipped(y)
-    batch = _batch(model, new, y, Design.of(len(y), new.person, weight), not hidden_at_random)
-    if model.rehearsal is None and not len(batch.y) and not (goal and goal.name == "threshold"):
+    new, y, design = _usable_rows(new, y, weight)
+    rows = _predicted(model, new, model.preprocessing.target.clipped(y), design)
+    if not hidden_at_random:
+        _refuse_unmarked_class(model, rows)
+    if model.rehearsal is None and not len(rows.y) and not (goal and goal.name == "threshold"):
         raise InputError(TRAIN_AGAIN.format("adapt it without labels"))
 
-    plan = [*_repairs(model, new), *_rehearsed(model, new)]
-    outcomes = run_steps([(own.step, own.trusted) for own in plan if own.step], batch)
-    decisions, taken, held_out = [], [], batch.labelled.output
-    for step, _, decision, problem in plan:
-        if step:
-            proposal, is_taken, reason, _, batch, refuted = next(outcomes)
-            decision = replace(decision, taken=is_taken, reason=decision.reason + reason)
-            if proposal and is_taken:
-                taken.append(proposal.step)
-                held_out = batch.labelled.output if proposal.held_out is None else proposal.held_out
-            if refuted and problem and problem.field and (known := model.expectations):
-                known = known.confirming(problem.field, problem.fault.problem, new.sample)
-                model = replace(model, expectations=known)
-        decisions.append(decision)
-    if model.conformal and batch.labelled_people >= MIN_LABELS:
-        model = replace(model, conformal=model.conformal.recalibrated(batch.labelled, held_out))
-    if goal is None and batch.design.people >= MIN_ROWS:
+    validation = model.rehearsal or AdaptationValidation.without_training()
+    decisions, taken, held_out = [], [], rows.labelled.output
+    for planned in [*_planned_repairs(model, new), *_planned_steps(model, validation, new)]:
+        if isinstance(planned.step, str):
+            outcome = Outcome(None, False, planned.step)
+        else:
+            outcome = try_step(planned.step, rows, planned.trusted, validation.recalibration)
+        reason = planned.subject + outcome.reason
+        decisions.append(StepDecision(planned.name, outcome.taken, planned.gain, reason))
+        if outcome.proposal and outcome.taken:
+            step, _, _, cross_validated = outcome.proposal
+            taken.append(step)
+            rows = step(rows)
+            held_out = rows.labelled.output if cross_validated is None else cross_validated
+        if outcome.refuted and planned.finding:
+            model = _with_confirmed(model, planned.finding, new)
+
+    if model.conformal and rows.labelled_people >= MIN_LABELS:
+        model = replace(model, conformal=model.conformal.recalibrated(rows.labelled, held_out))
+    if goal is None and rows.design.people >= MIN_THRESHOLD_PEOPLE:
         goal = Goal.in_params(model.params.evaluation, model.preprocessing.target)
-    yielded = None
+    yields = None
     if goal is not None:
-        model, decision, yielded = _with_threshold(model, goal, batch, held_out)
-        decisions.append(decision)
+        model, reason, yields = with_new_threshold(model, goal, rows, held_out)
+        decisions.append(StepDecision("threshold", True, None, reason))
 
     repairs = [step for step in taken if isinstance(step, Repair)]
     steps = [step for step in taken if not isinstance(step, Repair)]
-    rows, labels = len(y), int((~np.isnan(y)).sum())
-    model = replace(model, adaptation=Adaptation(rows, labels, decisions, repairs, steps, yielded))
+    labels = int((~np.isnan(y)).sum())
+    model = replace(model, adaptation=Adaptation(len(y), labels, decisions, repairs, steps, yields))
     if absent := [field.name for field in model.needed_fields() if not new.has(field.columns)]:
         raise InputError(f"The model needs the column {absent[0]!r}, which the table lacks.")
     return model
@@ -117,63 +109,91 @@ def unchanged(model: Model) -> str:
     return "Nothing was changed."
 
 
-def _with_threshold(
-    model: Model, goal: Goal, batch: Batch, held_out: Array
-) -> tuple[Model, Decision, dict[str, float | None]]:
-    """Set the threshold, and measure its yield on the labels if each class has several."""
-    p, labelled = expected(batch.output)[:, 1], expected(held_out)[:, 1]
-    threshold, basis = choose_threshold(goal, p, labelled, batch.y, batch.design)
-    weight, known = batch.design.weight, batch.labelled.design
-    measured = min(known[batch.y == label].people for label in (0, 1)) >= MIN_PEOPLE
-    found = yields(threshold, *((labelled, batch.y, known.weight) if measured else (p, p, weight)))
-    figures = (f"{YIELDS[name]} {value:.0%}" for name, value in found.items() if value is not None)
-    source = f"On the {len(batch.y):,} labels" if measured else "By the model's own probabilities"
-    positive = str(model.preprocessing.target.label_array()[1])
-    reason = (
-        f"{positive!r} is predicted from a probability of {threshold:.3g}, {basis}. That is "
-        f"{np.average(p >= threshold, weights=weight):.0%} of these rows. {source} it yields: "
-        f"{', '.join(figures)}."
-    )
-    return model.with_threshold(threshold, goal), Decision("threshold", True, None, reason), found
+def _usable_rows(
+    new: NewRows, y: Array | None, weight: Array | None
+) -> tuple[NewRows, Array, Design]:
+    """Leave out the rows that could not be read, and those of weight zero."""
+    y = np.full(len(new.x), np.nan) if y is None else y
+    weight = np.ones(len(y)) if weight is None else weight
+    kept = np.intersect1d(weight.nonzero()[0], new.readable)
+    if not len(kept):
+        raise InputError("No row that can be read has a weight above zero.")
+    if len(kept) < len(y):
+        new = new.take(kept)
+    return new, y[kept], Design.of(len(kept), new.person, weight[kept])
 
 
-def _batch(model: Model, new: TargetBatch, y: Array, design: Design, check: bool) -> Batch:
-    """Predict the labelled rows, and after them a sample of the others."""
-    target, labelled = model.preprocessing.target, (~np.isnan(y)).nonzero()[0]
-    labelled = labelled[design[labelled].shuffled(numpy_generator(0, "labels"), MAX_ROWS)]
-    rows = np.concatenate([labelled, np.setdiff1d(new.rows, labelled)])
-    batch = model.batch(new.x[rows], new.device)
-    if check:
-        refuse_unmarked_class(y[rows], batch.output, target, design[rows])
-    labels = y[labelled].astype(float if target.classes is None else int)
-    return replace(batch, y=labels, sampling=design[rows])
+def _predicted(model: Model, new: NewRows, y: Array, design: Design) -> PredictedRows:
+    """Predict the labelled rows, and after them a sample of the unlabelled ones."""
+    labelled = numpy_generator(0, "labels").permutation(np.flatnonzero(~np.isnan(y)))[:MAX_ROWS]
+    order = np.concatenate([labelled, new.rows[np.isnan(y[new.rows])]])
+    labels = y[labelled].astype(float if model.preprocessing.target.classes is None else int)
+    return replace(model.predicted_rows(new.x[order], new.device), y=labels, sampling=design[order])
 
 
-def _repairs(model: Model, new: TargetBatch) -> list[Planned]:
-    plan: list[Planned] = []
-    for problem in audit(model, new, severe_only=True) if model.expectations else []:
-        if problem.field and (len(new.rows) >= MIN_LABELS or problem.fault.problem == ABSENT):
-            repair = Repair.of(problem, new)
-            reason = f"{problem.column!r}, {problem.fault.problem}. "
-            reason += "" if repair else "Those cells are read as missing, as before."
-            plan.append(Planned(repair, True, Decision(Repair.name, False, None, reason), problem))
-    return plan
+def _refuse_unmarked_class(model: Model, rows: PredictedRows) -> None:
+    """Refuse labels whose blanks seem to stand for a class, as in a column of "yes" and blanks.
+
+    That is so if all labels are the same, or if a class that no row is labelled with is far more
+    likely among the blanks.
+    """
+    target, count = model.preprocessing.target, len(rows.y)
+    if count in (0, len(rows.z)):
+        return
+    advice = "If so, fill it in. If they are unknown, adapt to the labelled rows alone."
+    if not np.ptp(rows.y):
+        raise InputError(
+            f"All {count:,} labels are the same and the other rows are blank, so a blank may "
+            f"stand for another value. {advice}"
+        )
+    absent = np.setdiff1d(np.arange(target.classes or 0), rows.y)
+    if not len(absent):
+        return
+    scores = normal_scores(expected(rows.output)[:, absent].sum(1))
+    means, variance = [], 0.0
+    for part in (slice(count), slice(count, None)):
+        counts = rows.design[part].counts(scores[part, None])
+        means.append(np.average(scores[part], weights=counts))
+        variance += 1 / counts.sum()
+    if means[1] - means[0] > 4 * variance**0.5:
+        raise InputError(
+            f"No row is labelled {listing(target.label_array()[absent])}, and the blank rows "
+            f"look like that, so a blank may stand for it. {advice}"
+        )
 
 
-def _rehearsed(model: Model, new: TargetBatch) -> list[Planned]:
-    plan: list[Planned] = []
-    for rehearsed in (model.rehearsal or Rehearsal.untried()).steps:
-        step = rehearsed.step
-        decision = partial(Decision, step.name, False, rehearsed.gain)
+def _planned_repairs(model: Model, new: NewRows) -> Iterator[_PlannedStep]:
+    if model.expectations is None:
+        return
+    for finding in audit(model, new, severe_only=True):
+        if finding.field and (len(new.rows) >= MIN_LABELS or finding.fault.problem == ABSENT):
+            repair = Repair.of(finding, new) or "Those cells are read as missing, as before."
+            subject = f"{finding.column!r}, {finding.fault.problem}. "
+            yield _PlannedStep(Repair.name, repair, subject, finding=finding)
+
+
+def _planned_steps(
+    model: Model, validation: AdaptationValidation, new: NewRows
+) -> Iterator[_PlannedStep]:
+    for validated in validation.steps:
+        step = validated.step
+        planned = _PlannedStep(step.name, step, "", validated.gain, validated.helped)
         if not isinstance(step, Relearning):
-            plan.append(Planned(step, rehearsed.helped, decision("")))
+            yield planned
             continue
-        findings = [f for f in model.predictor.findings if step.shortcut.covers(f)]
+        findings = [own for own in model.predictor.findings if step.shortcut.covers(own)]
         names = ", ".join(repr(model.name_of(finding)) for finding in findings)
-        if model.representation.vae is None and not new.has(step.shortcut.latents):
+        if model.representation.keeps_columns and not new.has(step.shortcut.latents):
             reason = f"The table lacks columns that it needs. Add them to relearn {names}."
-            plan.append(Planned(None, False, decision(reason)))
+            yield planned._replace(step=reason)
         else:
-            step = replace(step, kept=not all(finding.removed for finding in findings))
-            plan.append(Planned(step, rehearsed.helped, decision(f"{names}. ")))
-    return plan
+            kept = not all(finding.removed for finding in findings)
+            yield planned._replace(step=replace(step, kept=kept), subject=f"{names}. ")
+
+
+def _with_confirmed(model: Model, finding: AuditFinding, new: NewRows) -> Model:
+    """Stop warning of a finding that the labels showed to be a real difference."""
+    assert model.expectations is not None
+    assert finding.field is not None
+    confirmed = model.expectations.confirming(finding.field, finding.fault.problem, new.sample)
+    return replace(model, expectations=confirmed)

@@ -2,15 +2,15 @@
 
 A row's score says how wrong its prediction was: the log of its absolute error over its difficulty,
 or the log-odds against its class. An interval or set holds every label that scores below a
-quantile. That is taken from left-out training domains, which count equally, as in hierarchical
-conformal prediction (Lee, Barber and Willett, 2023). Their guarantee needs infinite intervals
-when the domains are few. Here the mean coverage over domains must instead exceed the level by half
-its standard error, so that few or unlike domains give wider intervals.
+quantile of the held-out scores. docs/uncertainty.md describes the method. In short:
 
-Rows count by their weights, and the row to be predicted as one more person of the typical weight,
-as in weighted conformal prediction. The quantile is also no lower than
-that of the final model's own scores. Where predictions take few values, held-out scores scatter
-about each of them, and a quantile within such a cluster could miss all the rows that share it.
+- Left-out domains count equally, as in hierarchical conformal prediction (Lee, Barber and Willett,
+  2023). Their guarantee needs infinite intervals when the domains are few. Here the mean coverage
+  over the domains must instead exceed the level by half its standard error.
+- Rows count by their weights, and the new row as one more person of the typical weight.
+- The quantile is no lower than that of the final model's own scores. Where predictions take few
+  values, held-out scores scatter about each, and a quantile within such a cluster could miss all
+  the rows that share it.
 """
 
 from dataclasses import dataclass, replace
@@ -22,9 +22,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from cmbrl.adaptation.step import Batch
+from cmbrl.adaptation.step import PredictedRows
 from cmbrl.inputs.dataset import Array
-from cmbrl.model.difficulty import Difficulty
+from cmbrl.inputs.profile import CLIP
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.utils.design import Design
 from cmbrl.utils.folds import in_latest_period
@@ -35,19 +35,58 @@ from cmbrl.utils.rows import Rows
 LEVEL = 0.9
 """The default, and that of a run's scores."""
 LEVELS = np.arange(1, 1_000) / 1_000
-MIN_ROWS, MAX_ROWS = 2 * MIN_PEOPLE, 20_000
-"""It takes that many people, and the difficulty learns from that many rows at most."""
+MIN_CALIBRATION_PEOPLE = 2 * MIN_PEOPLE
 SMALL_DOMAIN = 20
 """A domain of this many people counts half as much as a large one."""
-MARGIN, FOLDS = 0.5, 4
 ROUNDING = 1e-4
 """Scores this close tie. In single precision an output varies a little with its batch."""
 COARSE = 0.25
 """The scores of the few people above the highest mean are rounded up to a multiple of this."""
+KNOTS, MAX_COLUMNS, MAX_ROWS, FOLDS = 5, 64, 20_000, 4
+"""The sizes of the regression that predicts a row's difficulty."""
+
+
+@dataclass(frozen=True)
+class Difficulty:
+    """How large a row's error is likely to be, by which its prediction interval is scaled.
+
+    It is a gamma regression of the held-out absolute errors on a linear spline of the prediction,
+    and on the inputs that correlate most with them.
+    """
+
+    ends: Array
+    """Of the spline."""
+    columns: list[int]
+    weights: Array
+    """The last is the intercept."""
+    limits: Array
+    """No row is taken to be easier or harder than nearly all training rows."""
+
+    @classmethod
+    def fit(cls, inputs: Array, output: Array, error: Array, design: Design) -> Self:
+        from sklearn.linear_model import GammaRegressor
+
+        share = design.weight / design.weight.sum()
+        covariances = (share * (error - share @ error)) @ inputs.clip(-CLIP, CLIP)
+        columns = np.argsort(-np.abs(covariances), kind="stable")[:MAX_COLUMNS].tolist()
+        ends = pooled_quantiles(output[:, 0], design.person, [0.02, 0.98])
+        features = _difficulty_features(inputs[:, columns], output, ends)
+        centre = share @ features
+        features -= centre
+        slopes = GammaRegressor(alpha=0.1).fit(features, error, share).coef_
+        limits = pooled_quantiles(features @ slopes, design.person, [0.01, 0.99])
+        return cls(ends, columns, np.append(slopes, -centre @ slopes), limits)
+
+    def __call__(self, inputs: Array, output: Array) -> Array:
+        """Compute the logarithm of each row's scale, which is 0 on average."""
+        features = _difficulty_features(inputs[:, self.columns], output, self.ends)
+        return (features @ self.weights[:-1] + self.weights[-1]).clip(*self.limits)
 
 
 @dataclass(frozen=True)
 class Conformal:
+    """The calibration of a model's prediction intervals or sets, for every level."""
+
     quantiles: Array
     """Of the score, at each of the `LEVELS`."""
     difficulty: Difficulty | None
@@ -69,7 +108,7 @@ class Conformal:
         `final` holds their outputs from the model that will predict, if that is another.
         """
         output, y, design = as_array(held_out.x), as_array(held_out.y), Design.of_rows(held_out)
-        if design.people < MIN_ROWS:
+        if design.people < MIN_CALIBRATION_PEOPLE:
             return None
         u = np.unique(held_out.u.numpy(), return_inverse=True)[1]
         design = _by_domain(design, u)
@@ -77,19 +116,20 @@ class Conformal:
         if held_out.classes is None:
             difficulty, scale = _cross_fitted(inputs, output, np.exp(scores), design, u)
             scores -= scale
-        quantiles, periods = _quantiles(scores, design, u), held_out.hints.time_ordered
+        quantiles = _quantiles(scores, design, u)
+        periods = held_out.hints.time_ordered
         if final is not None:
             # Among periods, the final model is meant for the latest alone.
             rows = in_latest_period(held_out.u).numpy() if periods else slice(None)
             own = _scores(final, y) - (difficulty(inputs, final) if difficulty else 0)
-            if design[rows].people >= MIN_ROWS:
+            if design[rows].people >= MIN_CALIBRATION_PEOPLE:
                 quantiles = np.maximum(quantiles, _quantiles(own[rows], design[rows], u[rows]))
-        domains = (int(u.max()) + 1) * by_domain
+        domains = int(u.max()) + 1 if by_domain else 0
         return cls(
             quantiles + ROUNDING, difficulty, round(design.effective_size()), domains, periods
         )
 
-    def recalibrated(self, labelled: Batch, held_out: Array) -> Self:
+    def recalibrated(self, labelled: PredictedRows, held_out: Array) -> Self:
         """Take the quantiles from a new domain's labels, as split conformal prediction does."""
         found = []
         for output in (held_out, labelled.output):
@@ -109,11 +149,8 @@ class Conformal:
         order = scores.argsort(kind="stable")
         scores, design = scores[order], design[order]
         counts = design.counts()
-        covered, places = counts.cumsum() / (counts.sum() + 1), np.arange(len(scores), 0, -1) - 0.5
-        levels, means = (  # Negated, so that the highest block is the smallest.
-            -pooled_quantiles(-values[::-1], design.person[::-1], places / len(scores))
-            for values in (covered, scores)
-        )
+        covered = counts.cumsum() / (counts.sum() + 1)
+        levels, means = _block_means(covered, design), _block_means(scores, design)
         limits = _candidates(scores, means)
         rise = (self.quantiles - np.interp(levels[-1], LEVELS, self.quantiles)).clip(0)
         quantiles = np.maximum(
@@ -121,9 +158,10 @@ class Conformal:
             np.interp(LEVELS, np.append(levels, covered[-1]), np.append(means, limits[-1])),
         )
         exact = scores[np.searchsorted(covered[:-1], LEVELS - 1e-9)]
-        first, end = (np.searchsorted(scores, exact + way * ROUNDING) for way in (-1, 1))
-        changes = np.append(0, np.diff(design.person) != 0).cumsum()
-        tied = changes[end - 1] > changes[first]
+        first = np.searchsorted(scores, exact - ROUNDING)
+        last = np.searchsorted(scores, exact + ROUNDING) - 1
+        person_changes = np.append(0, np.diff(design.person) != 0).cumsum()
+        tied = person_changes[last] > person_changes[first]
         above = limits[np.searchsorted(limits[:-1], exact - ROUNDING / 2)]
         return np.maximum.accumulate(np.where(tied, np.maximum(quantiles, above), quantiles))
 
@@ -131,15 +169,16 @@ class Conformal:
         """Give each row the two ends of its interval, or whether each class is in its set."""
         limit = self.quantiles[np.searchsorted(LEVELS[:-1], level - 1e-9)]
         if self.difficulty is None:
-            return (_against(output) <= limit) | (output == output.max(1, keepdims=True))
+            return (_log_odds_against(output) <= limit) | (output == output.max(1, keepdims=True))
         return output + np.exp(limit + self.difficulty(inputs, output))[:, None] * [-1, 1]
 
     def caveat(self, level: float) -> str:
         """Say what the calibration can promise, unless that is the level."""
         kind = f"{100 * level:g}% {'sets' if self.difficulty is None else 'intervals'}"
-        cure = "Labels from the new domain, given to adapt, calibrate them there."
+        advice = "Labels from the new domain, given to adapt, calibrate them there."
         rows = self.labels or self.people
-        if level > (highest := np.clip(1 - MIN_PEOPLE / 2 / rows, 0, LEVELS[-1])):
+        highest = np.clip(1 - MIN_PEOPLE / 2 / rows, 0, LEVELS[-1])
+        if level > highest:
             return (
                 f"The {kind} may fall short: the equivalent of {rows:,} independent "
                 f"{'labels' if self.labels else 'rows'} calibrates a level up to {highest:.1%}."
@@ -149,19 +188,20 @@ class Conformal:
         if not self.domains:
             return (
                 f"The {kind} hold for more rows of the training domains, and may fall short in a "
-                f"new one, since this model was trained with no domain left out. {cure}"
+                f"new one, since this model was trained with no domain left out. {advice}"
             )
         if self.time_ordered:
+            periods = "1 past period" if self.domains == 1 else f"{self.domains} past periods"
             return (
-                f"The {kind} were calibrated on {self.domains} past period"
-                f"{'s' * (self.domains > 1)}, and hold only if the next brings no larger change. "
-                f"{cure}"
+                f"The {kind} were calibrated on {periods}, and hold only if the next brings no "
+                f"larger change. {advice}"
             )
-        if self.domains < (needed := ceil(level / (1 - level) - 1e-9)):
+        needed = ceil(level / (1 - level) - 1e-9)
+        if self.domains < needed:
             return (
                 f"The {kind} are an estimate from {self.domains} training domains, where a "
                 f"guarantee takes {needed:,}. In new domains like those, theory promises only "
-                f"about {level * self.domains / (self.domains + 1):.0%} on average. {cure}"
+                f"about {level * self.domains / (self.domains + 1):.0%} on average. {advice}"
             )
         return ""
 
@@ -173,14 +213,14 @@ class Conformal:
         return cls(**load_parts(folder, "conformal", [Difficulty], required=True))
 
 
-def _against(output: Array) -> Array:
+def _log_odds_against(output: Array) -> Array:
     return -special.logit(expected(output).clip(1e-15, 1 - 1e-15))
 
 
 def _scores(output: Array, y: Array) -> Array:
     if output.shape[1] == 1:
         return np.log(np.abs(y - output[:, 0]) + 1e-5)
-    return _against(output)[np.arange(len(y)), y]
+    return _log_odds_against(output)[np.arange(len(y)), y]
 
 
 def _by_domain(design: Design, u: Array) -> Design:
@@ -192,22 +232,34 @@ def _by_domain(design: Design, u: Array) -> Design:
     return replace(design, weight=counts)
 
 
+def _difficulty_features(inputs: Array, output: Array, ends: Array) -> Array:
+    place = ((output - ends[0]) / (np.ptp(ends) + 1e-9)).clip(0, 1) * (KNOTS - 1)
+    spline = 2 * (1 - np.abs(place - np.arange(KNOTS))).clip(0)
+    return np.hstack([spline, inputs.clip(-CLIP, CLIP) / max(inputs.shape[1], 1) ** 0.5])
+
+
 def _cross_fitted(
     inputs: Array, output: Array, error: Array, design: Design, u: Array
 ) -> tuple[Difficulty, Array]:
     """Learn the difficulty, and give each row that of a fit without its domain, or its group."""
-    share, person = design.weight, design.person
 
-    def fit(rows: Array) -> Difficulty:
-        index = rows.nonzero()[0][:: rows.sum() // MAX_ROWS + 1]
-        return Difficulty.fit(*(part[index] for part in (inputs, output, error, share, person)))
+    def fit(chosen: Array) -> Difficulty:
+        rows = np.flatnonzero(chosen)[:: chosen.sum() // MAX_ROWS + 1]
+        return Difficulty.fit(inputs[rows], output[rows], error[rows], design[rows])
 
-    whole, fold = fit(np.ones(len(u), dtype=bool)), (u if u.any() else person) % FOLDS
+    whole = fit(np.ones(len(u), dtype=bool))
     scale = whole(inputs, output)
-    for own in (fold == number for number in np.unique(fold)):
-        if len(np.unique(person[~own])) >= MIN_PEOPLE:
-            scale[own] = fit(~own)(inputs[own], output[own])
+    fold = (u if u.any() else design.person) % FOLDS
+    for held in (fold == number for number in np.unique(fold)):
+        if design[~held].people >= MIN_PEOPLE:
+            scale[held] = fit(~held)(inputs[held], output[held])
     return whole, scale
+
+
+def _block_means(ordered: Array, design: Design) -> Array:
+    """Replace rising values by means of a few people. The highest block is the smallest."""
+    places = (np.arange(len(ordered), 0, -1) - 0.5) / len(ordered)
+    return -pooled_quantiles(-ordered[::-1], design.person[::-1], places)
 
 
 def _candidates(scores: Array, means: Array) -> Array:
@@ -225,12 +277,13 @@ def _quantiles(scores: Array, design: Design, u: Array) -> Array:
     return limits[np.searchsorted(coverage[:-1], LEVELS)]
 
 
-def _coverage(candidates: Array, scores: Array, share: Array, u: Array) -> Array:
-    """Compute each candidate's mean coverage over the domains, less the margin."""
-    counts = np.bincount(u, share)
-    each = np.zeros((len(candidates) + 1, len(counts)))
-    np.add.at(each, (np.searchsorted(candidates, scores), u), share / counts[u])
-    each, counts = each.cumsum(0)[:-1], counts / counts.sum()
-    mean = each @ counts
-    variance = np.square(each - mean[:, None]) @ counts / max(1 / (counts @ counts) - 1, 1)
-    return np.maximum.accumulate(mean - MARGIN * variance**0.5)
+def _coverage(candidates: Array, scores: Array, weight: Array, u: Array) -> Array:
+    """Compute each candidate's mean coverage over the domains, less half its standard error."""
+    totals = np.bincount(u, weight)
+    by_domain = np.zeros((len(candidates) + 1, len(totals)))
+    np.add.at(by_domain, (np.searchsorted(candidates, scores), u), weight / totals[u])
+    by_domain = by_domain.cumsum(0)[:-1]
+    shares = totals / totals.sum()
+    mean = by_domain @ shares
+    variance = np.square(by_domain - mean[:, None]) @ shares / max(1 / (shares @ shares) - 1, 1)
+    return np.maximum.accumulate(mean - variance**0.5 / 2)

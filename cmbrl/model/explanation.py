@@ -1,9 +1,4 @@
-"""Split a prediction among the user's columns, by Shapley values against the average row.
-
-Each column in turn is moved from its training mean to its value, and gets the change. Taking each
-order forwards and backwards is exact for effects of one or two columns, so a few orders suffice.
-The orders are fixed, so a row's explanation does not depend on its batch.
-"""
+"""Explain a model in the user's columns: Shapley values, and a linear model's coefficients."""
 
 from collections.abc import Callable
 
@@ -12,7 +7,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from cmbrl.adaptation.label_shift import LabelShift
+from cmbrl.adaptation.recalibration import Recalibration
+from cmbrl.learners.network import Networks
 from cmbrl.model.trained import Model
+from cmbrl.utils.outputs import as_array
 from cmbrl.utils.progress import progress
 from cmbrl.utils.runtime import one_thread
 
@@ -25,13 +24,13 @@ VALUES_AT_ONCE = 2**22
 def contributions(model: Model, x: Tensor, device: str) -> pd.DataFrame:
     """Explain the outputs for scaled rows. Behind a VAE the columns are its latents."""
     reader, fields = model.preprocessing.reader, model.needed_fields()
-    if model.representation.vae is None and reader.fields:
+    if model.representation.keeps_columns and reader.fields:
         names = reader.given_names or [field.name for field in reader.fields]
         parts = {field.name: field.columns for field in fields}
         values = _shapley(lambda rows: model.outputs(rows, device), x, list(parts.values()))
     else:
         latents = model.latent_names()
-        parts = {latents[i]: [i] for i in model.blanket.selected}
+        parts = {latents[i]: [i] for i in model.selected}
         z = model.all_latents(model.repaired(x), device)
         names, values = list(parts), _shapley(model.outputs_of_latents, z, list(parts.values()))
     table = pd.DataFrame(
@@ -41,11 +40,17 @@ def contributions(model: Model, x: Tensor, device: str) -> pd.DataFrame:
 
 
 def _shapley(outputs: Callable[[Tensor], Tensor], x: Tensor, parts: list[list[int]]) -> Tensor:
+    """Estimate Shapley values against the average row, by antithetic sampling of orders.
+
+    Each part in turn is moved from its training mean to its value, and gets the change. Taking each
+    order forwards and backwards is exact for effects of one or two parts, so a few orders suffice.
+    The orders are fixed, so a row's explanation does not depend on the other rows.
+    """
     total = x.new_zeros(len(x), len(parts))
     if not total.numel():
         return total
     rng = np.random.default_rng(0)
-    orders = [rng.permutation(len(parts)) for _ in range(1 + (len(parts) <= MANY_COLUMNS))]
+    orders = [rng.permutation(len(parts)) for _ in range(1 if len(parts) > MANY_COLUMNS else 2)]
     orders += [order[::-1].copy() for order in orders]
     masks = x.new_zeros(len(orders), len(parts) + 1, x.shape[1])
     for mask, order in zip(masks, orders, strict=True):
@@ -65,3 +70,40 @@ def _explained(outputs: Tensor) -> Tensor:
         return outputs[..., 0] if outputs.shape[2] == 1 else outputs[..., 1] - outputs[..., 0]
     chosen = outputs[:, torch.arange(outputs.shape[1]), outputs[-1].argmax(1)]
     return chosen - outputs.mean(2)
+
+
+def coefficients(model: Model) -> pd.DataFrame | None:
+    """Give a row for the intercept and each column that is used. None unless the model is linear.
+
+    Numbers have a `coefficient`. Two classes have one in log-odds of the positive, and its
+    `odds_ratio`. More have one for each class, in its logit.
+    """
+    if not _is_linear(model):
+        return None
+    used, scaler, target = model.used, model.preprocessing.scaler, model.preprocessing.target
+    probes = torch.zeros(len(used) + 1, model.latent_count)
+    probes[range(1, len(probes)), used] = 1
+    output = as_array(model.outputs(probes, "cpu")) * target.std + target.mean
+    slopes = (output[1:] - output[0]) * as_array(scaler.factor)[used, None]
+    values = np.vstack([output[0] - as_array(scaler.centre)[used] @ slopes, slopes])
+    names = model.latent_names()
+    terms = pd.Index(["(intercept)", *(names[i] for i in used)], name="term")
+    if target.labels is None:
+        return pd.DataFrame({"coefficient": values[:, 0]}, terms)
+    if len(target.labels) > 2:
+        columns = [f"coefficient_{label}" for label in target.labels]
+        return pd.DataFrame(values - values.mean(1, keepdims=True), terms, columns)
+    odds = values[:, 1] - values[:, 0]
+    return pd.DataFrame({"coefficient": odds, "odds_ratio": np.exp(odds.clip(max=700))}, terms)
+
+
+def _is_linear(model: Model) -> bool:
+    ensemble = model.predictor.ensemble
+    steps = model.adaptation.steps if model.adaptation else []
+    return (
+        model.representation.keeps_columns
+        and bool(model.preprocessing.reader.fields)
+        and isinstance(ensemble, Networks)
+        and len(ensemble.network.weights) == 1
+        and all(isinstance(step, Recalibration | LabelShift) for step in steps)
+    )

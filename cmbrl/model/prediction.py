@@ -7,13 +7,13 @@ import pandas as pd
 from torch import Tensor
 
 from cmbrl.adaptation.threshold import check_share
-from cmbrl.audit.batch import TargetBatch
 from cmbrl.audit.faults import UNKNOWN
 from cmbrl.audit.findings import audit, empty_rows
+from cmbrl.audit.new_rows import NewRows
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.reader import Reading
-from cmbrl.model.conformal import MIN_ROWS
+from cmbrl.model.conformal import MIN_CALIBRATION_PEOPLE
 from cmbrl.model.explanation import contributions
 from cmbrl.model.trained import Model
 
@@ -33,14 +33,14 @@ def scaled_inputs(
 
     The audit looks at the whole batch, but changes no prediction.
     """
-    new = TargetBatch.of_columns(model.preprocessing, x, device, model.wanted)
+    new = NewRows.of_columns(model.preprocessing, x, device, model.wanted)
     notes = new.reading.notes
     for note in new.reading.warnings:
         warn(note)
     found = audit(model, new, severe_only=True) if model.expectations else empty_rows(model, new)
-    for problem in found:
-        if problem.fault.problem != UNKNOWN or f"categories of {problem.column}" not in notes:
-            warn(f"These rows differ from training. {problem}")
+    for finding in found:
+        if finding.fault.problem != UNKNOWN or f"categories of {finding.column}" not in notes:
+            warn(f"These rows differ from training. {finding}")
     return new.x, new.reading
 
 
@@ -50,7 +50,8 @@ def caveat(model: Model, level: float) -> str:
     if model.conformal is None:
         raise InputError(
             "This model has no prediction intervals or sets, since it comes from cmbrl 0.2.0 or "
-            f"earlier, or learnt from under {MIN_ROWS} rows or groups. Train it again to get them."
+            f"earlier, or learnt from under {MIN_CALIBRATION_PEOPLE} rows or groups. "
+            "Train it again to get them."
         )
     return model.conformal.caveat(level)
 
@@ -66,7 +67,8 @@ def prediction_table(
     """Predict a row for each input, in order. An unreadable image gets an `error` instead."""
     if level is not None and (note := caveat(model, level)):
         warn(note)
-    (scaled, reading), target = scaled_inputs(model, x, device, warn), model.preprocessing.target
+    scaled, reading = scaled_inputs(model, x, device, warn)
+    target = model.preprocessing.target
     if level is None:
         output, regions = model.outputs(scaled, device), None
     else:

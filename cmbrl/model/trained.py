@@ -1,6 +1,5 @@
 """A trained model: its preprocessing, and the results of the three phases."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,15 +8,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cmbrl.adaptation.adaptation import Adaptation
-from cmbrl.adaptation.rehearsal import Rehearsal
-from cmbrl.adaptation.relearning import Relearning
-from cmbrl.adaptation.step import Batch
-from cmbrl.adaptation.storage import load_deployment, save_deployment
+from cmbrl.adaptation.step import PredictedRows
+from cmbrl.adaptation.storage import Adaptation, load_deployment, save_deployment
 from cmbrl.adaptation.threshold import GOALS, Goal
-from cmbrl.audit.batch import TargetBatch
+from cmbrl.adaptation.validation import AdaptationValidation
 from cmbrl.audit.expectations import Expectations
-from cmbrl.audit.relations import Relation
 from cmbrl.blanket.verification import Blanket
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
@@ -44,8 +39,6 @@ from cmbrl.utils.outputs import as_array
 from cmbrl.utils.runtime import one_thread, resolve_device
 
 _DEPLOYMENT = ("expectations", "rehearsal", "adaptation", "threshold")
-RELATION_ROWS = (100, 3_000)
-"""The fewest rows in which the audit checks the suspects, and the most that it looks at."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +51,7 @@ class Model:
     predictor: Predictor
     validation: Json | None = None
     expectations: Expectations | None = None
-    rehearsal: Rehearsal | None = None
+    rehearsal: AdaptationValidation | None = None
     """A model of format version 1 has neither."""
     adaptation: Adaptation | None = None
     threshold: float | None = None
@@ -152,41 +145,20 @@ class Model:
     def outputs_of_latents(self, z: Tensor) -> Tensor:
         if not (self.adaptation and self.adaptation.steps):
             return self.predictor.outputs(z[:, self.blanket.selected])
-        batch = self._batch_of_latents(z)
+        rows = self._rows_of_latents(z)
         for step in self.adaptation.steps:
-            batch = step(batch)
-        return torch.from_numpy(batch.output).float()
+            rows = step(rows)
+        return torch.from_numpy(rows.output).float()
 
-    def batch(self, x: Tensor, device: str) -> Batch:
+    def predicted_rows(self, x: Tensor, device: str) -> PredictedRows:
         """Predict scaled inputs as the model was trained, for the steps of adaptation."""
-        batch = self._batch_of_latents(self.all_latents(x, device))
-        return replace(batch, source=(x, partial(self.batch, device=device)))
+        rows = self._rows_of_latents(self.all_latents(x, device))
+        return replace(rows, source=(x, partial(self.predicted_rows, device=device)))
 
-    def _batch_of_latents(self, z: Tensor) -> Batch:
+    def _rows_of_latents(self, z: Tensor) -> PredictedRows:
         own = z[:, self.blanket.selected]
         inputs, output = self.predictor.inputs(own), self.predictor.outputs(own)
-        return Batch(as_array(z), as_array(inputs), as_array(output))
-
-    def relations(self, new: TargetBatch, used_only: bool) -> Iterator[tuple[str, bool, Relation]]:
-        """Give each suspect's name, whether the model uses it, and its relation in these rows."""
-        if self.rehearsal is None or len(new.rows) < RELATION_ROWS[0]:
-            return
-        steps = [own.step for own in self.rehearsal.steps if isinstance(own.step, Relearning)]
-        relearnt = {
-            s.suspects[0].finding: s for s in (self.adaptation.relearnt if self.adaptation else [])
-        }
-        for step in steps:
-            shortcut = relearnt.get(step.shortcut.suspects[0].finding, step.shortcut)
-            findings = [self.predictor.findings[suspect.finding] for suspect in shortcut.suspects]
-            used = [not self.ignores(finding) for finding in findings]
-            if used_only and not any(used):
-                continue
-            x = self.repaired(new.sample[:: len(new.rows) // RELATION_ROWS[1] + 1])
-            now = shortcut.relations(self.batch(x, new.device))
-            for i, (suspect, finding) in enumerate(zip(shortcut.suspects, findings, strict=True)):
-                if self.representation.vae is not None or new.has(finding.latents):
-                    relation = Relation(suspect.relations, now[i], len(x))
-                    yield self.name_of(finding), used[i], relation
+        return PredictedRows(as_array(z), as_array(inputs), as_array(output))
 
     def all_latents(self, x: Tensor, device: str) -> Tensor:
         """Compute a column for every latent. Those of a VAE that are outside the blanket stay 0."""

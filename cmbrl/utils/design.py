@@ -84,9 +84,3 @@ class Design:
         """
         size = self.effective_size(max(map(self.correlation, values), default=1.0))
         return self.weight * (size / (self.weight.sum() or 1))
-
-    def shuffled(self, rng: np.random.Generator, limit: int | None = None) -> Array:
-        """Draw at most `limit` rows, and list them person by person, in a random order."""
-        order, first = rng.permutation(len(self.index)), np.unique(self.index, True)[1]
-        place, drawn = order.argsort()[first[self.index]], order[:limit]
-        return drawn[place[drawn].argsort(kind="stable")]

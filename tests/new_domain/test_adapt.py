@@ -8,13 +8,13 @@ import pytest
 from scipy import special
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, load
-from cmbrl.adaptation.calibration import fit_line
-from cmbrl.adaptation.rates import rate_shift
-from cmbrl.adaptation.relearning import fit_tilt
+from cmbrl.adaptation.label_shift import rate_shift
+from cmbrl.adaptation.relearning import fit_likelihood_ratio
 from cmbrl.flows.cli import main
 from cmbrl.model.trained import Model
 from cmbrl.serving import predictor_of
 from cmbrl.steps.job import Job
+from cmbrl.utils.calibration import fit_line
 from tests.new_domain.cases import (
     PARAMS,
     STRENGTHS,
@@ -32,12 +32,14 @@ RELEASE = Path(__file__).parents[1] / "releases/v1"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def test_the_tilt_recovers_a_known_likelihood_ratio_from_noisy_labels():
+def test_a_known_likelihood_ratio_is_recovered_from_noisy_labels():
     rng = np.random.default_rng(0)
     p = rng.choice([0.25, 0.75], 50_000)
     s = rng.normal(np.where(rng.random(len(p)) < p, -0.8, 0.8))
-    tilt = fit_tilt(s[:, None], np.column_stack([1 - p, p]), np.eye(2), np.ones(1), np.ones(len(p)))
-    assert np.diff(tilt(np.array([[0.0], [1.0]]))).ravel() == pytest.approx([0, -1.6], abs=0.12)
+    ratio = fit_likelihood_ratio(
+        s[:, None], np.column_stack([1 - p, p]), np.eye(2), np.ones(1), np.ones(len(p))
+    )
+    assert np.diff(ratio(np.array([[0.0], [1.0]]))).ravel() == pytest.approx([0, -1.6], abs=0.12)
 
 
 def test_a_known_class_rate_and_a_known_line_are_recovered():

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, load
-from cmbrl.audit.batch import TargetBatch
+from cmbrl.audit.new_rows import NewRows
 from cmbrl.flows.cli import main
 from cmbrl.model.trained import Model
 from cmbrl.serving import predictor_of
@@ -93,7 +93,7 @@ def test_a_column_of_which_the_model_reads_a_part_is_not_called_absent(tmp_path)
     model.save(tmp_path)
     preprocessing = Model.load(tmp_path).preprocessing
     ward = next(field for field in preprocessing.reader.fields if field.name == "ward")
-    assert TargetBatch.of_columns(preprocessing, x, "cpu", ward.columns[:1]).has(ward.columns)
+    assert NewRows.of_columns(preprocessing, x, "cpu", ward.columns[:1]).has(ward.columns)
     assert notes_of(lambda: model.predict(x)) == ""
     assert "'ward', empty" in notes_of(lambda: model.predict(x.assign(ward=None)))
 

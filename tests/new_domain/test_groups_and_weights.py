@@ -10,7 +10,7 @@ import pytest
 from sklearn.base import clone
 
 from cmbrl import CMBRLClassifier, InputError, load
-from cmbrl.adaptation.refinement import _leave_one_person_out
+from cmbrl.adaptation.refinement import PENALTIES, ridge_path
 from cmbrl.flows.cli import main
 from cmbrl.model.trained import Model
 from cmbrl.steps.job import Job
@@ -60,12 +60,11 @@ def test_leaving_a_person_out_gives_the_errors_of_a_fit_without_them():
     rng = np.random.default_rng(0)
     person = rng.permutation(np.arange(12).repeat([1, 1, 1, 2, 2, 3, 3, 3, 4, 9, 9, 20]))
     x, y = rng.normal(size=(len(person), 5)), rng.normal(size=(len(person), 2))
-    left, singular, _ = np.linalg.svd(x, full_matrices=False)
-    kept = singular**2 / (singular**2 + 3)
-    found = _leave_one_person_out(left, person)(kept, y - (left * kept) @ left.T @ y)
-    for own in person == np.arange(12)[:, None]:
-        slopes = np.linalg.solve(x[~own].T @ x[~own] + 3 * np.eye(5), x[~own].T @ y[~own])
-        np.testing.assert_allclose(found[own], y[own] - x[own] @ slopes)
+    changes = ridge_path(x, y, np.ones(len(y)), person)[1]
+    for penalty, found in zip(PENALTIES, changes, strict=True):
+        for own in person == np.arange(12)[:, None]:
+            slopes = np.linalg.solve(x[~own].T @ x[~own] + penalty * np.eye(5), x[~own].T @ y[~own])
+            np.testing.assert_allclose(found[own], x[own] @ slopes)
 
 
 @pytest.mark.parametrize("classes", [2, None])

@@ -89,4 +89,39 @@ def _profile(fields: Json, tensors: dict[str, Tensor], version: int) -> None:
     _columns(fields["columns"] or [])
 
 
+RENAMED_CLASSES = {
+    "Rehearsal": "AdaptationValidation",
+    "Rehearsed": "ValidatedStep",
+    "Decision": "StepDecision",
+    "ClassRate": "LabelShift",
+    "Suspect": "SuspectCorrelations",
+    "Tilt": "LikelihoodRatio",
+}
+RENAMED_FIELDS = {
+    "Suspect": {"relations": "correlations"},
+    "Relearning": {"tilt": "ratio"},
+    "Recalibration": {"spread": "prior_sd"},
+}
+
+
+def _rename(value: Any) -> None:
+    """Give all the objects within a value the names of version 4."""
+    if isinstance(value, dict):
+        if "class" in value:
+            kind, fields = value["class"], value["fields"]
+            value["class"] = RENAMED_CLASSES.get(kind, kind)
+            value["fields"] = {RENAMED_FIELDS.get(kind, {}).get(k, k): v for k, v in fields.items()}
+            if kind == "ColumnProfile":
+                del value["fields"]["rows"]
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            _rename(item)
+
+
+def _to_version_4(fields: Json, tensors: dict[str, Tensor], version: int) -> None:
+    _rename(fields)
+
+
 UPGRADES: dict[str, "Upgrade"] = {"deployment": _deployment, "profile": _profile}
+UPGRADES_TO_4: dict[str, "Upgrade"] = {"deployment": _to_version_4, "profile": _to_version_4}
