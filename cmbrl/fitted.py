@@ -21,10 +21,8 @@ from cmbrl.errors import InputError
 from cmbrl.evaluation.labelled import ALL, Labelled, as_table
 from cmbrl.evaluation.subgroups import rows_by_value
 from cmbrl.inputs.arguments import as_column, refuse_other_order
-from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.names import Names
-from cmbrl.inputs.splits import group_numbers
-from cmbrl.inputs.weights import checked_weights
+from cmbrl.inputs.dataset import Array, checked_weights, group_numbers
+from cmbrl.io.cells import Names
 from cmbrl.model.adapting import adapt, unchanged
 from cmbrl.model.conformal import LEVEL
 from cmbrl.model.explanation import contributions

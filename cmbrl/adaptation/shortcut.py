@@ -13,8 +13,8 @@ import torch
 from cmbrl.adaptation.levels import ClassLevels, NumberLevels
 from cmbrl.adaptation.step import PredictedRows
 from cmbrl.inputs.dataset import Array
+from cmbrl.learners.base import Ensemble
 from cmbrl.learners.boosting import BoostingLearner
-from cmbrl.learners.protocol import Ensemble
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.shortcuts.findings import Finding
 from cmbrl.utils.folds import Splits

@@ -16,8 +16,8 @@ from cmbrl.adaptation.validation import AdaptationValidation, ValidatedStep
 from cmbrl.audit.expectations import Expectations
 from cmbrl.audit.novelty import Novelty
 from cmbrl.inputs.profile import PROFILE_CLASSES
+from cmbrl.learners.base import Networks
 from cmbrl.learners.boosting import Trees
-from cmbrl.learners.network import Networks
 from cmbrl.nn.mlp import MLP
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.utils.calibration import Line

@@ -11,7 +11,6 @@ import numpy as np
 
 from cmbrl.audit.new_rows import NewRows
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.outliers import looks_like_code
 from cmbrl.inputs.profile import (
     CLIP,
     QUANTILES,
@@ -26,6 +25,7 @@ from cmbrl.inputs.profile import (
     outside,
     possible_codes,
 )
+from cmbrl.inputs.scaler import looks_like_code
 from cmbrl.utils.privacy import MIN_PEOPLE
 
 ABSENT, EMPTY, EMPTY_ROW, UNKNOWN = "absent", "empty", "empty row", "unknown categories"

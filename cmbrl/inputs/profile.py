@@ -11,8 +11,8 @@ import pandas as pd
 from scipy import special
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.outliers import looks_like_code
 from cmbrl.inputs.reader import Field, Reader, Reading
+from cmbrl.inputs.scaler import looks_like_code
 from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
 from cmbrl.utils.rows import Rows
 

@@ -7,7 +7,7 @@ import numpy as np
 from cmbrl.adaptation.step import PredictedRows
 from cmbrl.adaptation.threshold import Goal, choose_threshold, yields
 from cmbrl.inputs.dataset import Array
-from cmbrl.learners.protocol import domain_by_domain
+from cmbrl.learners.base import domain_by_domain
 from cmbrl.model.conformal import Conformal
 from cmbrl.model.trained import Model
 from cmbrl.utils.design import Design

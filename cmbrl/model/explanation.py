@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cmbrl.adaptation.label_shift import LabelShift
 from cmbrl.adaptation.recalibration import Recalibration
-from cmbrl.learners.network import Networks
+from cmbrl.learners.base import Networks
 from cmbrl.model.trained import Model
 from cmbrl.utils.outputs import as_array
 from cmbrl.utils.progress import progress

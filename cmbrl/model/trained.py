@@ -13,7 +13,7 @@ from cmbrl.adaptation.storage import Adaptation, load_deployment, save_deploymen
 from cmbrl.adaptation.threshold import GOALS, Goal
 from cmbrl.adaptation.validation import AdaptationValidation
 from cmbrl.audit.expectations import Expectations
-from cmbrl.blanket.verification import Blanket
+from cmbrl.blanket.phase import Blanket
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.preprocessing import Preprocessing
