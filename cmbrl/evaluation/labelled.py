@@ -11,8 +11,7 @@ from torch import Tensor
 from cmbrl.adaptation.threshold import check_share
 from cmbrl.errors import InputError
 from cmbrl.evaluation.scores import Scorer
-from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.splits import group_numbers
+from cmbrl.inputs.dataset import Array, group_numbers
 from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
 from cmbrl.utils.outputs import as_array

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from cmbrl.audit.batch import TargetBatch
 from cmbrl.audit.findings import audit
+from cmbrl.audit.new_rows import NewRows
 from cmbrl.evaluation.labelled import ALL, Labelled, unscored
 from cmbrl.evaluation.subgroups import (
     RARE,
@@ -20,7 +20,7 @@ from cmbrl.evaluation.subgroups import (
 )
 from cmbrl.evaluation.summary import class_summary, goal_of
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.subgroups import EMPTY
+from cmbrl.inputs.roles import MISSING_SUBGROUP
 from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
 from cmbrl.utils.privacy import MIN_PEOPLE, count_people
@@ -30,7 +30,7 @@ PRESENT = "present"
 ROWS_TO_CLEAR = 100
 
 
-def monitor(model: Model, new: TargetBatch, labelled: Labelled, by: pd.DataFrame) -> Json:
+def monitor(model: Model, new: NewRows, labelled: Labelled, by: pd.DataFrame) -> Json:
     """Score and audit all the rows, the parts of each column of `by`, and the latest batches.
 
     `by` is as `as_categories` gives it. Subgroups of one of the model's inputs differ from training
@@ -41,7 +41,9 @@ def monitor(model: Model, new: TargetBatch, labelled: Labelled, by: pd.DataFrame
     origin = scorer.rows.origin.numpy()
     readable = np.delete(np.arange(len(new.x)), list(new.reading.problems))
     inputs = {field.name for field in model.preprocessing.reader.fields}
-    timed = [name for name in by if by[name].cat.ordered and len({*by[name]} - {EMPTY}) > 1]
+    timed = [
+        name for name in by if by[name].cat.ordered and len({*by[name]} - {MISSING_SUBGROUP}) > 1
+    ]
 
     def audited(scores: Json | None, rows: Array, is_wanted: bool = True) -> Json:
         findings = _findings(model, new, np.intersect1d(rows, readable)) if is_wanted else None
@@ -99,7 +101,7 @@ def _given_rows(values: pd.Series, scored: Parts, labelled: Labelled) -> Parts:
     return found
 
 
-def _findings(model: Model, new: TargetBatch, rows: Array) -> list[Json] | None:
+def _findings(model: Model, new: NewRows, rows: Array) -> list[Json] | None:
     """List the audit's severe findings without their evidence, which may quote the data."""
     if model.expectations is None:
         return None
@@ -109,7 +111,11 @@ def _findings(model: Model, new: TargetBatch, rows: Array) -> list[Json] | None:
 
 def dated(parts: Json) -> Json:
     """Keep the batches that have a place in time, without the rare and the missing dates."""
-    return {name: own for name, own in parts.items() if name not in (EMPTY, RARE, with_rare(EMPTY))}
+    return {
+        name: own
+        for name, own in parts.items()
+        if name not in (MISSING_SUBGROUP, RARE, with_rare(MISSING_SUBGROUP))
+    }
 
 
 @dataclass

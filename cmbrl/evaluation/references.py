@@ -8,11 +8,9 @@ from dataclasses import dataclass
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
+from cmbrl.learners.base import Ensemble, Learner, Networks, cross_validate, refit
 from cmbrl.learners.boosting import BoostingLearner
-from cmbrl.learners.cross_validation import cross_validate, refit
 from cmbrl.learners.linear import LinearLearner
-from cmbrl.learners.network import Networks
-from cmbrl.learners.protocol import Ensemble, Learner
 from cmbrl.params.schema import PredictorParams
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.outputs import as_array

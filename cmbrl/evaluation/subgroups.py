@@ -13,8 +13,8 @@ from cmbrl.evaluation.scores import Scorer, with_intervals
 from cmbrl.inputs.chronology import month_of
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.periods import as_days, category_order, in_time_order
-from cmbrl.inputs.subgroups import EMPTY, subgroups_of
-from cmbrl.inputs.tables.numbers import TableSpelling
+from cmbrl.inputs.roles import MISSING_SUBGROUP, subgroups_of
+from cmbrl.io.numbers import TableMarks
 from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
 from cmbrl.utils import limits
@@ -44,7 +44,7 @@ def as_categories(table: pd.DataFrame, model: Model) -> pd.DataFrame:
     A column holds batches if it has dates, or names of periods whose order is certain. Names
     count only in a column that training did not know as an input or as unordered domains.
     """
-    data, spelling = model.params.data, TableSpelling(table)
+    data, spelling = model.params.data, TableMarks(table)
     known = {field.name for field in model.preprocessing.reader.fields}
     if not data.time_ordered:
         known.add(data.domain or "")
@@ -79,7 +79,7 @@ def _are_periods(column: str, names: pd.Series) -> bool:
 def rows_by_value(values: pd.Series) -> dict[Hashable, Array]:
     """List the rows of each value, in sorted or categorical order, and then the missing ones."""
     categorical = pd.Categorical(values).remove_unused_categories()
-    names = [*categorical.categories, EMPTY]
+    names = [*categorical.categories, MISSING_SUBGROUP]
     codes = pd.Series(categorical.codes).astype(int) % len(names)  # A missing value has -1.
     return {names[code]: rows for code, rows in sorted(codes.groupby(codes).indices.items())}
 

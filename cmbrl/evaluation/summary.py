@@ -13,8 +13,8 @@ from cmbrl.inputs.nuisance import is_file_name
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.reader import GROUP_ADVICE
 from cmbrl.inputs.target import Target
-from cmbrl.model.coefficients import coefficients
 from cmbrl.model.conformal import LEVEL
+from cmbrl.model.explanation import coefficients
 from cmbrl.model.latents import latent_table
 from cmbrl.model.trained import Model
 from cmbrl.params.methods import chosen_values

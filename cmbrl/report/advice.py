@@ -1,15 +1,15 @@
 """Every option and command that a report advises, ready to paste into a shell.
 
 `data` is that of metrics.json. A sentence that names options is one change to the run's command:
-what follows "without" is taken out of it, and the rest is added. In a whole
-command, MODEL, ROWS, DATA and DIR are the user's paths, and COL is a column that only they know.
+what follows "without" is taken out of it, and the rest is added. In a whole command, MODEL, ROWS,
+DATA and DIR stand for the user's paths, and COL for a column that only they know.
 tests/evaluation/test_advice.py runs every line of this file, and all that it advises.
 """
 
 import re
 import shlex
 
-from cmbrl.inputs.names import Names
+from cmbrl.io.cells import Names
 from cmbrl.report.wording import joined
 from cmbrl.storage.records import Json
 
@@ -19,7 +19,7 @@ EXAMPLE_GOAL = 0.8
 CODE = r"(?s)(`+)((?:--|cmbrl ).*?)\1"
 """Finds what `code` wrote."""
 TAGGED = r"(?i)\s*z[0-9]+@[0-9a-f]+\s*"
-DOMAIN, GROUP = ("--domain", "COL"), ("--group", "COL")
+"""The name of a latent with its tag."""
 
 
 def code(*options: Option) -> str:
@@ -43,13 +43,15 @@ def given_for(data: Json, column: str, *options: str) -> list[Option]:
 
 
 def _retrain(data: Json, add: list[Option], remove: list[Option] | None = None) -> str:
-    """Word a change to the run. A latent's tag is of one run, so any other must do without it."""
+    """Describe a change to the run. It changes the latents, so a tagged one must be taken out."""
     tagged = [
         ("--nuisance", name) for name in given(data, "nuisance") if re.fullmatch(TAGGED, name)
     ]
     remove = [*(remove or []), *tagged]
     parts = [f"with {code(*add)}"] if add else []
-    return "train " + joined(parts + ([f"without {code(*remove)}"] if remove else []))
+    if remove:
+        parts.append(f"without {code(*remove)}")
+    return f"train again {joined(parts)}"
 
 
 def _sentence(text: str) -> str:
@@ -57,7 +59,7 @@ def _sentence(text: str) -> str:
 
 
 def audit() -> str:
-    return f"Check the rows with {code(('cmbrl', 'audit', 'MODEL', 'ROWS'))}."
+    return f"Check the inputs for changes with {code(('cmbrl', 'audit', 'MODEL', 'ROWS'))}."
 
 
 def _on_labelled_rows(command: str, data: Json, *more: Option) -> str:
@@ -67,11 +69,11 @@ def _on_labelled_rows(command: str, data: Json, *more: Option) -> str:
 
 
 def adapt(data: Json, goal: Json | None = None) -> str:
-    """With a goal, adaptation sets the threshold anew."""
+    """Advise adaptation, which with a goal also sets the threshold again."""
     asked = [(f"--{goal['name']}", f"{goal['value']:g}")] if goal else []
     command = _on_labelled_rows("adapt", data, *asked, ("--out", "DIR"))
-    which = "the model that it came from, as MODEL," if data.get("adapted") else "it"
-    return f"Adapt {which} to 50 or more labelled rows from where it is used: {command}."
+    which = "the original, unadapted model" if data.get("adapted") else "the model"
+    return f"Adapt {which} with 50 or more labelled rows from where it is used: {command}."
 
 
 def score_more(data: Json) -> str:
@@ -81,23 +83,24 @@ def score_more(data: Json) -> str:
 def compare(data: Json, methods: list[str], has_domains: bool) -> str:
     if not has_domains:
         learner = [("--learner", name) for name in given(data, "learner")]
-        return _sentence(f"try that: {_with_method(data, methods[0], *learner)}")
+        return _sentence(f"to use that model, {_with_method(data, methods[0], *learner)}")
     roles = [
         (f"--{o}", name) for o in ("target", "domain", "group", "weight") for name in given(data, o)
     ]
     both = ",".join(dict.fromkeys([*given(data, "method"), *methods]))
     command = code(("cmbrl", "sweep", "DATA"), *roles, ("--methods", both), ("--out", "DIR"))
-    return f"Compare them on every domain, with your other options for the data: {command}."
+    return f"To compare them on every domain, add your other data options to {command}."
 
 
 def _positive(data: Json, label: str) -> list[Option]:
-    """A threshold is refused while the positive class is a guess."""
+    """Name the positive class if it was a guess, since a threshold would then be refused."""
     return [] if data.get("positive_is_known") else [("--positive", label)]
 
 
 def name_positive(data: Json) -> str:
-    """For a model whose positive class is a guess."""
-    return _sentence(f"if it is the other, {_retrain(data, _positive(data, data['classes'][0]))}")
+    return _sentence(
+        f"if it is the other class, {_retrain(data, _positive(data, data['classes'][0]))}"
+    )
 
 
 def threshold(data: Json, value: float) -> str:
@@ -106,15 +109,15 @@ def threshold(data: Json, value: float) -> str:
 
 
 def catch_more(data: Json, label: str) -> str:
-    """For a model of two classes that has no threshold."""
+    """Advise a goal, for a model of two classes that has no threshold."""
     is_negative = data.get("positive_is_known") and label == data["classes"][0]
     goal = ("--specificity" if is_negative else "--sensitivity", str(EXAMPLE_GOAL))
     change = _retrain(data, [*_positive(data, label), goal])
-    return f"Use its probabilities or, to catch {EXAMPLE_GOAL:.0%} of that class, {change}."
+    return f"Use its probabilities or, to find {EXAMPLE_GOAL:.0%} of that class, {change}."
 
 
 def drop(data: Json, column: str) -> str:
-    """Give a clause. The last column cannot be dropped, and nor can an array's."""
+    """Give a clause that drops a column. An array's cannot be dropped, nor can the only one."""
     if data.get("columns", 0) < 2 or not data.get("is_table"):
         return "train on data that lacks it"
     others = given_for(data, column, "keep", "text", "categorical")
@@ -122,7 +125,7 @@ def drop(data: Json, column: str) -> str:
 
 
 def keep(data: Json, column: str) -> str | None:
-    """Give a clause, unless the column cannot be kept, or is already."""
+    """Give a clause that keeps a column, or None if it has another role or is kept already."""
     taken = given_for(data, column, "target", "domain", "group", "weight", "nuisance", "keep")
     if taken or not data.get("inputs"):
         return None
@@ -133,34 +136,37 @@ def strike(tagged: str) -> str:
     return f"add {code(('--nuisance', tagged))}"
 
 
-def remove(metrics: Json, found: Json) -> str:
-    """Give a clause that stops the model from leaning on a finding or on a lost link."""
-    data, column = metrics["data"], found.get("column")
+def remove(metrics: Json, suspect: Json) -> str:
+    """Say how to stop the model from relying on a finding or on a lost link."""
+    data, column = metrics["data"], suspect.get("column")
+    tags = {own["name"]: own["strike"] for own in metrics.get("latents", [])}
     if column is None:
-        tags = {own["name"]: own["strike"] for own in metrics.get("latents", [])}
-        tagged = tags.get(found["name"])
-        return strike(tagged) if tagged else "train with a domain in which it says nothing"
-    if data["inputs"].get(column) in ("number", "category") and data["columns"] > 1:
-        return _retrain(data, [("--nuisance", column)], given_for(data, column, "keep"))
-    return drop(data, column)
+        tagged = tags.get(suspect["name"])
+        how = strike(tagged) if tagged else "add a training domain in which it predicts nothing"
+    elif data["inputs"].get(column) in ("number", "category") and data["columns"] > 1:
+        how = _retrain(data, [("--nuisance", column)], given_for(data, column, "keep"))
+    else:
+        how = drop(data, column)
+    return f"If {suspect['name']!r} is not a cause of the label, {how}."
 
 
 def name_nuisance(data: Json) -> str:
-    """Give a clause, for a shortcut that only the user knows."""
     if data.get("is_table"):
-        return f"name its column with {code(('--nuisance', 'COL'))}"
-    return "name it as a nuisance, as docs/nuisances.md shows"
+        return f"If you know of a shortcut, name its column with {code(('--nuisance', 'COL'))}."
+    return "If you know of a shortcut, name it as a nuisance, as docs/nuisances.md shows."
 
 
 def name_domain(data: Json) -> str:
     if data.get("target") and not given(data, "domain"):
-        return _sentence(f"if a column names each row's source, {_retrain(data, [DOMAIN])}")
+        return _sentence(
+            f"if a column names each row's source, {_retrain(data, [('--domain', 'COL')])}"
+        )
     return "Add rows from more domains."
 
 
 def name_group(data: Json) -> str:
     if data.get("target") and not given(data, "group"):
-        return _sentence(f"if a column names the subject, {_retrain(data, [GROUP])}")
+        return _sentence(f"if a column names the subject, {_retrain(data, [('--group', 'COL')])}")
     return "Give all the rows of one subject the same group."
 
 

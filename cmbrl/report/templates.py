@@ -1,6 +1,5 @@
 """Fill a page's template. A page is one file, with no script and nothing to fetch."""
 
-import base64
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -13,10 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from cmbrl import __version__
 from cmbrl.report import advice, subgroups, wording
 from cmbrl.storage.records import Json
-
-
-def data_url(content: bytes, kind: str = "png") -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+from cmbrl.utils.privacy import MIN_PEOPLE
 
 
 class Axis(NamedTuple):
@@ -26,16 +22,12 @@ class Axis(NamedTuple):
     high: float
 
     @classmethod
-    def around(cls, values: Iterable[float | None]) -> "Axis":
-        known = [value for value in values if value is not None] or [0.0]
+    def of(cls, lines: Iterable[Json], metric: str, *more: float | None) -> "Axis":
+        """Make an axis that holds a metric's interval in each set of scores, and `more` values."""
+        values = [end for own in lines for end in own["intervals"].get(metric) or [own.get(metric)]]
+        known = [value for value in [*values, *more] if value is not None] or [0.0]
         margin = (max(known) - min(known)) / 20 or 0.05
         return cls(min(known) - margin, max(known) + margin)
-
-    @classmethod
-    def of(cls, lines: Iterable[Json], metric: str, *more: float | None) -> "Axis":
-        """Hold the intervals of all those scores."""
-        ends = (own["intervals"].get(metric) or [own.get(metric)] for own in lines)
-        return cls.around([*(end for pair in ends for end in pair), *more])
 
     @property
     def ticks(self) -> list[float]:
@@ -47,7 +39,7 @@ class Axis(NamedTuple):
 
 
 def _commands(text: str) -> Markup:
-    """Set what stands between backticks as code."""
+    """Escape a sentence, and mark its advised commands as code."""
     first, *parts = re.split(advice.CODE, text)
     spans = zip(parts[1::3], parts[2::3], strict=True)
     return Markup().join([first, *(Markup("<code>%s</code>%s") % span for span in spans)])
@@ -62,8 +54,9 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(vars(wording), by_part=subgroups, version=__version__, Axis=Axis)
-    environment.globals["cures"] = advice
+    environment.globals.update(vars(wording), advice=advice, by_part=subgroups, Axis=Axis)
+    environment.globals.update(version=__version__, MIN_PEOPLE=MIN_PEOPLE)
+    environment.filters["share"] = "{:.0%}".format
     environment.filters["count"] = "{:,}".format
     environment.filters["commands"] = _commands
     return environment

@@ -1,157 +1,132 @@
-"""What speaks against a model in its training: its data, and what the checks left open."""
+"""The concerns about a run's training: its data, its shortcuts, and what it did not test."""
 
 from collections.abc import Iterator
 
 from cmbrl.errors import listing
 from cmbrl.report import advice
-from cmbrl.report.concerns import Concern
+from cmbrl.report.verdicts import Concern
 from cmbrl.storage.records import Json
 
-SHOWN = 3
+DOMAINS_COUNTED = 3
 
 
 def was_searched(metrics: Json) -> bool:
     return bool(metrics["data"].get("searched_for_shortcuts"))
 
 
-def kept(metrics: Json, named: bool = False) -> list[Json]:
-    """List the suspects that were kept, or the `named` nuisances that could not be removed."""
-    found = (own for own in metrics["shortcuts"] if not own["removed"])
-    return [own for own in found if (own["kind"] == "nuisance") == named]
+def kept_suspects(metrics: Json) -> list[Json]:
+    """List the possible shortcuts that were found, and that the model still uses."""
+    return [own for own in metrics["shortcuts"] if not own["removed"] and own["kind"] != "nuisance"]
+
+
+def is_doubtful_copy(copy: Json, data: Json) -> bool:
+    """Say whether the model reads a copy of the label that the user has not vouched for."""
+    return bool(copy["read"]) and not advice.given_for(data, copy["column"], "keep")
 
 
 def of_training(metrics: Json) -> Iterator[Concern]:
     yield from _of_columns(metrics["data"])
-    yield from _of_check(metrics)
+    yield from _of_check(metrics["invariance"], metrics["data"])
     yield from _of_shortcuts(metrics)
     yield from _of_test(metrics)
 
 
 def _of_columns(data: Json) -> Iterator[Concern]:
-    copies = [own["column"] for own in data.get("label_copies", []) if _is_in_doubt(own, data)]
+    copies = [own["column"] for own in data.get("label_copies", []) if is_doubtful_copy(own, data)]
     if copies:
-        name, keep = copies[0], advice.keep(data, copies[0])
-        more = f" The same goes for {listing(copies[1:])}." * (len(copies) > 1)
-        yield Concern(
-            "amber",
-            f"Is the column {name!r} a copy of the label, or known only afterwards?{more}",
-            "In the training rows, it alone matches the label almost exactly.",
-            f"If so, the figures are too good: {advice.drop(data, name)}."
-            + f" If it is a real measurement that is known in time, {keep}." * bool(keep),
-            "label copy",
-        )
+        name, *others = copies
+        text = f"Is the column {name!r} a copy of the label, or only known after the outcome?"
+        if others:
+            text += f" The same goes for {listing(others)}."
+        cure = f"If so, the figures are too good: {advice.drop(data, name)}."
+        if keep := advice.keep(data, name):
+            cure += f" If it is a real measurement that is known beforehand, {keep}."
+        cause = "In the training rows, it alone matches the label almost exactly."
+        yield Concern("amber", "label copy", text, cure, cause)
     for name, (empty, rows) in data["mostly_missing"].items():
-        text = f"It relies on {name!r}, which is missing for {empty:,} of the {rows:,} unseen rows."
+        how_many = f"{empty:,} of the {rows:,} unseen rows"
+        text = f"The model relies on {name!r}, which is missing for {how_many}."
         cure = f"Collect it there, or {advice.drop(data, name)}."
-        yield Concern("amber", text, "", cure, "missing column")
+        yield Concern("amber", "missing column", text, cure)
 
 
-def _is_in_doubt(copy: Json, data: Json) -> bool:
-    """A column that gives the label away does no harm if it is not read, or is known to be real."""
-    return bool(copy["read"]) and not advice.given_for(data, copy["column"], "keep")
-
-
-def harmless_copies(data: Json) -> Iterator[str]:
-    for own in data.get("label_copies", []):
-        if not _is_in_doubt(own, data):
-            fate = "It was kept, as asked." if own["read"] else "The model does not read it."
-            yield f"The column {own['column']!r} alone matches the label almost exactly. {fate}"
-
-
-def _counts(domains: list[Json], classes: list[str]) -> str:
-    """Give the counts of the domains that have one class, or nearly."""
-    parts = []
-    for own in domains[:SHOWN]:
-        others = [repr(name) for name in classes if name != own["class"]]
-        what = others[0] if len(others) == 1 else f"not {own['class']!r}"
-        parts.append(
-            f"In {own['domain']!r}, {own['others']:,} of {own['rows']:,} rows are {what}, against "
-            f"{own['elsewhere'][0]:,} of {own['elsewhere'][1]:,} in the other training domains."
-        )
-    return " ".join(parts)
-
-
-def _of_check(metrics: Json) -> Iterator[Concern]:
-    """Say why the domains, or some of them, could not be compared."""
-    check, data = metrics["invariance"], metrics["data"]
+def _of_check(check: Json, data: Json) -> Iterator[Concern]:
+    """Say why the training domains, or some of them, could not be compared."""
     failed, untested = check["status"] == "inconclusive", check["untested"]
-    lopsided = [
-        own for own in data.get("one_class_domains", []) if failed or own["domain"] in untested
-    ]
-    names = [own["domain"] for own in lopsided]
-    if lopsided:
-        nearly = "nearly " * any(own["others"] for own in lopsided)
-        yield Concern(
-            "amber",
-            f"The training rows of {listing(names)} are {nearly}all of one class, so the model may "
-            "take what marks that domain for a sign of that class.",
-            _counts(lopsided, data["classes"]) + " It could not be checked for shortcuts." * failed,
-            "Add rows of the other classes from there, or train on the other domains' rows alone.",
-            "one-class domain",
+    unchecked = "The model could not be checked for shortcuts."
+    one_class = [d for d in data.get("one_class_domains", []) if failed or d["domain"] in untested]
+    names = [own["domain"] for own in one_class]
+    if one_class:
+        share = "nearly all" if any(own["others"] for own in one_class) else "all"
+        text = (
+            f"The training rows of {listing(names)} are {share} of one class, so the model may "
+            "learn to recognise the domain instead of the class."
         )
+        cure = "Add rows of the other classes from there, or train on the other domains alone."
+        cause = " ".join(_counts(own, data["classes"]) for own in one_class[:DOMAINS_COUNTED])
+        if failed:
+            cause += f" {unchecked}"
+        yield Concern("amber", "one-class domain", text, cure, cause)
     elif failed:
-        cause = "There is one training domain." * (len(data["domains"]) == 1)
-        if untested and not cause:
-            cause = f"Too few rows, or too few that differ, are in {listing(untested)}."
-        cure = (
-            f"{advice.name_domain(data)} If you know of a shortcut, {advice.name_nuisance(data)}."
-        )
-        yield Concern("amber", "It could not be checked for shortcuts.", cause, cure)
+        cause = ""
+        if len(data["domains"]) == 1:
+            cause = "The check compares training domains, and there is only one."
+        elif untested:
+            cause = f"There are too few rows, or too little variation, in {listing(untested)}."
+        cure = f"{advice.name_domain(data)} {advice.name_nuisance(data)}"
+        yield Concern("amber", "unchecked", unchecked, cure, cause)
     if not failed and (small := [name for name in untested if name not in names]):
-        yield Concern(
-            "amber",
-            f"Some domains could not be checked: {listing(small)}.",
-            "They have too few rows, or too little variation.",
-            "Merge small domains that are alike.",
-        )
+        text = f"Some domains could not be checked for shortcuts: {listing(small)}."
+        cause = "They have too few rows, or too little variation."
+        yield Concern("amber", "unchecked", text, "Merge small domains that are alike.", cause)
+
+
+def _counts(domain: Json, classes: list[str]) -> str:
+    others = [name for name in classes if name != domain["class"]]
+    what = repr(others[0]) if len(others) == 1 else f"not {domain['class']!r}"
+    count, total = domain["elsewhere"]
+    return (
+        f"In {domain['domain']!r}, {domain['others']:,} of {domain['rows']:,} rows are {what}, "
+        f"against {count:,} of {total:,} in the other training domains."
+    )
 
 
 def _of_shortcuts(metrics: Json) -> Iterator[Concern]:
-    status, data, suspects = metrics["invariance"]["status"], metrics["data"], kept(metrics)
-    if suspects:
-        names, first = [own["name"] for own in suspects], suspects[0]
-        which = "it" if len(names) == 1 else "the first"
-        cure = f"If you know {which} to be no cause, {advice.remove(metrics, first)}."
-        text = f"It uses what may be a shortcut: {listing(names)}."
-        yield Concern("amber", text, first["evidence"], cure, "suspect")
+    status, data = metrics["invariance"]["status"], metrics["data"]
+    if suspects := kept_suspects(metrics):
+        text = f"The model uses what may be a shortcut: {listing(s['name'] for s in suspects)}."
+        cure = advice.remove(metrics, suspects[0])
+        yield Concern("amber", "suspect", text, cure, suspects[0]["evidence"])
     elif status == "differs":
-        cure = f"If you know of a shortcut, {advice.name_nuisance(data)}."
-        yield Concern(
-            "amber",
-            "It works differently from one training domain to another.",
-            "",
-            cure if was_searched(metrics) else advice.search(data),
-        )
+        text = "The model behaves differently from one training domain to another."
+        cure = advice.name_nuisance(data) if was_searched(metrics) else advice.search(data)
+        yield Concern("amber", "differs", text, cure)
     elif status == "invariant" and not was_searched(metrics):
-        yield Concern("amber", "It was not searched for shortcuts.", "", advice.search(data))
-    for own in kept(metrics, named=True):
-        probe = metrics.get("nuisances", {}).get(own["name"], {}).get("probe")
-        more = "Add rows in which it disagrees with the label."
-        cure = "Give its value for more rows." if probe else more
-        yield Concern("amber", f"It may still lean on {own['name']!r}.", own["evidence"], cure)
+        text = "The model was not searched for shortcuts."
+        yield Concern("amber", "unchecked", text, advice.search(data))
+    for own in metrics["shortcuts"]:
+        if own["kind"] == "nuisance" and not own["removed"]:
+            cure = "Add training rows that break its link with the label."
+            if metrics.get("nuisances", {}).get(own["name"], {}).get("probe"):
+                cure = "Give its value for more rows."
+            text = f"The model may still rely on {own['name']!r}."
+            yield Concern("amber", "nuisance", text, cure, own["evidence"])
 
 
 def _of_test(metrics: Json) -> Iterator[Concern]:
-    """List what the scores do not show."""
+    """Say what the scores do not show."""
     data = metrics["data"]
     if not metrics["test"]:
-        text = "No domain was kept unseen, so nothing here tests the model in a new one."
-        cure = f"That is right for the final model. {advice.hold_out(data)}"
-        yield Concern("amber", text, "", cure)
+        text = "No domain was kept unseen, so nothing here shows how the model does in a new one."
+        cure = f"That is as it should be for the final model. {advice.hold_out(data)}"
+        yield Concern("amber", "untested", text, cure)
     elif data.get("test_has_returning"):
-        yield Concern(
-            "amber",
-            "These figures do not show how it does for new people.",
-            "Too few of the people in these rows are new to be scored apart.",
-            advice.score_more(data),
-        )
+        text = "These figures do not show how the model does for new people."
+        cause = "Too few of the people in these rows are new to be scored separately."
+        yield Concern("amber", "untested", text, advice.score_more(data), cause)
     if data.get("shares_subjects"):
-        yield Concern(
-            "amber",
-            "Several training rows seem to be of one subject, so the figures may be too good.",
-            "",
-            advice.name_group(data),
-        )
+        text = "Several training rows seem to be of one subject, so the figures may be too good."
+        yield Concern("amber", "subjects", text, advice.name_group(data))
     if "references" not in metrics and (metrics["test"] or metrics["validation"]):
-        text = "It was not compared with simpler models."
-        yield Concern("amber", text, "", advice.fit_references(data))
+        text = "The model was not compared with simpler models."
+        yield Concern("amber", "untested", text, advice.fit_references(data))

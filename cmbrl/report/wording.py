@@ -1,119 +1,130 @@
-"""Spell figures for a reader, and say what each metric means."""
+"""Format figures for a reader, and say what each metric means."""
 
 from typing import NamedTuple
 
 from cmbrl.storage.records import Json
 
 
-class About(NamedTuple):
+class MetricInfo(NamedTuple):
     title: str
     meaning: str
     percent: bool = False
     higher_is_better: bool = True
 
 
-ABOUT = {
-    "auroc": About("AUROC", "How well it ranks: 0.5 is chance, and 1 is perfect."),
-    "accuracy": About("Accuracy", "The share of answers that are right.", percent=True),
-    "balanced_accuracy": About(
-        "Balanced accuracy", "The same, if all classes were equally common.", True
+def _rate(title: str, meaning: str) -> MetricInfo:
+    return MetricInfo(title, meaning, percent=True)
+
+
+def _loss(title: str, meaning: str) -> MetricInfo:
+    return MetricInfo(title, f"{meaning} Lower is better.", higher_is_better=False)
+
+
+METRIC_INFO = {
+    "auroc": MetricInfo("AUROC", "How well it tells the classes apart: 0.5 is chance, 1 perfect."),
+    "accuracy": _rate("Accuracy", "The share of its answers that are right."),
+    "balanced_accuracy": _rate("Balanced accuracy", "Accuracy if all classes were equally common."),
+    "sensitivity": _rate("Sensitivity", "The share of positive cases that it finds."),
+    "specificity": _rate("Specificity", "The share of negative cases that it calls negative."),
+    "ppv": _rate("Positive predictive value", "How often a positive answer is right."),
+    "npv": _rate("Negative predictive value", "How often a negative answer is right."),
+    "prevalence": _rate("Observed rate", "The share of the rows that are positive."),
+    "average_precision": MetricInfo(
+        "Average precision", "The area under the precision-recall curve. 1 is perfect."
     ),
-    "sensitivity": About("Sensitivity", "The share of the positives that it catches.", True),
-    "specificity": About("Specificity", "The share of the negatives that it clears.", True),
-    "ppv": About("Positive predictive value", "Of the rows that it flags, the positives.", True),
-    "npv": About("Negative predictive value", "Of the rows that it clears, the negatives.", True),
-    "prevalence": About("Observed rate", "The share of the rows that are positive.", True),
-    "average_precision": About("Average precision", "How pure the top of its ranking is."),
-    "brier": About(
-        "Brier score", "The squared error of its probabilities. Lower is better.", False, False
+    "brier": _loss("Brier score", "The mean squared error of its probabilities."),
+    "log_loss": _loss("Log loss", "An error that punishes confident mistakes most."),
+    "calibration_slope": MetricInfo(
+        "Calibration slope", "1 is ideal. Below 1 it is overconfident, above 1 too cautious."
     ),
-    "log_loss": About(
-        "Log loss", "Like the Brier score, but harder on sure mistakes.", False, False
-    ),
-    "calibration_slope": About("Calibration slope", "1 is right. Below 1 the model is too sure."),
-    "r2": About("R²", "1 is perfect, and 0 is no better than the domain's own mean."),
-    "mae": About("Mean absolute error", "How far off it is on average.", False, False),
-    "rmse": About("RMSE", "Like that, but harder on large errors.", False, False),
-    "mean_error": About("Mean error", "Predicted less observed, on average. 0 is right."),
-    "coverage": About("Coverage", "The share of labels within their interval or set.", True),
-    "interval_width": About("Interval width", "Its mean.", False, False),
-    "set_size": About("Set size", "The mean number of classes in a set.", False, False),
+    "r2": MetricInfo("R²", "1 is perfect, and 0 is no better than predicting these rows' mean."),
+    "mae": _loss("Mean absolute error", "The average size of its errors."),
+    "rmse": _loss("RMSE", "The root mean squared error, in which large errors count more."),
+    "mean_error": MetricInfo("Mean error", "Predicted minus observed, on average. 0 is ideal."),
+    "coverage": _rate("Coverage", "How often the prediction interval or set holds the true label."),
+    "interval_width": _loss("Interval width", "The average width of a prediction interval."),
+    "set_size": _loss("Set size", "The average number of classes in a prediction set."),
 }
+IN_LABEL_UNITS = ("mae", "rmse", "mean_error", "interval_width")
 REFERENCES = {
     "constant": "guessing the training average",
     "linear": "a linear model",
     "boosting": "boosting",
     "erm": "an ordinary network (ERM)",
 }
+OUTCOMES = {
+    "better": "clearly better than",
+    "unclear": "not clearly different from",
+    "worse": "clearly worse than",
+}
 
 
 def reference_title(name: str, metric: str) -> str:
-    """The constant's probabilities are training's, and its answer is the best fixed one."""
-    answers = name == "constant" and metric.endswith("accuracy")
-    return "always answering the commonest class" if answers else REFERENCES[name]
+    """Name a reference. For accuracy, the constant is the best fixed answer on the scored rows."""
+    if name == "constant" and metric.endswith("accuracy"):
+        return "always answering the commonest class"
+    return REFERENCES[name]
 
 
-def spelt(value: float | None, metric: str, signed: bool = False) -> str:
-    sign = "+" * signed
+def format_metric(value: float | None, metric: str, signed: bool = False) -> str:
+    """Format a metric's value or, if `signed`, a difference, which for a rate is in points.
+
+    >>> format_metric(0.8, "accuracy"), format_metric(0.02, "accuracy", signed=True)
+    ('80.0%', '+2.0')
+    """
+    sign = "+" if signed else ""
     if value is None:
         return "n/a"
-    if ABOUT[metric].percent:
+    if METRIC_INFO[metric].percent:
         return f"{100 * value:+.1f}" if signed else f"{value:.1%}"
-    if metric in ("mae", "rmse", "mean_error", "interval_width") or abs(value) >= 100:
-        return f"{value:{sign},.0f}" if 100 <= abs(value) < 1e9 else f"{value:{sign}.3g}"
+    if 100 <= abs(value) < 1e9:
+        return f"{value:{sign},.0f}"
+    if metric in IN_LABEL_UNITS or abs(value) >= 100:
+        return f"{value:{sign}.3g}"
     return f"{value:{sign}.3f}"
 
 
-def _spelling(scores: Json, metric: str) -> str:
-    """The mean error of probabilities has no unit, and is spelt as the Brier score is."""
-    return "brier" if metric == "mean_error" and "brier" in scores else metric
-
-
-def spelt_in(scores: Json, metric: str, signed: bool = False) -> str:
-    return spelt(scores.get(metric), _spelling(scores, metric), signed)
-
-
-def tick(value: float, metric: str) -> str:
-    return f"{100 * value:g}%" if ABOUT[metric].percent else f"{value:,g}"
-
-
-def format_interval(scores: Json, metric: str, signed: bool = False) -> str:
-    return format_ends(scores["intervals"].get(metric), _spelling(scores, metric), signed)
-
-
 def format_ends(ends: list[float] | None, metric: str, signed: bool = False) -> str:
-    return " to ".join(spelt(end, metric, signed) for end in ends or [])
+    return " to ".join(format_metric(end, metric, signed) for end in ends or [])
+
+
+def format_score(scores: Json, metric: str, signed: bool = False) -> tuple[str, str]:
+    """Format one metric of a set of scores, and its interval."""
+    # The mean error of probabilities has no unit, so it is formatted as the Brier score is.
+    style = "brier" if metric == "mean_error" and "brier" in scores else metric
+    interval = format_ends(scores["intervals"].get(metric), style, signed)
+    return format_metric(scores.get(metric), style, signed), interval
 
 
 def with_interval(scores: Json, metric: str) -> str:
-    interval = format_interval(scores, metric)
-    return spelt(scores[metric], metric) + f" (95% interval {interval})" * bool(interval)
+    value, interval = format_score(scores, metric)
+    return f"{value} (95% interval {interval})" if interval else value
+
+
+def percent(share: float) -> str:
+    """Format a threshold, a level or a goal.
+
+    >>> percent(0.9), percent(0.012345)
+    ('90%', '1.23%')
+    """
+    return f"{100 * share:.3g}%"
 
 
 def format_p(p_value: float) -> str:
     return "p < 1e-300" if p_value < 1e-300 else f"p = {p_value:.2g}"
 
 
-def joined(words: list[str], last: str = "and") -> str:
-    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+def joined(words: list[str]) -> str:
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
 
 
 def comparison(difference: Json, metric: str) -> str:
-    """Say `better` or `worse` if the difference's interval leaves out zero, and else `unclear`."""
+    """Say `better` or `worse` if the difference's interval excludes zero, and else `unclear`."""
     low, high = difference["intervals"].get(metric) or (0, 0)
     if low <= 0 <= high:
         return "unclear"
-    return "better" if (low > 0) == ABOUT[metric].higher_is_better else "worse"
+    return "better" if (low > 0) == METRIC_INFO[metric].higher_is_better else "worse"
 
 
-def against(outcomes: dict[str, str]) -> str:
-    """Sum up in one phrase the `comparison` with each of some models."""
-    verbs = {
-        "better": "clearly better than",
-        "unclear": "not clearly different from",
-        "worse": "clearly worse than",
-    }
-    names = {kind: [name for name in outcomes if outcomes[name] == kind] for kind in verbs}
-    return "; it is ".join(
-        f"{verb} {joined(names[kind])}" for kind, verb in verbs.items() if names[kind]
-    )
+spelt = format_metric  # TEMPORARY
+ABOUT = METRIC_INFO  # TEMPORARY

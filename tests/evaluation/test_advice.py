@@ -14,7 +14,7 @@ from cmbrl.flows.cli import build_parser, main
 from cmbrl.flows.options import params_from
 from cmbrl.flows.training import save_step
 from cmbrl.report import advice
-from cmbrl.report.answer import answer
+from cmbrl.report.run_verdict import run_verdict
 from cmbrl.report.templates import _commands
 from tests.evaluation.runs import AWKWARD, CASES, FAST, LEARNER, case, run, source
 
@@ -24,7 +24,7 @@ REPORT = Path(advice.__file__).parent
 def advised(name):
     """List a case's advice. Some cases also get what the page's templates add."""
     metrics = case(name).evaluation.metrics
-    data, found = metrics["data"], answer(metrics)
+    data, found = metrics["data"], run_verdict(metrics)
     texts = [*found.remarks, *(concern.cure for concern in found.concerns)]
     if name in ("rare, a guess", "reversed latent", "array"):
         texts += [advice.name_nuisance(data), advice.threshold(data, 0.25)]
@@ -149,7 +149,7 @@ def test_no_other_file_of_the_report_spells_an_option():
 
 
 def test_a_name_reaches_the_page_as_the_shell_needs_it():
-    cure = answer(case("copy").evaluation.metrics).concerns[0].cure
+    cure = run_verdict(case("copy").evaluation.metrics).concerns[0].cure
     first = html.unescape(re.findall("<code>(.*?)</code>", str(_commands(cure)))[0])
     assert shlex.split(first) == [f"--drop={AWKWARD}"]
     assert _commands("<b> `--drop '<i>'`") == "&lt;b&gt; <code>--drop &#39;&lt;i&gt;&#39;</code>"

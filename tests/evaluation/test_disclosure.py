@@ -12,8 +12,9 @@ from cmbrl.evaluation.next_domain import next_domain
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.evaluation.subgroups import scores_by, shareable_rows
 from cmbrl.flows.cli import main
+from cmbrl.flows.training import save_step
 from cmbrl.inputs.target import Target
-from cmbrl.report.sharing import without_notes
+from cmbrl.report.sharing import shareable_metrics, shareable_page
 from tests.evaluation import runs
 from tests.evaluation.test_intervals import drawn
 from tests.new_domain.cases import clinic_model, patients
@@ -76,7 +77,7 @@ def test_a_column_that_nearly_repeats_the_domains_or_another_stays_local():
     }
     columns = {name: pd.Series(values) for name, values in columns.items()}
     found = scores_by(Scorer(rows, Target([0, 1])), rows.x.numpy(), None, columns, 0.9)
-    shared = without_notes({"data": {}, "subgroups": {"test": found}})["subgroups"]["test"]
+    shared = shareable_metrics({"data": {}, "subgroups": {"test": found}})["subgroups"]["test"]
     assert list(found) == list(columns)
     assert list(shared) == ["sex", "age", "sex by age"]
 
@@ -90,7 +91,27 @@ def test_a_column_that_nearly_repeats_a_nuisance_stays_local(tmp_path):
     options = f"{runs.USUAL} --nuisance sex --by gender --by ward --drop gender --drop ward"
     metrics = runs.run(tmp_path / "rows.csv", options.split(), False).evaluation.metrics
     assert list(metrics["subgroups"]["test"]) == ["gender", "ward"]
-    assert list(without_notes(metrics)["subgroups"]["test"]) == ["ward"]
+    assert list(shareable_metrics(metrics)["subgroups"]["test"]) == ["ward"]
+
+
+@pytest.mark.parametrize("people", [4, 5])
+def test_a_run_shares_no_score_of_an_unseen_domain_of_four_people(people, tmp_path):
+    rows = runs.with_subgroup()
+    rows["person"] = np.where(rows["site"] == "d", -1 - rows.index // 4 % people, rows.index)
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    options = f"{runs.USUAL} --group person --by sex --nuisance sex --adapt"
+    job = runs.run(tmp_path / "rows.csv", options.split())
+    save_step(job, "evaluate", tmp_path / "out")
+    metrics, page = job.evaluation.metrics, (tmp_path / "out/report.html").read_text("utf-8")
+    shared = shareable_metrics(metrics)
+    assert shared["validation"] == metrics["validation"]
+    unseen = [metrics, metrics["baseline"], metrics["adapted"], *metrics["references"].values()]
+    private = [own["test"]["brier"] for own in unseen]
+    private += [metrics["differences"]["linear"]["test"]["brier"]]
+    private += [metrics["data"]["class_counts"]["test"]]
+    assert {json.dumps(own) in json.dumps(shared) for own in private} == {people == 5}
+    auroc = f">{metrics['test']['auroc']:.3f}<"
+    assert (auroc in page, auroc in shareable_page(page)) == (True, people == 5)
 
 
 def test_mlflow_gets_no_part_of_one_person_or_of_one_label(logged, tmp_path):

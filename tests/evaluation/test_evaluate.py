@@ -107,7 +107,7 @@ def test_the_monitor_is_quiet_until_the_risk_moves_and_then_says_since_when(comm
     assert found["batches"] == ["month"]
     said, found = command(monthly([0, 0, 0, 0, 1.5, 1.5]), "--by=month")
     assert "It is time to adapt this model." in said
-    assert "In '2024-06': It expects" in said
+    assert "In '2024-06', the model expects" in said
     assert "That began in '2024-05'." in said
     assert [bool(own["drift"]) for own in found["by"]["month"].values()] == [False] * 4 + [True] * 2
 
@@ -143,7 +143,7 @@ def test_a_fault_that_was_mended_is_only_mentioned(command):
     said, found = command(table, "--by=month", "--by=sex")
     assert found["all"]["findings"]
     assert said.startswith("The model holds up on the latest batches.")
-    assert "'chol', unit or scale (from '2024-01' to '2024-03')" in said
+    assert "'chol' (unit or scale) from '2024-01' to '2024-03'" in said
     later = table[table["month"] > "2024-03"]
     wanted = clinic_model().evaluate(later, later["y"])["auroc"].item()
     assert found["present"]["auroc"] == pytest.approx(wanted)
@@ -153,8 +153,8 @@ def test_a_fault_that_was_mended_is_only_mentioned(command):
 def test_each_fault_has_its_own_date(command):
     table = with_fault(monthly([0] * 6), "chol", [2, 3, 4, 5, 6], 1 / 38.67)
     said, _ = command(with_fault(table, "age", [5, 6], 12), "--by=month")
-    assert "'chol', unit or scale. That began in '2024-02'." in said
-    assert "'age', unit or scale. That began in '2024-05'." in said
+    assert "'chol' (unit or scale). That began in '2024-02'." in said
+    assert "'age' (unit or scale). That began in '2024-05'." in said
     assert said.count("\n- ") == 2
 
 
@@ -174,7 +174,7 @@ def test_a_missed_goal_and_a_reversed_ranking_are_not_green(command, tmp_path):
     clinic_model().adapt(*patients(2_000, 3), sensitivity=0.9).save(tmp_path / "model")
     x, y = patients(800, 4, older=10)
     table = pd.concat([table, x.assign(y=y, month="2024-05")])
-    assert "In '2024-05': A sensitivity of 90% was asked for" in command(table, "--by=month")[0]
+    assert "In '2024-05', a sensitivity of 90% was asked for" in command(table, "--by=month")[0]
     assert "A sensitivity of 90% was asked for" in command(x.assign(y=y))[0]
 
 
@@ -189,8 +189,8 @@ def test_subgroups_of_one_class_are_all_listed_by_accuracy_worst_first(command):
     wanted = 100 * table.groupby("kind")["right"].mean()
     assert {name: float(own) for name, own in lines} == pytest.approx(dict(wanted), abs=0.051)
     assert [float(own) for _, own in lines] == sorted(float(own) for _, own in lines)
-    assert "Most of its answers are wrong where 'kind' is 'kind 28'." in said
-    assert not re.search("n/a|[Aa]dapt|Off:", said)
+    assert "Most predictions are wrong where 'kind' is 'kind 28'." in said
+    assert not re.search("n/a|[Aa]dapt|Off target", said)
 
 
 def test_each_command_that_the_monitor_advises_runs(command, tmp_path):

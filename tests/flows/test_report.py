@@ -82,7 +82,7 @@ def test_a_found_shortcut_is_shown_by_domain_and_is_not_listed_as_used(page, tmp
     assert f"Removed as a shortcut: ={MARKUP}." in page.inner_text("#verdict")
     assert page.locator("#shortcuts img").count() == 1
     assert page.locator("#meaning td:first-child").all_inner_texts() in (["a", "b"], ["b", "a"])
-    assert "which flatters it" in page.inner_text("#next")
+    assert "its figure is optimistic" in page.inner_text("#next")
 
 
 @pytest.mark.parametrize("target", ["disease", "age"])

@@ -8,8 +8,8 @@ import pytest
 
 from cmbrl import CMBRLClassifier
 from cmbrl.inputs.dataset import Dataset
-from cmbrl.report.answer import answer
-from cmbrl.report.verdict import summary_lines
+from cmbrl.report.run_summary import summary_lines
+from cmbrl.report.run_verdict import run_verdict
 from cmbrl.steps.job import Job
 from tests.evaluation import runs
 from tests.new_domain.cases import PARAMS, patients
@@ -36,8 +36,8 @@ def said(found):
     return " ".join(found.lines())
 
 
-def verdict(name):
-    return answer(runs.case(name).evaluation.metrics)
+def verdict_of(name):
+    return run_verdict(runs.case(name).evaluation.metrics)
 
 
 def kinds(found):
@@ -55,7 +55,7 @@ def sound():
 
 
 def test_a_sound_model_is_green_and_a_small_lead_is_not_called_one(sound):
-    found = answer(sound)
+    found = run_verdict(sound)
     assert (found.colour, found.concerns) == ("green", [])
     assert "not clearly different from a linear model" in said(found)
     low, high = sound["test"]["intervals"]["accuracy"]
@@ -73,33 +73,33 @@ def test_the_references_are_the_methods_of_those_names(sound):
 
 
 def test_a_model_that_a_fixed_answer_beats_is_red():
-    found = answer(run(600, new_level=4))
+    found = run_verdict(run(600, new_level=4))
     assert found.colour == "red"
     assert "Always answering 'ill' would be right for 9" in said(found)
-    assert "right less often than always answering" in said(found)
+    assert "less accurate than always answering" in said(found)
 
 
 def test_a_rare_outcome_that_is_never_predicted_is_said_at_once():
-    (concern,) = [own for own in verdict("rare, a guess").concerns if own.kind == "recall"]
-    assert concern.text == "It catches none of the rows that are 'died'."
+    (concern,) = [own for own in verdict_of("rare, a guess").concerns if own.kind == "recall"]
+    assert concern.text == "The model finds none of the rows that are 'died'."
     assert "`--positive died --sensitivity 0.8`" in concern.cure
-    assert "`--specificity 0.8`" in said(verdict("rare negatives"))
+    assert "`--specificity 0.8`" in said(verdict_of("rare negatives"))
 
 
 def test_a_model_without_signal_gets_that_warning_and_not_its_consequences():
-    found = answer(run(900, level=-4.5, signal=False))
+    found = run_verdict(run(900, level=-4.5, signal=False))
     assert (found.colour, found.concerns[0].kind) == ("red", "no skill")
-    assert "no skill on held-out training rows either" in found.concerns[0].cause
+    assert "no better than chance on held-out training rows either" in found.concerns[0].cause
     assert not {"recall", "accuracy", "constant", "slope"} & set(kinds(found))
 
 
 def test_what_was_not_measured_or_is_missing_keeps_a_model_from_green():
     metrics = run(900, change=lambda x: x.assign(age=np.nan), **{"evaluation.references": False})
     assert "references" not in metrics
-    texts = " ".join(concern.text for concern in answer(metrics).concerns)
+    texts = " ".join(concern.text for concern in run_verdict(metrics).concerns)
     assert "not compared with simpler models" in texts
     assert "'age', which is missing for 300 of the 300 unseen rows" in texts
-    assert "No domain was kept unseen" in said(answer(metrics | {"test": None}))
+    assert "No domain was kept unseen" in said(run_verdict(metrics | {"test": None}))
 
 
 def test_a_subgroup_that_is_off_is_named_with_a_cause_and_a_cure():
@@ -107,15 +107,15 @@ def test_a_subgroup_that_is_off_is_named_with_a_cause_and_a_cure():
     parts = metrics["subgroups"]["test"]["sex"]
     assert sum(own["rows"] for own in parts.values()) == 1_000
     assert parts["male"]["mean_error"] > 0.05 > -0.05 > parts["female"]["mean_error"]
-    (concern,) = [own for own in answer(metrics).concerns if "'sex'" in own.text]
+    (concern,) = [own for own in run_verdict(metrics).concerns if "'sex'" in own.text]
     assert "--keep" in concern.cure
 
 
 def test_a_threshold_is_shown_and_its_lower_accuracy_is_no_fault():
     metrics = run(1_500, level=2.5, **{"evaluation.sensitivity": 0.97, "data.positive": "well"})
     assert metrics["test"]["sensitivity"] > 0.9
-    assert "always answering" not in said(answer(metrics))
-    assert f"From a probability of {metrics['threshold']:.3g}" in said(answer(metrics))
+    assert "always answering" not in said(run_verdict(metrics))
+    assert f"At a threshold of {100 * metrics['threshold']:.3g}%" in said(run_verdict(metrics))
     lines = " ".join(summary_lines(metrics, "cmbrl"))
     assert f"cmbrl {metrics['test']['auroc']:.3f}, ERM" in lines
     at = f"at a threshold of {100 * metrics['threshold']:.3g}%"
@@ -132,10 +132,10 @@ def test_a_worst_groups_accuracy_comes_with_its_own_threshold():
 def test_one_failed_domain_is_red_although_the_pooled_score_is_good():
     test = runs.case("one bad domain").evaluation.metrics["test"]
     assert test["per_domain"]["d"]["r2"] < 0 < 0.7 < test["r2"]
-    found = verdict("one bad domain")
+    found = verdict_of("one bad domain")
     assert found.colour == "red"
-    assert found.concerns[0].text.startswith("In 'd': It is worse than always answering")
-    assert "It leans on 'a'" in found.concerns[0].cause
+    assert found.concerns[0].text.startswith("In 'd', the model is worse than predicting")
+    assert "It relies on 'a'" in found.concerns[0].cause
 
 
 @pytest.mark.parametrize(("rows", "colour"), [(500, "red"), (12, "amber")])
@@ -143,32 +143,32 @@ def test_chance_in_one_domain_is_a_failure_only_with_enough_rows(rows, colour, t
     table = runs.table()
     pairs = table.query("site == 'd'")[: rows // 2]  # Each row comes with both labels.
     table = pd.concat([table.query("site != 'd'"), pairs.assign(y=0), pairs.assign(y=1)])
-    found = answer(metrics_of(table, f"{runs.USUAL} --test-domain c", tmp_path))
+    found = run_verdict(metrics_of(table, f"{runs.USUAL} --test-domain c", tmp_path))
     assert found.colour == colour
-    assert "In 'd': It is not shown to rank the rows better than chance" in said(found)
+    assert "In 'd', the model is not clearly better than chance" in said(found)
 
 
 def test_a_goal_that_did_not_come_is_not_green(sound):
     metrics = runs.case("missed goal").evaluation.metrics
     assert 0.7 < metrics["test"]["sensitivity"] < 0.85
-    found = answer(metrics)
+    found = run_verdict(metrics)
     assert (found.colour, found.concerns[0].kind) == ("red", "goal")
-    assert f"90% was asked for, and it is {metrics['test']['sensitivity']:.1%}" in said(found)
+    assert f"90% was asked for, but it is {metrics['test']['sensitivity']:.1%}" in said(found)
     for name in ("sensitivity", "specificity"):
         came = sound["test"][name]
         for asked, colour in ((came + 0.01, "green"), (came + 0.11, "red")):
             goal = {"goal": {"name": name, "value": asked}, "threshold": 0.5}
-            assert answer(sound | goal).colour == colour
+            assert run_verdict(sound | goal).colour == colour
 
 
 @pytest.mark.parametrize("name", ["reversed", "reversed latent", "reversed text"])
 def test_a_reversed_model_gets_one_warning_which_names_the_shortcut(name):
-    (concern,) = verdict(name).concerns
+    (concern,) = verdict_of(name).concerns
     assert (concern.colour, concern.kind) == ("red", "reversed")
     assert "may be a shortcut" in concern.cause
     if name == "reversed":
         rows = runs.CASES[name][0]().query("site == 'd'")
-        assert f"It leans on {runs.AWKWARD!r}" in concern.cause
+        assert f"It relies on {runs.AWKWARD!r}" in concern.cause
         assert f"{rows['y'].corr(rows[runs.AWKWARD]):+.2f} here." in concern.cause
 
 
@@ -176,36 +176,36 @@ def test_a_lost_link_with_one_of_three_classes_names_that_class(tmp_path):
     rows = runs.table()
     y = pd.qcut(rows["a"] + 2 * runs.noise(rows), 3, ["low", "mid", "top"])
     rows = rows.assign(y=y, tag=rows["b"] + 4 * (y == "mid") * (rows["site"] != "d"))
-    cause = answer(metrics_of(rows, runs.USUAL, tmp_path)).concerns[0].cause
-    assert "It leans on 'tag', which may be a shortcut: its correlation with 'mid'" in cause
+    cause = run_verdict(metrics_of(rows, runs.USUAL, tmp_path)).concerns[0].cause
+    assert "It relies on 'tag', which may be a shortcut: its correlation with 'mid'" in cause
 
 
 def test_unseen_rows_of_one_class_or_of_a_new_one_are_not_green(tmp_path):
     rows = runs.table()
-    found = answer(metrics_of(rows.query("site != 'd' or y == 1"), runs.USUAL, tmp_path))
+    found = run_verdict(metrics_of(rows.query("site != 'd' or y == 1"), runs.USUAL, tmp_path))
     assert found.colour == "amber"
     assert "one class" in kinds(found)
     rows = runs.named(rows)
     rows.loc[rows.index[3::4][:10], "y"] = "moved"
-    found = answer(metrics_of(rows, runs.USUAL, tmp_path))
-    assert "10 of these rows have a class that it never answers" in said(found)
+    found = run_verdict(metrics_of(rows, runs.USUAL, tmp_path))
+    assert "10 of these rows have a class that the model never predicts" in said(found)
 
 
 def test_a_subgroup_with_mostly_wrong_answers_is_named(tmp_path):
     rows = runs.table().assign(ward=np.where(np.arange(2_000) % 13, "general", "burns"))
     rows["y"] = rows["y"].where(rows["ward"] == "general", 1 - rows["y"])
-    found = answer(metrics_of(rows, f"{runs.USUAL} --by ward --drop ward", tmp_path))
-    assert "Most of its answers are wrong where 'ward' is 'burns'." in said(found)
+    found = run_verdict(metrics_of(rows, f"{runs.USUAL} --by ward --drop ward", tmp_path))
+    assert "Most predictions are wrong where 'ward' is 'burns'." in said(found)
 
 
 def test_no_link_is_called_lost_where_none_is(sound):
     assert not any(sound["lost_links"].values())
     assert not any(runs.case("gap").evaluation.metrics["lost_links"].values())
-    assert "'a', which is missing for 500" in verdict("gap").concerns[0].text
+    assert "'a', which is missing for 500" in verdict_of("gap").concerns[0].text
 
 
 def test_a_training_domain_without_cases_is_named_with_its_counts():
-    rows, found = runs.without_cases(), verdict("without cases")
+    rows, found = runs.without_cases(), verdict_of("without cases")
     own, other = (rows.query("site == @site")["y"] for site in "ab")
     counts = f"In 'a', 0 of {len(own)} rows are '1', against {other.sum()} of {len(other)}"
     assert counts in found.concerns[0].cause
@@ -219,11 +219,11 @@ def test_a_small_domain_without_a_rare_outcome_is_not_blamed(tmp_path):
 
 
 def test_a_column_that_spells_the_label_is_named_until_the_user_keeps_it():
-    (concern,) = verdict("copy").concerns
+    (concern,) = verdict_of("copy").concerns
     assert concern.colour == "amber"
     assert f"Is the column {runs.AWKWARD!r} a copy of the label" in concern.text
     kept = runs.run(runs.source("copy"), [*runs.USUAL.split(), f"--keep={runs.AWKWARD}"])
-    found = answer(kept.evaluation.metrics)
+    found = run_verdict(kept.evaluation.metrics)
     assert found.colour == "green"
     assert "matches the label almost exactly. It was kept, as asked." in said(found)
 
@@ -263,18 +263,18 @@ def test_a_persons_own_measure_is_no_copy_of_their_label(tmp_path):
 
 
 def test_rows_that_share_subjects_without_groups_are_a_concern():
-    assert "seem to be of one subject" in said(verdict("visits"))
+    assert "seem to be of one subject" in said(verdict_of("visits"))
 
 
 def test_a_positive_class_that_is_a_guess_says_so():
-    assert "The positive class is '1'." in verdict("copy").remarks
-    (remark,) = verdict("rare, a guess").remarks
+    assert "The positive class is '1'." in verdict_of("copy").remarks
+    (remark,) = [own for own in verdict_of("rare, a guess").remarks if "positive" in own]
     assert "'survived', a guess" in remark
     assert "`--positive died`" in remark
 
 
 def test_rows_that_were_set_aside_are_counted(tmp_path):
-    found = answer(metrics_of(runs.periods(100), f"{runs.USUAL} --group person", tmp_path))
+    found = run_verdict(metrics_of(runs.periods(100), f"{runs.USUAL} --group person", tmp_path))
     assert "scored on 400 rows of 'd', which it had not seen" in found.subject
     assert "30 that copy a training row and 100 from 100 people who are also in" in said(found)
 
@@ -282,17 +282,29 @@ def test_rows_that_were_set_aside_are_counted(tmp_path):
 def test_among_periods_both_scores_are_given(tmp_path):
     metrics = metrics_of(runs.periods(200), f"{runs.USUAL} --group person --time-ordered", tmp_path)
     returning, new = (f"{metrics[part]['auroc']:.3f}" for part in ("returning", "test"))
-    (remark,) = [own for own in answer(metrics).remarks if "who return" in own]
+    (remark,) = [own for own in run_verdict(metrics).remarks if "who return" in own]
     assert remark.startswith(f"AUROC is {returning}")
     assert f"from training, and {new}" in remark
     assert remark.endswith("for new people.")
 
 
+def test_a_model_that_fails_on_returning_people_is_not_green(tmp_path):
+    rows = runs.periods(200)
+    options = f"{runs.USUAL} --group person --time-ordered"
+    assert run_verdict(metrics_of(rows, options, tmp_path)).colour == "green"
+    returns = (rows["site"] == "d") & rows["person"].isin(rows.query("site == 'a'")["person"])
+    metrics = metrics_of(rows.assign(y=rows["y"].mask(returns, 1 - rows["y"])), options, tmp_path)
+    assert metrics["returning"]["auroc"] < 0.2 < 0.8 < metrics["test"]["auroc"]
+    (concern,) = run_verdict(metrics).concerns
+    assert (concern.colour, concern.kind) == ("red", "reversed")
+    assert concern.text.startswith("For returning people, the model ranks the rows the wrong way")
+
+
 def test_people_who_were_in_training_are_never_called_unseen(tmp_path):
     metrics = metrics_of(runs.periods(498), f"{runs.USUAL} --group person --time-ordered", tmp_path)
     lines = " ".join(summary_lines(metrics, "cmbrl"))
-    assert answer(metrics).colour == "amber"
-    assert "scored on 500 rows of 'd', with people from training too" in lines
+    assert run_verdict(metrics).colour == "amber"
+    assert "scored on 500 rows of 'd', which include people from training" in lines
     assert "not seen" not in lines
     assert "unseen" not in lines
 
@@ -301,4 +313,4 @@ def test_metrics_of_an_earlier_release_get_a_verdict():
     files = sorted((PROJECT / "tests/releases/v3").rglob("metrics.json"))
     found = [own for own in (json.loads(file.read_bytes()) for file in files) if "test" in own]
     assert found
-    assert all(answer(own).figures for own in found)
+    assert all(run_verdict(own).judged.key_figures() for own in found)

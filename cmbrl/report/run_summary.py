@@ -1,0 +1,111 @@
+"""The summary that a run prints. Its report repeats some of these sentences."""
+
+from collections.abc import Iterator
+
+from cmbrl.errors import listing
+from cmbrl.report.run_verdict import run_verdict
+from cmbrl.report.training import kept_suspects, was_searched
+from cmbrl.report.wording import METRIC_INFO, format_metric, format_p, percent, with_interval
+from cmbrl.storage.records import Json
+
+CHECK_OUTCOMES = {
+    "invariant": "No shortcut was found in the training domains.",
+    "corrected": "A shortcut was found and removed.",
+    "differs": "The domains differ, and the model is not corrected for it.",
+    "inconclusive": "The model could not be checked for shortcuts.",
+}
+ENCODERS = {"x": "latents of a VAE", "xyu": "latents of the paper's VAE"}
+
+
+def summary_lines(metrics: Json, method: str) -> list[str]:
+    data, check = metrics["data"], metrics["invariance"]
+    lines = [
+        f"Task: {data['task']}, on {data['rows']:,} rows ({data['skipped']:,} skipped).",
+        *_score_lines(metrics, method),
+        blanket_line(metrics["blanket"]),
+    ]
+    if "recovery" in metrics:
+        lines.append(recovery_line(metrics["recovery"]))
+    p_value = "" if check["p_value"] is None else f" ({format_p(check['p_value'])})"
+    lines.append(f"Invariance: {check['status']}{p_value}. {check_outcome(metrics)}")
+    if check["untested"]:
+        names = listing(check["untested"])
+        lines.append(f"Not tested, with too few rows or too little variation: {names}.")
+    return [*lines, *nuisance_lines(metrics), "", *run_verdict(metrics).lines(), ""]
+
+
+def _score_lines(metrics: Json, method: str) -> Iterator[str]:
+    """Compare the model with ERM. A threshold gives up accuracy on purpose, so then by AUROC."""
+    data, threshold = metrics["data"], metrics.get("threshold")
+    name = "r2" if data["task"] == "regression" else "accuracy" if threshold is None else "auroc"
+    title = "R2" if name == "r2" else METRIC_INFO[name].title
+    for split in filter(metrics.get, ("validation", "test")):
+        scores, where = metrics[split], "held-out training rows"
+        if split == "test":
+            kind = "later period" if data.get("test_has_returning") else "unseen domain"
+            where = f"the {kind} {listing(scores['per_domain'])}"
+        line = f"{title} on {where}: {method} {format_metric(scores[name], name)}"
+        if "baseline" in metrics:
+            line += f", ERM {format_metric(metrics['baseline'][split][name], name)}"
+        if threshold is not None:
+            at = f"at a threshold of {percent(threshold)}"
+            line += f". The accuracy of {method} is {scores['accuracy']:.1%}, {at}"
+        yield f"{line}."
+    if adapted := metrics.get("adapted"):
+        seen = f"its inputs and {adapted['labels']:,} labels" if adapted["labels"] else "its inputs"
+        yield f"Adapted, after seeing {seen}: {title} {with_interval(adapted['test'], name)}."
+
+
+def blanket_line(blanket: Json) -> str:
+    if not blanket["size"]:
+        return "Markov blanket: empty. No input passed the tests, so the prediction is a constant."
+    size = blanket.get("tested_size", blanket["size"])
+    of_all = f"{size} of {blanket['candidates']} {ENCODERS.get(blanket['encoder'], 'columns')}"
+    line = f"Markov blanket: {of_all}, selected in {blanket['tests']} tests."
+    if beyond := blanket.get("beyond"):
+        line += f" The model also reads {len(beyond)} more, which may help it."
+    return line
+
+
+def recovery_line(recovery: Json) -> str:
+    return (
+        f"The latents have a mean correlation of {recovery['correlation']:.2f} with the true ones, "
+        f"and the blanket's F1 is {recovery['blanket_f1']:.2f}."
+    )
+
+
+def check_outcome(metrics: Json) -> str:
+    """Give the outcome of the invariance check, with the inputs that were left out or kept."""
+    status = metrics["invariance"]["status"]
+    text = CHECK_OUTCOMES[status]
+    if status == "invariant" and not was_searched(metrics):
+        text = "The overall check passed, but this method does not search for shortcuts."
+    elif status == "invariant" and kept_suspects(metrics):
+        text = "The overall check passed, but the model uses a possible shortcut."
+    inputs = [own for own in metrics["shortcuts"] if own["kind"] not in ("nuisance", "direction")]
+    for words, removed in (("Left out", True), ("Suspect, but kept", False)):
+        if names := [own["name"] for own in inputs if own["removed"] == removed]:
+            text += f" {words}: {listing(names)}."
+    return text
+
+
+def nuisance_lines(metrics: Json) -> Iterator[str]:
+    """Give each nuisance's worst group, and say how its rows were classified."""
+    for name, own in metrics.get("nuisances", {}).items():
+        if not (scores := own["test"] or own["validation"]):
+            continue
+        metric, rows = own["metric"], "unseen" if own["test"] else "held-out"
+        worst = format_metric(scores["worst"]["after"], metric)
+        line = (
+            f"In the worst group of label and {name!r}, the {METRIC_INFO[metric].title.lower()} on "
+            f"{rows} rows is {worst}"
+        )
+        if metric == "accuracy" and metrics["threshold"] is None:
+            rule = "with each class's probability divided by its share in training"
+            if own["threshold"] is not None:
+                rule = f"at a threshold of {percent(own['threshold'])}"
+            line += (
+                f", {rule}, which treats the classes equally. The model's own predictions take the "
+                "most likely class"
+            )
+        yield f"{line}."
