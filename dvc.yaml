@@ -4,7 +4,9 @@ stages:
     deps:
       - cmbrl/steps/prepare.py
       - cmbrl/datasets
+      - cmbrl/errors.py
       - cmbrl/inputs
+      - cmbrl/io
       - cmbrl/nn
       - cmbrl/params
       - cmbrl/shortcuts
@@ -24,6 +26,7 @@ stages:
     deps:
       - outputs/stages/prepare
       - cmbrl/steps/train_vae.py
+      - cmbrl/errors.py
       - cmbrl/latent
       - cmbrl/nn
       - cmbrl/params
@@ -43,14 +46,8 @@ stages:
       - outputs/stages/prepare
       - outputs/stages/train_vae
       - cmbrl/steps/mi_tests.py
-      - cmbrl/blanket/custom.py
-      - cmbrl/blanket/entropy.py
-      - cmbrl/blanket/evidence.py
-      - cmbrl/blanket/heldout.py
-      - cmbrl/blanket/masked.py
-      - cmbrl/blanket/regression.py
-      - cmbrl/blanket/screening.py
-      - cmbrl/blanket/search.py
+      - cmbrl/blanket
+      - cmbrl/errors.py
       - cmbrl/nn
       - cmbrl/params
       - cmbrl/steps/job.py
@@ -74,6 +71,7 @@ stages:
       - outputs/stages/mi_tests
       - cmbrl/steps/verify.py
       - cmbrl/blanket
+      - cmbrl/errors.py
       - cmbrl/nn
       - cmbrl/params
       - cmbrl/steps/job.py
@@ -98,6 +96,8 @@ stages:
       - outputs/stages/verify
       - cmbrl/steps/train_predictor.py
       - cmbrl/adaptation
+      - cmbrl/errors.py
+      - cmbrl/inputs
       - cmbrl/latent
       - cmbrl/learners
       - cmbrl/nn
@@ -105,7 +105,7 @@ stages:
       - cmbrl/predictor
       - cmbrl/shortcuts
       - cmbrl/steps/job.py
-      - cmbrl/steps/striking.py
+      - cmbrl/steps/latent_nuisances.py
       - cmbrl/storage
       - cmbrl/utils
     params:
@@ -128,11 +128,13 @@ stages:
       - cmbrl/steps/evaluate.py
       - cmbrl/adaptation
       - cmbrl/audit
+      - cmbrl/errors.py
       - cmbrl/evaluation
       - cmbrl/latent
       - cmbrl/model
       - cmbrl/nn
       - cmbrl/params
+      - cmbrl/predictor
       - cmbrl/report
       - cmbrl/steps/job.py
       - cmbrl/storage

@@ -106,7 +106,7 @@ def phase_times(params: Params, graphs: bool = False) -> dict[str, float]:
     """Train, and time the phases. Each ends by reading from the device, so its time is whole."""
     with cuda_graphs(graphs):
         job = Job(apply_method(params)).run_all()
-    model, metrics, prepared, *_ = job.evaluation
+    model, metrics, prepared = job.evaluation.model, job.evaluation.metrics, job.evaluation.prepared
     optimising = replace(model, params=override(model.params, {"inference.mode": "optimize"}))
     started = time.perf_counter()
     optimising.outputs(prepared.test.x, params.device)

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from benchmarks.harness import Bench, Trial
 from cmbrl.inputs.dataset import Array, Dataset
-from cmbrl.latent.mcc import mean_correlation, recovery
+from cmbrl.latent.recovery import mean_correlation, recovery
 from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import numpy_generator

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 from benchmarks.harness import Bench, Trial
-from cmbrl.inputs.text.features import TOKENS
+from cmbrl.inputs.text.words import TOKENS
 from cmbrl.params.schema import Params
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import one_thread, resolve_device

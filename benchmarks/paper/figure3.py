@@ -14,7 +14,7 @@ from benchmarks.latents.truth import PEERS, peer_latents
 from benchmarks.paper.table1 import full_cmnist
 from cmbrl.datasets.scm import VARIANTS
 from cmbrl.inputs.dataset import Array
-from cmbrl.latent.mcc import mean_correlation, recovery
+from cmbrl.latent.recovery import mean_correlation, recovery
 from cmbrl.params.schema import Params, PriorName
 from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json

@@ -27,7 +27,7 @@ _PHASE_ONE: Settings = [
     {"latent.prior_learning_rate": 0.001},
 ]
 _LATENTS = {"latent.encoder": "x", "latent.identify": True}
-CORRECTED = {"method": "erm", "predictor.correction": True}
+CORRECTED = {"method": "erm", "predictor.correction": True, "predictor.jitter": 0}
 ROWS: dict[str, tuple[Json, Settings]] = {
     **{name: (bounded(name, STEPS), settings) for name, settings in SETTINGS.items()},
     **{name: ({"method": name}, _PHASE_ONE) for name in ("cmbrl-paper", "icarl")},
@@ -48,7 +48,7 @@ def full_cmnist(bench: Bench) -> Json:
 def _by_weights(bench: Bench, params: Params) -> Json:
     """Correct raw pixels as latents are corrected. Left alone, they would count as a table's."""
     prepared = bench.job(params, "prepare").product("prepare")
-    rows = replace(prepared.training, hints=replace(prepared.training.hints, removable=False))
+    rows = replace(prepared.training, hints=replace(prepared.training.hints, kind="pixel latents"))
     products = {"prepare": replace(prepared, training=rows)}
     return scores_of(Job(params, scores_only=True, products=products).run_all())
 

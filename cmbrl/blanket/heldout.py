@@ -33,8 +33,7 @@ MAX_GAIN = 5.0
 """Nats per row. Clipping is symmetric, so the null still holds, and no single row dominates."""
 CROSSFIT_VARIANCE = 2.0
 """Each fold is scored by a model of the others, so the folds' gains are correlated. A pair of rows
-then counts twice, once in each role, which at most doubles the variance of the mean gain. The
-same holds for the covariance of y with a latent that is a cross-fitted score for y."""
+then counts twice, once in each role, which at most doubles the variance of the mean gain."""
 
 
 class _Given(NamedTuple):
@@ -78,8 +77,7 @@ class HeldOutTest:
         p_gain = _gain_p_value(self.groups.sums(gains))
         z_residual = z_residual - shared.prediction @ (shared.prediction.T @ z_residual)
         products = self.groups.sums(shared.y_residual * z_residual[:, None])
-        is_score = latent in self.rows.hints.scores
-        statistic = _score_statistic(products) / (CROSSFIT_VARIANCE if is_score else 1)
+        statistic = _score_statistic(products)
         p_covariance = float(special.chdtrc(products.shape[1], statistic))
         # For a small effect, each of these is about twice the information.
         if p_gain < p_covariance:

@@ -6,8 +6,6 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import cache
-from pathlib import Path
-from typing import Self
 
 import pandas as pd
 import torch
@@ -34,7 +32,7 @@ from cmbrl.blanket.search import (
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.training import Curve
 from cmbrl.params.schema import BlanketParams
-from cmbrl.storage.parts import load_parts, save_parts
+from cmbrl.storage.parts import Record
 from cmbrl.storage.upgrades.blanket import unrecorded_folds
 from cmbrl.utils import limits
 from cmbrl.utils.folds import Folds
@@ -45,8 +43,6 @@ MANY_ROWS = 6_000
 """From so many rows on, half of them train a predictor well enough, so two folds replace four."""
 LENIENT_LEVELS = (0.25, 0.75)
 LENIENT_BELOW_ROWS = 10_000
-STORED_CLASSES = (MLP, Evidence, RecordedTest)
-"""What a `Screening` and a `Blanket` hold, for the serialiser."""
 TESTS: dict[str, type[HeldOutTest] | type[EntropyTest]] = {
     "heldout": HeldOutTest,
     "entropy": EntropyTest,
@@ -82,12 +78,8 @@ class Screening:
         folds = Folds(rows, self.network.members, seed, fold)
         return TESTS[self.test](self.network.to(device), rows, folds, seed)
 
-    def save(self, folder: Path) -> None:  # TEMPORARY
-        save_parts(folder, "screening", **vars(self))
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:  # TEMPORARY
-        return cls(**load_parts(folder, "screening", STORED_CLASSES, required=True))
+SCREENING = Record("screening", Screening, (MLP, Evidence))
 
 
 def screen_latents(
@@ -115,7 +107,6 @@ class Blanket:
     """The selected latents, and the tests that chose them."""
 
     selected: list[int]
-    """In a trained model, with any further latents that the predictor takes."""
     latents: int
     """How many latents they were selected from."""
     level: float | None
@@ -151,12 +142,8 @@ class Blanket:
         table.insert(3, "name", [names[test.latent] for test in self.decisions])
         return table
 
-    def save(self, folder: Path) -> None:  # TEMPORARY
-        save_parts(folder, "blanket", **vars(self))
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:  # TEMPORARY
-        return cls(**load_parts(folder, "blanket", STORED_CLASSES, required=True))
+BLANKET = Record("blanket", Blanket, (RecordedTest,))
 
 
 def verify_blanket(

@@ -4,20 +4,18 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from cmbrl.evaluation.intervals import Estimate
+from cmbrl.evaluation.scores import Estimates, with_intervals
+from cmbrl.evaluation.subgroups import nuisance_groups
 from cmbrl.inputs.dataset import Array
-from cmbrl.learners.protocol import base_rate
+from cmbrl.learners.base import base_rate
 from cmbrl.model.trained import Model
 from cmbrl.shortcuts.reliance import TOLERANCE
 from cmbrl.storage.records import Json
 from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.outputs import as_array, expected
-from cmbrl.utils.privacy import too_small
 from cmbrl.utils.rows import Rows
-
-WHEN = ("before", "after")
 
 
 class Compared(NamedTuple):
@@ -35,11 +33,10 @@ def nuisance_summary(
     "after" is the model. "before" is a quick reference that may lean on the nuisance, and is not
     what the same run would give without it.
 
-    Unless the model has a threshold, a row gets the class that is most likely beside its share in
+    Unless the model has a threshold, each class's probability is first divided by its share in
     training. Otherwise a rare class's groups would be the worst, whatever the nuisance.
     """
     shares, labels = base_rate(training), model.preprocessing.target.labels
-    level, levels = nuisance.grouped(training.origin)
     threshold = model.threshold
     if threshold is None and training.classes == 2:
         threshold = float(shares[1].exp())
@@ -52,21 +49,15 @@ def nuisance_summary(
         return as_array((expected(rows.x)[:, 1] >= threshold) == rows.y).astype(float)
 
     def of_split(pair: Compared) -> Json | None:
-        rows, values = pair.after, dict(zip(WHEN, map(scored, pair), strict=True))
-        y = rows.y if labels else (rows.y > training.y.median()).long()
-        names, own = list(map(str, labels or ["low", "high"])), level[rows.origin]
-        cell = as_array(torch.where((own >= 0) & (y < len(names)), y * len(levels) + own, -1))
-        parts = {int(key): np.flatnonzero(cell == key) for key in np.unique(cell)}
-        withheld = {-1, *too_small(parts, as_array(rows.group))}
+        rows, values = pair.after, {"before": scored(pair.before), "after": scored(pair.after)}
         groups = [
-            {"label": names[key // len(levels)], "value": levels[key % len(levels)]}
-            | _scores(values, rows, among)
-            for key, among in parts.items()
-            if key not in withheld
+            {"label": label, "value": value, **_scores(values, rows, among)}
+            for (label, value), among in nuisance_groups(nuisance, training, rows, labels).items()
         ]
         if not groups:
             return None
-        worst = {when: (min if labels else max)(g[when] for g in groups) for when in WHEN}
+        worst_of = min if labels else max
+        worst = {when: worst_of(group[when] for group in groups) for when in values}
         average = _scores(values, rows, np.arange(len(rows)))
         return {"groups": groups, "worst": worst, "average": average}
 
@@ -82,15 +73,12 @@ def nuisance_summary(
 
 
 def _scores(values: dict[str, Array], rows: Rows, among: Array) -> Json:
-    group = np.unique(as_array(rows.group)[among], return_inverse=True)[1]
     weight = None if rows.weight is None else as_array(rows.weight)[among]
-    found = {
+    means: Estimates = {
         when: Estimate.mean(own[among], "share" if rows.classes else "positive", weight=weight)
         for when, own in values.items()
     }
-    intervals = {when: estimate.interval(group) for when, estimate in found.items()}
-    means = {when: estimate.value for when, estimate in found.items()}
-    return means | {"rows": len(group), "intervals": intervals}
+    return with_intervals(means, as_array(rows.group)[among])
 
 
 def worst_group(summaries: Json, split: str) -> Json:

@@ -18,7 +18,6 @@ from cmbrl.model.explanation import coefficients
 from cmbrl.model.latents import latent_table
 from cmbrl.model.trained import Model
 from cmbrl.params.methods import chosen_values
-from cmbrl.predictor.predictor import Predictor
 from cmbrl.storage.records import Json
 from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.outputs import as_array
@@ -40,7 +39,7 @@ def evaluate(
     prepared: Prepared,
     outputs: Outputs,
     regions: dict[str, Array | None],
-    baseline: dict[str, Predictor] | None = None,
+    baseline: Outputs | None = None,
     references: References | None = None,
     nuisances: list[Nuisance] | None = None,
 ) -> Json:
@@ -85,8 +84,7 @@ def evaluate(
         }
         metrics["data"]["reference_rows"] = references.rows
     if baseline:
-        erm = {split: baseline[split].outputs(own.rows.x) for split, own in scorers.items()}
-        metrics["baseline"] = compare("erm", erm)
+        metrics["baseline"] = compare("erm", baseline)
     return metrics
 
 

@@ -1,9 +1,7 @@
 """Split a data set, and fit the preprocessing on its training rows alone."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,37 +9,34 @@ import torch
 from torch import Tensor, nn
 
 from cmbrl.errors import InputError, listing
-from cmbrl.inputs.dataset import Array, Dataset, take
-from cmbrl.inputs.inspection import training_notes, zero_notes
+from cmbrl.inputs.dataset import Array, Dataset, Inputs, group_numbers, normalised_weights, take
+from cmbrl.inputs.hashing import copy_numbers
+from cmbrl.inputs.inspection import empty_cells, missing_by_domain, training_notes, zero_notes
 from cmbrl.inputs.kinds import READER_KINDS, reader_class, reader_for
-from cmbrl.inputs.labels import (
-    domain_names,
-    fit_labels,
-    fit_target,
-    seen_rows,
-    unseen_domains,
-    without_later_periods,
-)
-from cmbrl.inputs.missing import empty_cells, missing_by_domain
-from cmbrl.inputs.names import Names
-from cmbrl.inputs.overlap import copy_numbers, unseen_rows
 from cmbrl.inputs.periods import in_time_order
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.profile import PROFILE_CLASSES, ColumnProfile, covering, profile_columns
 from cmbrl.inputs.reader import Reader, Reading, Setup, Unknown
+from cmbrl.inputs.roles import subgroups_in
 from cmbrl.inputs.scaler import Scaler
-from cmbrl.inputs.splits import group_numbers, validation_rows
-from cmbrl.inputs.subgroups import subgroups_in
-from cmbrl.inputs.target import Target
-from cmbrl.inputs.weights import normalised
+from cmbrl.inputs.splits import (
+    Unseen,
+    domain_names,
+    seen_rows,
+    unseen_domains,
+    unseen_rows,
+    validation_rows,
+    without_later_periods,
+)
+from cmbrl.inputs.target import Target, fit_labels, fit_target
+from cmbrl.inputs.wide import WideFeatures, stacked
+from cmbrl.io.cells import Names
 from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
-from cmbrl.storage.parts import load_parts, save_parts
-from cmbrl.storage.records import OWN_FILES, read_record, write_record
+from cmbrl.storage.parts import Record
 from cmbrl.utils.nuisance import Nuisance, Probe
 from cmbrl.utils.rows import Hints, Rows
 
-PARTS = ("training", "validation", "test")
 EXCERPTS = 1_000
 ONE_DOMAIN_WARNING = (
     "There is one training domain, so the invariance check cannot run and no shortcut can be found."
@@ -50,6 +45,8 @@ ONE_DOMAIN_WARNING = (
 
 @dataclass(frozen=True)
 class DataSummary:
+    """What the report and the metrics say about the data."""
+
     rows: int
     skipped: int
     notes: list[str]
@@ -65,75 +62,98 @@ class DataSummary:
     """For each of those columns, its subgroups in the order in which to list them."""
     set_aside: dict[str, int] = field(default_factory=dict)
     test_has_returning: bool = False
-    """As in `overlap.Unseen`."""
+    """As in `Unseen`."""
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """The product of the step `prepare`."""
+
     preprocessing: Preprocessing
     training: Rows
     validation: Rows
     test: Rows
     """Empty if no domain is left out."""
+    returning: Rows | None
+    """Among periods, the unseen rows of people who are in training."""
+    wide: list[WideFeatures]
+    """Their rows are those of the four sets above, in that order."""
     summary: DataSummary
     columns: list[ColumnProfile] | None
     """For the audit. None if release 0.1.0 prepared the data."""
     test_reading: Reading | None
     """The unseen rows before they were scaled, if they have columns to audit."""
-    without_domain: list[Tensor] = field(default_factory=list)
-    """`Reading.without_domain` of the training rows, scaled."""
     nuisances: list[Nuisance] = field(default_factory=list)
-    before: dict[str, Tensor] = field(default_factory=dict)
-    """Each part's x as read with no regard to the nuisances, if that changes it."""
     truth: Tensor | None = None
     """The training rows' true latents, if a benchmark knows them."""
     true_blanket: list[int] = field(default_factory=list)
-    named: pd.DataFrame | None = None
-    """`Dataset.nuisance` by origin, which the step turns into `nuisances`. It is not stored."""
-    returning: Rows | None = None
-    """Among periods, the unseen rows of people who are in training."""
 
-    def save(self, folder: Path) -> None:
-        write_record(folder, "summary", asdict(self.summary))
-        self.preprocessing.save(folder)
-        save_parts(folder, "profile", columns=self.columns, test_reading=self.test_reading)
-        save_parts(folder, "without_domain", columns=self.without_domain)
-        save_parts(folder, "nuisances", nuisances=self.nuisances, before=self.before)
-        save_parts(folder, "truth", truth=self.truth, true_blanket=self.true_blanket)
-        for part in PARTS:
-            getattr(self, part).save(folder, part)
-        if self.returning is not None:
-            self.returning.save(folder, "returning")
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        training, validation, test = (Rows.load(folder, part) for part in PARTS)
-        summary = DataSummary(**read_record(folder, "summary")[0])
-        parts = load_parts(folder, "profile", (*PROFILE_CLASSES, Reading, Unknown))
-        profile = parts.get("columns"), parts.get("test_reading")
-        preprocessing = Preprocessing.load(folder, OWN_FILES)
-        learnt = load_parts(folder, "without_domain", ()).get("columns", [])
-        named = load_parts(folder, "nuisances", [Nuisance, Probe]) | load_parts(folder, "truth", ())
-        if (folder / "returning.json").exists():
-            named["returning"] = Rows.load(folder, "returning")
-        return cls(preprocessing, training, validation, test, summary, *profile, learnt, **named)
+    def read_by(self, preprocessing: Preprocessing) -> Self:
+        """Give the rows as a trained model reads them, with the label scores that it appends."""
+        maps = preprocessing.reader.linear_maps[len(self.preprocessing.reader.linear_maps) :]
+        if not maps:
+            return self
+        matrices = {wide.source: wide.matrix for wide in self.wide}
+        scores = np.hstack([linear(matrices[linear.source]) for linear in maps])
+        changes: dict[str, Any] = {"preprocessing": preprocessing}
+        for part in ("training", "validation", "test", "returning"):
+            if (rows := getattr(self, part)) is None:
+                continue
+            own, scores = np.split(scores, [len(rows)])
+            changes[part] = rows.with_x(torch.cat([rows.x, torch.from_numpy(own).float()], 1))
+            if part == "test" and self.test_reading:
+                values = np.hstack([self.test_reading.values, own])
+                changes["test_reading"] = replace(self.test_reading, values=values)
+        return replace(self, **changes)
 
 
-def excerpt_rows(training: Rows) -> slice:
-    """Choose the training rows whose texts the report may quote."""
-    return slice(None, None, len(training) // EXCERPTS + 1)
+_CLASSES = (
+    Preprocessing,
+    Rows,
+    Hints,
+    WideFeatures,
+    DataSummary,
+    Reading,
+    Unknown,
+    Nuisance,
+    Probe,
+)
+PREPARED = Record("prepare", Prepared, (*_CLASSES, *PROFILE_CLASSES))
 
 
-def prepare(
-    dataset: Dataset,
-    params: Params,
-    backbone: nn.Module | None = None,
-    reweight: Callable[[Rows], Rows] | None = None,
-) -> Prepared:
-    """Turn a data set into scaled training, validation and test rows.
+@dataclass(frozen=True)
+class SplitData:
+    """A data set whose rows are split and whose labels are coded. No input has been read yet."""
 
-    `reweight` changes the weights by which the reader learns from the labels, and no others.
-    """
+    dataset: Dataset
+    setup: Setup
+    reader: Reader
+    """It is not fitted yet."""
+    target: Target
+    training: Rows
+    validation: Rows
+    unseen: Unseen
+
+    def inputs_of(self, rows: Rows) -> Inputs:
+        return take(self.dataset.x, rows.origin.numpy())
+
+    def pretrained_rows(self) -> tuple[Rows, Rows]:
+        """Read the training and validation rows with a backbone that is not fine-tuned yet."""
+        training, validation = (
+            self.reader.read(self.inputs_of(rows), self.setup.params.device).values
+            for rows in (self.training, self.validation)
+        )
+        scaler, _ = Scaler.fit(training, False, self.training.group.numpy())
+        return self.training.with_x(scaler(training)), self.validation.with_x(scaler(validation))
+
+
+def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None) -> Prepared:
+    """Turn a data set into scaled training, validation and test rows."""
+    return read_rows(split_data(dataset, params, backbone))
+
+
+def split_data(dataset: Dataset, params: Params, backbone: nn.Module | None = None) -> SplitData:
+    """Skip the unusable rows, code the labels, and deal the rows into their sets."""
     test_domains, in_time = unseen_domains(dataset, params.data), params.data.time_ordered
     dataset = _with_subgroups(dataset, params)
     if in_time:
@@ -145,73 +165,120 @@ def prepare(
     dataset = reader.usable(dataset, params.device)
     dataset, target, limits = fit_labels(dataset, test_domains, params.data)
 
-    seen = _labelled(dataset, seen_rows(dataset, test_domains), target, in_time)
+    label_range = None if limits is None else target.encode(limits).tolist()
+    hints = Hints(label_range=label_range, time_ordered=in_time)
+    seen = _labelled(dataset, seen_rows(dataset, test_domains), target, hints)
     copies = copy_numbers(dataset, seen.origin.numpy(), params.data, target.classes is None)
     unseen = unseen_rows(dataset, seen.origin.numpy(), copies, in_time)
     if dataset.group is None:  # Copies of a row stay in one fold, and count once.
-        own = np.where(copies < 0, np.nan, copies)[seen.origin.numpy()]
+        own = np.where(copies < 0, -1 - np.arange(len(copies)), copies)[seen.origin.numpy()]
         seen = replace(seen, group=torch.tensor(group_numbers(own, len(own))))
     held = validation_rows(seen, params.data.validation, params.seed)
     training, validation = (seen.take(torch.from_numpy(mask)) for mask in (~held, held))
     if len(training.group.unique()) < 2:
         raise InputError("All training rows are in one group, so none can be held out.")
-    if limits is not None:
-        training = replace(training, y=training.y.clamp(*target.encode(limits)))
+    return SplitData(dataset, setup, reader, target, training.clipped(), validation, unseen)
 
-    labels = reweight(training) if reweight else training
-    reader, reading = reader.fit(take(dataset.x, training.origin.numpy()), labels, setup)
-    hints, remarks = reader.hints(reading.values, setup), dict(reading.notes)
-    hints = replace(hints, label_range=None if limits is None else target.encode(limits).tolist())
-    hints = replace(hints, time_ordered=in_time)
+
+def read_rows(data: SplitData, weight: Tensor | None = None) -> Prepared:
+    """Fit the reader and the scaler on the training rows, and read every set of rows with them.
+
+    `weight` takes the place of the training rows' own while a backbone is fine-tuned.
+    """
+    dataset, setup, training = data.dataset, data.setup, data.training
+    labels = training if weight is None else replace(training, weight=weight)
+    reader, reading = data.reader.fit(data.inputs_of(training), labels, setup)
+    hints = replace(
+        reader.hints(reading.values, setup),
+        label_range=training.hints.label_range,
+        time_ordered=training.hints.time_ordered,
+    )
     scaler, codes = Scaler.fit(reading.values, hints.channels is not None, training.group.numpy())
-    preprocessing = Preprocessing(reader, scaler, target)
+    preprocessing = Preprocessing(reader, scaler, data.target)
     training = replace(training, x=scaler(reading.values), hints=hints)
-    learnt = [_scaled_as_last(own, reading.values, scaler) for own in reading.without_domain]
-    zeros = zero_notes(reading.values, training, reader)
+    column_notes = zero_notes(reading.values, training, reader)
+    column_notes += training_notes(training, reader, codes)
     columns = profile_columns(reader, reading, training)
+    remarks, wide = dict(reading.notes), [reading.wide]
     empty = [empty_cells(reader, reading, training)]
-    del reading
+    del reading  # The unscaled values of images are large.
 
     def scaled(rows: Rows) -> tuple[Rows, Reading]:
-        x, reading = preprocessing.inputs(take(dataset.x, rows.origin.numpy()), params.device)
-        remarks.update(
-            {topic: note for topic, note in reading.notes.items() if topic not in remarks}
-        )
-        empty.append(empty_cells(reader, reading, rows))
+        x, reading = preprocessing.inputs(data.inputs_of(rows), setup.params.device)
+        if len(rows):
+            wide.append(reading.wide)
         return replace(rows, x=x, hints=hints), reading
 
-    validation, reading = scaled(validation)
-    columns = covering(columns, reading)
+    validation, validation_reading = scaled(data.validation)
+    test, test_reading = scaled(_labelled(dataset, data.unseen.scored, data.target, hints))
     returning = None
-    if len(unseen.returning):
-        returning = _labelled(dataset, unseen.returning, target, in_time)
-        x = preprocessing.inputs(take(dataset.x, unseen.returning), params.device)[0]
-        returning = replace(returning, x=x, hints=hints)
-    test, reading = scaled(_labelled(dataset, unseen.scored, target, in_time))
-    notes = [*dataset.notes, *_idle_options(reader, setup), *remarks.values()]
-    notes += [*zeros, *training_notes(training, reader, codes)]
-    if len(seen.domains) == 1:
+    if len(data.unseen.returning):
+        returning, _ = scaled(_labelled(dataset, data.unseen.returning, data.target, hints))
+    for rows, own in ((validation, validation_reading), (test, test_reading)):
+        for topic, note in own.notes.items():
+            remarks.setdefault(topic, note)
+        empty.append(empty_cells(reader, own, rows))
+
+    notes = [*dataset.notes, *_idle_options(reader, setup), *remarks.values(), *column_notes]
+    columns = covering(columns, validation_reading)
+    truth = None
+    if dataset.truth is not None and dataset.true_blanket:
+        truth = torch.tensor(dataset.truth[training.origin.numpy()], dtype=torch.float32)
+    return Prepared(
+        preprocessing,
+        training,
+        validation,
+        test,
+        returning,
+        wide=[_scaled_topics(stacked(parts), scaler) for parts in zip(*wide, strict=True)],
+        summary=_summary(data, reader, notes + _label_notes(data, test), missing_by_domain(empty)),
+        columns=columns,
+        test_reading=test_reading.take(np.arange(len(test))) if columns else None,
+        truth=truth,
+        true_blanket=list(dataset.true_blanket),
+    )
+
+
+def excerpt_rows(training: Rows) -> slice:
+    """Choose the training rows whose texts the report may quote."""
+    return slice(None, None, len(training) // EXCERPTS + 1)
+
+
+def _scaled_topics(wide: WideFeatures, scaler: Scaler) -> WideFeatures:
+    if wide.topic_weights is None:
+        return wide
+    return replace(wide, topic_weights=wide.topic_weights * scaler.factor.numpy()[wide.topics])
+
+
+def _label_notes(data: SplitData, test: Rows) -> list[str]:
+    notes, classes = [], data.target.classes
+    if len(data.training.domains) == 1 and data.dataset.nuisance is None:
         notes.append(ONE_DOMAIN_WARNING)
-    if target.classes and (new := int((test.y >= target.classes).sum())):
+    if classes and (new := int((test.y >= classes).sum())):
         notes.append(f"{new:,} unseen rows have a class that training lacks. They count as errors.")
-    texts = reader.excerpts(take(dataset.x, training.origin[excerpt_rows(training)].numpy()))
-    about = reader.pictures(dataset.x), missing_by_domain(empty), texts
-    summary = DataSummary(len(dataset.y), dataset.skipped, notes, *about, *_subgroups(dataset))
-    summary = replace(summary, set_aside=unseen.set_aside, test_has_returning=unseen.has_returning)
-    raw = reading.take(np.arange(len(test))) if columns else None
-    parts = training, validation, test
-    found = Prepared(preprocessing, *parts, summary, columns, raw, learnt, named=dataset.nuisance)
-    found = replace(found, returning=returning)
-    if dataset.truth is None or not dataset.true_blanket:
-        return found
-    truth = torch.tensor(dataset.truth[training.origin.numpy()], dtype=torch.float32)
-    return replace(found, truth=truth, true_blanket=list(dataset.true_blanket))
+    return notes
 
 
-def _scaled_as_last(columns: Array, values: Array, scaler: Scaler) -> Tensor:
-    """Scale columns that take the place of the last ones of these values."""
-    start = values.shape[1] - columns.shape[1]
-    return scaler(np.hstack([values[:, :start], columns]))[:, start:].clone()
+def _summary(
+    data: SplitData, reader: Reader, notes: list[str], missing: dict[str, dict[str, list[int]]]
+) -> DataSummary:
+    dataset = data.dataset
+    quoted = data.training.origin[excerpt_rows(data.training)].numpy()
+    subgroups = {} if dataset.subgroups is None else dict(dataset.subgroups.items())
+    return DataSummary(
+        rows=len(dataset.y),
+        skipped=dataset.skipped,
+        notes=notes,
+        paths=reader.pictures(dataset.x),
+        missing=missing,
+        texts=reader.excerpts(take(dataset.x, quoted)),
+        subgroups={name: cells.tolist() for name, cells in subgroups.items()},
+        subgroup_order={
+            name: list(pd.Categorical(cells).categories) for name, cells in subgroups.items()
+        },
+        set_aside=data.unseen.set_aside,
+        test_has_returning=data.unseen.has_returning,
+    )
 
 
 def _with_subgroups(dataset: Dataset, params: Params) -> Dataset:
@@ -224,14 +291,8 @@ def _with_subgroups(dataset: Dataset, params: Params) -> Dataset:
     return replace(dataset, subgroups=found)
 
 
-def _subgroups(dataset: Dataset) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    columns = {} if dataset.subgroups is None else dict(dataset.subgroups.items())
-    order = {name: list(pd.Categorical(cells).categories) for name, cells in columns.items()}
-    return {name: cells.tolist() for name, cells in columns.items()}, order
-
-
 def _for_features(params: Params, dataset: Dataset) -> Params:
-    """data.categorical may name a nuisance, which no reader is given."""
+    """Take the nuisances out of data.categorical, since no reader is given their columns."""
     nuisance = Names("column", [] if dataset.nuisance is None else dataset.nuisance.columns)
     table = dataset.x if isinstance(dataset.x, pd.DataFrame) else pd.DataFrame()
     features = Names("column", set(map(str, table.columns)).difference(dataset.ignored))
@@ -239,10 +300,10 @@ def _for_features(params: Params, dataset: Dataset) -> Params:
     return replace(params, data=replace(params.data, categorical=codes))
 
 
-def _labelled(dataset: Dataset, origin: Array, target: Target, in_time: bool) -> Rows:
+def _labelled(dataset: Dataset, origin: Array, target: Target, hints: Hints) -> Rows:
     """Take those rows of the data set, as yet without their inputs."""
     names = domain_names(dataset)
-    order = in_time_order(names, dataset.periods) if in_time else sorted(set(names))
+    order = in_time_order(names, dataset.periods) if hints.time_ordered else sorted(set(names))
     present = set(names[origin])
     domains = [name for name in order if name in present]
     u = pd.Index(domains, dtype=object).get_indexer(names[origin])
@@ -255,17 +316,16 @@ def _labelled(dataset: Dataset, origin: Array, target: Target, in_time: bool) ->
         origin=torch.tensor(origin),
         classes=target.classes,
         domains=domains,
-        weight=normalised(None if dataset.weight is None else dataset.weight[origin]),
-        hints=Hints(time_ordered=in_time),
+        weight=normalised_weights(None if dataset.weight is None else dataset.weight[origin]),
+        hints=hints,
     )
 
 
 def _idle_options(reader: Reader, setup: Setup) -> list[str]:
     """Name the parameters that were set for another kind of input."""
     given, defaults = flatten(setup.params), flatten(Params())
-    others = {key for kind in READER_KINDS for key in reader_class(kind).options} - {
-        *reader.options
-    }
-    idle = sorted(key for key in others if given[key] != defaults[key])
-    idle += ["data.drop"] * bool(setup.ignored and reader.given_names is None)
+    options = {key for kind in READER_KINDS for key in reader_class(kind).options}
+    idle = sorted(key for key in options - {*reader.options} if given[key] != defaults[key])
+    if setup.ignored and reader.given_names is None:
+        idle.append("data.drop")
     return [f"These have no effect on this kind of input: {listing(idle)}."] if idle else []

@@ -1,17 +1,21 @@
 """All the preprocessing of a model: the reader and scaler of its inputs, and its label's coding."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cmbrl.inputs.dataset import Inputs
 from cmbrl.inputs.kinds import reader_class
 from cmbrl.inputs.reader import Reader, Reading, Wanted
 from cmbrl.inputs.scaler import Scaler
 from cmbrl.inputs.target import Target
-from cmbrl.storage.records import Trust, read_record, write_record
+from cmbrl.inputs.wide import LinearMap
+from cmbrl.storage.records import Json, Trust, read_record, write_record
 
 RECORD = "coding"
 
@@ -27,7 +31,21 @@ class Preprocessing:
         reading = self.reader.read(x, device, wanted)
         return self.scaler(reading.values), reading
 
+    def with_scores(self, maps: Sequence[LinearMap]) -> Self:
+        """Append the columns of the reader's label scores, which are standardised already."""
+        if not maps:
+            return self
+        count, old = sum(len(linear.names) for linear in maps), self.scaler
+        unbounded = old.bounds.new_tensor([[-torch.inf], [torch.inf]]).expand(2, count)
+        scaler = Scaler(
+            centre=pad(old.centre, (0, count), value=0),
+            factor=pad(old.factor, (0, count), value=1),
+            bounds=torch.cat([old.bounds, unbounded], 1),
+        )
+        return replace(self, reader=self.reader.with_scores(maps), scaler=scaler)
+
     def save(self, folder: Path) -> None:
+        """Write its record, beside which the reader keeps the files of any backbone."""
         fields = {"kind": self.reader.kind, "reader": self.reader.save(folder)}
         write_record(folder, RECORD, {**fields, "target": asdict(self.target)}, vars(self.scaler))
 
@@ -36,3 +54,11 @@ class Preprocessing:
         fields, tensors = read_record(folder, RECORD)
         reader = reader_class(fields["kind"]).load(folder, fields["reader"], trust)
         return cls(reader, Scaler(**tensors), Target(**fields["target"]))
+
+    def pack(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
+        self.save(stem.parent)
+        return {}, {}
+
+    @classmethod
+    def unpack(cls, stem: Path, fields: Json, tensors: Mapping[str, Tensor], trust: Trust) -> Self:
+        return cls.load(stem.parent, trust)

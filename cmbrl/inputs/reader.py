@@ -4,7 +4,7 @@ Only a reader knows what kind of input it reads. All other code goes through the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -14,6 +14,7 @@ import pandas as pd
 from torch import nn
 
 from cmbrl.inputs.dataset import Array, Dataset, Inputs
+from cmbrl.inputs.wide import LinearMap, WideFeatures
 from cmbrl.params.schema import Params
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils.rows import Hints, Rows
@@ -69,8 +70,8 @@ class Reading:
     unknown: dict[str, Unknown] = field(default_factory=dict)
     examples: dict[str, str] = field(default_factory=dict)
     """The cells that a note is about, by its topic."""
-    without_domain: list[Array] = field(default_factory=list)
-    """From `fit`: the last columns, if they are learnt, as without each of `domain_folds`."""
+    wide: list[WideFeatures] = field(default_factory=list)
+    """The features of a text or a sparse matrix, of which the values hold only a summary."""
 
     @property
     def warnings(self) -> list[str]:
@@ -98,6 +99,8 @@ class Reader(ABC):
     """Names the class in a stored model."""
     options: ClassVar[tuple[str, ...]] = ()
     """The parameters that only this kind of input uses."""
+    fine_tuned = False
+    """Whether `fit` trains a backbone on the labels, so that no training row is truly held out."""
 
     @classmethod
     @abstractmethod
@@ -110,10 +113,16 @@ class Reader(ABC):
 
     @abstractmethod
     def fit(self, x: Any, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
-        """Learn from the training rows, and return their values too.
+        """Learn from the training rows, and return their values too."""
 
-        A value that was learnt from the labels is cross-fitted here, and so differs from `read`'s.
-        """
+    @property
+    def linear_maps(self) -> list[LinearMap]:
+        """The maps of `Reading.wide` that give the last columns of the values."""
+        return []
+
+    def with_scores(self, maps: Sequence[LinearMap]) -> Self:
+        """Append the columns of the label scores that Phase III learnt from `Reading.wide`."""
+        return self
 
     @abstractmethod
     def accept(self, x: Any) -> Inputs:

@@ -1,15 +1,21 @@
 """Phase I as a whole: size and train the VAE, drop its idle latents, and identify the others."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
+from cmbrl.inputs.wide import WideFeatures
+from cmbrl.latent.label_copy import LabelCopyDecoder
 from cmbrl.latent.networks import FeatureDecoder, FeatureEncoder, PixelDecoder
-from cmbrl.latent.parted import PartedDecoder
 from cmbrl.latent.priors import CustomPrior
-from cmbrl.latent.representation import Representation, posterior
-from cmbrl.latent.rest import Rest
+from cmbrl.latent.representation import (
+    IdentityRepresentation,
+    Representation,
+    VAERepresentation,
+    posterior,
+)
 from cmbrl.latent.sizing import Survey, architecture_for, identifies, steps_for, wants_identity
 from cmbrl.latent.training import diverged, train_vae
 from cmbrl.latent.vae import VAE, context_of
@@ -22,43 +28,57 @@ from cmbrl.utils.runtime import torch_generator
 ACTIVE_RATIO = 0.5
 """A latent is active if its mean varies over the rows by this share of its posterior variance."""
 SUMMARY_ROWS = 20_000
+RESIDUAL_COMPONENTS = 1_024
+"""The residual label scores read at most so many principal components."""
 
 
-class Latents(NamedTuple):
+@dataclass(frozen=True)
+class Latents:
+    """The product of Phase I."""
+
     representation: Representation
-    rows: Rows | None
-    """The training rows' latents. None if the columns themselves serve as latents."""
+    rows: Rows | None = None
+    """The training rows' latents. None if they would only repeat the rows."""
+    components: Tensor | None = None
+    """The inputs' principal directions, if identified latents hold only the first of them."""
+
+    def residual_features(self, parts: Sequence[Rows]) -> list[WideFeatures]:
+        """Give what the latents leave of these rows' inputs, for Phase III's label scores."""
+        if self.components is None:
+            return []
+        matrix = torch.cat([part.x.cpu() @ self.components for part in parts]).numpy()
+        basis, encoded = self.components.numpy(), self.representation.count
+        return [WideFeatures("rest", None, matrix, basis=basis, encoded=encoded)]
 
 
 def fit_latents(rows: Rows, params: LatentParams, seed: int, device: torch.device) -> Latents:
+    """Learn the latents of the training rows, unless their columns will do."""
     survey = Survey(rows, seed)
     if wants_identity(rows, params, survey):
-        return Latents(Representation.identity(rows.x.shape[1]), None)
-    found = _fit_vae(rows, params, survey, seed, device)
-    latents = found.training_latents(rows, device)
-    if not (identifies(params) and found.count):
-        return Latents(found, latents)
+        return Latents(IdentityRepresentation(rows.x.shape[1]))
+    representation = _fit_vae(rows, params, survey, seed, device)
+    latents = representation.training_latents(rows, device)
+    if not (identifies(params) and representation.count):
+        return Latents(representation, latents)
+
     unmixing = Unmixing.fit(latents, seed)
-    found = replace(found, unmixing=unmixing)
-    z = unmixing.flow(latents.x)
-    if rows.hints.channels is None and found.count < rows.x.shape[1]:
-        taken = survey.spectrum.directions[:, : found.count].clone()
-        rest, scores, predicts = Rest.fit(taken, rows, seed)
-        if predicts:
-            found, z = replace(found, rest=rest), torch.cat([z, scores], 1)
-    return Latents(found, replace(latents, x=z, hints=found.hints_after(rows.hints)))
+    latents = replace(latents, x=unmixing.flow(latents.x), hints=rows.hints.after_vae(True))
+    components = None
+    if rows.hints.channels is None and representation.count < len(survey.spectrum.variances):
+        components = survey.spectrum.directions[:, :RESIDUAL_COMPONENTS].clone()
+    return Latents(replace(representation, unmixing=unmixing), latents, components)
 
 
 def _fit_vae(
     rows: Rows, params: LatentParams, survey: Survey, seed: int, device: torch.device
-) -> Representation:
+) -> VAERepresentation:
     vae = VAE(architecture_for(rows, params, survey), torch_generator(seed, "vae"))
     context = context_of(rows)
     vae.mean_context.copy_(context.mean(0))
     for network in (vae.encoder, vae.decoder):
         if isinstance(network, FeatureEncoder | FeatureDecoder):
             network.start_from(survey.spectrum, vae.architecture.noise)
-        elif isinstance(network, PixelDecoder | PartedDecoder):
+        elif isinstance(network, PixelDecoder | LabelCopyDecoder):
             network.start_from(rows.x)
     steps = steps_for(rows, params)
     stored_prior = vae.prior
@@ -75,8 +95,8 @@ def _fit_vae(
     uncertainty = log_variances.exp().mean(0)
     active = (means.var(0) > ACTIVE_RATIO * uncertainty).nonzero()[:, 0]
     means = means[:, active]
-    # Whitening each latent would blow up the faint ones, so they share one factor. Features'
-    # latents start white: in units of their uncertainty, they get the inputs' geometry back.
+    # Whitening each latent would blow up the faint ones, so all share one factor. The latents of
+    # features start white, and measuring them in their uncertainty restores the inputs' geometry.
     unit = uncertainty[active].sqrt() if rows.hints.channels is None else torch.ones(len(active))
     scale = unit * (means.var(0) / unit**2).mean().sqrt() if len(active) else unit
-    return Representation(vae, active, means.mean(0), scale, curve)
+    return VAERepresentation(vae, active, means.mean(0), scale, curve)

@@ -1,104 +1,115 @@
-"""The result of Phase I: a map from inputs to the latents that the later phases use."""
+"""The result of Phase I: the map from scaled inputs to latents, with Eq. 7 for a new input.
 
+There are two kinds. In `IdentityRepresentation` the columns themselves are the latents, and
+`VAERepresentation` has those of a VAE. In a trained model, Phase III's label scores follow either.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from cmbrl.latent.inference import optimize_latents
-from cmbrl.latent.rest import Rest
+from cmbrl.inputs.wide import LinearMap
 from cmbrl.latent.vae import VAE, context_of
-from cmbrl.nn.crossfit import CHUNK_ROWS, Curve
-from cmbrl.nn.flow import Flow
+from cmbrl.nn.coupled_prior import Flow
+from cmbrl.nn.training import CHUNK_ROWS, Curve
 from cmbrl.nn.unmixing import Unmixing
 from cmbrl.params.schema import InferenceParams
-from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.utils.outputs import observed
 from cmbrl.utils.progress import progress
-from cmbrl.utils.rows import Hints, Rows
+from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU
 
 TAG_ROWS, SHORT_TAG = 32, 6
 
 
-@dataclass(frozen=True)
-class Representation:
-    vae: VAE | None
-    """None for the identity encoder, whose latents are the input's columns."""
-    kept: Tensor
-    """The VAE's latents that carry information."""
-    centre: Tensor
-    scale: Tensor
-    curve: Curve
-    unmixing: Unmixing | None = None
-    """Maps those to identified latents, which later phases number from 0."""
-    rest: Rest | None = None
-    """Its scores follow them as further latents."""
-
-    @classmethod
-    def identity(cls, columns: int) -> Self:
-        return cls(None, torch.arange(columns), torch.zeros(columns), torch.ones(columns), [])
+class Representation(ABC):
+    keeps_columns: ClassVar[bool]
+    """Whether each latent is the input column of the same number."""
 
     @property
+    @abstractmethod
     def encoder(self) -> str:
-        if self.vae is None:
-            return "identity"
-        return "xyu" if self.vae.architecture.encoder_sees_context else "x"
+        """Its value of latent.encoder."""
 
     @property
-    def keeps_columns(self) -> bool:
-        return self.vae is None
-
-    def columns_of(self, latents: list[int]) -> list[int] | None:
-        return latents if self.vae is None else None
-
-    def tags(self, latents: Rows) -> list[str]:
-        return [] if self.vae is None else tags(latents)[: len(self.kept)]
-
-    @property
+    @abstractmethod
     def count(self) -> int:
-        return len(self.kept) + (self.rest.count if self.rest else 0)
+        """The number of latents."""
 
-    @property
-    def names(self) -> list[str]:
-        """Name a VAE's latents. Columns that serve as latents have their reader's names."""
-        scores = range(1, self.count - len(self.kept) + 1)
-        return [*(f"z{i}" for i in range(len(self.kept))), *(f"rest {i}" for i in scores)]
+    @abstractmethod
+    def names(self, columns: list[str]) -> list[str]:
+        """Name the latents, given the names of the input columns."""
+
+    @abstractmethod
+    def columns_of(self, latents: list[int]) -> list[int] | None:
+        """List the input columns that these latents are computed from. None stands for all."""
+
+    @abstractmethod
+    def with_scores(self, maps: Sequence[LinearMap]) -> Self:
+        """Append the label scores of Phase III to the latents."""
+
+    @abstractmethod
+    def training_latents(self, rows: Rows, device: torch.device) -> Rows:
+        """Compute the latents of labelled rows, whose y and u the paper's encoder may see."""
+
+    @abstractmethod
+    def encode(
+        self,
+        x: Tensor,
+        params: InferenceParams,
+        device: torch.device,
+        blanket: list[int] | None = None,
+    ) -> Tensor:
+        """Compute the latents of new inputs. Eq. 7 has another penalty outside the `blanket`."""
+
+    @abstractmethod
+    def decode(self, latents: Tensor, device: torch.device) -> Tensor:
+        """Compute the scaled inputs that these latents stand for."""
 
     @property
     def stability(self) -> list[float | None]:
         """How well each latent comes back on another half of the rows, if that was measured."""
-        known = (self.unmixing and self.unmixing.stability) or []
-        return [*known, *[None] * (self.count - len(known))]
+        return [None] * self.count
 
-    def hints_after(self, hints: Hints) -> Hints:
-        """Give the hints for a VAE's latents, from those of its inputs."""
-        scores = list(range(len(self.kept), self.count))
-        return replace(hints.after_vae(self.unmixing is not None), scores=scores)
+    def training_curve(self) -> Curve:
+        return []
+
+    def tags(self, latents: Rows) -> list[str]:
+        """List a fingerprint of each latent that the user can name as a nuisance, from z0 on."""
+        return []
+
+
+@dataclass(frozen=True)
+class IdentityRepresentation(Representation):
+    """The columns themselves are the latents."""
+
+    columns: int
+    keeps_columns: ClassVar = True
+
+    @property
+    def encoder(self) -> str:
+        return "identity"
+
+    @property
+    def count(self) -> int:
+        return self.columns
+
+    def names(self, columns: list[str]) -> list[str]:
+        return columns
+
+    def columns_of(self, latents: list[int]) -> list[int]:
+        return latents
+
+    def with_scores(self, maps: Sequence[LinearMap]) -> Self:
+        return replace(self, columns=self.columns + sum(len(linear.names) for linear in maps))
 
     def training_latents(self, rows: Rows, device: torch.device) -> Rows:
-        """The means of q for labelled rows, whose y and u the paper's encoder may see.
-
-        The rest scores are as for new rows. Those that `fit_latents` gives are cross-fitted.
-        """
-        if self.vae is None:
-            return rows
-        means, _ = posterior(self.vae.to(device), rows, device)
-        return replace(rows, x=self._latents(means, rows.x), hints=self.hints_after(rows.hints))
-
-    def relearn_rest(self, rows: Rows, latents: Rows, seed: int) -> tuple[Self, Rows]:
-        """Learn the rest scores anew, with the weights of `latents`. No other latent changes.
-
-        `rows` holds the inputs of the same rows. The returned latents' scores are cross-fitted.
-        """
-        if self.rest is None:
-            return self, latents
-        z, labelled = latents.x[:, : len(self.kept)], latents.with_x(rows.x).to(CPU)
-        rest, scores, _ = Rest.fit(self.rest.taken, labelled, seed)
-        return replace(self, rest=rest), latents.with_x(torch.cat([z, scores.to(z.device)], 1))
+        return rows
 
     def encode(
         self,
@@ -107,54 +118,143 @@ class Representation:
         device: torch.device,
         blanket: list[int] | None = None,
     ) -> Tensor:
-        """Compute all the latents for new inputs.
-
-        Eq. 7 penalises those outside the `blanket` differently. Identified latents mix the VAE's,
-        so they all take the blanket's penalty.
-        """
-        if self.vae is None:
-            return x
-        vae, chunks = self.vae.to(device), x.split(CHUNK_ROWS)
-        if params.mode == "optimize":
-            selected = self.kept if blanket is None or self.unmixing else self.kept[blanket]
-            shown, selected = progress(chunks, "Eq. 7", "batch"), selected.to(device)
-            z = [optimize_latents(vae, chunk.to(device), selected, params).cpu() for chunk in shown]
-        else:
-            z = [vae.encode(chunk.to(device))[0].cpu() for chunk in chunks]
-        return self._latents(torch.cat(z), x)
+        return x
 
     def decode(self, latents: Tensor, device: torch.device) -> Tensor:
-        """The scaled inputs that these latents stand for. The rest scores have no part in it."""
-        if self.vae is None:
-            return latents
-        latents = latents[:, : len(self.kept)]
-        latents = self.unmixing.flow.inverse(latents) if self.unmixing else latents
-        z = latents.new_zeros(len(latents), self.vae.architecture.latents)
-        z[:, self.kept] = latents * self.scale + self.centre
-        return self.vae.to(device).decode(z.to(device)).cpu()
+        return latents
 
-    def with_rest(self, z: Tensor, x: Tensor) -> Tensor:
-        """Follow the VAE's latents in z by the rest scores of x, in place of any that z has."""
-        if self.rest is None:
-            return z
-        return torch.cat([z[:, : len(self.kept)], self.rest(x.cpu()).to(z.device)], 1)
+
+@dataclass(frozen=True)
+class VAERepresentation(Representation):
+    """The latents are the VAE's, then the reader's label scores, then the residual label scores."""
+
+    vae: VAE
+    active: Tensor
+    """The VAE's latents that carry information."""
+    centre: Tensor
+    scale: Tensor
+    curve: Curve
+    unmixing: Unmixing | None = None
+    """Maps the active latents to identified ones."""
+    score_columns: int = 0
+    """The number of the reader's label scores. They are the last inputs, and bypass the VAE."""
+    residual_scores: LinearMap | None = None
+    """Predicts the label from what the latents leave of the VAE's inputs."""
+    keeps_columns: ClassVar = False
+
+    @property
+    def encoder(self) -> str:
+        return "xyu" if self.vae.architecture.encoder_sees_context else "x"
+
+    @property
+    def count(self) -> int:
+        return len(self.active) + self.score_columns + self._residual_count
+
+    @property
+    def _residual_count(self) -> int:
+        return len(self.residual_scores.names) if self.residual_scores else 0
+
+    @property
+    def stability(self) -> list[float | None]:
+        measured = self.unmixing.stability if self.unmixing and self.unmixing.stability else []
+        return [*measured, *[None] * (self.count - len(measured))]
+
+    def training_curve(self) -> Curve:
+        return self.curve
+
+    def names(self, columns: list[str]) -> list[str]:
+        return [
+            *(f"z{i}" for i in range(len(self.active))),
+            *columns[self.vae.architecture.inputs :],
+            *(f"rest {i + 1}" for i in range(self._residual_count)),
+        ]
+
+    def columns_of(self, latents: list[int]) -> None:
+        return None
+
+    def with_scores(self, maps: Sequence[LinearMap]) -> Self:
+        columns = sum(len(linear.names) for linear in maps if linear.source is not None)
+        residual = next((linear for linear in maps if linear.source is None), self.residual_scores)
+        return replace(self, score_columns=columns, residual_scores=residual)
+
+    def training_latents(self, rows: Rows, device: torch.device) -> Rows:
+        means, _ = posterior(self.vae.to(device), rows.with_x(self._inputs(rows.x)), device)
+        hints = rows.hints.after_vae(identified=self.unmixing is not None)
+        return replace(rows, x=self._latents(means, rows.x), hints=hints)
+
+    def encode(
+        self,
+        x: Tensor,
+        params: InferenceParams,
+        device: torch.device,
+        blanket: list[int] | None = None,
+    ) -> Tensor:
+        vae, chunks = self.vae.to(device), self._inputs(x).split(CHUNK_ROWS)
+        if params.mode != "optimize":
+            means = [vae.encode(chunk.to(device))[0].cpu() for chunk in chunks]
+            return self._latents(torch.cat(means), x)
+        # Identified latents mix the VAE's, so all of those then take the blanket's penalty.
+        members = self.active
+        if blanket is not None and self.unmixing is None:
+            members = self.active[[i for i in blanket if i < len(self.active)]]
+        means = [
+            optimize_latents(vae, chunk.to(device), members.to(device), params).cpu()
+            for chunk in progress(chunks, "Eq. 7", "batch")
+        ]
+        return self._latents(torch.cat(means), x)
+
+    def decode(self, latents: Tensor, device: torch.device) -> Tensor:
+        own, scores, _ = latents.split(
+            [len(self.active), self.score_columns, self._residual_count], 1
+        )
+        if self.unmixing:
+            own = self.unmixing.flow.inverse(own)
+        z = own.new_zeros(len(own), self.vae.architecture.latents)
+        z[:, self.active] = own * self.scale + self.centre
+        return torch.cat([self.vae.to(device).decode(z.to(device)).cpu(), scores], 1)
+
+    def tags(self, latents: Rows) -> list[str]:
+        return tags(latents)[: len(self.active)]
+
+    def _inputs(self, x: Tensor) -> Tensor:
+        return x[:, : self.vae.architecture.inputs]
 
     def _latents(self, means: Tensor, x: Tensor) -> Tensor:
-        z = (means[:, self.kept] - self.centre) / self.scale
-        return self.with_rest(self.unmixing.flow(z) if self.unmixing else z, x)
+        z = (means[:, self.active] - self.centre) / self.scale
+        parts = [self.unmixing.flow(z) if self.unmixing else z]
+        parts.append(x[:, self.vae.architecture.inputs :].cpu())
+        if self.residual_scores:
+            parts.append(torch.from_numpy(self.residual_scores(self._inputs(x).cpu().numpy())))
+        return torch.cat(parts, 1)
 
-    def save(self, folder: Path) -> None:
-        save_parts(folder, "representation", **vars(self))
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(
-            **load_parts(folder, "representation", [VAE, Unmixing, Flow, Rest], required=True)
-        )
+STORED_CLASSES = (IdentityRepresentation, VAERepresentation, VAE, Unmixing, Flow, LinearMap)
+
+
+@torch.enable_grad()
+def optimize_latents(vae: VAE, x: Tensor, blanket: Tensor, params: InferenceParams) -> Tensor:
+    """Solve Eq. 7, starting from the mean of q.
+
+        argmin_z  -log p(x | z) + lambda_1 |z_blanket|^2 + lambda_2 |z_other|^2
+
+    The loss is a sum over rows and Adam works element by element, so a row's result does not
+    depend on the other rows of its batch.
+    """
+    z = vae.encode(x)[0].detach().clone().requires_grad_()
+    penalty = torch.full((z.shape[1],), params.spurious_penalty, device=z.device)
+    penalty[blanket] = params.blanket_penalty
+    optimizer = torch.optim.Adam([z], params.learning_rate)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, params.steps)
+    for _ in range(params.steps):
+        optimizer.zero_grad()
+        (vae.reconstruction_loss(x, z).sum() + (penalty * z.square()).sum()).backward()
+        optimizer.step()
+        schedule.step()
+    return z.detach()
 
 
 def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The means and log-variances of q, on the CPU."""
+    """Compute the means and log-variances of q, and return them on the CPU."""
     chunks = zip(rows.x.split(CHUNK_ROWS), context_of(rows).split(CHUNK_ROWS), strict=True)
     parts = [torch.stack(vae.encode(x.to(device), given.to(device))).cpu() for x, given in chunks]
     means, log_variances = torch.cat(parts, 1)
@@ -162,9 +262,9 @@ def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tenso
 
 
 def tags(latents: Rows) -> list[str]:
-    """Give each latent a tag, which other data, settings or seeds change along with its meaning.
+    """Fingerprint each latent, so that one of other data, settings or seeds has another tag.
 
-    It hashes signs, which rounding on another machine seldom changes. The first `SHORT_TAG`
+    A tag hashes signs, which rounding on another machine seldom changes. Its first `SHORT_TAG`
     characters come from the first rows, and may say no more than their classes. The others come
     from all over the data: whether the latent, less what the label explains, rises between rows.
     """
@@ -174,5 +274,5 @@ def tags(latents: Rows) -> list[str]:
     rises = steps - label @ (torch.linalg.pinv(label, rtol=1e-6) @ steps) > 1e-3
     pairs = zip((latents.x[:TAG_ROWS] > 0).T.cpu().numpy(), rises.T.numpy(), strict=True)
     return [
-        "".join(sha256(own.tobytes()).hexdigest()[:SHORT_TAG] for own in pair) for pair in pairs
+        "".join(sha256(signs.tobytes()).hexdigest()[:SHORT_TAG] for signs in pair) for pair in pairs
     ]

@@ -1,29 +1,31 @@
-"""Give each `auto` of Phase I a value, from the training rows alone."""
+"""Choose the encoder, its size and its steps where the parameters say `auto`."""
 
 from functools import cached_property
 from typing import TypeVar
 
 from cmbrl.errors import InputError
-from cmbrl.latent.parted import own_latents
-from cmbrl.latent.sources import count_sources, is_evident_mixture
-from cmbrl.latent.spectrum import Spectrum
+from cmbrl.latent.label_copy import copy_and_tint_sizes
+from cmbrl.latent.spectrum import Spectrum, count_sources, is_evident_mixture
 from cmbrl.latent.vae import Architecture, context_of
 from cmbrl.params.schema import Auto, LatentParams
 from cmbrl.utils.rows import Rows
 
 T = TypeVar("T", int, float)
 
-IDENTITY_LIMIT = 2_048
+TABLE_COLUMNS, ARRAY_COLUMNS, UNRELATED_COLUMNS = 512, 128, 2_048
+"""Up to so many columns are the latents themselves. The last limit holds if they hardly covary."""
 PIXEL_NOISE, IDENTIFIED_NOISE = 0.8, 0.5
-"""The second keeps more latents active, so that a shortcut does not crowd out the shapes."""
-SHAPE_LATENTS, PARTED_NOISE = 3, 2.4
-"""Where the label is copied. A decoder that knew more of the shape would have no use for it."""
-PRIOR_RATE, PARTED_PRIOR_RATE = 0.001, 0.00001
-"""Eq. 7 does not read the prior, so it loses what a quick one learns of the classes' shapes."""
+"""The decoder's sigma. A smaller one keeps more latents active, so that there is room for shapes
+beside a shortcut."""
+SHAPE_LATENTS, LABEL_COPY_NOISE = 3, 2.4
+"""For `LabelCopyEncoder`. A decoder that knew more of the shape would not use the label's copy."""
+PRIOR_RATE, LABEL_COPY_PRIOR_RATE = 0.001, 0.00001
+"""With a copied label the prior learns slowly. Eq. 7 does not read it, and so would lose whatever
+it learnt of the classes' shapes."""
 KEPT_VARIANCE = 0.95
 MAX_AUTO_LATENTS = 256
 IDENTIFIED_LATENTS = 24
-"""Of features with no gap in their spectrum. With more, one factor splits over several latents."""
+"""For features whose spectrum has no gap. With more, one factor splits over several latents."""
 
 
 def _unless_auto(value: T | Auto, automatic: T) -> T:
@@ -46,12 +48,14 @@ class Survey:
 
 
 def identifies(params: LatentParams) -> bool:
+    """Whether the VAE's latents are unmixed afterwards."""
     return params.identify is not False
 
 
 def wants_identity(rows: Rows, params: LatentParams, survey: Survey) -> bool:
-    """Columns are the latents if they are few, or so unrelated that a bottleneck must lose some.
+    """Decide whether the columns themselves are the latents.
 
+    They are if they are few, or so unrelated that a bottleneck must lose some of them.
     A narrow array has no names to lose, so it is compressed if it is evidently a mixture.
     """
     columns = rows.x.shape[1]
@@ -64,21 +68,27 @@ def wants_identity(rows: Rows, params: LatentParams, survey: Survey) -> bool:
         return params.encoder == "identity"
     if rows.hints.keep:
         return True
-    if columns <= rows.hints.direct_limit:
-        may_mix = identifies(params) and not rows.hints.named and rows.hints.channels is None
+    is_table = rows.hints.kind == "table"
+    if columns <= (TABLE_COLUMNS if is_table else ARRAY_COLUMNS):
+        may_mix = identifies(params) and not is_table and rows.hints.channels is None
         return not (may_mix and is_evident_mixture(survey.spectrum, survey.sources))
-    if rows.hints.channels is not None or columns > IDENTITY_LIMIT:
+    if rows.hints.channels is not None or columns > UNRELATED_COLUMNS:
         return False
     return survey.spectrum.components_for(0.6) > len(survey.spectrum.variances) / 4
 
 
 def architecture_for(rows: Rows, params: LatentParams, survey: Survey) -> Architecture:
-    """Pixels hold much that does not matter, so they are compressed hard. Features are only where
-    the latents are identified, since the rest scores then keep whatever else predicts."""
+    """Size the VAE.
+
+    Pixels hold much that does not matter, so they are compressed hard. Features are compressed
+    hard only if their latents are identified, since the residual label scores then keep the rest.
+    """
     inputs, channels, labels = rows.x.shape[1], rows.hints.channels, 0
     if channels is not None and params.encoder == "xyu" and not params.smooth:
-        labels, noise = rows.classes or 1, PARTED_NOISE
-        latents = _unless_auto(params.size, SHAPE_LATENTS) + sum(own_latents(labels, channels))
+        labels, noise = rows.classes or 1, LABEL_COPY_NOISE
+        latents = _unless_auto(params.size, SHAPE_LATENTS) + sum(
+            copy_and_tint_sizes(labels, channels)
+        )
     elif channels is not None:
         latents = _unless_auto(params.size, 32 if inputs <= 1_024 else 64)
         noise = IDENTIFIED_NOISE if identifies(params) else PIXEL_NOISE
@@ -105,14 +115,15 @@ def architecture_for(rows: Rows, params: LatentParams, survey: Survey) -> Archit
 
 
 def prior_rate_for(architecture: Architecture, params: LatentParams) -> float:
-    rate = PARTED_PRIOR_RATE if architecture.labels else PRIOR_RATE
+    rate = LABEL_COPY_PRIOR_RATE if architecture.labels else PRIOR_RATE
     return _unless_auto(params.prior_learning_rate, rate)
 
 
 def steps_for(rows: Rows, params: LatentParams) -> int:
-    """About eight epochs. Features start from PCA, and so need fewer steps than pixels.
+    """Choose the number of training steps, which is about eight epochs.
 
-    They need fewer still where the unmixing, and not the VAE, is what turns their latents.
+    Features start from PCA, and so need fewer steps than pixels. They need fewer still where the
+    unmixing, and not the VAE, rotates their latents.
     """
     fewest, most = 1_500, 6_000
     if rows.hints.channels is None:

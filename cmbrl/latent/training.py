@@ -1,20 +1,68 @@
-"""Eq. 1: minimise the sum of the two losses."""
+"""Train the VAE: the two losses of Eq. 2, and the minimisation of their sum (Eq. 1)."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import mse_loss
 
 from cmbrl.errors import TrainingError
-from cmbrl.latent.losses import Losses, vae_losses
 from cmbrl.latent.sizing import prior_rate_for
 from cmbrl.latent.vae import VAE
 from cmbrl.nn.checkpoint import resumable_steps
-from cmbrl.nn.crossfit import Curve
-from cmbrl.nn.replay import replayed
-from cmbrl.nn.schedule import adamw, one_cycle, take_step
+from cmbrl.nn.cuda_graphs import replayed
+from cmbrl.nn.optimizers import adamw, one_cycle, take_step
+from cmbrl.nn.training import Curve
 from cmbrl.params.schema import LatentParams
 from cmbrl.utils.runtime import no_denormals, torch_generator
+
+
+class Losses(NamedTuple):
+    elbo: Tensor
+    """-E_q[log p(x|z) + log p(z|y,u) - log q(z|x)], up to log C. Trains encoder and decoder."""
+    score_matching: Tensor
+    """E_q |grad log q(z|x) - grad log p(z|y,u)|^2. Trains the prior."""
+    reconstruction: Tensor
+    """The ELBO's first term, the only one that is comparable from step to step."""
+
+
+def score_matching_loss(score: Tensor, noise: Tensor, std: Tensor) -> Tensor:
+    """Compare the prior's score with that of q, which at z = mean + std * noise is -noise / std."""
+    return mse_loss(score, noise / -std.detach(), reduction="sum") / len(score)
+
+
+def vae_losses(
+    vae: VAE, x: Tensor, context: Tensor, generator: torch.Generator, sigma: Tensor | None = None
+) -> Losses:
+    """Compute both losses as means over the rows. Each holds the other's parameters constant.
+
+    `sigma` takes the place of the decoder's.
+    """
+    mean, log_variance = vae.encode(x, context)
+    std = (0.5 * log_variance).exp()
+    noise = torch.randn(mean.shape, generator=generator, device=mean.device)
+    if vae.architecture.smooth:
+        # Each row is drawn twice, with opposite noise. That cancels most of the variance of score
+        # matching, whose target grows as the posterior narrows.
+        x, context, mean, std, log_variance = (
+            values.repeat(2, 1) for values in (x, context, mean, std, log_variance)
+        )
+        noise = torch.cat([noise, -noise])
+    z = torch.addcmul(mean, std, noise)
+    log_density, score = vae.prior(z.detach(), context)
+    deviation = vae.architecture.noise if sigma is None else sigma
+    reconstruction = mse_loss(vae.decode(z), x, reduction="sum") / (2 * len(x) * deviation**2)
+    # log_prior has the prior's value and its gradient in z, but no gradient in the prior's weights.
+    pull = (score.detach() * z).sum()
+    log_prior = pull + (log_density.sum() - pull).detach()
+    with_entropy = log_prior.add(log_variance.sum(), alpha=0.5)
+    return Losses(
+        elbo=reconstruction.sub(with_entropy, alpha=1 / len(x)),
+        score_matching=score_matching_loss(score, noise, std),
+        reconstruction=reconstruction.detach(),
+    )
+
 
 CURVE_POINTS = 100
 WEIGHT_DECAY = 0.01

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
+from cmbrl.latent.label_copy import LabelCopyDecoder, LabelCopyEncoder
 from cmbrl.latent.networks import (
     FeatureDecoder,
     FeatureEncoder,
@@ -17,7 +18,6 @@ from cmbrl.latent.networks import (
     SmoothEncoder,
     SmoothMap,
 )
-from cmbrl.latent.parted import PartedDecoder, PartedEncoder
 from cmbrl.latent.priors import PRIORS, Prior
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils.rows import Rows
@@ -31,24 +31,24 @@ class Architecture:
     hidden: int
     noise: float
     prior: str
-    """Only training reads the prior. So that of a user is not stored, and never imported again."""
+    """Only training reads the prior, so a user's own is not stored, and never imported again."""
     encoder_sees_context: bool
     channels: int | None
     """None unless the inputs are pixels."""
     smooth: bool
     labels: int = 0
-    """The context's columns that hold y, if the networks are those that copy it."""
+    """The number of the context's columns that hold y, if `LabelCopyEncoder` copies them."""
 
 
 def context_of(rows: Rows) -> Tensor:
-    """(y, u) as one vector per row."""
+    """Encode (y, u) as one vector per row."""
     y = rows.y[:, None] if rows.classes is None else one_hot(rows.y, rows.classes)
     return torch.cat([y.float(), one_hot(rows.u, len(rows.domains)).float()], 1)
 
 
 class VAE(nn.Module):
-    encoder: PixelEncoder | PartedEncoder | FeatureEncoder | SmoothEncoder
-    decoder: PixelDecoder | PartedDecoder | FeatureDecoder | SmoothMap
+    encoder: PixelEncoder | LabelCopyEncoder | FeatureEncoder | SmoothEncoder
+    decoder: PixelDecoder | LabelCopyDecoder | FeatureDecoder | SmoothMap
     mean_context: Tensor
 
     def __init__(self, architecture: Architecture, generator: torch.Generator) -> None:
@@ -64,8 +64,8 @@ class VAE(nn.Module):
             self.encoder = FeatureEncoder(down, seen, generator)
             self.decoder = FeatureDecoder(up, generator)
         elif a.labels:
-            self.encoder = PartedEncoder(a.labels, a.channels, down, seen, generator)
-            self.decoder = PartedDecoder(a.labels, a.channels, up, generator)
+            self.encoder = LabelCopyEncoder(a.labels, a.channels, down, seen, generator)
+            self.decoder = LabelCopyDecoder(a.labels, a.channels, up, generator)
         else:
             self.encoder = PixelEncoder(a.channels, down, seen, generator)
             self.decoder = PixelDecoder(a.channels, up, generator)
@@ -82,7 +82,7 @@ class VAE(nn.Module):
         return vae
 
     def encode(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The mean and log-variance of q. A new input has no (y, u), and gets their average."""
+        """Compute the mean and log-variance of q. A new input lacks (y, u), and gets their mean."""
         if not self.architecture.encoder_sees_context:
             context = x[:, :0]
         elif context is None:
@@ -93,5 +93,5 @@ class VAE(nn.Module):
         return self.decoder.forward(z)
 
     def reconstruction_loss(self, x: Tensor, z: Tensor) -> Tensor:
-        """-log p(x | z) for each row, up to a constant."""
+        """Compute -log p(x | z) for each row, up to a constant."""
         return (self.decode(z) - x).square().sum(-1) / (2 * self.architecture.noise**2)

@@ -39,7 +39,7 @@ def _association(latents: Rows) -> Tensor:
 
 def _reliance(model: Model, latents: Rows) -> Tensor:
     """Measure how far the prediction moves when a latent is set to its mean."""
-    used, moved = model.used, torch.zeros(model.blanket.latents)
+    used, moved = model.used, torch.zeros(model.latent_count)
     count = int(np.clip(PREDICTIONS // (len(used) + 1), *ROWS))
     z = latents.sample(count, torch_generator(model.params.seed, "importances")).x.cpu()
     outputs = model.outputs_of_latents(torch.cat([z, *(blanked(z, [i]) for i in used)]))
@@ -50,17 +50,19 @@ def _reliance(model: Model, latents: Rows) -> Tensor:
 
 def latent_table(model: Model) -> pd.DataFrame:
     """List the latents, the most important first. The index holds their positions."""
-    index = pd.RangeIndex(model.blanket.latents)
+    index = pd.RangeIndex(model.latent_count)
     tests = pd.DataFrame(
         map(vars, model.blanket.last_tests()), columns=["latent", "p_value", "estimate"]
     )
     tests = tests.set_index("latent").reindex(index).astype(float)
-    left_out = [model.blanket.selected[i] for i in model.predictor.left_out]
+    left_out = [model.selected[i] for i in model.predictor.left_out]
+    # Phase II does not test the label scores. Those that predict anything join the blanket.
+    is_useful_score = (index >= model.blanket.latents) & index.isin(model.selected)
     table = pd.DataFrame(
         {
             "name": pd.Series(model.latent_names(), dtype=str),
             "importance": pd.Series(model.importances, index, dtype=float),
-            "in_blanket": index.isin(model.blanket.members),
+            "in_blanket": index.isin(model.blanket.members) | is_useful_score,
             "p_value": tests["p_value"],
             "used": index.isin(model.used),
             "removed": index.isin(left_out) & ~index.isin(model.used),
@@ -75,7 +77,7 @@ def latent_table(model: Model) -> pd.DataFrame:
 @one_thread()
 def without_shortcuts(model: Model, z: Tensor) -> Tensor:
     """Give the latents that the model uses, less its shortcuts, unless `adapt` put those to use."""
-    predictor, selected = model.predictor, model.blanket.selected
+    predictor, selected = model.predictor, model.selected
     if all(model.ignores(finding) for finding in predictor.findings if finding.removed):
         z = z.clone()
         z[:, selected] = predictor.without_shortcuts(z[:, selected])

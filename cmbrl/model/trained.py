@@ -13,19 +13,20 @@ from cmbrl.adaptation.storage import Adaptation, load_deployment, save_deploymen
 from cmbrl.adaptation.threshold import GOALS, Goal
 from cmbrl.adaptation.validation import AdaptationValidation
 from cmbrl.audit.expectations import Expectations
-from cmbrl.blanket.phase import Blanket
+from cmbrl.blanket.phase import BLANKET, Blanket
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.reader import Field
-from cmbrl.latent.representation import Representation
+from cmbrl.latent.representation import STORED_CLASSES, Representation
 from cmbrl.model.conformal import Conformal
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override, without_folders
 from cmbrl.params.schema import Params
-from cmbrl.predictor.predictor import Predictor
+from cmbrl.predictor.predictor import PREDICTOR, Predictor
 from cmbrl.shortcuts.findings import Finding
 from cmbrl.storage.ownership import MODEL, Output
+from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import (
     Json,
     Trust,
@@ -69,21 +70,22 @@ class Model:
 
     @property
     def selected(self) -> list[int]:
-        """The latents that the predictor takes: Phase II's blanket, and any that it added."""
-        return self.blanket.selected
+        """The latents that the predictor takes: Phase II's blanket, and those that joined it."""
+        return self.predictor.blanket
 
     @property
     def latent_count(self) -> int:
-        return self.blanket.latents
+        """The number of Phase I's latents and Phase III's label scores."""
+        return self.representation.count
 
     @property
     def used(self) -> list[int]:
         """The latents that decide a prediction: the blanket's, less any that the model ignores."""
         left_out, changed = self.predictor.left_out, self.adaptation
-        used = [latent for i, latent in enumerate(self.blanket.selected) if i not in left_out]
+        used = [latent for i, latent in enumerate(self.selected) if i not in left_out]
         if changed is None:
             return used
-        ignored = changed.ignored if self.representation.vae is None else set()
+        ignored = changed.ignored if self.representation.keeps_columns else set()
         return sorted(set(used).union(*(own.latents for own in changed.relearnt)) - ignored)
 
     def ignores(self, finding: Finding) -> bool:
@@ -96,8 +98,8 @@ class Model:
     @property
     def wanted(self) -> list[int] | None:
         """The columns of the reader's values that the model reads. None stands for all."""
-        if self.representation.vae is None:
-            return self.used
+        if (columns := self.representation.columns_of(self.used)) is not None:
+            return columns
         if self.adaptation is None or not (ignored := self.adaptation.ignored):
             return None
         return [i for i in range(len(self.preprocessing.reader.names)) if i not in ignored]
@@ -113,7 +115,7 @@ class Model:
     @one_thread()
     def encode(self, x: Tensor, device: str) -> Tensor:
         """Compute every latent for scaled inputs."""
-        selected, inference = self.blanket.selected, self.params.inference
+        selected, inference = self.selected, self.params.inference
         return self.representation.encode(x, inference, resolve_device(device), selected)
 
     @one_thread()
@@ -134,7 +136,7 @@ class Model:
         """Give the ends of standardised intervals, or for classes the members of sets."""
         if self.conformal is None:
             return None
-        inputs = self.predictor.inputs(z[:, self.blanket.selected])
+        inputs = self.predictor.inputs(z[:, self.selected])
         return self.conformal.regions(as_array(inputs), as_array(output), level)
 
     def repaired(self, x: Tensor) -> Tensor:
@@ -144,7 +146,7 @@ class Model:
 
     def outputs_of_latents(self, z: Tensor) -> Tensor:
         if not (self.adaptation and self.adaptation.steps):
-            return self.predictor.outputs(z[:, self.blanket.selected])
+            return self.predictor.outputs(z[:, self.selected])
         rows = self._rows_of_latents(z)
         for step in self.adaptation.steps:
             rows = step(rows)
@@ -156,16 +158,16 @@ class Model:
         return replace(rows, source=(x, partial(self.predicted_rows, device=device)))
 
     def _rows_of_latents(self, z: Tensor) -> PredictedRows:
-        own = z[:, self.blanket.selected]
+        own = z[:, self.selected]
         inputs, output = self.predictor.inputs(own), self.predictor.outputs(own)
         return PredictedRows(as_array(z), as_array(inputs), as_array(output))
 
     def all_latents(self, x: Tensor, device: str) -> Tensor:
         """Compute a column for every latent. Those of a VAE that are outside the blanket stay 0."""
-        if self.representation.vae is None:
+        if self.representation.keeps_columns:
             return x
-        z = x.new_zeros(len(x), self.blanket.latents)
-        z[:, self.blanket.selected] = self.encode(x, device)[:, self.blanket.selected]
+        z = x.new_zeros(len(x), self.latent_count)
+        z[:, self.selected] = self.encode(x, device)[:, self.selected]
         return z
 
     def decode(self, output: Tensor) -> Array:
@@ -178,16 +180,14 @@ class Model:
 
     def latent_names(self) -> list[str]:
         """Name every latent. Columns that serve as latents keep their names."""
-        if self.representation.vae is None:
-            return self.preprocessing.reader.names
-        return self.representation.names
+        return self.representation.names(self.preprocessing.reader.names)
 
     def name_of(self, finding: Finding) -> str:
         """Name a shortcut by the user's own columns."""
         reader, names = self.preprocessing.reader, self.latent_names()
         if finding.name is not None:
             return finding.name
-        if self.representation.vae is not None:
+        if not self.representation.keeps_columns:
             return "a direction in the latents" if finding.is_spread else names[finding.latents[0]]
         if (sources := reader.sources) and (given := reader.given_names):
             others = {source for i, source in enumerate(sources) if i not in set(finding.latents)}
@@ -210,8 +210,10 @@ class Model:
     def save(self, folder: Path) -> None:
         """Write into an empty folder, or replace the model in one and leave its other files."""
         with Output(folder, MODEL).writing() as new:
-            for part in (self.preprocessing, self.representation, self.blanket, self.predictor):
-                part.save(new)
+            self.preprocessing.save(new)
+            save_parts(new, "representation", representation=self.representation)
+            BLANKET.save(self.blanket, new)
+            PREDICTOR.save(self.predictor, new)
             save_deployment(new, **{name: getattr(self, name) for name in _DEPLOYMENT})
             if self.conformal:
                 self.conformal.save(new)
@@ -229,12 +231,14 @@ class Model:
         if mixes_versions(folder):
             raise InputError(f"{folder} holds files of two models. Copy the whole folder again.")
         try:
-            model = cls(
+            return cls(
                 apply_method(override(Params(), fields["params"])),
                 Preprocessing.load(folder, trust),
-                Representation.load(folder),
-                Blanket.load(folder),
-                Predictor.load(folder, trust),
+                load_parts(folder, "representation", STORED_CLASSES, required=True)[
+                    "representation"
+                ],
+                BLANKET.load(folder),
+                PREDICTOR.load(folder, trust),
                 fields["validation"],
                 **(load_deployment(folder) if "checksums" in fields else {}),
                 conformal=Conformal.load(folder) if "conformal.json" in recorded else None,
@@ -242,7 +246,3 @@ class Model:
             )
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"The model in {folder} is damaged ({error!r}).") from None
-        sizes = (model.representation.count, len(model.predictor.axes))
-        if sizes != (model.blanket.latents, len(model.blanket.selected)):
-            raise InputError(f"{folder} holds files of two models. Copy the whole folder again.")
-        return model

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cmbrl.learners.cross_validation import CrossValidated
+from cmbrl.learners.base import CrossValidated
 from cmbrl.predictor.predictor import Predictor, Status
 from cmbrl.shortcuts.check import compare_slopes
 from cmbrl.shortcuts.erasure import fit_erasure

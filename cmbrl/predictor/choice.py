@@ -4,16 +4,16 @@ from dataclasses import fields
 from typing import Any
 
 from cmbrl.errors import InputError, unknown_name
+from cmbrl.learners.base import Learner
 from cmbrl.learners.boosting import BoostingLearner
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.learners.objectives.objective import Objective
 from cmbrl.learners.objectives.training import OBJECTIVES
-from cmbrl.learners.protocol import Learner
 from cmbrl.learners.wrapped import WrappedLearner
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params, PredictorParams
-from cmbrl.predictor.blend.trial import Stacking
+from cmbrl.predictor.blend.stacking import Stacking
 from cmbrl.utils.plugins import import_object, is_import_path, one_line
 
 _BUILT_IN: dict[str, Any] = {"boosting": BoostingLearner, "linear": LinearLearner}

@@ -1,19 +1,17 @@
 """The fitted predictor of Phase III, with what its check and its search for shortcuts found."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 from torch import Tensor
 
+from cmbrl.learners.base import Ensemble, Networks
 from cmbrl.learners.boosting import Trees
-from cmbrl.learners.network import Networks
 from cmbrl.learners.objectives.causal import Transported
 from cmbrl.learners.objectives.context import InContext
-from cmbrl.learners.protocol import Ensemble
 from cmbrl.learners.wrapped import Estimators
-from cmbrl.nn.crossfit import Curve
 from cmbrl.nn.mlp import MLP
+from cmbrl.nn.training import Curve
 from cmbrl.predictor.blend.ensemble import Blend
 from cmbrl.predictor.blend.mixture import Mixture
 from cmbrl.shortcuts.axes import Projection
@@ -21,8 +19,7 @@ from cmbrl.shortcuts.check import Check
 from cmbrl.shortcuts.erasure import ExplainedPart
 from cmbrl.shortcuts.findings import Finding
 from cmbrl.shortcuts.reliance import Reliance
-from cmbrl.storage.parts import load_parts, save_parts
-from cmbrl.storage.records import Trust
+from cmbrl.storage.parts import Record
 
 Status = Literal["invariant", "corrected", "differs", "inconclusive"]
 _ENSEMBLES = (Blend, Estimators, InContext, Mixture, MLP, Networks, Transported, Trees)
@@ -48,8 +45,8 @@ class Predictor:
     left_out: list[int] = field(default_factory=list)
     """The positions in the blanket of the columns that were removed as shortcuts."""
     notes: list[str] = field(default_factory=list)
-    blanket: list[int] | None = None
-    """The latents of Phase II's blanket, and any more that the learner needed."""
+    blanket: list[int] = field(default_factory=list)
+    """The latents that it takes: Phase II's blanket, the label scores, and any more it needed."""
     moves: Tensor | None = None
     """With the axes it makes the `Projection` that takes a direction out of the inputs."""
     findings: list[Finding] = field(default_factory=list)
@@ -77,9 +74,5 @@ class Predictor:
         """Compute logits, or a standardised y, from the blanket's latents."""
         return self.ensemble.outputs(self.inputs(z), fold) + self.intercept
 
-    def save(self, folder: Path, name: str = "predictor") -> None:
-        save_parts(folder, name, **vars(self))
 
-    @classmethod
-    def load(cls, folder: Path, trust: Trust, name: str = "predictor") -> Self:
-        return cls(**load_parts(folder, name, _STORED, trust, required=True))
+PREDICTOR = Record("predictor", Predictor, _STORED)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cmbrl.learners.cross_validation import CrossValidated, out_of_fold
 from cmbrl.learners.protocol import base_rate, squared_error
-from cmbrl.shortcuts.remedy import Remedy, Rescore
+from cmbrl.shortcuts.remedy import Remedy, WithScores
 from cmbrl.shortcuts.slopes import Domains
 from cmbrl.utils.folds import Folds, domain_folds
 from cmbrl.utils.outputs import blanked
@@ -96,18 +96,32 @@ class Fitter:
     """Those that the final model could read."""
     folds: Folds
     seed: int
-    rescore: Rescore | None = None
-    """Learns again the latents that were learnt from the labels, if there are any."""
+    with_scores: WithScores | None = None
 
     def attempt(self, remedy: Remedy) -> Attempt:
-        remedy = remedy.rescored(self.rows, self.rescore)
         # Phase II saw the shortcut, which hid from its tests what else the latents hold.
         reads = sorted({*(self.available if remedy.steps else self.reads)} - {*remedy.dropped})
-        rows = remedy(self.rows)
+        rows = remedy(self.rows, self.with_scores)
         fit = self.cross_validate(rows.with_columns(reads), self.folds)
         outputs = fit.out_of_fold + restoring(self.rows, rows)
         error = squared_error(outputs, self.rows.to(CPU))
         return Attempt(remedy, reads, rows.to(CPU), fit, outputs, error)
+
+    def after(self, attempt: Attempt) -> "Fitter":
+        """Make the fitter that tries further remedies on top of that attempt's."""
+
+        def with_scores(rows: Rows) -> Rows:
+            assert self.with_scores is not None
+            scored = self.with_scores(replace(self.rows, weight=rows.weight))
+            return attempt.remedy.projected(scored)
+
+        return replace(
+            self,
+            rows=attempt.rows.to(self.rows.x.device),
+            reads=attempt.reads,
+            available=attempt.reads,
+            with_scores=with_scores if self.with_scores else None,
+        )
 
     def worst_left_out_error(self, attempt: Attempt) -> float:
         """Repeat a fit with whole domains held out, and give the worst fold's error.

@@ -2,39 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Self
 
 from torch import Tensor
 
-from cmbrl.latent.representation import Representation
 from cmbrl.shortcuts.axes import Projection
 from cmbrl.shortcuts.balancing import Balancing
-from cmbrl.utils.origins import positions
 from cmbrl.utils.rows import Rows
 
-
-@dataclass(frozen=True)
-class Rescoring:
-    """Replaces the latents that were learnt from the labels, and so hold the shortcut."""
-
-    representation: Representation
-    latents: Rows
-    """Of all the labelled rows, under the new representation."""
-
-    @classmethod
-    def fit(cls, old: Representation, inputs: Rows, latents: Rows, some: Rows, seed: int) -> Self:
-        """Learn from `some` weighted rows. `inputs` and `latents` hold all the labelled ones."""
-        at = positions(latents.origin, some.origin)
-        new, scored = old.relearn_rest(inputs.take(at), some, seed)
-        x = new.with_rest(latents.x, inputs.x)
-        return cls(new, latents.with_x(x.index_copy(0, at, scored.x)))
-
-    def __call__(self, rows: Rows) -> Rows:
-        return rows.with_x(self.latents.x[positions(self.latents.origin, rows.origin)])
-
-
-Step = Projection | Balancing | Rescoring
-Rescore = Callable[[Rows], Rescoring]
+Step = Projection | Balancing
+WithScores = Callable[[Rows], Rows]
+"""Gives rows the label scores that were learnt under their weights."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +31,23 @@ class Remedy:
         dropped = sorted({*self.dropped, *later.dropped})
         return Remedy(dropped, self.steps + later.steps, self.axes + later.axes)
 
-    def __call__(self, rows: Rows) -> Rows:
-        """Give labelled rows as a learner must see them. The dropped latents are still there."""
+    def __call__(self, rows: Rows, with_scores: WithScores | None = None) -> Rows:
+        """Give labelled rows as a learner must see them. The dropped latents are still there.
+
+        Label scores are learnt under the weights, or they would hold the shortcut themselves.
+        """
+        cleaned = rows
         for step in self.steps:
-            rows = rows.with_x(step(rows.x)) if isinstance(step, Projection) else step(rows)
-        return rows
+            if isinstance(step, Projection):
+                cleaned = cleaned.with_x(step(cleaned.x))
+            else:
+                cleaned = step(cleaned)
+        if with_scores and self.reweights and rows.hints.scores:
+            return self.projected(with_scores(replace(rows, weight=cleaned.weight)))
+        return cleaned
+
+    def projected(self, rows: Rows) -> Rows:
+        return rows.with_x(self.projection(rows.x)) if self.projection else rows
 
     @property
     def reweights(self) -> bool:
@@ -68,13 +57,3 @@ class Remedy:
     def projection(self) -> Projection | None:
         found = [step for step in self.steps if isinstance(step, Projection)]
         return sum(found[1:], found[0]) if found else None
-
-    @property
-    def rescoring(self) -> Rescoring | None:
-        return next((step for step in self.steps[::-1] if isinstance(step, Rescoring)), None)
-
-    def rescored(self, rows: Rows, rescore: Rescore | None) -> Self:
-        """Add the step that learns those latents again, unless a projection has cleaned them."""
-        if rescore is None or not self.reweights or self.projection:
-            return self
-        return replace(self, steps=(*self.steps, rescore(self(rows))))

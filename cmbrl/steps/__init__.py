@@ -1,5 +1,8 @@
 """The one list of steps that the estimator, DVC, sweeps and benchmarks all run.
 
-`graph.STAGES` gives their order, and what each reads. Each is a module with a `run`, which takes a
-`Job` and returns its products. A job holds those in memory, or reads them from folders.
+    prepare -> train_vae -> mi_tests -> verify -> train_predictor -> evaluate
+               Phase I      Phase II              Phase III
+
+Each step is a module whose `run` takes a `Job` and returns one dataclass, its product. Its `RECORD`
+stores that. No step changes the product of an earlier one. `graph.STAGES` lists what each reads.
 """

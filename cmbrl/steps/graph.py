@@ -46,48 +46,45 @@ class Stage:
         return override(Params(), self.values(params))
 
 
-SHARED_CODE = ("nn", "params", "steps/job.py", "storage", "utils")
+SHARED_CODE = ("errors.py", "nn", "params", "steps/job.py", "storage", "utils")
 _RUN = ("seed", "device")
-_RULE = ("level", "min_effect", "lenient", "threshold", "max_rounds")
-_TESTS = ("custom", "entropy", "evidence", "heldout", "masked", "regression", "screening", "search")
+_TESTS = ("blanket.test", "blanket.search", "blanket.max_rows", "blanket.max_steps")
+_SEARCH = ("level", "min_effect", "lenient", "threshold", "max_rounds")
 
-STAGES = {
-    stage.name: stage
-    for stage in (
-        Stage(
-            "prepare",
-            (*_RUN, "data", "images", "evaluation.by"),
-            (),
-            ("datasets", "inputs", "shortcuts"),
+_STAGES = (
+    Stage(
+        "prepare",
+        params=(*_RUN, "data", "images", "evaluation.by"),
+        needs=(),
+        code=("datasets", "inputs", "io", "shortcuts"),
+    ),
+    Stage("train_vae", params=("method", *_RUN, "latent"), needs=("prepare",), code=("latent",)),
+    Stage(
+        "mi_tests",
+        params=("method", *_RUN, *_TESTS),
+        needs=("prepare", "train_vae"),
+        code=("blanket",),
+    ),
+    Stage(
+        "verify",
+        params=(*_RUN, *(f"blanket.{key}" for key in _SEARCH)),
+        needs=("prepare", "train_vae", "mi_tests"),
+        code=("blanket",),
+    ),
+    Stage(
+        "train_predictor",
+        params=("method", *_RUN, "data.nuisance", "blanket.lenient", "predictor"),
+        needs=("prepare", "train_vae", "mi_tests", "verify"),
+        code=(
+            *("adaptation", "inputs", "latent", "learners", "predictor", "shortcuts"),
+            "steps/latent_nuisances.py",
         ),
-        Stage("train_vae", ("method", *_RUN, "latent"), ("prepare",), ("latent",)),
-        Stage(
-            "mi_tests",
-            (
-                "method",
-                *_RUN,
-                *(f"blanket.{k}" for k in ("test", "search", "max_rows", "max_steps")),
-            ),
-            ("prepare", "train_vae"),
-            tuple(f"blanket/{name}.py" for name in _TESTS),
-        ),
-        Stage(
-            "verify",
-            (*_RUN, *(f"blanket.{k}" for k in _RULE)),
-            ("prepare", "train_vae", "mi_tests"),
-            ("blanket",),
-        ),
-        Stage(
-            "train_predictor",
-            ("method", *_RUN, "data.nuisance", "blanket.lenient", "predictor"),
-            ("prepare", "train_vae", "mi_tests", "verify"),
-            ("adaptation", "latent", "learners", "predictor", "shortcuts", "steps/striking.py"),
-        ),
-        Stage(
-            "evaluate",
-            ("method", *_RUN, *SECTIONS),
-            ("prepare", "train_vae", "mi_tests", "verify", "train_predictor"),
-            ("adaptation", "audit", "evaluation", "latent", "model", "report"),
-        ),
-    )
-}
+    ),
+    Stage(
+        "evaluate",
+        params=("method", *_RUN, *SECTIONS),
+        needs=("prepare", "train_vae", "mi_tests", "verify", "train_predictor"),
+        code=("adaptation", "audit", "evaluation", "latent", "model", "predictor", "report"),
+    ),
+)
+STAGES = {stage.name: stage for stage in _STAGES}

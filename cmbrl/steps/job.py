@@ -7,15 +7,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import torch
 from torch import nn
 
 from cmbrl.blanket.search import Map, in_threads
 from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
-from cmbrl.storage.parts import load_parts
-from cmbrl.storage.records import Json, read_record, write_record
-from cmbrl.utils.nuisance import Nuisance, Probe
+from cmbrl.storage.records import OWN_FILES, Json, read_record, write_record
 from cmbrl.utils.rows import Rows
 
 if TYPE_CHECKING:
@@ -26,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def module_of(step: str) -> Any:
-    """Import a step's module, which has `run`, `save` and `load`."""
+    """Import a step's module, which has `run` and `RECORD`. A stage imports only its own."""
     return import_module(f"cmbrl.steps.{step}")
 
 
@@ -50,6 +47,7 @@ class Job:
     """Where the steps that another process ran have saved their products."""
     products: dict[str, Any] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
+    _fields: dict[str, Any] = field(default_factory=dict, init=False)
 
     def run(self, step: str) -> Any:
         """Run one step. It sees only the parameters and the products that its `Stage` lists."""
@@ -69,14 +67,17 @@ class Job:
         return self
 
     def product(self, step: str) -> Any:
+        """Get a step's product, from its folder if another process ran it."""
         if step not in self.products:
-            self.products[step] = module_of(step).load(self.folders[step])
+            self.products[step] = module_of(step).RECORD.load(self.folders[step], OWN_FILES)
         return self.products[step]
 
     def save(self, step: str, folder: Path) -> None:
         """Write a step's products into an empty folder, for `folders` of another job."""
-        module_of(step).save(self.product(step), folder)
-        if step != "evaluate":
+        if step == "evaluate":
+            self.evaluation.write(folder)
+        else:
+            module_of(step).RECORD.save(self.product(step), folder)
             write_record(folder, "stage", {"seconds": self.seconds_of(step)})
 
     def seconds_of(self, step: str) -> float:
@@ -92,39 +93,21 @@ class Job:
             "tests_curve": self.evaluation.tests_curve,
         }
 
+    def prepared(self, field: str) -> Any:
+        """Get one field of `Prepared`. The whole of it would make every stage load the backbone."""
+        if "prepare" in self.products:
+            return getattr(self.products["prepare"], field)
+        if field not in self._fields:
+            record = module_of("prepare").RECORD
+            self._fields[field] = record.load_field(self.folders["prepare"], field)
+        return self._fields[field]
+
     def rows(self, part: str) -> Rows:
-        """Get the training, validation or test rows, without loading the others or a backbone."""
-        if "prepare" in self.products:
-            return getattr(self.products["prepare"], part)
-        return Rows.load(self.folders["prepare"], part)
-
-    def without_domain(self) -> list[Rows]:
-        """Get the training rows as read without each of `domain_folds`, if that changes them."""
-        if "prepare" in self.products:
-            learnt = self.products["prepare"].without_domain
-        else:
-            learnt = load_parts(self.folders["prepare"], "without_domain", ()).get("columns", [])
-        if not learnt:
-            return []
-        rows = self.rows("training")
-        return [rows.with_x(torch.cat([rows.x[:, : -own.shape[1]], own], 1)) for own in learnt]
-
-    def nuisances(self) -> list[Nuisance]:
-        """Get those that came with the data. `striking.nuisances_of` adds the latents."""
-        return list(self._of_nuisances("nuisances") or [])
-
-    def before(self, part: str) -> Rows | None:
-        """Get those rows as read with no regard to the nuisances, if that changes them."""
-        before = self._of_nuisances("before")
-        return self.rows(part).with_x(before[part]) if before else None
-
-    def _of_nuisances(self, name: str) -> Any:
-        if "prepare" in self.products:
-            return getattr(self.products["prepare"], name)
-        return load_parts(self.folders["prepare"], "nuisances", [Nuisance, Probe]).get(name)
+        """Get the `training`, `validation` or `test` rows."""
+        return self.prepared(part)
 
     def latents(self) -> Rows:
-        """Get the training rows' latents, which without a VAE are the training rows themselves."""
+        """Get the training rows' latents from Phase I."""
         rows: Rows | None = self.product("train_vae").rows
         return self.rows("training") if rows is None else rows
 

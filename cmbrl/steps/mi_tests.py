@@ -1,10 +1,10 @@
 """Phase II, step 1: test each latent given all the others, in parallel."""
 
-from cmbrl.blanket.screening import Screening, screen_latents
+from cmbrl.blanket.phase import SCREENING, Screening, screen_latents
 from cmbrl.steps.job import Job
 from cmbrl.utils.runtime import one_thread, resolve_device
 
-save, load = Screening.save, Screening.load
+RECORD = SCREENING
 
 
 @one_thread()

@@ -1,19 +1,15 @@
-"""Read the data, split it, and fit the preprocessing."""
+"""Read the data, split it, fit the preprocessing, and estimate the nuisances."""
 
 from dataclasses import replace
 
 from cmbrl.datasets.sources import load_dataset
-from cmbrl.inputs.dataset import Dataset
-from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING, PARTS, Prepared, prepare
-from cmbrl.params.parse import override
+from cmbrl.inputs.prepare import PREPARED, Prepared, SplitData, read_rows, split_data
 from cmbrl.steps.job import Job
+from cmbrl.utils.nuisance import Nuisance
+from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread, resolve_device
 
-_NOT_LEARNT = (
-    "The nuisance {!r} could not be learnt from the {} training rows in which it is known, so the "
-    "model may still lean on it. Give it for more rows."
-)
-save, load = Prepared.save, Prepared.load
+RECORD = PREPARED
 
 
 def run(job: Job) -> Prepared:
@@ -23,42 +19,58 @@ def run(job: Job) -> Prepared:
         dataset = load_dataset(params.data, params.seed, params.evaluation.by)
     else:
         dataset = job.dataset()
-    if dataset.nuisance is None:
-        return prepare(dataset, params, job.backbone)
-    return _with_nuisances(dataset, job)
+    data = split_data(dataset, params, job.backbone)
+    return read_rows(data) if dataset.nuisance is None else _read_with_nuisances(data, params.seed)
 
 
-def _with_nuisances(dataset: Dataset, job: Job) -> Prepared:
-    """Estimate the nuisances. A reader that learns from the labels does so under their weights."""
-    from scipy.sparse import issparse
+def _read_with_nuisances(data: SplitData, seed: int) -> Prepared:
+    """Read the rows, and estimate each nuisance from their inputs wherever it is unknown.
 
-    from cmbrl.shortcuts.nuisance import balancing_for, empty_groups, encoded
-    from cmbrl.shortcuts.probe import with_scores
+    A backbone is fine-tuned under the weights that remove the nuisances. So there they are
+    estimated first, from its pretrained features.
+    """
+    from cmbrl.shortcuts.nuisance import balancing_for
 
-    params = job.params
-    prepared = prepare(dataset, override(params, {"images.finetune_steps": 0}), job.backbone)
-    training, validation = prepared.training, prepared.validation
-    labels = list(map(str, prepared.preprocessing.target.labels or []))
-    assert prepared.named is not None
-    with one_thread():
-        given = [
-            encoded(str(name), cells, training, validation, labels)
-            for name, cells in prepared.named.items()
-        ]
-        nuisances = [with_scores(own, training, [validation], params.seed) for own in given]
-    before = {}
-    if params.data.text or params.images.finetune_steps or issparse(dataset.x):
-        before = {part: getattr(prepared, part).x for part in PARTS}
+    if data.reader.fine_tuned:
+        training, validation = data.pretrained_rows()
+        nuisances = _estimated(data, training, validation, seed)
         with one_thread():
             weight = balancing_for(nuisances, training)(training).weight
-        prepared = prepare(dataset, params, job.backbone, lambda own: replace(own, weight=weight))
-    notes = [note for note in prepared.summary.notes if note != ONE_DOMAIN_WARNING]
-    for nuisance in nuisances:
-        notes += empty_groups(nuisance, training, labels) if labels else []
-        notes += (
-            [_NOT_LEARNT.format(nuisance.name, nuisance.probe.known)]
-            if nuisance.probe and not nuisance.probe.is_useful
-            else []
+        prepared = read_rows(data, weight)
+    else:
+        prepared = read_rows(data)
+        nuisances = _estimated(data, prepared.training, prepared.validation, seed)
+    notes = [note for nuisance in nuisances for note in _notes(nuisance, data)]
+    summary = replace(prepared.summary, notes=prepared.summary.notes + notes)
+    return replace(prepared, summary=summary, nuisances=nuisances)
+
+
+@one_thread()
+def _estimated(data: SplitData, training: Rows, validation: Rows, seed: int) -> list[Nuisance]:
+    from cmbrl.shortcuts.nuisance import encoded
+    from cmbrl.shortcuts.probe import with_scores
+
+    assert data.dataset.nuisance is not None
+    given = [
+        encoded(str(name), cells, training, validation, _class_names(data))
+        for name, cells in data.dataset.nuisance.items()
+    ]
+    return [with_scores(nuisance, training, [validation], seed) for nuisance in given]
+
+
+def _notes(nuisance: Nuisance, data: SplitData) -> list[str]:
+    from cmbrl.shortcuts.nuisance import empty_groups
+
+    classes = _class_names(data)
+    notes = empty_groups(nuisance, data.training, classes) if classes else []
+    if nuisance.probe and not nuisance.probe.is_useful:
+        notes.append(
+            f"The nuisance {nuisance.name!r} could not be learnt from the {nuisance.probe.known} "
+            "training rows in which it is known, so the model may still lean on it. Give it for "
+            "more rows."
         )
-    summary = replace(prepared.summary, notes=notes)
-    return replace(prepared, summary=summary, nuisances=nuisances, before=before, named=None)
+    return notes
+
+
+def _class_names(data: SplitData) -> list[str]:
+    return [str(label) for label in data.target.labels or []]

@@ -1,15 +1,14 @@
 """Phase II, step 2: the backward and forward passes."""
 
-from cmbrl.blanket.verification import Blanket, verify_blanket
+from cmbrl.blanket.phase import BLANKET, Blanket, verify_blanket
 from cmbrl.steps.job import Job
 from cmbrl.utils.runtime import one_thread, resolve_device
 
-save, load = Blanket.save, Blanket.load
+RECORD = BLANKET
 
 
 @one_thread()
 def run(job: Job) -> Blanket:
     params, device = job.params, resolve_device(job.params.device)
-    return verify_blanket(
-        job.latents(), job.product("mi_tests"), params.blanket, params.seed, device
-    )
+    screening = job.product("mi_tests")
+    return verify_blanket(job.latents(), screening, params.blanket, params.seed, device)

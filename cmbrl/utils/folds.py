@@ -1,5 +1,8 @@
 """The rows that each model of an ensemble learns from: folds, or all of them."""
 
+from copy import copy
+from typing import Self
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -45,10 +48,8 @@ class Folds(Splits):
             fold = torch.from_numpy(_assign(groups, strata.cpu().numpy(), self.count, seed))
         self.fold = fold
         # Shuffled, so that the first rows of a fold are a fair sample of it.
-        order, device = (
-            torch.randperm(len(fold), generator=torch_generator(seed, "order")),
-            rows.x.device,
-        )
+        order = torch.randperm(len(fold), generator=torch_generator(seed, "order"))
+        device = rows.x.device
         self.held_out = [order[fold[order] == k].to(device) for k in range(self.count)]
         self.training = [order[self._teaches(k)[order]].to(device) for k in range(self.count)]
 
@@ -64,6 +65,24 @@ class Folds(Splits):
         """Join a result for each held-out fold into one for all the `scored` rows."""
         joined = torch.cat(parts).to(self.held_out[0].device)
         return joined[torch.cat(self.held_out).argsort()]
+
+    def last(self) -> Self:
+        """Keep the last fold alone."""
+        folds = copy(self)
+        folds.fold, folds.count = torch.where(self.fold == self.count - 1, 0, -1), 1
+        folds.training, folds.held_out = self.training[-1:], self.held_out[-1:]
+        return folds
+
+    def on_copies(self) -> Self:
+        """Let each model learn from a copy of its training rows, whose columns may then differ.
+
+        The copies follow the rows themselves, fold after fold, and are never held out.
+        """
+        folds, sizes = copy(self), [len(part) for part in self.training]
+        copies = len(self.fold) + torch.arange(sum(sizes), device=self.training[0].device)
+        folds.training = list(copies.split(sizes))
+        folds.fold = torch.cat([self.fold, self.fold.new_full([sum(sizes)], -1)])
+        return folds
 
 
 class DomainFolds(Folds):

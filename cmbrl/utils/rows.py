@@ -1,48 +1,30 @@
 """Rows as the three phases see them: checked, scaled and numbered."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
-from cmbrl.storage.parts import load_parts, save_parts
-
-PIXEL_JITTER, FEATURE_MIXUP = 0.25, 0.1
+ColumnKind = Literal["table", "array", "pixel latents", "feature latents"]
 
 
 @dataclass(frozen=True)
 class Hints:
-    """How the columns of `Rows.x` should be treated, as advised by whatever made them.
-
-    The phases follow these hints, and never ask what kind of input the rows came from.
-    """
+    """What the phases may know about some rows, whatever kind of input they came from."""
 
     channels: int | None = None
-    """The columns are this many equal planes, which can share the VAE's weights."""
-    direct_limit: int = 128
-    """Up to this many columns serve as the latents themselves, without a VAE."""
-    named: bool = False
-    """Whether the user knows the columns by name, and would miss them."""
+    """If the columns are pixels, the number of their equal planes."""
+    kind: ColumnKind = "array"
+    """The user knows a table's columns by name, and an array's by position. A VAE gives latents."""
+    identified: bool = False
+    """Whether a VAE's latents were unmixed, so that each tends to hold one factor."""
     keep: list[int] = field(default_factory=list)
     """The columns that the user wants in the model, whatever the tests say."""
     sources: list[int] | None = None
     """For each column, the user's column that it came from. None if each is its own."""
-    removable: bool = True
-    """Whether a column means something alone, so that a shortcut can be left out with it."""
-    identified: bool = False
-    """Whether the columns are a VAE's latents after unmixing, so that a factor tends to be one."""
     scores: list[int] = field(default_factory=list)
-    """The columns that are cross-fitted predictions of the label."""
-    jitter: float = 0.0
-    """The default of predictor.jitter."""
-    mixup: float = 0.0
-    """The default of predictor.blend."""
-    many_weak_features: bool = False
-    """Whether there are so many weak columns that some will join the blanket by chance."""
-    fine_tuned: bool = False
-    """Whether a backbone has learnt every training row's label, so that none is truly held out."""
+    """The columns that are label scores, which Phase III appends."""
     label_range: list[float] | None = None
     """What y is clipped to for learning, if it has far outliers."""
     time_ordered: bool = False
@@ -50,15 +32,32 @@ class Hints:
 
     @classmethod
     def for_table(cls) -> Self:
-        return cls(direct_limit=512, named=True)
+        return cls(kind="table")
 
     def after_vae(self, identified: bool = False) -> "Hints":
         """Give the hints for a VAE's latents of these columns."""
-        latents = Hints(removable=False, fine_tuned=self.fine_tuned, time_ordered=self.time_ordered)
-        latents = replace(latents, identified=identified)
-        if self.channels is None:
-            return replace(latents, mixup=FEATURE_MIXUP, many_weak_features=True)
-        return replace(latents, jitter=PIXEL_JITTER)
+        kind: ColumnKind = "feature latents" if self.channels is None else "pixel latents"
+        return Hints(kind=kind, identified=identified, time_ordered=self.time_ordered)
+
+    @property
+    def removable(self) -> bool:
+        """Whether a column means something alone, so that a shortcut can be left out with it."""
+        return self.kind in ("table", "array")
+
+    @property
+    def many_weak_features(self) -> bool:
+        """Whether there are so many weak columns that some will join the blanket by chance."""
+        return self.kind == "feature latents"
+
+    @property
+    def jitter(self) -> float:
+        """The default of predictor.jitter."""
+        return 0.25 if self.kind == "pixel latents" else 0.0
+
+    @property
+    def mixup(self) -> float:
+        """The default of predictor.blend."""
+        return 0.1 if self.kind == "feature latents" else 0.0
 
 
 @dataclass(frozen=True)
@@ -134,10 +133,3 @@ class Rows:
 
     def to(self, device: torch.device) -> Self:
         return self._with({name: values.to(device) for name, values in self._by_row().items()})
-
-    def save(self, folder: Path, part: str) -> None:
-        save_parts(folder, part, **vars(self))
-
-    @classmethod
-    def load(cls, folder: Path, part: str) -> Self:
-        return cls(**load_parts(folder, part, [Hints], required=True))

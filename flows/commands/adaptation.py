@@ -15,7 +15,7 @@ from cmbrl.flows.options import model_folder
 from cmbrl.flows.sharing import markdown_text
 from cmbrl.flows.tracking import DESCRIPTION, RunRecord, log_run, own_scores
 from cmbrl.inputs.new_rows import open_new_rows
-from cmbrl.inputs.prepare import Prepared
+from cmbrl.inputs.prepare import PREPARED
 from cmbrl.model import adapting
 from cmbrl.model.trained import Model
 from cmbrl.params.parse import without_folders
@@ -43,12 +43,14 @@ def adapt(args: argparse.Namespace) -> None:
 def run_adapt_stage(params: Params) -> None:
     """Adapt the project's model to all the rows of its unseen domain."""
     Output(Path(ADAPTED), "cmbrl adapt", exclusive=False).check("adaptation.json")
-    parent, prepared = Path(OUTPUTS, "model"), Prepared.load(Path(stage_folder("prepare")))
+    parent = Path(OUTPUTS, "model")
+    prepared = PREPARED.load(Path(stage_folder("prepare")), OWN_FILES)
     if not len(prepared.test):
         raise InputError("There is no unseen domain to adapt to. Set data.test_domain.")
     if len(prepared.test.domains) > 1:
         raise InputError("A model is adapted to one domain, and data.test_domain names several.")
     model = Model.load(parent, OWN_FILES)
+    prepared = prepared.read_by(model.preprocessing)
     model = replace(model, params=replace(model.params, evaluation=params.evaluation))
     scores = {"adapted": adapted_scores(model, prepared)}
     adapted = adapted_to_unseen(model, prepared)

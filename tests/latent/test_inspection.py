@@ -110,7 +110,7 @@ def test_a_tag_from_another_seed_or_other_data_strikes_nothing():
         run(same, {"data.nuisance": ["z40"]})
 
 
-def test_a_run_on_known_latents_reports_how_well_they_came_back():
+def test_a_run_on_kncopy_and_tint_sizes_reports_how_well_they_came_back():
     job = Job(quick(SHORT), lambda: scm.structural_model(6_000, 100, "weak")).run_all()
     metrics = job.evaluation.metrics
     assert metrics["recovery"]["correlation"] > 0.85

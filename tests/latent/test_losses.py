@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 import torch
 
-from cmbrl.latent.losses import score_matching_loss, vae_losses
 from cmbrl.latent.priors import PRIORS
+from cmbrl.latent.training import score_matching_loss, vae_losses
 from cmbrl.latent.vae import VAE, Architecture
 from cmbrl.utils.runtime import torch_generator
 

@@ -6,9 +6,9 @@ import torch
 
 from cmbrl import TrainingError
 from cmbrl.latent import training
-from cmbrl.latent.inference import optimize_latents
-from cmbrl.latent.mcc import mean_correlation
 from cmbrl.latent.phase import fit_latents
+from cmbrl.latent.recovery import mean_correlation
+from cmbrl.latent.representation import optimize_latents
 from cmbrl.nn import checkpoint
 from cmbrl.params.schema import InferenceParams, LatentParams
 from cmbrl.utils.rows import Hints

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cmbrl.datasets import scm
-from cmbrl.latent.mcc import mean_correlation, recovery
+from cmbrl.latent.recovery import mean_correlation, recovery
 from cmbrl.nn.unmixing import Unmixing
 from tests.support import rows_of
 

@@ -13,8 +13,8 @@ from cmbrl import CMBRLClassifier, CMBRLRegressor, load
 from cmbrl.params.methods import apply_method
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.blend.mixture import Mixture
-from cmbrl.predictor.blend.trial import Stacking
-from cmbrl.utils.folds import domain_folds
+from cmbrl.predictor.blend.stacking import Stacking
+from cmbrl.utils.folds import Folds, domain_folds
 from cmbrl.utils.progress import run_in_background
 from cmbrl.utils.runtime import one_thread
 from tests.support import QUICK, quick, rows_of
@@ -74,7 +74,8 @@ def test_a_blanket_is_widened_just_until_it_costs_nothing(domain):
     rows = rows_of(x, (x[:, 0] + 0.4 * x[:, 1] + rng.normal(size=len(x))) / 1.5, domain)
     with one_thread():
         stacking = Stacking(PredictorParams(max_steps=200))
-        tuned = stacking.tune(rows, [[0], [0, 1], list(range(40))], 0, len(rows))
+        folds = domain_folds(rows, 4, 0) or Folds(rows, 4, 0)
+        tuned = stacking.tune(rows, folds, [[0], [0, 1], list(range(40))], len(rows), 0)
     assert tuned.reads == [0, 1]
     assert (tuned.left_out is None) == (not domain.any())
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from cmbrl.learners.network import NetworkLearner, augmented
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.phase import Context, fit_predictor
+from cmbrl.predictor.phase import fit_predictor
 from cmbrl.utils.rows import Hints
 from cmbrl.utils.runtime import torch_generator
 from tests.support import rows_of
@@ -70,8 +70,6 @@ def test_the_luck_that_chose_a_blanket_is_not_learnt():
         > 0.6
     )
     assert (
-        confidence(
-            fit_predictor(rows, NetworkLearner(params), params, 0, Context([members])).predictor
-        )
+        confidence(fit_predictor(rows, NetworkLearner(params), params, 0, [members]).predictor)
         < 0.53
     )

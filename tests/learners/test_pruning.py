@@ -8,7 +8,7 @@ from sklearn.neighbors import KNeighborsRegressor
 from cmbrl import CMBRLRegressor
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.choice import choose_learner
-from cmbrl.predictor.phase import Context, fit_predictor
+from cmbrl.predictor.phase import fit_predictor
 from tests.support import rows_of
 
 SHORT = {"blanket.max_steps": 150, "predictor.max_steps": 300, "predictor.hidden": 16}
@@ -26,8 +26,8 @@ def test_a_blanket_is_widened_to_a_cause_that_it_missed(learner):
     x = rng.normal(size=(1_000, 3))
     rows = rows_of(x, (x[:, 0] + 0.5 * x[:, 1] + rng.normal(size=len(x))) / 1.5)
     params = PredictorParams(learner, correction=False, hidden=16, max_steps=300)
-    context = Context([[0], [0, 1], [0, 1, 2]])
-    fitted = fit_predictor(rows, choose_learner(params, "regression"), params, 0, context)
+    selections = [[0], [0, 1], [0, 1, 2]]
+    fitted = fit_predictor(rows, choose_learner(params, "regression"), params, 0, selections)
     assert 1 in fitted.predictor.blanket
 
 

@@ -10,8 +10,8 @@ from cmbrl import CMBRLRegressor
 from cmbrl.learners.cross_validation import cross_validate
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.blend.trial import Stacking
-from cmbrl.predictor.held_out import forward_models
+from cmbrl.predictor.blend.stacking import Stacking
+from cmbrl.predictor.phase import fit_predictor
 from cmbrl.utils.folds import Folds, Splits, domain_folds
 from cmbrl.utils.runtime import one_thread
 from tests.support import QUICK, rows_of
@@ -42,21 +42,22 @@ def test_each_fold_learns_from_all_earlier_periods_and_no_other():
 def test_the_left_out_models_know_nothing_of_later_periods(learner):
     """The effect changes its sign in period 2, and only a model of later rows could know that."""
     rows = periods(np.where(PERIOD < 2, 1, -1) * X[:, 0] + 0.1 * NOISE[:, 0])
+    params = PredictorParams(max_steps=100, correction=False)
     with one_thread():
-        if learner == "blend":
-            tuned = Stacking(PredictorParams(max_steps=100)).tune(rows, [[*range(8)]], 0, 1_000)
-        models = (
-            tuned.left_out if learner == "blend" else forward_models(LinearLearner(), rows, 4, 0)
-        )
-    assert (models.origin.tolist(), models.fold[200]) == (list(range(200, 1_000)), 1)
-    assert np.corrcoef(models.predict(rows.x, 1)[:, 0], X[:, 0])[0, 1] > 0.8
+        own = Stacking(params) if learner == "blend" else LinearLearner()
+        across = fit_predictor(rows, own, params, 0).across
+    assert across.by_domain
+    assert across.rows.origin.tolist() == list(range(200, 1_000))
+    period_2 = across.rows.u == 2
+    assert np.corrcoef(across.outputs[period_2, 0], across.rows.x[period_2, 0])[0, 1] > 0.8
 
 
 @pytest.mark.parametrize(("drift", "decay"), [(0, 1.0), (0.5, 0.2)])
 def test_recent_periods_count_for_more_only_where_the_effect_drifts(drift, decay):
     rows = periods((X.sum(1) / 2 + drift * PERIOD * X[:, 0] + NOISE[:, 0]) / 2)
+    folds = domain_folds(rows, 4, 0)
     with one_thread():
-        tuned = Stacking(PredictorParams(max_steps=100)).tune(rows, [[*range(8)]], 0, 1_000)
+        tuned = Stacking(PredictorParams(max_steps=100)).tune(rows, folds, [[*range(8)]], 1_000, 0)
         final = tuned.learner.fit(rows, Splits.whole(rows), 0).ensemble
     assert tuned.learner.decay == decay
     effect = np.polyfit(X[:, 0], 2 * final.outputs(rows.x)[:, 0], 1)[0]

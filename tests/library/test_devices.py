@@ -7,9 +7,9 @@ import torch
 from cmbrl import CMBRLClassifier, InputError, gpu_check
 from cmbrl.flows.cli import main
 from cmbrl.flows.commands import check_gpu
-from cmbrl.latent.inference import optimize_latents
-from cmbrl.latent.losses import vae_losses
 from cmbrl.latent.priors import PRIORS
+from cmbrl.latent.representation import optimize_latents
+from cmbrl.latent.training import vae_losses
 from cmbrl.latent.vae import VAE, Architecture
 from cmbrl.learners.objectives.objective import Batch, Setting
 from cmbrl.learners.objectives.training import OBJECTIVES

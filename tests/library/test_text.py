@@ -16,11 +16,13 @@ from transformers import AutoModel, BertConfig, BertModel, BertTokenizerFast, T5
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, MarkovBlanketSelector, load
 from cmbrl.inputs.arrays.sparse import SparseReader
-from cmbrl.inputs.projection import fit_components
 from cmbrl.inputs.reader import Setup
 from cmbrl.inputs.text.encoder import SentenceEncoder
-from cmbrl.inputs.text.features import TextFeatures, word_counts
+from cmbrl.inputs.text.reader import TextColumns
+from cmbrl.inputs.text.words import word_counts
+from cmbrl.inputs.wide import fit_topics
 from cmbrl.params.methods import apply_method
+from cmbrl.predictor.scores import LabelScorer
 from cmbrl.utils.runtime import CPU
 from tests.support import QUICK, predicted, quick, rows_of, run_stages
 
@@ -248,7 +250,10 @@ def test_a_sparse_matrix_that_could_never_be_dense_is_learnt(tmp_path):
 def fitted_text(texts, y, domain=None, group=None):
     labels = rows_of(np.empty((len(y), 0)), y, domain)
     labels = labels if group is None else replace(labels, group=torch.as_tensor(group))
-    return TextFeatures.fit("notes", texts, None, labels, 0)
+    columns, reading = TextColumns.fit(
+        {"notes": texts}, labels, Setup(quick({"data.text_backbone": "none"}))
+    )
+    return columns.vocabularies["notes"], LabelScorer(reading.wide, labels.origin, labels, 0).rows
 
 
 @pytest.mark.parametrize("groups_named", [True, False])
@@ -266,14 +271,15 @@ def test_a_word_of_fewer_than_five_people_is_not_stored(groups_named):
 
 def test_a_stock_answer_is_learnt_and_a_few_texts_are_refused():
     texts, y = ["dry cough", "well"] * 30, np.array([1, 0] * 30)
-    assert np.corrcoef(fitted_text(texts, y)[1][0].values[:, 0], y)[0, 1] > 0.99
+    assert np.corrcoef(fitted_text(texts, y)[1].x[:, 0], y)[0, 1] > 0.99
     with pytest.raises(InputError, match="No word of the text column 'notes' is used by 5"):
         fitted_text(texts[:20], y[:20])
 
 
 def test_the_topics_do_not_span_the_rows_of_a_few_people():
     vectors = np.random.default_rng(0).normal(size=(12, 64))
-    directions = fit_components(vectors, rows_of(vectors, [0, 1] * 6), np.arange(12), 0)[0].weights
+    labels = rows_of(vectors, [0, 1] * 6)
+    directions = fit_topics("topic", 0, vectors, labels, np.arange(12), 0).weights
     assert directions.shape == (64, 2)
     assert (
         np.linalg.norm(vectors @ directions, axis=1) < 0.9 * np.linalg.norm(vectors, axis=1)

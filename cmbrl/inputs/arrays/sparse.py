@@ -1,5 +1,6 @@
 """The reader of sparse matrices that are too large to make dense."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -8,18 +9,11 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.arrays.npz import read_new_rows
 from cmbrl.inputs.arrays.reader import checked_array, wrong_width
 from cmbrl.inputs.dataset import Array, Inputs
-from cmbrl.inputs.projection import (
-    Projection,
-    common_columns,
-    fit_components,
-    fit_scores,
-    people_of,
-    side_by_side,
-)
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
+from cmbrl.inputs.wide import LinearMap, WideFeatures, common_columns, fit_topics, people_of
+from cmbrl.io.arrays import read_new_rows
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits
@@ -35,7 +29,7 @@ def fits_densely(x: csr_array) -> bool:
 
 @dataclass(frozen=True)
 class SparseReader(Reader):
-    """Gives a linear score for the label, and the matrix's main directions."""
+    """Reads the matrix's main directions, and in a trained model its label scores too."""
 
     kind: ClassVar = "sparse"
     given: int
@@ -44,13 +38,13 @@ class SparseReader(Reader):
     """Those that are read: `MIN_PEOPLE` people or more used each in training."""
     factor: Array
     """One over the root mean square of each one's values other than zero."""
-    projections: dict[str, Projection]
+    maps: list[LinearMap]
 
     @classmethod
     def start(cls, x: csr_array, setup: Setup) -> Self:
         cure = "Use fewer features or hash buckets."
         limits.refuse_above(limits.SPARSE_COLUMNS, x.shape[1], "columns in the sparse matrix", cure)
-        return cls(x.shape[1], np.empty(0), np.empty(0), {})
+        return cls(x.shape[1], np.empty(0), np.empty(0), [])
 
     def fit(self, x: csr_array, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
         x, seed = _filled(x), setup.params.seed
@@ -63,14 +57,9 @@ class SparseReader(Reader):
         used = x[:, columns]
         size = np.sqrt((used * used).sum(axis=0) / (used != 0).sum(axis=0))
         reader = replace(self, columns=columns, factor=1 / size.clip(1e-12))
-        matrix = reader.scaled(x)
-        parts = {
-            "score": fit_scores(matrix, labels, seed),
-            "direction": fit_components(matrix, labels, person, seed),
-        }
-        reader = replace(reader, projections={k: part.projection for k, part in parts.items()})
-        values, without_domain = side_by_side(list(parts.values()))
-        return reader, Reading(values, without_domain=without_domain)
+        directions = fit_topics("direction", 0, reader.scaled(x), labels, person, seed)
+        reader = replace(reader, maps=[directions])
+        return reader, reader.read(x, setup.params.device)
 
     def scaled(self, x: Any) -> csr_array:
         return csr_array(_filled(csr_array(x)[:, self.columns]) * self.factor)
@@ -85,11 +74,22 @@ class SparseReader(Reader):
         if x.shape[1:] != (self.given,):
             raise wrong_width(x.shape[1], self.given)
         matrix = self.scaled(x)
-        return Reading(np.hstack([project(matrix) for project in self.projections.values()]))
+        values = np.hstack([linear(matrix) for linear in self.maps])
+        topics = list(range(-values.shape[1], 0))
+        return Reading(
+            values, wide=[WideFeatures("score", 0, matrix, topics, self.maps[0].weights)]
+        )
+
+    @property
+    def linear_maps(self) -> list[LinearMap]:
+        return self.maps
+
+    def with_scores(self, maps: Sequence[LinearMap]) -> Self:
+        return replace(self, maps=[*self.maps, *maps])
 
     @property
     def names(self) -> list[str]:
-        return [name for stem, found in self.projections.items() for name in found.names(stem)]
+        return [name for linear in self.maps for name in linear.names]
 
     @property
     def width(self) -> int:
@@ -104,7 +104,7 @@ class SparseReader(Reader):
 
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
-        return cls(fields["given"], **load_parts(folder, "sparse", [Projection], required=True))
+        return cls(fields["given"], **load_parts(folder, "sparse", [LinearMap], required=True))
 
 
 def _filled(matrix: csr_array) -> csr_array:

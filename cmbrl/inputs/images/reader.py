@@ -22,7 +22,7 @@ from cmbrl.io.cells import Names, as_text
 from cmbrl.params.parse import SPECS
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits
-from cmbrl.utils.rows import Hints, Rows
+from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import resolve_device
 
 DEFAULT_PIXEL_SIDE = 32
@@ -156,9 +156,6 @@ class ImageReader(Reader):
     @property
     def user_module(self) -> nn.Module | None:
         return None if self.backbone is None else self.backbone.user_module
-
-    def hints(self, values: Array, setup: Setup) -> Hints:
-        return replace(super().hints(values, setup), fine_tuned=self.fine_tuned)
 
     def pictures(self, x: ImageFiles) -> list[str]:
         return list(x.paths)

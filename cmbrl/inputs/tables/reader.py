@@ -18,6 +18,7 @@ from cmbrl.inputs.tables.columns import Column, NumberColumn, stored_column
 from cmbrl.inputs.tables.identifiers import identifies_subjects, people_of
 from cmbrl.inputs.tables.inference import ColumnFitter, LeftOut
 from cmbrl.inputs.text.reader import TextColumns
+from cmbrl.inputs.wide import LinearMap
 from cmbrl.io.arrays import as_strings, from_other_libraries, is_sparse, read_new_rows
 from cmbrl.io.cells import Names, as_text
 from cmbrl.io.files import is_table, read_table
@@ -88,7 +89,7 @@ class TableReader(Reader):
         reading = reader.read(table, setup.params.device)
         text, learnt = TextColumns.fit({n: _texts(table[n]) for n in texts}, labels, setup)
         values = np.hstack([reading.values, learnt.values]) if texts else reading.values
-        reading = replace(reading, values=values, without_domain=learnt.without_domain)
+        reading = replace(reading, values=values, wide=learnt.wide)
         return replace(reader, text=text), replace(reading, notes=reading.notes | notes)
 
     def _parts(self) -> list[tuple[str, list[str]]]:
@@ -140,6 +141,7 @@ class TableReader(Reader):
         marks = TableMarks(table)
         columns = {column.name: column for column in self.columns}
         reading = Reading(np.full((len(table), len(self.names)), np.nan, order="F"))
+        texts = {}
         for part in self.fields:
             if part.name not in found or not len(table):
                 continue
@@ -149,8 +151,19 @@ class TableReader(Reader):
                 for position, values in zip(part.columns, encoded, strict=True):
                     reading.values[:, position] = values
             else:
-                reading.values[:, part.columns] = self.text.read(part.name, _texts(cells), device)
-        return reading
+                texts[part.name] = _texts(cells)
+        if not texts:
+            return reading
+        text = self.text.read(texts, len(table), device)
+        reading.values[:, -text.values.shape[1] :] = text.values
+        return replace(reading, wide=text.wide)
+
+    @property
+    def linear_maps(self) -> list[LinearMap]:
+        return self.text.maps
+
+    def with_scores(self, maps: Sequence[LinearMap]) -> Self:
+        return replace(self, text=self.text.with_scores(maps))
 
     @property
     def names(self) -> list[str]:
@@ -164,15 +177,16 @@ class TableReader(Reader):
     @property
     def fields(self) -> list[Field]:
         columns = {column.name: column for column in self.columns}
-        found = []
+        found: dict[str, Field] = {}
         start = 0
         for name, names in self._parts():
             keys = getattr(columns.get(name), "categories", [])[: len(names)]
             missing = start + keys.index("") if "" in keys else None
             kind = columns[name].kind if name in columns else "text"
-            found.append(Field(name, kind, list(range(start, start + len(names))), missing))
+            part = found.setdefault(name, Field(name, kind, [], missing))
+            part.columns.extend(range(start, start + len(names)))  # A text has several parts.
             start += len(names)
-        return found
+        return list(found.values())
 
     def present(self, x: pd.DataFrame) -> Wanted:
         names = Names("column", map(str, x.columns))
@@ -196,14 +210,14 @@ class TableReader(Reader):
         are_positions = all(map(PIXEL_NAME.fullmatch, self.needed()))
         if not keep and are_positions and looks_like_pixels(values, self.sources):
             return Hints(channels=1)
-        # Each score and topic of a text can be removed alone, so it counts as its own source.
+        # Each topic of a text can be removed alone, so it counts as its own source.
         texts = set(self.find(setup.params.data.text))
         sources = [-1 - i if self.given[s] in texts else s for i, s in enumerate(self.sources)]
         return replace(Hints.for_table(), keep=keep, sources=sources)
 
     def excerpts(self, x: pd.DataFrame) -> dict[str, list[str]]:
         table = _with_text_names(x)
-        found = {name: Names("column", table.columns).get(name) for name in self.text.features}
+        found = {name: Names("column", table.columns).get(name) for name in self.text.vocabularies}
         return {
             name: list(map(_excerpt, _texts(table[column])))
             for name, column in found.items()

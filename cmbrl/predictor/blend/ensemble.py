@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cmbrl.learners.protocol import Ensemble, Fit, Learner
-from cmbrl.nn.crossfit import Curve
+from cmbrl.learners.base import Ensemble, Fit, Learner
+from cmbrl.nn.training import Curve
 from cmbrl.predictor.blend.members import Member, View, knots_of, viewed
 from cmbrl.predictor.blend.mixture import Mixture
 from cmbrl.utils.folds import Splits
@@ -51,13 +51,11 @@ class BlendLearner(Learner):
         return Fit(self.fit_members(rows, Splits(splits.training, []), seed)[0], self.curve)
 
     def fit_members(self, rows: Rows, splits: Splits, seed: int) -> tuple[Blend, list[Fit]]:
-        """Fit the first member beside the others, which share Python's lock and so take turns."""
+        """Fit the trees in the background. The other members hold the GIL, and so take turns."""
         names, views = [m.name for m in self.members], [m.view for m in self.members]
         knots = knots_of(rows) if "ranks" in views else torch.empty(0)
         if self.decay < 1:
-            weight = self.decay ** (rows.u.max() - rows.u) * (
-                1 if rows.weight is None else rows.weight
-            )
+            weight = rows.weighted(self.decay ** (rows.u.max() - rows.u))
             rows = replace(rows, weight=weight / weight.mean())
 
         def fit(member: Member) -> Fit:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cmbrl.learners.base import Fit, Learner
 from cmbrl.learners.boosting import BoostingLearner
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.learners.network import NetworkLearner
-from cmbrl.learners.protocol import Fit, Learner
-from cmbrl.nn.crossfit import best_step
+from cmbrl.nn.training import best_step
 from cmbrl.params.schema import PredictorParams
 from cmbrl.utils.folds import Splits
 from cmbrl.utils.privacy import pooled_quantiles
@@ -25,11 +25,11 @@ MANY_CLASSES = 20
 """With more, trees would take far longer than the other members."""
 MIN_TREES = 15
 MORE_TREES = 1.5
-"""Times the trial's best number. In a blend too few trees cost much, and too many little."""
+"""A factor on the trial's best number of trees. In a blend, too few cost more than too many."""
 
 
 def knots_of(rows: Rows) -> Tensor:
-    """Find evenly spaced quantiles of each column, as (columns, KNOTS). None is one person's."""
+    """Find evenly spaced quantiles of each column, as (columns, KNOTS). Each pools five people."""
     some = slice(None, None, len(rows) // KNOT_ROWS + 1)
     x, person = rows.x[some].cpu().numpy(), rows.group[some].cpu().numpy()
     levels = (np.arange(KNOTS) + 0.5) / KNOTS
@@ -96,7 +96,7 @@ class _Linear(LinearLearner):
 
 @dataclass
 class _Network(NetworkLearner):
-    """It is tried for a part of its steps, and takes them all if it is still learning then."""
+    """A network whose trial has only some of its steps. If it is still learning, it gets all."""
 
     def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:
         if fit.curve and best_step(fit.curve) == self.steps:
@@ -126,7 +126,8 @@ def members_for(rows: Rows, params: PredictorParams, quick: bool = False) -> lis
     if quick:
         rounds, rate, depth = rounds // 3, 2 * rate, 4
     trees = Member("trees", _Trees(min(rounds, params.max_steps), rate, depth, max_bin=32))
-    linear, has_trees = Member("linear", _Linear()), (rows.classes or 0) <= MANY_CLASSES
+    linear = Member("linear", _Linear())
+    has_trees = (rows.classes or 0) <= MANY_CLASSES
     if quick and has_trees and rows.hints.removable:
         return [trees, linear]
     if has_trees and rows.hints.removable:
@@ -136,11 +137,12 @@ def members_for(rows: Rows, params: PredictorParams, quick: bool = False) -> lis
     network: NetworkLearner = _Network(params, patience=150, steps=-(-params.max_steps // 3))
     network = _small_network(params, 10, 100) if quick else network
     trees = replace(trees, prior=0)  # Its splits follow the axes, and a VAE's are arbitrary.
-    return [trees] * has_trees + [linear, Member("network", network, restarts=3, prior=2)]
+    others = [linear, Member("network", network, restarts=3, prior=2)]
+    return [trees, *others] if has_trees else others
 
 
 def _small_network(params: PredictorParams, fewer: int, patience: int) -> NetworkLearner:
-    """It takes `fewer` times fewer and larger steps, which a strong decay regularises."""
+    """Make a narrow network with `fewer` times fewer steps, larger ones, and a strong decay."""
     smaller = replace(
         params,
         hidden=-(-params.hidden // 3),

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from torch import Tensor
 
-from cmbrl.learners.protocol import base_rate
+from cmbrl.learners.base import base_rate
 from cmbrl.utils.outputs import expected, observed
 from cmbrl.utils.rows import Rows
 

@@ -116,3 +116,58 @@ UPGRADES: dict[str, "Upgrade"] = {
     **{name: _predictor_named(name) for name in ("predictor", "baseline")},
     "deployment": lambda fields, tensors, version: _networks_as_dataclasses(fields),
 }
+
+
+def _fewer_hints(fields: Json, tensors: Tensors, version: int) -> None:
+    old = fields["hints"]["fields"]
+    kind = "table" if old.get("named") else "array"
+    if not old.get("removable", True):
+        kind = "feature latents" if old.get("many_weak_features") else "pixel latents"
+    same = ("channels", "identified", "keep", "sources", "scores", "label_range", "time_ordered")
+    fields["hints"] = _object("Hints", kind=kind, **{key: old[key] for key in same if key in old})
+
+
+def _two_representations(fields: Json, tensors: Tensors, version: int) -> None:
+    old = {key: fields.pop(key) for key in list(fields)}
+    if old["vae"] is None:
+        columns = len(tensors[old["kept"]["tensor"]])
+        fields["representation"] = _object("IdentityRepresentation", columns=columns)
+        return
+    old["active"] = old.pop("kept")
+    if rest := old.pop("rest", None):
+        weights, intercept = (
+            {"array": rest["fields"][k]["tensor"]} for k in ("weights", "constant")
+        )
+        old["residual_scores"] = _object(
+            "LinearMap", name="rest", source=None, weights=weights, intercept=intercept
+        )
+    fields["representation"] = _object("VAERepresentation", **old)
+
+
+def _linear_map(name: str, source: int, projection: Json) -> Json:
+    return _object("LinearMap", name=name, source=source, **projection["fields"])
+
+
+def _text_maps(fields: Json, tensors: Tensors, version: int) -> None:
+    """Each text's scores stay where they were, before its topics."""
+    fields.update(vocabularies=[], maps=[])
+    for number, stored in enumerate(fields.pop("features")):
+        old, words = stored["fields"], 2 * number
+        fields["vocabularies"].append(_object("Vocabulary", buckets=old["buckets"], idf=old["idf"]))
+        fields["maps"].append(_linear_map("words", words, old["words"]))
+        if old["meaning"]:
+            fields["maps"].append(_linear_map("meaning", words + 1, old["meaning"]))
+        fields["maps"].append(_linear_map("topic", words + bool(old["meaning"]), old["topics"]))
+
+
+def _sparse_maps(fields: Json, tensors: Tensors, version: int) -> None:
+    old = fields.pop("projections")
+    fields["maps"] = [_linear_map(name, 0, own) for name, own in old.get("items", old).items()]
+
+
+UPGRADES_TO_4: dict[str, "Upgrade"] = {
+    **dict.fromkeys(("training", "validation", "test", "latents", "held_out"), _fewer_hints),
+    "representation": _two_representations,
+    "text": _text_maps,
+    "sparse": _sparse_maps,
+}

@@ -19,12 +19,12 @@ COPY_DEVIATION = 0.3
 TINT_HIDDEN = 16
 
 
-def own_latents(labels: int, channels: int) -> tuple[int, int]:
+def copy_and_tint_sizes(labels: int, channels: int) -> tuple[int, int]:
     """Count the latents of the copy and of the tint, for a label of that many columns."""
     return max(labels - 1, 1), channels - 1
 
 
-class PartedEncoder(nn.Module):
+class LabelCopyEncoder(nn.Module):
     corners: Tensor
     """Each class's copy: the corners of a simplex around 0. A number is copied as it is."""
 
@@ -34,7 +34,7 @@ class PartedEncoder(nn.Module):
         super().__init__()
         self.channels = channels
         inputs, *hidden, outputs = sizes
-        copies, tints = own_latents(labels, channels)
+        copies, tints = copy_and_tint_sizes(labels, channels)
         shapes = outputs // 2 - copies - tints
         self.shape = MLP(
             [inputs // channels + context, *hidden, 2 * shapes], generator, smooth=True
@@ -55,7 +55,7 @@ class PartedEncoder(nn.Module):
         return torch.cat(means, 1), torch.cat(log_variances, 1)
 
 
-class PartedDecoder(nn.Module):
+class LabelCopyDecoder(nn.Module):
     """Draws one grey image from the copy and the shape, and shares it out among the channels."""
 
     black: Tensor
@@ -66,7 +66,7 @@ class PartedDecoder(nn.Module):
     ) -> None:
         super().__init__()
         latents, *hidden, outputs = sizes
-        copies, tints = own_latents(labels, channels)
+        copies, tints = copy_and_tint_sizes(labels, channels)
         self.parts = [copies, tints, latents - copies - tints]
         self.grey = MLP([latents - tints, *hidden, outputs // channels], generator, smooth=True)
         self.tint = MLP([tints, channels], generator)

@@ -1,91 +1,80 @@
-"""Try the members on left-out training domains, which settles the blend.
+"""Stacking: cross-validate the members, and settle the blend by their held-out predictions.
 
-The trial chooses the members' complexity, their weights, the calibration and the pruning. Ordinary
-folds would reward a member that learns the domains by heart. They choose only where the domains
-are too few or too unequal to leave one out.
+This trial chooses the members' complexity, their weights, the calibration and the pruning. Its
+folds are whole domains if possible, since ordinary folds reward learning the domains by heart.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cmbrl.learners.cross_validation import CrossValidated, cross_validate
+from cmbrl.learners.base import (
+    CrossValidated,
+    Fit,
+    Learner,
+    base_rate,
+    cross_validate,
+    squared_error,
+)
 from cmbrl.learners.linear import LinearLearner
-from cmbrl.learners.protocol import Fit, Learner, base_rate, squared_error
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.blend.ensemble import Blend, BlendLearner
 from cmbrl.predictor.blend.members import Member, members_for
 from cmbrl.predictor.blend.mixture import Mixture
 from cmbrl.predictor.pruning import filler, inferred_from, smallest_harmless
-from cmbrl.utils.folds import DomainFolds, Folds, ForwardFolds, domain_folds
+from cmbrl.utils.folds import DomainFolds, Folds, ForwardFolds
 from cmbrl.utils.rows import Rows
-from cmbrl.utils.runtime import CPU, torch_generator
+from cmbrl.utils.runtime import CPU
 
-TRIAL_ROWS = 50_000
 DECAYS, DECAY_STEPS = (1.0, 0.5, 0.2), 6
-"""What a period may count beside the next. More periods than those steps share the same fall."""
+"""The weights that a period may have beside the next. The total decay is capped at that of six
+periods."""
 
 
-class LeftOutModels(NamedTuple):
-    """Models that were each trained without some of the training domains."""
-
-    origin: Tensor
-    """Of the rows that took part."""
-    fold: Tensor
-    """For each of those rows, the model that did not see its domain."""
-    predict: Callable[[Tensor, int], Tensor]
-    """Computes one model's outputs, from the inputs of the final ensemble."""
-
-    @classmethod
-    def of(cls, rows: Rows, folds: Folds, predict: Callable[[Tensor, int], Tensor]) -> Self:
-        return cls(rows.origin[folds.scored].cpu(), folds.fold[folds.scored.cpu()], predict)
+FoldModels = Callable[[Tensor, int], Tensor]
+"""Computes the outputs of one fold's model, from the inputs of the final ensemble."""
 
 
 class Tuned(NamedTuple):
+    """A learner's settings and inputs, and what their choice produced along the way."""
+
     reads: list[int]
     learner: Learner
-    """It is settled but for what cross-validation chooses."""
+    """It is settled, but for what cross-validation chooses."""
     tried: CrossValidated | None = None
-    """Its cross-validation on the same rows, if the tuning made one anyway."""
-    left_out: LeftOutModels | None = None
+    """Its cross-validation on the same rows, if the tuning made one."""
+    left_out: FoldModels | None = None
+    """Its models for the left-out domains, if the tuning made them."""
 
 
 @dataclass(frozen=True)
 class Stacking:
-    """Stands for the learner `blend`, whose members and weights are not settled yet."""
+    """The learner `blend` before its trial, which `tune` turns into a `BlendLearner`."""
 
     params: PredictorParams
     name = "blend"
     needs_domains = False
 
     def quick_fit(self, rows: Rows, folds: Folds, seed: int) -> CrossValidated:
+        """Cross-validate a smaller blend, which stands in during the search for shortcuts."""
         if not rows.x.shape[1]:
             return cross_validate(LinearLearner(), rows, folds, seed)
         return _Trial(members_for(rows, self.params, quick=True), rows, folds, seed).result()
 
     def tune(
-        self,
-        rows: Rows,
-        selections: list[list[int]],
-        seed: int,
-        final_rows: int,
-        steady: bool = False,
+        self, rows: Rows, folds: Folds, selections: list[list[int]], final_rows: int, seed: int
     ) -> Tuned:
-        """Settle the blend, and choose one of the selections. Each holds the one before it.
+        """Settle the blend on these folds, for a final fit on `final_rows` rows.
 
-        `steady` says that a shortcut was removed, and the rest shown to be alike in all domains.
-        Leaving domains out would then only waste rows, unless they are periods.
+        It reads one of the selections, each of which holds the one before it.
         """
-        widest, count = selections[-1], self.params.folds
+        widest, by_domain = selections[-1], isinstance(folds, DomainFolds)
         if not widest:
             return Tuned([], LinearLearner())
-        sample = rows.sample(TRIAL_ROWS, torch_generator(seed, "trial rows")).with_columns(widest)
-        needs_domains = rows.hints.time_ordered or not steady
-        by_domain = domain_folds(sample, count, seed) if needs_domains else None
-        folds = by_domain or Folds(sample, 2 if len(sample) > TRIAL_ROWS / 2 else count, seed)
+        sample = rows.with_columns(widest)
         decay = self._decay(sample, folds, seed) if isinstance(folds, ForwardFolds) else 1.0
         trial = _Trial(members_for(sample, self.params), sample, folds, seed, decay)
 
@@ -105,26 +94,23 @@ class Stacking:
         growth = 1 if by_domain else final_rows / len(folds.training[0])
         learner = trial.learner.limited(trial.fits, result.ensemble.mixture, growth)
         learner.curve = result.curve
-        if by_domain is None:
-            return Tuned(reads, learner, result if is_whole and len(x) == len(rows) else None)
-        left_out = LeftOutModels.of(sample, folds, lambda z, k: result.ensemble.outputs(fill(z), k))
-        return Tuned(reads, learner, None, left_out)
+        if by_domain:
+            return Tuned(reads, learner, left_out=lambda z, k: result.ensemble.outputs(fill(z), k))
+        return Tuned(reads, learner, tried=result if is_whole else None)
 
     def _decay(self, rows: Rows, folds: ForwardFolds, seed: int) -> float:
         """Choose how much less an older period counts, by a quick blend's error in the last fold.
 
         That fold has the longest past behind it, as the final model will.
         """
-        last = ForwardFolds(rows, 1, seed, (folds.fold == folds.count - 1).long() - 1)
         members = members_for(rows, self.params, quick=True)
 
         def error(decay: float) -> float:
-            trial = _Trial(members, rows, last, seed, decay)
+            trial = _Trial(members, rows, folds.last(), seed, decay)
             return squared_error(trial.result().out_of_fold, trial.rows)
 
-        return min(
-            (decay ** min(DECAY_STEPS / len(rows.domains), 1) for decay in DECAYS), key=error
-        )
+        power = min(DECAY_STEPS / len(rows.domains), 1)
+        return min((decay**power for decay in DECAYS), key=error)
 
 
 class _Trial:
@@ -142,7 +128,7 @@ class _Trial:
         centres = torch.stack([base_rate(rows.take(part)) for part in folds.training]).cpu()
         self._centres = centres[folds.fold[folds.scored.cpu()]]
         self._known: list[tuple[Tensor, CrossValidated]] = []
-        """The first and the latest result, which are asked for again."""
+        """A cache of the first and the latest result."""
 
     def result(self, x: Tensor | None = None) -> CrossValidated:
         """Weigh and calibrate the members by their held-out outputs, for the rows or `x`."""
