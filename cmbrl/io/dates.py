@@ -22,6 +22,11 @@ AGREED_YEARS = [1969, 2029]
 ORDINARY_DAYS = (-200_000, 100_000)
 """Dates outside this range, such as 0001-01-01 and 9999-12-31, stand for "always" and "never"."""
 
+_FOUR_LETTERS = {
+    name: name[:3]
+    for name in ("janu", "febr", "marc", "apri", "augu", "sept", "octo", "nove", "dece")
+}
+"""Abbreviations of months that no format of pandas reads."""
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?"
@@ -172,7 +177,7 @@ def parse_dates(cells: pd.Series, trained: DateFormat | None = None) -> ParsedDa
     text = as_value_text(cells)
     distinct = text.dropna().drop_duplicates()
     parts = _split(distinct)
-    month = parts["month"].replace({"sept": "sep", "febr": "feb"})
+    month = parts["month"].replace(_FOUR_LETTERS)
     dates = _full_years(distinct, parts, trained) + " " + month + " " + parts["day"]
     days = _to_days(dates, "%Y %m %d", "%Y %b %d", "%Y %B %d")
     orders = {}

@@ -18,13 +18,11 @@ from xml.etree.ElementTree import ParseError
 
 import pandas as pd
 import pyarrow as pa
-from python_calamine import CalamineError
 
 from cmbrl.errors import InputError
 from cmbrl.io.cells import NUMBER
 from cmbrl.io.layout import HEAD_ROWS, Line, find_table, matching_names
 from cmbrl.io.numbers import SEMICOLONS, as_plain_decimals
-from cmbrl.io.workbooks import workbook_lines
 from cmbrl.storage.files import staged_folder
 from cmbrl.utils import limits
 
@@ -37,7 +35,6 @@ _DAMAGED_FILE = (
     EOFError,
     LookupError,
     ParseError,
-    CalamineError,
     pa.ArrowException,
     zipfile.BadZipFile,
     zlib.error,
@@ -145,12 +142,17 @@ def _csv_lines(text: Iterable[str], delimiter: str, padded: bool, path: Path) ->
 def _read_workbook(
     path: Path, expected: Collection[str], verbatim: Collection[str], notes: list[str] | None
 ) -> pd.DataFrame:
-    lines, note = workbook_lines(path, [*expected, *verbatim])
-    if note and notes is None:
-        warnings.warn(note, stacklevel=2)
-    elif note and notes is not None:
-        notes.append(note)
-    return find_table(lines, expected, verbatim, notes)
+    from cmbrl.io.workbooks import workbook_lines  # openpyxl is slow to import.
+
+    about_sheets: list[str] = []
+    lines = workbook_lines(path, [*expected, *verbatim], about_sheets)
+    table = find_table(lines, expected, verbatim, notes)
+    for note in about_sheets:
+        if notes is None:
+            warnings.warn(note, stacklevel=2)
+        else:
+            notes.append(note)
+    return table
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:

@@ -1,141 +1,144 @@
 """Read the data sheet of an .xlsx workbook, with its cells as a person sees them.
 
-python-calamine reads the cells. It reports neither the active sheet nor number formats, so those
-come from openpyxl.
+This takes openpyxl. The faster python-calamine rounds long identifiers to floats, and reports
+neither the active sheet nor a number format such as 00000.
 """
 
+import datetime
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import closing
-from itertools import chain
+from dataclasses import dataclass
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from python_calamine import (
-    CalamineSheet,
-    CalamineWorkbook,
-    CellError,
-    SheetTypeEnum,
-    SheetVisibleEnum,
-)
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils import range_boundaries
 
 from cmbrl.errors import InputError, listing
 from cmbrl.io.cells import key_of
-from cmbrl.io.layout import HEAD_ROWS, Line, filled, find_header
+from cmbrl.io.layout import HEAD_ROWS, Line
 
+_MERGED = re.compile(rb"<(?:\w+:)?mergeCell\s[^>]*?ref=[\"']([A-Z]+[0-9]+:[A-Z]+[0-9]+)")
 _FORMAT_PART = re.compile(r'"([^"]*)"|\\(.)|([-0 ()/+])')
 _ADVICE = "Hide or delete the other sheets, or save the right one as a file of its own."
 
 
+@dataclass(frozen=True)
 class _Sheet:
-    """A sheet, and what its first rows say about it."""
+    """What the first rows of a sheet show."""
 
-    def __init__(self, cells: CalamineSheet) -> None:
-        self.cells = cells
-        self.name = cells.name
-        head = [row for row in cells.to_python(nrows=HEAD_ROWS) if any(v != "" for v in row)]
-        text = [list(map(_as_text, row)) for row in head]
-        start = find_header(text) if any(map(filled, text)) else len(text)
-        body = head[start + 1 :]
-        self.top_keys = set(map(key_of, chain(*text)))
-        self.header = set(map(key_of, filled(text[start]))) if body else set()
-        has_numbers = any(map(_is_mostly_numbers, zip(*body, strict=True)))
-        self.rank = (bool(body), has_numbers, len(self.header) > 1)
-        """A table of data ranks above a sheet of notes or a codebook."""
+    title: str
+    header: set[str]
+    rank: tuple[bool, bool, bool]
+    """Whether it has rows, a column of numbers or dates, and several columns. Notes have less."""
+
+    @classmethod
+    def of(cls, sheet: Any) -> "_Sheet":
+        filled = (row for row in sheet.iter_rows(values_only=True) if set(row) - {None})
+        rows = list(islice(filled, HEAD_ROWS))
+        widths = [len(row) - row.count(None) for row in rows]
+        start = next((i for i, width in enumerate(widths) if width > max(widths) / 2), 0)
+        header, *body = rows[start:] or [()]
+        columns = ([v for v in column if v is not None] for column in zip_longest(*body))
+        numbers = any(2 * sum(not _is_word(v) for v in column) > len(column) for column in columns)
+        names = {key_of(name) for name in header if name is not None}
+        return cls(sheet.title, names, (bool(body), numbers, len(names) > 1))
 
     def resembles(self, other: "_Sheet") -> bool:
         return 2 * len(self.header & other.header) > min(len(self.header), len(other.header))
 
 
-def workbook_lines(path: Path, expected: Collection[str]) -> tuple[list[Line], str]:
-    """Read the rows of the data sheet. Also returns a note for the user, which may be empty.
+def workbook_lines(path: Path, expected: Collection[str], notes: list[str]) -> Iterator[Line]:
+    """Yield the rows of the data sheet, down to its last filled one.
 
     The `expected` columns never choose the sheet, so that every reading gets the same rows.
     """
-    from openpyxl import load_workbook  # Slow to import.
-
-    with CalamineWorkbook.from_path(path) as book:
-        wanted = (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
-        names = [s.name for s in book.sheets_metadata if (s.typ, s.visible) == wanted]
-        sheets = [_Sheet(book.get_sheet_by_name(name, load_merged_cells=True)) for name in names]
-    if not sheets:
-        raise InputError(f"{path} has no visible sheet.")
-    with closing(load_workbook(path, read_only=True, data_only=True)) as styled:
-        sheet, note = _choose_sheet(sheets, getattr(styled.active, "title", ""), path)
+    reader = ExcelReader(path, read_only=True, data_only=True)
+    with closing(reader.archive):
+        reader.read()
+        book = reader.wb
+        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        for sheet in visible:
+            sheet.reset_dimensions()  # Some programs store wrong ones.
+        sheets = [_Sheet.of(sheet) for sheet in visible]
+        if not sheets:
+            raise InputError(f"{path} has no visible sheet.")
+        chosen = _choose_sheet(sheets, getattr(book.active, "title", ""), path, notes)
+        top = islice(book[chosen.title].iter_rows(values_only=True), HEAD_ROWS)
+        seen = {key_of(value) for row in top for value in row}
         for name in expected:
-            if having := [s.name for s in sheets if key_of(name) in s.header - sheet.top_keys]:
+            having = [sheet for sheet in sheets if key_of(name) in sheet.header - seen]
+            if having:
                 raise InputError(
-                    f"The data of {path} seems to be the sheet {sheet.name!r}, but the column "
-                    f"{name!r} is in {having[0]!r}. {_ADVICE}"
+                    f"The data of {path} seems to be the sheet {chosen.title!r}, but the column "
+                    f"{name!r} is in {having[0].title!r}. {_ADVICE}"
                 )
-        values = sheet.cells.to_python(skip_empty_area=False, preserve_errors=True)
-        rows = [list(map(_as_text, row)) for row in values]
-        if rows:
-            _apply_zero_padding(rows, styled[sheet.name])
-    _fill_merged_cells(rows, values, sheet.cells)
-    while rows and not any(rows[-1]):
-        rows.pop()
-    return list(enumerate(rows, start=1)), note
+        # A workbook that is read row by row does not list its merged cells.
+        parts = {sheet.name: part.target for sheet, part in reader.parser.find_sheets()}
+        merged = _MERGED.findall(reader.archive.read(parts[chosen.title]))
+        yield from _lines(book[chosen.title], [range_boundaries(area.decode()) for area in merged])
 
 
-def _choose_sheet(sheets: list[_Sheet], active: str, path: Path) -> tuple[_Sheet, str]:
-    """Take the only table, or else the active one.
+def _choose_sheet(sheets: list[_Sheet], active: str, path: Path, notes: list[str]) -> _Sheet:
+    """Take the only table, or else the one that the workbook opens at.
 
-    The first sheet is active by default, so that does not single it out among similar ones.
+    Programs leave the first sheet open by default, so that does not tell it from others like it.
     """
     best = max(sheets, key=lambda sheet: sheet.rank)
-    tables = [sheet for sheet in sheets if sheet.rank == best.rank or sheet.resembles(best)]
-    if len(tables) == 1 or not best.header:
-        return best, ""
-    for chosen in (sheet for sheet in tables if sheet.name == active):
-        similar = sum(sheet is not chosen and sheet.resembles(chosen) for sheet in tables)
-        if not similar:
-            return chosen, ""
-        if chosen is not sheets[0]:
-            return chosen, f"Read the sheet that the workbook opens at, of {similar + 1} like it."
-    names = listing(sheet.name for sheet in tables)
-    raise InputError(f"The data of {path} could be any of the sheets {names}. {_ADVICE}")
+    tables = [s for s in sheets if s.rank == best.rank or (s.rank[0] and s.resembles(best))]
+    chosen = best if len(tables) == 1 else next((s for s in tables if s.title == active), None)
+    alike = [s.title for s in tables if chosen and s is not chosen and s.resembles(chosen)]
+    if not best.rank[0]:
+        return best
+    if chosen is None or (alike and chosen is sheets[0]):
+        titles = listing(sheet.title for sheet in tables)
+        raise InputError(f"The data of {path} could be any of the sheets {titles}. {_ADVICE}")
+    if alike:
+        others = f"{len(alike)} other{'s' * (len(alike) > 1)} like it"
+        notes.append(f"Read the sheet that the workbook opens at, and passed over {others}.")
+    return chosen
 
 
-def _is_mostly_numbers(column: tuple[object, ...]) -> bool:
-    """Whether most filled cells are numbers, dates, or text without letters."""
-    values = [value for value in column if value != ""]
-    words = sum(isinstance(value, str) and any(map(str.isalpha, value)) for value in values)
-    return words < len(values) / 2
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return value.value if isinstance(value, CellError) else str(value)
-
-
-def _fill_merged_cells(
-    rows: list[list[str]], values: list[list[Any]], sheet: CalamineSheet
-) -> None:
+def _lines(sheet: Any, merged: list[tuple[int, int, int, int]]) -> Iterator[Line]:
     """Copy a merged cell to all its rows. A number, unlike a heading, also fills its columns."""
-    used = [any(column) for column in zip(*rows, strict=True)]
-    for (top, left), (bottom, right) in sheet.merged_cell_ranges:
-        if top >= len(rows) or left >= len(used):
-            continue
-        last = left if isinstance(values[top][left], str) else min(right, len(used) - 1)
-        for row in rows[top : bottom + 1]:
-            for column in filter(used.__getitem__, range(left, last + 1)):
-                row[column] = rows[top][left]
+    waiting = sorted(merged, key=lambda area: area[1], reverse=True)
+    covering: list[tuple[range, int, str]] = []
+    used, last = set[int](), 0
+    for number, row in enumerate(sheet.iter_rows(), start=1):
+        cells = [_as_text(cell) for cell in row]
+        while waiting and waiting[-1][1] <= number:
+            left, _, right, bottom = waiting.pop()
+            if left <= len(cells) and cells[left - 1]:
+                end = left if isinstance(row[left - 1].value, str) else right
+                covering.append((range(left - 1, end), bottom, cells[left - 1]))
+        covering = [area for area in covering if area[1] >= number]
+        for columns, _, text in covering:
+            cells += [""] * (columns.stop - len(cells))
+            for column in used.intersection(columns):
+                cells[column] = text
+        if any(cells):
+            used.update(column for column, text in enumerate(cells) if text)
+            yield from ((empty, ["", ""]) for empty in range(last + 1, number))
+            yield number, cells
+            last = number
 
 
-def _apply_zero_padding(rows: list[list[str]], styled: Any) -> None:
-    """Show identifiers as their number format does. Most sheets have none, and are not scanned."""
-    styled.reset_dimensions()  # Some programs store wrong ones.
-    if not any(map(_is_zero_padded, chain(*styled.iter_rows(max_row=HEAD_ROWS)))):
-        return
-    for cell in filter(_is_zero_padded, chain.from_iterable(styled.iter_rows())):
-        rows[cell.row - 1][cell.column - 1] = _zero_padded(int(cell.value), cell.number_format)
+def _is_word(value: object) -> bool:
+    return isinstance(value, str) and any(map(str.isalpha, value))
 
 
-def _is_zero_padded(cell: Any) -> bool:
-    is_whole = type(cell.value) in (int, float) and cell.value >= 0 and cell.value % 1 == 0
-    return is_whole and "00" in cell.number_format and not _FORMAT_PART.sub("", cell.number_format)
+def _as_text(cell: Any) -> str:
+    """Spell a cell as it is displayed, but never round it."""
+    value = cell.value
+    if value is None or isinstance(value, str | bool):
+        return "" if value is None else str(value)
+    if isinstance(value, datetime.datetime) and "h" not in cell.number_format.lower():
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, int | float) and value % 1 == 0:
+        return _zero_padded(int(value), cell.number_format)
+    return str(value)
 
 
 def _zero_padded(value: int, number_format: str) -> str:
@@ -144,6 +147,8 @@ def _zero_padded(value: int, number_format: str) -> str:
     >>> _zero_padded(7, '"P"000'), _zero_padded(12345678, "000-00-0000")
     ('P007', '012-34-5678')
     """
+    if "00" not in number_format or value < 0 or _FORMAT_PART.sub("", number_format):
+        return str(value)
     parts = _FORMAT_PART.findall(number_format)
     places = sum(bare == "0" for _, _, bare in parts)
     digits = str(value).zfill(places)

@@ -4,6 +4,7 @@ import csv
 from functools import partial
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -191,3 +192,12 @@ def test_a_word_among_numeric_labels_skips_its_row_with_a_note(tmp_path):
     found = prepared(tmp_path, respelt(disease=["#DIV/0!", *np.arange(59) / 2]))
     assert (found.preprocessing.target.task, found.summary.skipped) == ("regression", 1)
     assert "'#DIV/0!' is not a number" in found.summary.notes[0]
+
+
+def test_a_workbooks_identifiers_are_read_as_shown_however_far_down(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["id", "age"], *([number, 50] for number in range(100, 160)), [7, 50]]:
+        book.active.append(row)
+    book.active["A62"].number_format = "000"
+    book.save(tmp_path / "t.xlsx")
+    assert read_table(tmp_path / "t.xlsx", ["id"])["id"].iloc[-2:].tolist() == ["159", "007"]
