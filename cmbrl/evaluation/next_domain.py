@@ -4,11 +4,14 @@ The domains' scores are pooled as the studies of a random-effects meta-analysis 
 is a prediction interval: it is for the score of one new domain of typical size, not for the mean.
 """
 
+from collections import defaultdict
+
 import numpy as np
 from scipy import special
 
-from cmbrl.evaluation.intervals import ALPHA, Estimate, Range, bounded, unbounded
+from cmbrl.evaluation.intervals import ALPHA, NO_VARIANCE, Estimate, Range, bounded, unbounded
 from cmbrl.evaluation.scores import Scorer, with_intervals
+from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.target import Target
 from cmbrl.storage.records import Json
 from cmbrl.utils.outputs import as_array
@@ -35,9 +38,8 @@ def next_domain(
         domains = {name: rows for name, rows in domains.items() if name not in small}
     if len(domains) < 2:
         return None
-    per_domain: Json = {}
     metrics = METRICS if threshold is None else METRICS + AT_THRESHOLD
-    studies: dict[str, list[tuple[Estimate, float]]] = {name: [] for name in metrics}
+    per_domain, studies = {}, defaultdict(list)
     for domain, rows in domains.items():
         found, group = scorer.estimates(output, rows), scorer.group[rows]
         own = {name: found[name] for name in metrics if name in found}
@@ -45,10 +47,10 @@ def next_domain(
             per_domain[domain] = with_intervals(own, group)
         for name, estimate in own.items():
             if estimate is not None:
-                studies[name].append((estimate, estimate.variance(group).value))
+                studies[name, estimate.range].append(_as_study(estimate, group))
     pooled = {
-        name: predict([e.value for e, _ in own], [v for _, v in own], own[0][0].range)
-        for name, own in studies.items()
+        name: predict([value for value, _ in own], [variance for _, variance in own], kind)
+        for (name, kind), own in studies.items()
         if len(own) > 1 and by_domain
     }
     return {
@@ -61,13 +63,22 @@ def next_domain(
     }
 
 
+def _as_study(estimate: Estimate, group: Array) -> tuple[float, float]:
+    """Give a value and its variance. A proportion of 0 or 1 gets Haldane's correction."""
+    variance = estimate.variance(group)
+    if estimate.range != "share" or variance.value >= NO_VARIANCE:
+        return estimate.value, variance.value
+    value = (estimate.value + variance.floor / 2) / (1 + variance.floor)
+    return value, value * (1 - value) * variance.floor
+
+
 def predict(values: list[float], variances: list[float], kind: Range) -> tuple[float, list[float]]:
     """Return the typical score, and the 95% prediction interval for that of a new domain."""
     centres, within = np.array(
         [unbounded(*pair, kind) for pair in zip(values, variances, strict=True)]
     ).T
     typical = max(float(np.median(within)), 1e-9)
-    within = within.clip(typical / 100)  # A perfect score on a few rows shows no variance.
+    within = within.clip(typical / 100)  # No one domain may get all the weight.
     between = max(float(centres.var(ddof=1)) - typical, 0)
     weights = 1 / (within + between)
     mean = float(np.average(centres, weights=weights))

@@ -97,14 +97,19 @@ def goal_of(model: Model) -> Json | None:
 
 
 def _lost_links(model: Model, prepared: Prepared, metrics: Json) -> Json:
-    """Look for a cause in each unseen domain whose error is above that of held-out rows."""
+    """Look for a cause in each unseen domain whose error is above that of held-out rows.
+
+    A column that is mostly missing there has lost its values, which does not make it a shortcut.
+    """
     test, held_out = prepared.test, metrics["validation"]
     error = "brier" if test.classes else "rmse"
-    return {
-        name: lost_links(model, prepared.training, test.take(test.u == test.domains.index(name)))
-        for name, own in (metrics["test"] or {}).get("per_domain", {}).items()
-        if name in test.domains and (held_out is None or own[error] > held_out[error])
-    }
+    found = {}
+    for name, own in (metrics["test"] or {}).get("per_domain", {}).items():
+        if name in test.domains and (held_out is None or own[error] > held_out[error]):
+            rows = test.take(test.u == test.domains.index(name))
+            links, missing = lost_links(model, prepared.training, rows), _missing_in(prepared, name)
+            found[name] = [link for link in links if link["column"] not in missing]
+    return found
 
 
 def _subgroups(
@@ -201,15 +206,21 @@ def class_summary(target: Target, splits: dict[str, Rows]) -> Json:
     return found | {"positive_is_known": target.positive_is_known}
 
 
+def _missing_in(prepared: Prepared, domain: str) -> dict[str, list[int]]:
+    """List the columns that most of a domain's rows lack, each as [missing rows, all rows]."""
+    counts = {name: own[domain] for name, own in prepared.summary.missing.items() if domain in own}
+    return {name: [empty, rows] for name, (empty, rows) in counts.items() if 2 * empty > rows}
+
+
 def _mostly_missing(model: Model, prepared: Prepared) -> dict[str, list[int]]:
-    """List the important columns that most unseen rows lack, each as [missing rows, all rows]."""
+    """List the important columns that most rows of an unseen domain lack."""
     reliance = model.expectations.reliance if model.expectations else {}
-    found = {}
-    for name, counts in prepared.summary.missing.items():
-        for empty, rows in (counts[domain] for domain in prepared.test.domains if domain in counts):
-            if 2 * empty > rows and reliance.get(name, 0) >= IMPORTANT:
-                found[name] = [empty, rows]
-    return found
+    return {
+        name: counts
+        for domain in prepared.test.domains
+        for name, counts in _missing_in(prepared, domain).items()
+        if reliance.get(name, 0) >= IMPORTANT
+    }
 
 
 def _blanket_summary(model: Model) -> Json:

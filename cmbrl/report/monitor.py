@@ -102,7 +102,7 @@ def _subject(metrics: Json) -> str:
         subject += f" {unscored:,} more have no label or cannot be scored."
     if PRESENT in metrics and metrics[PRESENT]["rows"]:
         latest = f"{metrics[PRESENT]['rows']:,} rows since {metrics[PRESENT]['since']!r}"
-        subject += f" The next figures are for the {latest}, and those further down for all rows."
+        subject += f" This verdict and its figures are about the {latest}."
     return subject
 
 
@@ -132,7 +132,8 @@ def _of_past(alarms: list[Alarm]) -> list[str]:
 
 def _of_findings(findings: list[Json], data: Json) -> Concern:
     text = f"The inputs differ from training: {format_findings(findings)}."
-    cure = f"{advice.audit()} Correct the column, or is the change real? {advice.adapt(data)}"
+    adapt = advice.adapt(data).removeprefix("Adapt")
+    cure = f"{advice.audit()} If they are wrong, correct them. If they are right, adapt{adapt}"
     cause = "Either a unit, a code or the way of recording has changed, or the population has."
     return Concern("red", "inputs", text, cure, cause)
 

@@ -92,7 +92,8 @@ def _of_scores(metrics: Json, rows: Judged, outcomes: dict[str, str]) -> Iterato
 def _of_constant(rows: Judged, outcomes: dict[str, str]) -> Iterator[Concern]:
     outcome = outcomes.get("constant")
     if outcome in ("unclear", "worse") and rows.scores["intervals"][rows.error]:
-        text = f"The model is not clearly better than {REFERENCES['constant']}."
+        how = "worse" if outcome == "worse" else "not clearly better"
+        text = f"The model is {how} than a constant guess, the training average."
         cure = advice.adapt(rows.data) if outcome == "worse" else advice.score_more(rows.data)
         yield Concern("red", "constant", text, cure)
 
@@ -219,7 +220,7 @@ def _comparisons(outcomes: dict[str, str], metric: str) -> str:
     for outcome, words in OUTCOMES.items():
         if names := [REFERENCES[name] for name, own in outcomes.items() if own == outcome]:
             phrases.append(f"{words} {joined(names)}")
-    return f"Judged by its {METRIC_INFO[metric].title}, the model is {'. It is '.join(phrases)}."
+    return f"By its {METRIC_INFO[metric].title}, the model is {'. It is '.join(phrases)}."
 
 
 def _of_rows_set_aside(metrics: Json) -> Iterator[str]:
@@ -237,8 +238,8 @@ def _of_rows_set_aside(metrics: Json) -> Iterator[str]:
         names = ("auroc", "accuracy") if "auroc" in new else ("r2", "mae")
         name = next(name for name in names if None not in (new[name], returning[name]))
         yield (
-            f"{METRIC_INFO[name].title} is {with_interval(returning, name)} for the people who return "
-            f"from training, and {with_interval(new, name)} for new people."
+            f"{METRIC_INFO[name].title} is {with_interval(returning, name)} for the people who "
+            f"return from training, and {with_interval(new, name)} for new people."
         )
 
 

@@ -47,7 +47,7 @@ METRIC_INFO = {
 }
 IN_LABEL_UNITS = ("mae", "rmse", "mean_error", "interval_width")
 REFERENCES = {
-    "constant": "guessing the training average",
+    "constant": "a constant guess",
     "linear": "a linear model",
     "boosting": "boosting",
     "erm": "an ordinary network (ERM)",

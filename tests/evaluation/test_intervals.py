@@ -136,6 +136,15 @@ def test_the_forecast_covers_a_new_domain_with_unequal_groups_and_weights():
     assert np.mean(covered) > 0.92
 
 
+def test_perfect_scores_on_few_rows_do_not_make_a_forecast_certain():
+    y = np.arange(48) % 2
+    rows = replace(rows_of(np.eye(2)[y], y), u=torch.arange(48) // 16, domains=[*"abc"])
+    found = next_domain(rows, True, Target([0, 1]))
+    for name in ("accuracy", "auroc"):
+        low, high = found["intervals"][name]
+        assert low < found["per_domain"]["a"]["intervals"][name][0] < 0.999 < high
+
+
 @pytest.mark.parametrize("domains", [3, 10])
 def test_the_interval_for_a_new_domain_covers_95_of_100(domains):
     rng, covered = np.random.default_rng(0), []

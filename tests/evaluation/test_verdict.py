@@ -204,6 +204,14 @@ def test_no_link_is_called_lost_where_none_is(sound):
     assert "'a', which is missing for 500" in verdict_of("gap").concerns[0].text
 
 
+def test_a_column_that_is_mostly_missing_is_not_called_a_shortcut(tmp_path):
+    rows = runs.table()
+    rows["a"] = rows["a"].mask((rows["site"] == "d") & (rows.index > 100))
+    found = run_verdict(metrics_of(rows, runs.USUAL, tmp_path))
+    assert "'a', which is missing for 475 of the 500" in found.concerns[0].text
+    assert "shortcut" not in said(found)
+
+
 def test_a_training_domain_without_cases_is_named_with_its_counts():
     rows, found = runs.without_cases(), verdict_of("without cases")
     own, other = (rows.query("site == @site")["y"] for site in "ab")
