@@ -72,11 +72,11 @@ class Estimate:
         value = float((squares / np.min(visible, axis=0)).sum())
         floor = 0.0
         if value < NO_VARIANCE:  # As with a perfect score. Each group then counts as one row.
-            floor = max(h @ h for h in samples)
+            floor = max(float(h @ h) for h in samples)
         elif self.is_mean:  # Kish's effective sample size, divided by the groups' design effect.
             design_effect = max(squares.sum() / (self.influence @ self.influence), 1)
-            floor = design_effect * (self.leverages[0] @ self.leverages[0])
-        return Variance(value, min(degrees), float(floor))
+            floor = float(design_effect * (self.leverages[0] @ self.leverages[0]))
+        return Variance(value, min(degrees), floor)
 
     def interval(self, group: Array, alpha: float = ALPHA) -> Interval | None:
         """Give the confidence interval, or None with fewer than two groups."""

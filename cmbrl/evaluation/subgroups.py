@@ -221,4 +221,4 @@ def scores_by(
 
 def too_few_people(scores: Json | None) -> bool:
     """Say whether a set of scores is of so few people that it must not leave the output folder."""
-    return scores is not None and scores.get("groups", scores["rows"]) < MIN_PEOPLE
+    return scores is not None and bool(scores["groups"] < MIN_PEOPLE)

@@ -94,7 +94,7 @@ def compare(data: Json, methods: list[str], has_domains: bool) -> str:
 
 def _positive(data: Json, label: str) -> list[Option]:
     """Name the positive class if it was a guess, since a threshold would then be refused."""
-    return [] if data.get("positive_is_known") else [("--positive", label)]
+    return [] if data["positive_is_known"] else [("--positive", label)]
 
 
 def name_positive(data: Json) -> str:
@@ -110,7 +110,7 @@ def threshold(data: Json, value: float) -> str:
 
 def catch_more(data: Json, label: str) -> str:
     """Advise a goal, for a model of two classes that has no threshold."""
-    is_negative = data.get("positive_is_known") and label == data["classes"][0]
+    is_negative = data["positive_is_known"] and label == data["classes"][0]
     goal = ("--specificity" if is_negative else "--sensitivity", str(EXAMPLE_GOAL))
     change = _retrain(data, [*_positive(data, label), goal])
     return f"Use its probabilities or, to find {EXAMPLE_GOAL:.0%} of that class, {change}."
@@ -118,7 +118,7 @@ def catch_more(data: Json, label: str) -> str:
 
 def drop(data: Json, column: str) -> str:
     """Give a clause that drops a column. An array's cannot be dropped, nor can the only one."""
-    if data.get("columns", 0) < 2 or not data.get("is_table"):
+    if data["columns"] < 2 or not data["is_table"]:
         return "train on data that lacks it"
     others = given_for(data, column, "keep", "text", "categorical")
     return _retrain(data, [("--drop", column)], others)
@@ -138,8 +138,8 @@ def strike(tagged: str) -> str:
 
 def remove(metrics: Json, suspect: Json) -> str:
     """Say how to stop the model from relying on a finding or on a lost link."""
-    data, column = metrics["data"], suspect.get("column")
-    tags = {own["name"]: own["strike"] for own in metrics.get("latents", [])}
+    data, column = metrics["data"], suspect["column"]
+    tags = {own["name"]: own["strike"] for own in metrics["latents"]}
     if column is None:
         tagged = tags.get(suspect["name"])
         how = strike(tagged) if tagged else "add a training domain in which it predicts nothing"
@@ -151,7 +151,7 @@ def remove(metrics: Json, suspect: Json) -> str:
 
 
 def name_nuisance(data: Json) -> str:
-    if data.get("is_table"):
+    if data["is_table"]:
         return f"If you know of a shortcut, name its column with {code(('--nuisance', 'COL'))}."
     return "If you know of a shortcut, name it as a nuisance, as docs/nuisances.md shows."
 
@@ -171,7 +171,7 @@ def name_group(data: Json) -> str:
 
 
 def hold_out(data: Json) -> str:
-    if (domain := data.get("spare_domain")) is None:
+    if (domain := data["spare_domain"]) is None:
         return "To test it, collect rows of other people in a new domain."
     return _sentence(f"to test these settings, {_retrain(data, [('--test-domain', domain)])}")
 

@@ -57,7 +57,7 @@ def _of_sample(rows: Judged) -> Iterator[Concern]:
         yield Concern("amber", "no intervals", text, more, "All these rows are of one group.")
     counts: list[int] = rows.data["class_counts"][rows.split] if classes else []
     fewest = min(counts[:2]) if len(classes) == 2 else scores["rows"]
-    people = scores.get("groups") or scores["rows"]
+    people = scores["groups"]
     if min(fewest, people) < FEW_ROWS:
         few = f"Only {fewest} rows were scored"
         if people < fewest:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cmbrl.errors import listing
 from cmbrl.report.run_verdict import run_verdict
-from cmbrl.report.training import kept_suspects, was_searched
+from cmbrl.report.training import kept_suspects
 from cmbrl.report.wording import METRIC_INFO, format_metric, format_p, percent, with_interval
 from cmbrl.storage.records import Json
 
@@ -36,13 +36,13 @@ def summary_lines(metrics: Json, method: str) -> list[str]:
 
 def _score_lines(metrics: Json, method: str) -> Iterator[str]:
     """Compare the model with ERM. A threshold gives up accuracy on purpose, so then by AUROC."""
-    data, threshold = metrics["data"], metrics.get("threshold")
+    data, threshold = metrics["data"], metrics["threshold"]
     name = "r2" if data["task"] == "regression" else "accuracy" if threshold is None else "auroc"
     title = "R2" if name == "r2" else METRIC_INFO[name].title
     for split in filter(metrics.get, ("validation", "test")):
         scores, where = metrics[split], "held-out training rows"
         if split == "test":
-            kind = "later period" if data.get("test_has_returning") else "unseen domain"
+            kind = "later period" if data["test_has_returning"] else "unseen domain"
             where = f"the {kind} {listing(scores['per_domain'])}"
         line = f"{title} on {where}: {method} {format_metric(scores[name], name)}"
         if "baseline" in metrics:
@@ -59,10 +59,11 @@ def _score_lines(metrics: Json, method: str) -> Iterator[str]:
 def blanket_line(blanket: Json) -> str:
     if not blanket["size"]:
         return "Markov blanket: empty. No input passed the tests, so the prediction is a constant."
-    size = blanket.get("tested_size", blanket["size"])
-    of_all = f"{size} of {blanket['candidates']} {ENCODERS.get(blanket['encoder'], 'columns')}"
-    line = f"Markov blanket: {of_all}, selected in {blanket['tests']} tests."
-    if beyond := blanket.get("beyond"):
+    of_all = f"of {blanket['candidates']} {ENCODERS.get(blanket['encoder'], 'columns')}"
+    line = (
+        f"Markov blanket: {blanket['tested_size']} {of_all}, selected in {blanket['tests']} tests."
+    )
+    if beyond := blanket["beyond"]:
         line += f" The model also reads {len(beyond)} more, which may help it."
     return line
 
@@ -78,7 +79,7 @@ def check_outcome(metrics: Json) -> str:
     """Give the outcome of the invariance check, with the inputs that were left out or kept."""
     status = metrics["invariance"]["status"]
     text = CHECK_OUTCOMES[status]
-    if status == "invariant" and not was_searched(metrics):
+    if status == "invariant" and not metrics["data"]["searched_for_shortcuts"]:
         text = "The overall check passed, but this method does not search for shortcuts."
     elif status == "invariant" and kept_suspects(metrics):
         text = "The overall check passed, but the model uses a possible shortcut."

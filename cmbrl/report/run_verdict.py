@@ -129,7 +129,7 @@ def _with_cause(
     if failure is None:
         return found
     cause, cure = "", failure.cure
-    links = metrics.get("lost_links", {}).get(domain)
+    links = metrics["lost_links"].get(domain)
     if links and (failure.kind != "slope" or rows.scores["calibration_slope"] < 1):
         cause = _lost_links(links, rows.classes)
         cure = advice.remove(metrics, links[0])
@@ -210,7 +210,7 @@ def _scored_on(rows: Judged) -> str:
     if rows.split != "test":
         return f"{start} held-out rows of the same domains."
     start += f" rows of {listing(rows.scores['per_domain'])}"
-    if rows.data.get("test_has_returning"):
+    if rows.data["test_has_returning"]:
         return f"{start}, which include people from training."
     return f"{start}, which it had not seen."
 
@@ -225,7 +225,7 @@ def _comparisons(outcomes: dict[str, str], metric: str) -> str:
 
 def _of_rows_set_aside(metrics: Json) -> Iterator[str]:
     """Count the unseen domain's rows that were not scored, and score those of returning people."""
-    aside, parts = metrics["data"].get("set_aside") or {}, []
+    aside, parts = metrics["data"]["set_aside"], []
     if aside.get("copies"):
         parts.append(f"{aside['copies']:,} that copy a training row")
     if aside.get("returning"):
@@ -246,13 +246,13 @@ def _of_rows_set_aside(metrics: Json) -> Iterator[str]:
 def _notes(metrics: Json) -> Iterator[str]:
     """Mention the copies of the label that do no harm, and the positive class."""
     data = metrics["data"]
-    for own in data.get("label_copies", []):
+    for own in data["label_copies"]:
         if not is_doubtful_copy(own, data):
             fate = "It was kept, as asked." if own["read"] else "The model does not read it."
             yield f"The column {own['column']!r} alone matches the label almost exactly. {fate}"
     if len(data.get("classes", [])) == 2:
         named = f"The positive class is {data['classes'][1]!r}"
-        if data.get("positive_is_known", True):
+        if data["positive_is_known"]:
             yield f"{named}."
         else:
             yield f"{named}, a guess from the order of the names. {advice.name_positive(data)}"

@@ -10,10 +10,6 @@ from cmbrl.storage.records import Json
 DOMAINS_COUNTED = 3
 
 
-def was_searched(metrics: Json) -> bool:
-    return bool(metrics["data"].get("searched_for_shortcuts"))
-
-
 def kept_suspects(metrics: Json) -> list[Json]:
     """List the possible shortcuts that were found, and that the model still uses."""
     return [own for own in metrics["shortcuts"] if not own["removed"] and own["kind"] != "nuisance"]
@@ -32,7 +28,7 @@ def of_training(metrics: Json) -> Iterator[Concern]:
 
 
 def _of_columns(data: Json) -> Iterator[Concern]:
-    copies = [own["column"] for own in data.get("label_copies", []) if is_doubtful_copy(own, data)]
+    copies = [own["column"] for own in data["label_copies"] if is_doubtful_copy(own, data)]
     if copies:
         name, *others = copies
         text = f"Is the column {name!r} a copy of the label, or only known after the outcome?"
@@ -99,9 +95,9 @@ def _of_shortcuts(metrics: Json) -> Iterator[Concern]:
         yield Concern("amber", "suspect", text, cure, suspects[0]["evidence"])
     elif status == "differs":
         text = "The model behaves differently from one training domain to another."
-        cure = advice.name_nuisance(data) if was_searched(metrics) else advice.search(data)
+        cure = advice.name_nuisance(data) if data["searched_for_shortcuts"] else advice.search(data)
         yield Concern("amber", "differs", text, cure)
-    elif status == "invariant" and not was_searched(metrics):
+    elif status == "invariant" and not data["searched_for_shortcuts"]:
         text = "The model was not searched for shortcuts."
         yield Concern("amber", "unchecked", text, advice.search(data))
     for own in metrics["shortcuts"]:
@@ -120,11 +116,11 @@ def _of_test(metrics: Json) -> Iterator[Concern]:
         text = "No domain was kept unseen, so nothing here shows how the model does in a new one."
         cure = f"That is as it should be for the final model. {advice.hold_out(data)}"
         yield Concern("amber", "untested", text, cure)
-    elif data.get("test_has_returning"):
+    elif data["test_has_returning"]:
         text = "These figures do not show how the model does for new people."
         cause = "Too few of the people in these rows are new to be scored separately."
         yield Concern("amber", "untested", text, advice.score_more(data), cause)
-    if data.get("shares_subjects"):
+    if data["shares_subjects"]:
         text = "Several training rows seem to be of one subject, so the figures may be too good."
         yield Concern("amber", "subjects", text, advice.name_group(data))
     if "references" not in metrics and (metrics["test"] or metrics["validation"]):

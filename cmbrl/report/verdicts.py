@@ -68,9 +68,9 @@ def colour_of(concerns: list[Concern]) -> Colour:
 
 def commonest(data: Json, split: str) -> tuple[str, float]:
     """Give the commonest class that the model knows, and its share of a split's rows."""
-    shares = (data.get("class_shares") or data["class_counts"])[split]
+    shares = data["class_shares"][split]
     top = max(shares[: len(data["classes"])])
-    return data["classes"][shares.index(top)], top / sum(shares)
+    return data["classes"][shares.index(top)], top
 
 
 class Judged:
@@ -80,8 +80,8 @@ class Judged:
         self.split = split
         self.scores: Json = scores or metrics[split]
         self.data: Json = metrics["data"]
-        self.threshold: float | None = metrics.get("threshold")
-        self.goal: Json | None = metrics.get("goal")
+        self.threshold: float | None = metrics["threshold"]
+        self.goal: Json | None = metrics["goal"]
         self.level: float = metrics.get("level", LEVEL)
         self.classes: list[str] = self.data.get("classes", [])
         self.skill = "auroc" if self.classes else "r2"

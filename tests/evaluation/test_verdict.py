@@ -1,7 +1,5 @@
 """The box of a report, in the cases where accuracy alone would mislead."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +11,7 @@ from cmbrl.report.run_verdict import run_verdict
 from cmbrl.steps.job import Job
 from tests.evaluation import runs
 from tests.new_domain.cases import PARAMS, patients
-from tests.support import PROJECT, quick
+from tests.support import quick
 
 
 def run(rows, level=0.0, new_level=0.0, signal=True, change=lambda x: x, **values):
@@ -315,10 +313,3 @@ def test_people_who_were_in_training_are_never_called_unseen(tmp_path):
     assert "scored on 500 rows of 'd', which include people from training" in lines
     assert "not seen" not in lines
     assert "unseen" not in lines
-
-
-def test_metrics_of_an_earlier_release_get_a_verdict():
-    files = sorted((PROJECT / "tests/releases/v3").rglob("metrics.json"))
-    found = [own for own in (json.loads(file.read_bytes()) for file in files) if "test" in own]
-    assert found
-    assert all(run_verdict(own).judged.key_figures() for own in found)
