@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cmbrl.evaluation.intervals import Estimate
-from cmbrl.evaluation.scores import Estimates, with_intervals
+from cmbrl.evaluation.scores import with_intervals
 from cmbrl.evaluation.subgroups import nuisance_groups
 from cmbrl.inputs.dataset import Array
 from cmbrl.learners.base import base_rate
@@ -74,7 +74,7 @@ def nuisance_summary(
 
 def _scores(values: dict[str, Array], rows: Rows, among: Array) -> Json:
     weight = None if rows.weight is None else as_array(rows.weight)[among]
-    means: Estimates = {
+    means: dict[str, Estimate | None] = {
         when: Estimate.mean(own[among], "share" if rows.classes else "positive", weight=weight)
         for when, own in values.items()
     }

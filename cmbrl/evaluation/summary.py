@@ -225,7 +225,7 @@ def _mostly_missing(model: Model, prepared: Prepared) -> dict[str, list[int]]:
 
 def _blanket_summary(model: Model) -> Json:
     blanket, names = model.blanket, model.latent_names()
-    tested, members = blanket.level is not None, set(blanket.members)
+    tested, members = blanket.level is not None, set(model.members)
     return {
         "size": len(model.selected),
         "latents": model.selected,

@@ -8,20 +8,20 @@ from torch import Tensor
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.model.trained import Model
-from cmbrl.utils.outputs import blanked, expected, observed
+from cmbrl.utils.outputs import blanking_effects, expected, observed
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, one_thread, torch_generator
 
 PREDICTIONS, ROWS = 6_000, (20, 300)
-"""The reliance takes about so many predictions, on a number of rows between these."""
+"""The reliance is measured with about so many predictions, on a number of rows in this range."""
 ASSOCIATION_ROWS = 10_000
 
 
 @one_thread()
 def importances(model: Model, latents: Rows) -> list[float]:
-    """Average each latent's shares of the model's reliance, and of the association with the label.
+    """Give each latent the mean of two shares: of the model's reliance, and of the label's link.
 
-    The second keeps in sight a shortcut that was removed, and one for which others stand in.
+    The second is large even for a shortcut that was removed, or for which others stand in.
     """
     parts = _reliance(model, latents), _association(latents)
     total = torch.stack([part / part.sum().clamp(min=1e-12) for part in parts]).sum(0)
@@ -42,9 +42,10 @@ def _reliance(model: Model, latents: Rows) -> Tensor:
     used, moved = model.used, torch.zeros(model.latent_count)
     count = int(np.clip(PREDICTIONS // (len(used) + 1), *ROWS))
     z = latents.sample(count, torch_generator(model.params.seed, "importances")).x.cpu()
-    outputs = model.outputs_of_latents(torch.cat([z, *(blanked(z, [i]) for i in used)]))
-    whole = expected(outputs).view(len(used) + 1, len(z), -1)
-    moved[used] = (whole[1:] - whole[0]).abs().sum(2).mean(1).float()
+    effects = blanking_effects(
+        lambda own: expected(model.outputs_of_latents(own)), z, [[latent] for latent in used]
+    )
+    moved[used] = effects.abs().sum(2).mean(1).float()
     return moved
 
 
@@ -56,13 +57,11 @@ def latent_table(model: Model) -> pd.DataFrame:
     )
     tests = tests.set_index("latent").reindex(index).astype(float)
     left_out = [model.selected[i] for i in model.predictor.left_out]
-    # Phase II does not test the label scores. Those that predict anything join the blanket.
-    is_useful_score = (index >= model.blanket.latents) & index.isin(model.selected)
     table = pd.DataFrame(
         {
             "name": pd.Series(model.latent_names(), dtype=str),
             "importance": pd.Series(model.importances, index, dtype=float),
-            "in_blanket": index.isin(model.blanket.members) | is_useful_score,
+            "in_blanket": index.isin(model.members),
             "p_value": tests["p_value"],
             "used": index.isin(model.used),
             "removed": index.isin(left_out) & ~index.isin(model.used),

@@ -44,6 +44,8 @@ _DEPLOYMENT = ("expectations", "rehearsal", "adaptation", "threshold")
 
 @dataclass(frozen=True)
 class Model:
+    """Predicts by the chain: preprocessing, latents, predictor, and any adaptation."""
+
     params: Params
     """With the method's presets applied."""
     preprocessing: Preprocessing
@@ -72,6 +74,11 @@ class Model:
     def selected(self) -> list[int]:
         """The latents that the predictor takes: Phase II's blanket, and those that joined it."""
         return self.predictor.blanket
+
+    @property
+    def members(self) -> list[int]:
+        """The blanket itself: the tests' answer, and the label scores that predict anything."""
+        return [*self.blanket.members, *(i for i in self.selected if i >= self.blanket.latents)]
 
     @property
     def latent_count(self) -> int:
@@ -115,8 +122,8 @@ class Model:
     @one_thread()
     def encode(self, x: Tensor, device: str) -> Tensor:
         """Compute every latent for scaled inputs."""
-        selected, inference = self.selected, self.params.inference
-        return self.representation.encode(x, inference, resolve_device(device), selected)
+        inference = self.params.inference
+        return self.representation.encode(x, inference, resolve_device(device), self.selected)
 
     @one_thread()
     def outputs(self, x: Tensor, device: str) -> Tensor:
@@ -140,6 +147,7 @@ class Model:
         return self.conformal.regions(as_array(inputs), as_array(output), level)
 
     def repaired(self, x: Tensor) -> Tensor:
+        """Mend the columns that adaptation found to be broken in the new domain."""
         for repair in self.adaptation.repairs if self.adaptation else []:
             x = repair.repaired(x)
         return x
@@ -193,11 +201,9 @@ class Model:
             others = {source for i, source in enumerate(sources) if i not in set(finding.latents)}
             names = [n if s in others else given[s] for n, s in zip(names, sources, strict=True)]
         distinct = list(dict.fromkeys(names[latent] for latent in finding.latents))
-        return (
-            f"a direction across {listing(distinct)}"
-            if finding.kind == "direction"
-            else distinct[0]
-        )
+        if finding.kind == "direction":
+            return f"a direction across {listing(distinct)}"
+        return distinct[0]
 
     def interface(self) -> Json:
         """Describe the inputs, and the columns of the predictions, for a serving signature."""
@@ -231,12 +237,11 @@ class Model:
         if mixes_versions(folder):
             raise InputError(f"{folder} holds files of two models. Copy the whole folder again.")
         try:
+            phase_1 = load_parts(folder, "representation", STORED_CLASSES, required=True)
             return cls(
                 apply_method(override(Params(), fields["params"])),
                 Preprocessing.load(folder, trust),
-                load_parts(folder, "representation", STORED_CLASSES, required=True)[
-                    "representation"
-                ],
+                phase_1["representation"],
                 BLANKET.load(folder),
                 PREDICTOR.load(folder, trust),
                 fields["validation"],

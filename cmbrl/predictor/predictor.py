@@ -12,8 +12,7 @@ from cmbrl.learners.objectives.context import InContext
 from cmbrl.learners.wrapped import Estimators
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.training import Curve
-from cmbrl.predictor.blend.ensemble import Blend
-from cmbrl.predictor.blend.mixture import Mixture
+from cmbrl.predictor.blend.ensemble import Blend, Mixture
 from cmbrl.shortcuts.axes import Projection
 from cmbrl.shortcuts.check import Check
 from cmbrl.shortcuts.erasure import ExplainedPart

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from cmbrl.utils.groups import MIN_GROUPS, Groups
+from cmbrl.utils.linear import ridge
 from cmbrl.utils.outputs import expected, observed
 from cmbrl.utils.rows import Rows
 
@@ -20,9 +20,9 @@ def smallest_harmless(
     """Choose the first selection that is shown to lose nothing, or else the last, which is largest.
 
     `predict` gives the held-out outputs of a model that reads only those columns. The tests chose
-    the blanket on these very rows, which makes its loss optimistic. So it pays a penalty that grows
-    with the squared change in the predictions. And it is never credited with a larger gain than
-    that change, which is all that it would gain if the other columns were pure noise.
+    the blanket on these very rows, which makes its loss optimistic. So a penalty is added to it, in
+    proportion to the squared change in the predictions. Its gain is also capped at that change,
+    which is what it would gain if the other columns were pure noise.
     """
     widest = selections[-1]
     if selections[0] == widest:
@@ -38,7 +38,8 @@ def smallest_harmless(
         pruned = expected(predict(columns))
         change = rows.weighted((whole - pruned).square().sum(1))
         lost = rows.weighted(((target - pruned) ** 2 - (target - whole) ** 2).sum(1))
-        lost, least = lost + penalty * change, (penalty - 1) * change.mean()
+        lost += penalty * change
+        least = (penalty - 1) * change.mean()
         standard_error = groups.sums(lost - lost.mean()).norm() / len(rows)
         if lost.mean().maximum(least) + standard_error <= allowed:
             return columns
@@ -57,11 +58,10 @@ def inferred_from(x: Tensor, columns: list[int]) -> Tensor:
 
 
 def filler(x: Tensor, columns: list[int]) -> Callable[[Tensor], Tensor]:
-    """Fit that regression, and return a function from these columns to all."""
+    """Regress all columns on these, and return the function that fills in the others."""
     centre = x.mean(0)
     known = x[:, columns] - centre[columns]
-    gram = (known.T @ known).double() + (1 + len(columns)) * torch.eye(len(columns))
-    weights = torch.linalg.solve(gram, (known.T @ x).double()).float()
+    weights = ridge(known, x, penalty=1 + len(columns))
 
     def fill(given: Tensor) -> Tensor:
         filled = centre + (given - centre[columns]) @ weights

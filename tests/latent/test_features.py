@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from cmbrl.blanket.screening import screen_latents
+from cmbrl.blanket.phase import screen_latents
 from cmbrl.latent.phase import fit_latents
 from cmbrl.latent.recovery import mean_correlation
 from cmbrl.latent.sizing import Survey, wants_identity

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from cmbrl import CMBRLClassifier, InputError, load
-from cmbrl.datasets import scm
+from cmbrl.datasets import synthetic
 from cmbrl.inputs.dataset import Dataset
-from cmbrl.report.verdict import summary_lines
+from cmbrl.report.run_summary import summary_lines
 from cmbrl.steps.job import Job
 from tests.support import hospital_table, notes_of, quick
 
@@ -111,7 +111,7 @@ def test_a_tag_from_another_seed_or_other_data_strikes_nothing():
 
 
 def test_a_run_on_kncopy_and_tint_sizes_reports_how_well_they_came_back():
-    job = Job(quick(SHORT), lambda: scm.structural_model(6_000, 100, "weak")).run_all()
+    job = Job(quick(SHORT), lambda: synthetic.structural_model(6_000, 100, "weak")).run_all()
     metrics = job.evaluation.metrics
     assert metrics["recovery"]["correlation"] > 0.85
     assert f"F1 is {metrics['recovery']['blanket_f1']:.2f}" in " ".join(summary_lines(metrics, "m"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from cmbrl.datasets import scm
+from cmbrl.datasets import synthetic
 from cmbrl.latent.recovery import mean_correlation, recovery
 from cmbrl.nn.unmixing import Unmixing
 from tests.support import rows_of
@@ -78,7 +78,7 @@ def test_few_rows_and_constant_columns_give_finite_latents(rows, columns):
 
 @pytest.mark.slow
 def test_dependent_causes_behind_a_nonlinear_mixing_are_found_and_decoded():
-    data = scm.structural_model(20_000, 100, "weak")
+    data = synthetic.structural_model(20_000, 100, "weak")
     x = data.x - data.x.mean(0)
     x = x @ np.linalg.svd(x, full_matrices=False)[2][:6].T
     rows = rows_of(x, data.y, np.unique(data.domain, return_inverse=True)[1])

@@ -12,7 +12,7 @@ from scipy import special
 from cmbrl import CMBRLClassifier, CMBRLRegressor, load
 from cmbrl.params.methods import apply_method
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.blend.mixture import Mixture
+from cmbrl.predictor.blend.ensemble import Mixture
 from cmbrl.predictor.blend.stacking import Stacking
 from cmbrl.utils.folds import Folds, domain_folds
 from cmbrl.utils.progress import run_in_background

@@ -7,6 +7,7 @@ import torch
 from scipy import sparse
 
 from cmbrl.inputs.dataset import Dataset
+from cmbrl.inputs.tables.reader import TableReader
 from cmbrl.inputs.wide import WideFeatures
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.predictor.held_out import LeftOutDomains
@@ -71,3 +72,24 @@ def test_intervals_and_the_forecast_hold_in_a_new_domain_after_a_remedy_by_weigh
     low, high = metrics["next_domain"]["intervals"]["rmse"]
     assert low < metrics["test"]["rmse"] < high
     assert metrics["next_domain"]["rmse"] > 1.2 * metrics["validation"]["rmse"]
+
+
+def test_the_scores_are_learnt_under_a_nuisances_weights_from_data_that_is_read_once(monkeypatch):
+    """A text names its scanner, which agrees with the label 90% of the time, and nothing else."""
+    rng, fits, fit = np.random.default_rng(100), [], TableReader.fit
+    y = rng.integers(2, size=2_000)
+    scanner = np.where(rng.random(len(y)) < 0.9, y, 1 - y)
+    texts = [f"scanner{s} visit{rng.integers(30)} room{rng.integers(30)}" for s in scanner]
+    data = Dataset(pd.DataFrame({"note": texts}), y, nuisance=pd.DataFrame({"s": 1.0 * scanner}))
+    monkeypatch.setattr(TableReader, "fit", lambda *given: fits.append(None) or fit(*given))
+    values = {"data.text": ["note"], "data.text_backbone": "none", "predictor.learner": "linear"}
+    job = Job(quick(values), lambda: data).run_all()
+    trained, rows = job.product("train_predictor"), job.rows("training").origin
+    plain, weighted = (
+        abs(np.corrcoef(scores.values[rows, 0], scanner[rows])[0, 1])
+        for scores in (trained.plain_scores, trained.scores)
+    )
+    assert plain > 0.9
+    assert weighted < 0.3
+    assert len(fits) == 1
+    assert job.evaluation.model.blanket is job.product("verify")

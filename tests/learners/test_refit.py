@@ -8,8 +8,8 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.neighbors import KNeighborsClassifier
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor
-from cmbrl.report.answer import answer
-from cmbrl.report.verdict import summary_lines
+from cmbrl.report.run_summary import summary_lines
+from cmbrl.report.run_verdict import run_verdict
 from cmbrl.steps.job import Job
 from cmbrl.utils.privacy import pooled_quantiles
 from tests.support import QUICK, ROLES, quick
@@ -89,7 +89,7 @@ def test_only_a_search_says_that_no_shortcut_was_found(method, hospitals):
     params = quick(ROLES, {"data.source": str(hospitals), "method": method})
     metrics = Job(params).run_all().evaluation.metrics
     assert metrics["invariance"]["status"] == "invariant"
-    concerns = " ".join(concern.text for concern in answer(metrics).concerns)
+    concerns = " ".join(concern.text for concern in run_verdict(metrics).concerns)
     assert ("not searched for shortcuts" in concerns) == (method == "linear")
     summary = " ".join(summary_lines(metrics, method))
     assert ("No shortcut was found" in summary) == (method == "cmbrl")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cmbrl import CMBRLRegressor
-from cmbrl.learners.cross_validation import cross_validate
+from cmbrl.learners.base import cross_validate
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.blend.stacking import Stacking

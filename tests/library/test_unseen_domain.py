@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from cmbrl.inputs.splits import group_numbers, validation_mask
+from cmbrl.inputs.dataset import group_numbers
+from cmbrl.inputs.splits import validation_mask
 from cmbrl.utils.folds import Folds
 from tests.support import ROLES, hospital_table, quick, rows_of, run_stages
 

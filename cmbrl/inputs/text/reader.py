@@ -95,7 +95,7 @@ class TextColumns:
     def _reading(self, matrices: Mapping[int, Matrix], rows: int) -> Reading:
         blocks: list[Array] = [np.empty((rows, 0))]
         for linear in self.maps:
-            if linear.source in matrices:
+            if linear.source is not None and linear.source in matrices:
                 blocks.append(linear(matrices[linear.source].astype(float)))
             else:
                 blocks.append(np.full((rows, len(linear.names)), np.nan))

@@ -21,9 +21,8 @@ from cmbrl.learners.base import (
 )
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.blend.ensemble import Blend, BlendLearner
+from cmbrl.predictor.blend.ensemble import Blend, BlendLearner, Mixture
 from cmbrl.predictor.blend.members import Member, members_for
-from cmbrl.predictor.blend.mixture import Mixture
 from cmbrl.predictor.pruning import filler, inferred_from, smallest_harmless
 from cmbrl.utils.folds import DomainFolds, Folds, ForwardFolds
 from cmbrl.utils.rows import Rows

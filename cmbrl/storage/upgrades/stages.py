@@ -108,7 +108,7 @@ def _predictors(old: _OldFolder) -> Json:
         names = {"validation": folds, "test": name}
         return {split: _object("Predictor", _predictor(old, own)) for split, own in names.items()}
 
-    found = {"by_split": by_split("predictor"), "baseline": by_split("baseline")}
+    found: Json = {"by_split": by_split("predictor"), "baseline": by_split("baseline")}
     found |= {"held_out": old.rows("held_out"), **old.optional("deployment")}
     if old.has("representation"):  # Its residual scores replaced those of Phase I.
         scores = old.fields("representation")["representation"]["fields"]["residual_scores"]
