@@ -1,9 +1,14 @@
-"""The interface of a step of adaptation, and the rows that it is fitted on and applied to."""
+"""A step of adaptation, the rows that it works on, and the rule that decides whether it is taken.
+
+A step starts with the odds `PRIOR_ODDS` in its favour if it is trusted and its fit leaves no doubt,
+and with the same odds against it otherwise. The labels multiply those odds by their likelihood
+ratio out of sample. The step is taken if the odds are then above 1.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from torch import Tensor
@@ -13,12 +18,14 @@ from cmbrl.utils.design import Design
 from cmbrl.utils.linear import residuals
 from cmbrl.utils.outputs import expected, observed
 
+if TYPE_CHECKING:
+    from cmbrl.adaptation.recalibration import Recalibration
+
 MIN_ROWS = 50
 """The independent rows that a step needs without labels."""
 MIN_LABELS = 10
 """The people whose labels a step needs."""
 PRIOR_ODDS = 10.0
-"""The odds for a trusted step, and against any other, before the labels are looked at."""
 SIGNIFICANCE = 0.01
 """The level of the steps' tests without labels."""
 
@@ -91,6 +98,52 @@ class Step(Protocol):
 
     def __call__(self, rows: PredictedRows) -> PredictedRows:
         """Apply the fitted step. A row's result does not depend on the other rows."""
+
+
+class Outcome(NamedTuple):
+    proposal: Proposal | None
+    """None if the rows call for no change."""
+    taken: bool
+    reason: str
+    refuted: bool = False
+    """Whether the labels would have overruled the step even if it were trusted."""
+
+
+def try_step(
+    step: Step, rows: PredictedRows, trusted: bool, recalibration: "Recalibration"
+) -> Outcome:
+    """Fit a step and decide on it. It gets no credit for what `recalibration` would mend anyway."""
+    proposal = step.fit(rows)
+    if isinstance(proposal, str):
+        return Outcome(None, False, proposal)
+    doubt = proposal.doubt
+    if not (doubt or trusted):
+        doubt = "It did not reliably help on the training domains."
+    evidence, log_odds = _evidence(proposal, rows, recalibration), np.log(PRIOR_ODDS)
+    if doubt and evidence > log_odds:
+        return Outcome(proposal, True, f"{proposal.step.effect} The labels support that.")
+    if not doubt and evidence > -log_odds:
+        return Outcome(proposal, True, proposal.step.effect)
+    if rows.labelled_people < MIN_LABELS:
+        return Outcome(proposal, False, doubt)
+    reason = f"The {len(rows.y):,} labels do not call for a change."
+    return Outcome(proposal, False, reason, refuted=bool(evidence < -log_odds))
+
+
+def _evidence(proposal: Proposal, rows: PredictedRows, recalibration: "Recalibration") -> float:
+    """Compute the log-likelihood ratio of the labels, with the step against without it."""
+    if proposal.evidence is not None:
+        return proposal.evidence
+    if rows.labelled_people < MIN_LABELS:
+        return 0.0
+    before = rows.labelled
+    if proposal.held_out is None:
+        after = proposal.step(before)
+    else:
+        after = before.with_output(proposal.held_out)
+    counts = min(before.label_counts, after.label_counts, key=np.sum)
+    log_likelihood = recalibration.log_likelihood
+    return log_likelihood(after, counts) - log_likelihood(before, counts)
 
 
 def too_few_rows(rows: PredictedRows) -> str:

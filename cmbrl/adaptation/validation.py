@@ -15,9 +15,8 @@ from cmbrl.adaptation.label_shift import LabelShift
 from cmbrl.adaptation.recalibration import Recalibration
 from cmbrl.adaptation.refinement import Refinement
 from cmbrl.adaptation.relearning import Relearning
-from cmbrl.adaptation.selection import try_step
 from cmbrl.adaptation.shortcut import ShortcutModel
-from cmbrl.adaptation.step import MIN_ROWS, PredictedRows, Step
+from cmbrl.adaptation.step import MIN_ROWS, PredictedRows, Step, try_step
 from cmbrl.inputs import profile
 from cmbrl.inputs.dataset import Array
 from cmbrl.predictor.held_out import HeldOut

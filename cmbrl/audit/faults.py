@@ -20,7 +20,6 @@ from cmbrl.inputs.profile import (
     Share,
     Span,
     log_size,
-    log_spread,
     nonzero,
     outside,
     possible_codes,
@@ -36,7 +35,7 @@ SMALL_SHARE, LARGE_SHARE = 0.05, 0.2
 """The least rise in the share of values that should not occur, and of those that ordinarily do."""
 MIN_CHANGE = 0.2
 """The least change of a standardised mean or of a correlation."""
-MIN_FACTOR, SURE_FACTOR = np.log(1.7), np.log(4)
+MIN_FACTOR, SURE_FACTOR = 1.7, 4
 """A change of scale is reported from the first factor, and is extreme from the second."""
 MIN_ROWS = 50
 """With fewer, one value in all rows may be one subject's, and quantiles say little."""
@@ -130,13 +129,12 @@ def _unknown(profile: ColumnProfile, unknown: Array, new: NewRows) -> Fault | No
 def _code(numbers: Numbers, values: Array) -> Fault | None:
     """Find a value like -999 or 0 that lies apart from the rest, is a new spike, or is all."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    ordinary = [value for value in distinct[[0, -1][: len(distinct)]] if not looks_like_code(value)]
     found = []
     for code in possible_codes(distinct, counts):
         cells, usual = values == code, numbers.codes.get(repr(code), Share())
         others = np.append(distinct[distinct != code], numbers.quantiles)
-        apart = np.abs(others - code).min() > 0.1 * np.ptp(others)
-        apart = bool(apart and outside(np.array(code), *numbers.bounds))
+        has_gap = np.abs(others - code).min() > 0.1 * np.ptp(others)
+        apart = bool(has_gap and not numbers.bounds[0] <= code <= numbers.bounds[1])
         neighbours = max(counts[np.abs(distinct - code).argsort()[1:3]], default=0)
         spike = numbers.graded and cells.sum() >= max(MIN_PEOPLE, 2 * neighbours)
         fills = len(distinct) == 1 and (spike or cells.sum() >= MIN_ROWS)
@@ -148,10 +146,15 @@ def _code(numbers: Numbers, values: Array) -> Fault | None:
                 f"for 'missing'. {_in_training(usual)} The model reads it as a number."
             )
             extreme = apart or usual.is_exceeded(cells, SMALL_SHARE)
-            ends = [*ordinary, *numbers.quantiles]
-            sentinel = apart and looks_like_code(code) and not min(ends) < code < max(ends)
+            sentinel = apart and looks_like_code(code) and _is_beyond(code, others)
             found.append(Fault(CODE, float(cells.mean()), extreme, evidence, cells, sentinel))
     return max(found, key=lambda fault: fault.share, default=None)
+
+
+def _is_beyond(code: float, others: Array) -> bool:
+    """Whether a code lies below or above all the values that are no codes themselves."""
+    ordinary = [value for value in others if not looks_like_code(value)]
+    return not min(ordinary, default=code) < code < max(ordinary, default=code)
 
 
 def _unusual_values(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:
@@ -165,33 +168,26 @@ def _unusual_values(numbers: Numbers, values: Array, design_effect: float) -> Fa
 
 
 def _scale(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:
-    """Find a change of unit, which moves the values' size and their spread the same way."""
+    """Find a change of unit, which multiplies the typical size of the values."""
     cells = nonzero(values)
     known = values[cells]
-    size, spread = log_size(known), log_spread(known)
+    size = log_size(known)
     if size is None or numbers.size is None:
         return None
     if numbers.whole and not (known % 1).any():
         unheard_of = outside(known, numbers.quantiles[0], numbers.quantiles[-1])
         if unheard_of.mean() < LARGE_SHARE:
             return None  # Whole numbers that training had too, such as those of one month.
-    rows = max(len(known) / design_effect, 1)
-    standard_error = numbers.size_deviation * (rows**-0.5 + 1 / rows)
-    change = size - numbers.size.usual
-    if abs(change) < MIN_FACTOR or not numbers.size.excludes(size, standard_error):
+    standard_error = numbers.size_deviation / max(len(known) / design_effect, 1) ** 0.5
+    factor = float(np.exp(abs(size - numbers.size.usual)))
+    if factor < MIN_FACTOR or not numbers.size.excludes(size, standard_error):
         return None
-    extreme = bool(abs(change) > SURE_FACTOR)
-    if not extreme and spread is not None and numbers.spread is not None:
-        widening = (spread - numbers.spread.usual) * np.sign(change)
-        if widening < MIN_FACTOR / 2:
-            return None
-    factor = np.exp(abs(change))
     evidence = (
         f"Its values are about {factor:,.{1 if factor < 10 else 0}f} times "
-        f"{'larger' if change > 0 else 'smaller'} than in training. "
+        f"{'larger' if size > numbers.size.usual else 'smaller'} than in training. "
         f"{_medians(numbers, values)}Some or all may be in another unit."
     )
-    return Fault(SCALE, float(cells.mean()), extreme, evidence, cells)
+    return Fault(SCALE, float(cells.mean()), factor > SURE_FACTOR, evidence, cells)
 
 
 def _range(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:

@@ -123,10 +123,9 @@ class Numbers:
     codes: dict[str, Share]
     """The values in it that could be taken for a code for "missing"."""
     size: Span | None
-    """Of `log_size`, as `spread` is of `log_spread`."""
+    """Of `log_size`. None if too few people have a value other than zero."""
     size_deviation: float
     """The standard deviation of one row's log size."""
-    spread: Span | None
 
 
 @dataclass(frozen=True)
@@ -147,15 +146,6 @@ def log_size(values: Array) -> float | None:
     sizes = np.sort(np.abs(values))
     cut = len(sizes) // 4
     return float(np.log(sizes[cut : len(sizes) - cut]).mean()) if len(sizes) else None
-
-
-def log_spread(values: Array) -> float | None:
-    """Compute the logarithm of the range of the middle 80% of the values."""
-    if len(values) < 2 * MIN_DOMAIN_ROWS:
-        return None
-    ordered = np.sort(values)
-    width = ordered[-1 - len(ordered) // 10] - ordered[len(ordered) // 10]
-    return float(np.log(width)) if width > 0 else None
 
 
 def nonzero(values: Array) -> Array:
@@ -205,7 +195,8 @@ def covering(profiles: list[ColumnProfile], reading: Reading) -> list[ColumnProf
 
     def widened(profile: ColumnProfile) -> ColumnProfile:
         values = reading.values[:, profile.field.columns[0]].astype(float)
-        if (numbers := profile.numbers) is None or np.isnan(values).all():
+        numbers = profile.numbers
+        if numbers is None or np.isnan(values).all():
             return profile
         low, high = _bounds(values, numbers.quantiles[0], numbers.quantiles[-1])
         bounds = [min(low, numbers.bounds[0]), max(high, numbers.bounds[1])]
@@ -229,51 +220,50 @@ def _own_categories(indicators: Array, u: Array) -> Array:
 
 def _numbers(every_row: Array, chosen: Array, sample: DomainSample) -> Numbers | None:
     values = every_row[chosen]
-    order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
-    if not sample.enough(order):
+    known, sized = ~np.isnan(values), nonzero(values)
+    if not sample.enough(known):
         return None
-    quantiles = pooled_quantiles(values[order], sample.person[order], QUANTILES).tolist()
-    distinct, counts = np.unique(values[order], return_counts=True)
+    quantiles = pooled_quantiles(values, sample.person, QUANTILES).tolist()
+    distinct, counts = np.unique(values[known], return_counts=True)
     codes = {repr(code): sample.share(values == code) for code in possible_codes(distinct, counts)}
-    numbers = Numbers(
+    tails, size, size_deviation = [quantiles[0], quantiles[-1]], None, 0.0
+    if sample.enough(sized):
+        tails = pooled_quantiles(values[sized], sample.person[sized], [TAIL, 1 - TAIL]).tolist()
+        by_domain = [log_size(values[rows[sized[rows]]]) for rows in sample.domains]
+        size = Span.of(log_size(values[sized]) or 0.0, by_domain)
+        size_deviation = float(np.log(np.abs(values[sized])).std())
+    below, above, beyond = _against_other_domains(values, sample.domains)
+    below |= values < tails[0]
+    above |= values > tails[1]
+    return Numbers(
         quantiles=quantiles,
         bounds=_bounds(every_row, quantiles[0], quantiles[-1]),
-        outside=Share(),
-        tails=[quantiles[0], quantiles[-1]],
-        in_tails=[Share(), Share()],
+        outside=sample.share(beyond & sized),
+        tails=tails,
+        in_tails=[sample.share(below & sized), sample.share(above & sized)],
         graded=len(distinct) > 10,
         whole=not (distinct % 1).any(),
         codes={code: share for code, share in codes.items() if share.usual},
-        size=None,
-        size_deviation=0.0,
-        spread=None,
+        size=size,
+        size_deviation=size_deviation,
     )
-    sized = nonzero(values)
-    order = order[sized[order]]
-    if not sample.enough(order):
-        return numbers
-    low, high = pooled_quantiles(values[order], sample.person[order], [TAIL, 1 - TAIL]).tolist()
-    below, above, beyond = values < low, values > high, np.zeros(len(values), dtype=bool)
-    for rows in sample.domains:
+
+
+def _against_other_domains(values: Array, domains: list[Array]) -> tuple[Array, Array, Array]:
+    """Mark the rows in the lower tail, in the upper tail, and well outside of the other domains."""
+    below, above, beyond = np.zeros((3, len(values)), dtype=bool)
+    order = np.argsort(values)
+    order = order[nonzero(values[order])]
+    for rows in domains:
         elsewhere = np.ones(len(values), dtype=bool)
         elsewhere[rows] = False
-        others = values[order[elsewhere[order]]]  # The other domains' values, in rising order.
+        others = values[order[elsewhere[order]]]
         if len(others):
             cut = int(TAIL * len(others))
-            below[rows] |= values[rows] < others[cut]
-            above[rows] |= values[rows] > others[-1 - cut]
+            below[rows] = values[rows] < others[cut]
+            above[rows] = values[rows] > others[-1 - cut]
             beyond[rows] = outside(values[rows], others[0], others[-1], 0.25)
-    parts = [values[rows[sized[rows]]] for rows in sample.domains]
-    size, spread = log_size(values[order]), log_spread(values[order])
-    return replace(
-        numbers,
-        outside=sample.share(beyond & sized),
-        tails=[low, high],
-        in_tails=[sample.share(below & sized), sample.share(above & sized)],
-        size=None if size is None else Span.of(size, [log_size(part) for part in parts]),
-        size_deviation=float(np.log(np.abs(values[order])).std()),
-        spread=None if spread is None else Span.of(spread, [log_spread(part) for part in parts]),
-    )
+    return below, above, beyond
 
 
 def _bounds(values: Array, low: float, high: float) -> list[float]:

@@ -9,8 +9,7 @@ import numpy as np
 
 from cmbrl.adaptation.relearning import Relearning
 from cmbrl.adaptation.repairs import Repair
-from cmbrl.adaptation.selection import Outcome, try_step
-from cmbrl.adaptation.step import MIN_LABELS, PredictedRows, Step
+from cmbrl.adaptation.step import MIN_LABELS, Outcome, PredictedRows, Step, try_step
 from cmbrl.adaptation.storage import Adaptation, StepDecision
 from cmbrl.adaptation.threshold import MIN_THRESHOLD_PEOPLE, Goal
 from cmbrl.adaptation.validation import AdaptationValidation

@@ -102,6 +102,7 @@ RENAMED_FIELDS = {
     "Relearning": {"tilt": "ratio"},
     "Recalibration": {"spread": "prior_sd"},
 }
+REMOVED_FIELDS = {"ColumnProfile": "rows", "Numbers": "spread"}
 
 
 def _rename(value: Any) -> None:
@@ -111,8 +112,7 @@ def _rename(value: Any) -> None:
             kind, fields = value["class"], value["fields"]
             value["class"] = RENAMED_CLASSES.get(kind, kind)
             value["fields"] = {RENAMED_FIELDS.get(kind, {}).get(k, k): v for k, v in fields.items()}
-            if kind == "ColumnProfile":
-                del value["fields"]["rows"]
+            value["fields"].pop(REMOVED_FIELDS.get(kind), None)
         value = list(value.values())
     if isinstance(value, list):
         for item in value:
