@@ -73,7 +73,7 @@ class AdaptationValidation:
 def validate_adaptation(fitted: Fitted, seed: int) -> AdaptationValidation:
     """Prepare the steps on out-of-fold rows, and try them on the domains that were left out."""
     predictor, within, across = fitted.predictor, fitted.within, fitted.across
-    rng, person = numpy_generator(seed, "rehearsal"), within.rows.group.numpy()
+    rng, person = numpy_generator(seed, "adaptation"), within.rows.group.numpy()
     classes = within.rows.classes or 1
     suspects = _suspects(predictor) if classes <= MAX_CLASSES_TO_RELEARN else []
     # The shortcuts' features are learnt from a third of the people, who take no other part.

@@ -182,10 +182,11 @@ def _of_shortcuts(
     model: "Model", expectations: Expectations, new: NewRows, used_only: bool
 ) -> Iterator[AuditFinding]:
     """Check each suspect's correlation against training or, if it was relearnt, that domain."""
-    if model.rehearsal is None or len(new.rows) < MIN_SHORTCUT_ROWS:
+    validation = model.adaptation_validation
+    if validation is None or len(new.rows) < MIN_SHORTCUT_ROWS:
         return
     relearnt = model.adaptation.relearnt if model.adaptation else []
-    latest = {own.suspects[0].finding: own for own in [*model.rehearsal.shortcuts, *relearnt]}
+    latest = {own.suspects[0].finding: own for own in [*validation.shortcuts, *relearnt]}
     x = _thinned(new.sample)
     rows = min(len(x), len(new.rows) / expectations.design_effect(ALL_INPUTS, new))
     for shortcut in latest.values():
@@ -202,6 +203,3 @@ def _of_shortcuts(
                 impact = expectations.reliance.get(name, 1.0) if used else 0.0
                 severe = fault.extreme and impact >= MIN_IMPACT
                 yield AuditFinding(name, fault, severe, len(new.x), impact)
-
-
-Problem = AuditFinding  # TEMPORARY

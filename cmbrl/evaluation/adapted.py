@@ -69,7 +69,7 @@ def adapted_scores(model: Model, prepared: Prepared) -> Json | None:
     test, params = prepared.test, model.params
     target = model.preprocessing.target
     halves = _halves(test, params.seed)
-    if not halves or model.rehearsal is None:
+    if not halves or model.adaptation_validation is None:
         return None
     plain, regions = model.outputs_and_regions(test.x, params.device, LEVEL)
     output, accounts = plain.clone(), []

@@ -63,10 +63,11 @@ def adapt(
     rows = _predicted(model, new, model.preprocessing.target.clipped(y), design)
     if not hidden_at_random:
         _refuse_unmarked_class(model, rows)
-    if model.rehearsal is None and not len(rows.y) and not (goal and goal.name == "threshold"):
+    sets_threshold = goal is not None and goal.name == "threshold"
+    if model.adaptation_validation is None and not len(rows.y) and not sets_threshold:
         raise InputError(TRAIN_AGAIN.format("adapt it without labels"))
 
-    validation = model.rehearsal or AdaptationValidation.without_training()
+    validation = model.adaptation_validation or AdaptationValidation.without_training()
     decisions, taken, held_out = [], [], rows.labelled.output
     for planned in [*_planned_repairs(model, new), *_planned_steps(model, validation, new)]:
         if isinstance(planned.step, str):

@@ -15,7 +15,6 @@ quantile of the held-out scores. docs/uncertainty.md describes the method. In sh
 
 from dataclasses import dataclass, replace
 from math import ceil
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -25,7 +24,7 @@ from scipy import special
 from cmbrl.adaptation.step import PredictedRows
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.profile import CLIP
-from cmbrl.storage.parts import load_parts, save_parts
+from cmbrl.storage.parts import Record
 from cmbrl.utils.design import Design
 from cmbrl.utils.folds import in_latest_period
 from cmbrl.utils.outputs import as_array, expected
@@ -205,12 +204,8 @@ class Conformal:
             )
         return ""
 
-    def save(self, folder: Path) -> None:
-        save_parts(folder, "conformal", **vars(self))
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(**load_parts(folder, "conformal", [Difficulty], required=True))
+CONFORMAL = Record("conformal", Conformal, [Difficulty])
 
 
 def _log_odds_against(output: Array) -> Array:

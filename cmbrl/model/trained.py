@@ -19,7 +19,7 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.reader import Field
 from cmbrl.latent.representation import STORED_CLASSES, Representation
-from cmbrl.model.conformal import Conformal
+from cmbrl.model.conformal import CONFORMAL, Conformal
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override, without_folders
 from cmbrl.params.schema import Params
@@ -39,7 +39,7 @@ from cmbrl.storage.upgrades.outputs import mixes_versions
 from cmbrl.utils.outputs import as_array
 from cmbrl.utils.runtime import one_thread, resolve_device
 
-_DEPLOYMENT = ("expectations", "rehearsal", "adaptation", "threshold")
+_DEPLOYMENT = ("expectations", "adaptation_validation", "adaptation", "threshold")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Model:
     predictor: Predictor
     validation: Json | None = None
     expectations: Expectations | None = None
-    rehearsal: AdaptationValidation | None = None
+    adaptation_validation: AdaptationValidation | None = None
     """A model of format version 1 has neither."""
     adaptation: Adaptation | None = None
     threshold: float | None = None
@@ -222,7 +222,7 @@ class Model:
             PREDICTOR.save(self.predictor, new)
             save_deployment(new, **{name: getattr(self, name) for name in _DEPLOYMENT})
             if self.conformal:
-                self.conformal.save(new)
+                CONFORMAL.save(self.conformal, new)
             fields: Json = {"params": without_folders(self.params), "validation": self.validation}
             fields |= {"interface": self.interface(), "importances": self.importances}
             write_record(new, "model", {**fields, "checksums": checksums(new)})
@@ -246,7 +246,7 @@ class Model:
                 PREDICTOR.load(folder, trust),
                 fields["validation"],
                 **(load_deployment(folder) if "checksums" in fields else {}),
-                conformal=Conformal.load(folder) if "conformal.json" in recorded else None,
+                conformal=CONFORMAL.load(folder) if "conformal.json" in recorded else None,
                 importances=fields.get("importances"),
             )
         except (KeyError, TypeError, RuntimeError) as error:

@@ -85,7 +85,7 @@ def run(job: Job) -> Evaluation:
     latents = trained.scores.added_to(job.latents().to(CPU))
     # A fine-tuned backbone has learnt the labels of every training domain.
     by_domain = trained.by_domain and not prepared.preprocessing.reader.fine_tuned
-    model = replace(model, rehearsal=trained.rehearsal)
+    model = replace(model, adaptation_validation=trained.adaptation_validation)
     if not job.scores_only:
         model = replace(model, importances=importances(model, latents))
     if prepared.columns is not None and not job.scores_only:

@@ -49,7 +49,7 @@ class Predictors:
     """Training rows with their held-out outputs as x."""
     by_domain: bool = False
     """Whether those outputs come from models that had not seen the row's domain."""
-    rehearsal: AdaptationValidation | None = None
+    adaptation_validation: AdaptationValidation | None = None
     uncorrected: Uncorrected | None = None
 
     @property
@@ -83,7 +83,7 @@ def run(job: Job) -> Predictors:
             latents, learner, params, seed, selections, validation, nuisances, scorer
         )
         fitted.predictor.notes.extend(untagged_notes(job))
-        rehearsal = None if job.scores_only else validate_adaptation(fitted, seed)
+        adaptation_validation = None if job.scores_only else validate_adaptation(fitted, seed)
         return Predictors(
             by_split=_by_split(fitted),
             baseline=baseline.result(),
@@ -91,7 +91,7 @@ def run(job: Job) -> Predictors:
             plain_scores=plain_scores,
             held_out=fitted.across.predictions(),
             by_domain=fitted.across.by_domain,
-            rehearsal=rehearsal,
+            adaptation_validation=adaptation_validation,
             uncorrected=_uncorrected(fitted) if nuisances else None,
         )
 

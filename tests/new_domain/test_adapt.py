@@ -77,7 +77,7 @@ def test_a_kept_shortcut_that_has_turned_is_relearnt():
     assert adapted.audit(scored[0]).empty
 
 
-def test_a_shortcut_that_is_tied_to_the_causes_fails_its_rehearsal():
+def test_a_shortcut_that_is_tied_to_the_causes_fails_its_validation():
     """In each domain the column holds a cause too, with a sign that the label does not explain."""
     site = np.arange(9_000) % 3
     x, y = with_shortcut(STRENGTHS[site], 2, 0)
@@ -155,7 +155,7 @@ def test_a_town_of_smaller_flats_keeps_its_column_with_or_without_labels(dearer)
     assert error(adapted, new, truth + dearer) < min(1.05 * error(model, new, truth), 50)
 
 
-def test_labels_overrule_a_shortcut_that_the_rehearsal_trusts():
+def test_labels_overrule_a_shortcut_that_validation_trusts():
     """Here the column follows a cause and not the label, so using it counts that cause twice."""
     model, (x, y) = shortcut_model(None), with_shortcut(np.zeros(2_000), None, 1)
     x["s"] = 0.5 * x["s"] + x["a"] + x["b"]
@@ -371,9 +371,9 @@ def test_a_runs_adapted_score_is_kept_apart_and_changes_nothing_else(tmp_path):
     assert scores["gain"]["intervals"]["accuracy"][0] > 0.05
 
 
-def test_the_rehearsal_learns_from_the_population_that_the_weights_stand_for(tmp_path):
+def test_validation_learns_from_the_population_that_the_weights_stand_for(tmp_path):
     x, y = patients(4_000, 0)
     model = CMBRLClassifier("linear", random_state=0)
     model.fit(x, y, sample_weight=np.where(y == "ill", 1, 4)).save(tmp_path)
-    counts = Model.load(tmp_path).rehearsal.steps[0].step.counts
+    counts = Model.load(tmp_path).adaptation_validation.steps[0].step.counts
     assert counts[0] / counts.sum() == pytest.approx(0.2, abs=0.03)

@@ -167,14 +167,14 @@ def test_bad_groups_and_weights_are_refused(options, message):
         clinic_model().adapt(*patients(60, 1), **options)
 
 
-def test_the_rehearsal_scores_other_people_than_it_learnt_from():
+def test_validation_scores_other_people_than_it_learnt_from():
     """Nothing differs between the domains, so only knowing the people could gain much."""
     x, y, who = visits(90, 20, 0)
     model = clone(visits_model()).fit(x, y, who % 3, who)
     assert model.adapt(x).adaptation_.set_index("step").loc["refinement", "gain"] < 0.02
 
 
-def test_domains_of_one_person_each_rehearse_as_they_do_without_groups():
+def test_domains_of_one_person_each_are_validated_as_without_groups():
     x, y, who = visits(12, 100, 0)
     x += np.random.default_rng(0).normal(size=x.shape)
     for groups in (who, None):

@@ -120,6 +120,8 @@ def _rename(value: Any) -> None:
 
 
 def _to_version_4(fields: Json, tensors: dict[str, Tensor], version: int) -> None:
+    if "rehearsal" in fields:
+        fields["adaptation_validation"] = fields.pop("rehearsal")
     _rename(fields)
 
 

@@ -1,1 +1,0 @@
-from cmbrl.model.explanation import *  # noqa: F403  # TEMPORARY
