@@ -20,12 +20,11 @@ from cmbrl.inputs.splits import group_numbers
 from cmbrl.inputs.target import as_floats, class_numbers
 from cmbrl.inputs.weights import checked_weights, normalised
 from cmbrl.nn.likelihoods import log_probabilities
-from cmbrl.shortcuts.check import compare_slopes
-from cmbrl.shortcuts.pools import MIN_ROWS
+from cmbrl.shortcuts.slopes import MIN_ROWS, compare_slopes
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread
 
-_CURE = "Name the class of each column, as in classes=model.classes_."
+_ADVICE = "Name the class of each column, as in classes=model.classes_."
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,40 +115,42 @@ def check_invariance(
     refuse_other_order(
         prediction=prediction, y=y, domains=domains, groups=groups, sample_weight=sample_weight
     )
-    prediction = from_other_libraries(prediction)
+    rows = _as_rows(from_other_libraries(prediction), y, domains, groups, classes, sample_weight)
+    check = compare_slopes(rows.x, rows)
+    if check is None:
+        raise InputError(
+            f"The check needs two domains where the prediction varies, each with {MIN_ROWS} rows "
+            f"or groups outside its largest class. The domains are {listing(rows.domains)}."
+        )
+    domain = pd.Index(rows.domains, name="domain")[rows.u.numpy()]
+    table = pd.Series(rows.group.numpy()).groupby(domain).agg(rows="size", groups="nunique")
+    table = table.assign(tested=table.index.isin(list(check.slopes)), slope=pd.Series(check.slopes))
+    return Invariance(check.p_value, check.statistic, check.degrees, table)
+
+
+def _as_rows(prediction: Any, y: Any, domains: Any, groups: Any, classes: Any, weight: Any) -> Rows:
+    """Check the arguments, and give the rows that have a weight, with their outputs as x."""
     values = as_floats(np.asarray(prediction), "prediction")
     y, domains = as_column(y), as_column(domains, "domains")
     groups = None if groups is None else as_column(groups, "groups")
-    weight = np.ones(len(y)) if sample_weight is None else as_column(sample_weight, "sample_weight")
+    weight = np.ones(len(y)) if weight is None else as_column(weight, "sample_weight")
     parts = {"prediction": values, "domains": domains, "groups": groups, "sample_weight": weight}
     for name, part in parts.items():
         if part is not None and part.shape[:1] != y.shape:
             raise InputError(f"y has {len(y):,} rows, and {name} the shape {part.shape}.")
     if pd.isna(y).any() or not np.isfinite(values).all():
         raise InputError("A label or a prediction is missing or infinite. Leave that row out.")
-    classes = (
-        _named_classes(prediction, y) if classes is None else as_column(classes, "classes").tolist()
-    )
+    if classes is None:
+        classes = _named_classes(prediction, y)
+    else:
+        classes = as_column(classes, "classes").tolist()
     output, labels, count = _outputs(values.reshape(len(y), -1), y, classes)
     weight = checked_weights(weight, "sample_weight")
     kept = np.flatnonzero(weight)
     u, names = pd.factorize(domain_names(Dataset(values, y, domains))[kept], sort=True)
     group = group_numbers(groups, len(y))[kept]
     columns = output[kept], labels[kept], torch.tensor(u), torch.tensor(group), torch.tensor(kept)
-    rows = Rows(*columns, count, list(names), weight=normalised(weight[kept]))
-    check = compare_slopes(rows.x, rows)
-    if check is None:
-        raise InputError(
-            f"The check needs two domains where the prediction varies, each with {MIN_ROWS} rows "
-            f"or groups outside its largest class. The domains are {listing(names)}."
-        )
-    table = (
-        pd.Series(group)
-        .groupby(pd.Index(names[u], name="domain"))
-        .agg(rows="size", groups="nunique")
-    )
-    table = table.assign(tested=table.index.isin(list(check.slopes)), slope=pd.Series(check.slopes))
-    return Invariance(check.p_value, check.statistic, check.degrees, table)
+    return Rows(*columns, count, list(names), weight=normalised(weight[kept]))
 
 
 def _named_classes(prediction: Any, y: Array) -> list[Any] | None:
@@ -188,7 +189,8 @@ def _outputs(
         try:
             codes = np.array(class_numbers(labels, classes))[codes]
         except InputError as error:
-            raise InputError(f"y does not fit the columns of prediction. {error} {_CURE}") from None
+            message = f"y does not fit the columns of prediction. {error} {_ADVICE}"
+            raise InputError(message) from None
     return log_probabilities(torch.tensor(values)), torch.tensor(codes), values.shape[1]
 
 
@@ -196,7 +198,9 @@ def _refuse_unclear_order(probabilities: Array, codes: Array, labels: Array) -> 
     """Refuse to take unnamed columns as the sorted labels, unless nothing speaks against it."""
     count = probabilities.shape[1]
     if len(labels) != count:
-        raise InputError(f"prediction has {count} columns, and y {len(labels):,} classes. {_CURE}")
+        raise InputError(
+            f"prediction has {count} columns, and y {len(labels):,} classes. {_ADVICE}"
+        )
     if count == 2:
         return  # The other order would only turn the sign of every slope.
     numbers = pd.to_numeric(pd.Series(labels), errors="coerce")
@@ -208,5 +212,5 @@ def _refuse_unclear_order(probabilities: Array, codes: Array, labels: Array) -> 
     # Chance alone gives the best of all orders about this many standard errors at most.
     if two_orders or gain.sum() > np.sqrt(2 * math.lgamma(count + 1) + 9) * np.linalg.norm(gain):
         raise InputError(
-            f"The columns of prediction may not be in the order {listing(labels)}. {_CURE}"
+            f"The columns of prediction may not be in the order {listing(labels)}. {_ADVICE}"
         )

@@ -19,12 +19,10 @@ from torch.nn.functional import one_hot
 
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.learners.protocol import Ensemble, base_rate
+from cmbrl.utils.adjustment import bin_borders
 from cmbrl.utils.folds import Splits
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU
-
-BINS = 6
-"""A number is balanced as this many classes of equal size."""
 
 Position = Callable[[Rows], Tensor]
 """Gives s for each row, as (rows, columns) of about unit scale."""
@@ -32,9 +30,11 @@ Position = Callable[[Rows], Tensor]
 
 @dataclass(frozen=True)
 class Balancing:
+    """Row weights under which the label is independent of a shortcut."""
+
     position: Position
     borders: Tensor | None
-    """Between the bins of a number."""
+    """A number is balanced as classes, which these divide."""
     propensity: Ensemble
     """p(y | s, u)"""
     shares: Tensor
@@ -44,7 +44,7 @@ class Balancing:
     @classmethod
     def fit(cls, position: Position, rows: Rows, equal_classes: bool = False) -> Self:
         """With `equal_classes`, a rare class gets the same weight as a common one."""
-        borders = borders_of(rows)
+        borders = None if rows.classes else bin_borders(rows.y.cpu())
         seen = _as_classes(rows, position, borders)
         fit = LinearLearner(penalty=0.1 / len(rows)).fit(seen, Splits.whole(seen), 0)
         return cls(position, borders, fit.ensemble, base_rate(seen).exp(), equal_classes)
@@ -52,7 +52,7 @@ class Balancing:
     def __call__(self, rows: Rows) -> Rows:
         """Multiply the rows' weights. The classes keep their totals, unless they are equalised."""
         seen = _as_classes(rows, self.position, self.borders)
-        y, given = seen.y, torch.ones(len(rows)) if seen.weight is None else seen.weight
+        y, given = seen.y, seen.weighted(torch.ones(len(rows)))
         ratios = self.shares / self.propensity.outputs(seen.x).softmax(1).clamp(min=1e-6)
         weight = given * ratios.gather(1, y[:, None])[:, 0] / (ratios @ self.shares)
         totals = y.bincount(given)
@@ -68,15 +68,6 @@ class Balancing:
         if self.borders is None:
             return one_hot(seen.y, p.shape[1]).float(), p
         return seen.y[:, None].float(), p @ torch.arange(p.shape[1]).float()[:, None]
-
-
-def borders_of(rows: Rows) -> Tensor | None:
-    """Cut a number into bins. Ties make fewer of them, and none is empty."""
-    if rows.classes is not None:
-        return None
-    y = rows.y.cpu().sort().values
-    borders = y[torch.arange(1, BINS) * len(y) // BINS].unique()
-    return borders[borders < y[-1]] if borders[0] < y[-1] else y[y < y[-1]][-1:]
 
 
 def _as_classes(rows: Rows, position: Position, borders: Tensor | None) -> Rows:

@@ -10,16 +10,14 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from cmbrl.learners.boosting import BoostingLearner
 from cmbrl.learners.cross_validation import cross_validate
-from cmbrl.nn.cells import weights_of
 from cmbrl.shortcuts.axes import Projection
 from cmbrl.shortcuts.balancing import Balancing
-from cmbrl.shortcuts.probe import explained, regression, within_label
 from cmbrl.shortcuts.reliance import TOLERANCE, ValueEffects
 from cmbrl.shortcuts.remedy import Remedy
+from cmbrl.utils.adjustment import coefficients, r_squared, weights_of, within_label
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.nuisance import Nuisance, coarse_bins
 from cmbrl.utils.outputs import blanked, observed
@@ -47,7 +45,7 @@ def fit_erasure(
     blanket: list[int],
     seed: int,
 ) -> Projection | ExplainedPart:
-    """Fit it for the `blanket`.
+    """Fit what `transform` applies to the latents of the `blanket`.
 
     `rows` have their own weights, and their held-out outputs as x. `balanced` holds the same rows
     under the remedy, with all the latents.
@@ -55,25 +53,25 @@ def fit_erasure(
     outputs, rows = rows.x, rows.with_x(balanced.x)
     # A column that was left out is no longer read, but a VAE's latent is still computed.
     z = blanked(rows.x, remedy.dropped if rows.hints.removable else [])[:, blanket]
-    if (rows.classes or 0) <= MAX_CLASSES:
-        suggested = _suggested_label(remedy, rows)
-        projection = _projection(rows.with_x(z), suggested)
-        kept = [i for i, latent in enumerate(blanket) if latent not in remedy.dropped]
-        erased, label = projection(z)[:, kept], observed(rows.y, rows.classes or 1)
-        loss = explained(label, z[:, kept], balanced) - explained(label, erased, balanced)
-        trees, folds = BoostingLearner(40, 0.3, 4, max_bin=32), Folds(rows, 2, seed)
-        trial = cross_validate(trees, rows.with_x(erased), folds, seed).out_of_fold
-        value = suggested.argmax(1) if (rows.classes or 0) > 2 else coarse_bins(suggested[:, -1])
-        values = [value, *(own.distinct(rows.origin) for own in nuisances)]
-        pair = rows.with_x(trial), rows.with_x(outputs)
-        if loss < TOLERANCE and not any(_follows_more(*pair, own) for own in values):
-            return projection
-    return ExplainedPart(regression(z, _log_odds(outputs), balanced).float())
+    fallback = ExplainedPart(coefficients(z, _log_odds(outputs), balanced))
+    if (rows.classes or 0) > MAX_CLASSES:
+        return fallback
 
+    suggested = _suggested_label(remedy, rows)
+    projection = _projection(rows.with_x(z), suggested)
+    kept = [i for i, latent in enumerate(blanket) if latent not in remedy.dropped]
+    erased, label = projection(z)[:, kept], observed(rows.y, rows.classes or 1)
+    if r_squared(label, z[:, kept], balanced) - r_squared(label, erased, balanced) >= TOLERANCE:
+        return fallback
 
-def _follows_more(trial: Rows, model: Rows, value: Tensor) -> bool:
-    found, own = (ValueEffects.on_prediction(rows, value) for rows in (trial, model))
-    return found.share() > max(TOLERANCE, own.share()) and found.interval()[0] > 0
+    trees = BoostingLearner(40, 0.3, 4, max_bin=32)
+    trial = cross_validate(trees, rows.with_x(erased), Folds(rows, 2, seed), seed).out_of_fold
+    shortcut = suggested.argmax(1) if (rows.classes or 0) > 2 else coarse_bins(suggested[:, -1])
+    for value in [shortcut, *(nuisance.distinct(rows.origin) for nuisance in nuisances)]:
+        of_model = ValueEffects.on_prediction(rows.with_x(outputs), value).share()
+        if ValueEffects.on_prediction(rows.with_x(trial), value).exceeds(max(TOLERANCE, of_model)):
+            return fallback
+    return projection
 
 
 def _suggested_label(remedy: Remedy, rows: Rows) -> Tensor:
@@ -103,6 +101,6 @@ def _whitener(values: Tensor) -> Tensor:
 
 def _log_odds(outputs: Tensor) -> Tensor:
     """Give a constant, and each class's logit less the first's. A number stays as it is."""
-    return pad(
-        outputs[:, 1:] - outputs[:, :1] if outputs.shape[1] > 1 else outputs, (1, 0), value=1
-    )
+    if outputs.shape[1] > 1:
+        outputs = outputs[:, 1:] - outputs[:, :1]
+    return torch.cat([torch.ones_like(outputs[:, :1]), outputs], 1)

@@ -1,6 +1,6 @@
 """What the search for shortcuts found, as the model stores it and in words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -9,13 +9,13 @@ from cmbrl.shortcuts.attempts import Attempt
 from cmbrl.shortcuts.suspects import Suspect, reason_to_keep
 
 Kind = Literal["column", "direction", "marker", "nuisance"]
-LISTED = 10
-_MARKER = "It tells the domain, and shows no clear effect within one."
-_DIRECTION = "The label moves the latents along it by more in some domains than in others."
+MAX_LISTED = 10
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A shortcut that was removed, or a suspect that was kept."""
+
     kind: Kind
     latents: list[int]
     """Those of one of the user's columns, or those that a direction runs across."""
@@ -41,10 +41,9 @@ def cost_of(result: Attempt, plain: Attempt) -> float | None:
 
 
 def describe_cost(result: Attempt, plain: Attempt) -> str:
-    before, after = (_percent_explained(own, plain) for own in (plain, result))
     return (
-        f"a quick model explains {after}% of the label's variance in the training domains, "
-        f"against {before}% before"
+        f"a quick model explains {_percent_explained(result, plain)}% of the label's variance in "
+        f"the training domains, against {_percent_explained(plain, plain)}% before"
     )
 
 
@@ -55,47 +54,59 @@ def _percent_explained(attempt: Attempt, plain: Attempt) -> int:
 def removed_findings(
     suspects: list[Suspect], tested: int, plain: Attempt, result: Attempt
 ) -> list[Finding]:
-    """Name what a remedy took out: a direction, and each suspect that it left out."""
-    remedy, cost = result.remedy, cost_of(result, plain)
-    parts: list[tuple[Kind, list[int], Suspect, str]] = []
+    """Name what a remedy took out: a direction, and each suspect that it left out.
+
+    The p-values are corrected for the number of sources that were `tested`.
+    """
+    remedy, removed = result.remedy, []
     if remedy.projection or remedy.axes:
         across = remedy.projection.columns if remedy.projection else result.reads
-        parts.append(("direction", across, suspects[0], _DIRECTION))
+        removed.append(replace(suspects[0], kind="direction", latents=across))
     for suspect in suspects:
         if dropped := [latent for latent in suspect.latents if latent in remedy.dropped]:
-            parts.append((suspect.kind, dropped, suspect, _evidence(suspect, plain)))
-    which = "it" if len(parts) == 1 else f"it and {len(parts) - 1} more"
-    outcome = f" Without {which}, the rest is steady, and {describe_cost(result, plain)}."
-    outcome += " The rows were reweighted, so that no other latent stands in." * remedy.reweights
-    return [
-        Finding(kind, latents, min(suspect.p_value * tested, 1), True, evidence + outcome, cost)
-        for kind, latents, suspect, evidence in parts
-    ]
+            removed.append(replace(suspect, latents=dropped))
+    which = "it" if len(removed) == 1 else f"it and {len(removed) - 1} more"
+    outcome = f"Without {which}, the rest is steady, and {describe_cost(result, plain)}."
+    if remedy.reweights:
+        outcome += " The rows were reweighted, so that no other latent stands in."
+    findings = [_finding(suspect, tested, plain, outcome) for suspect in removed]
+    return [replace(own, removed=True, cost=cost_of(result, plain)) for own in findings]
 
 
 def kept_findings(suspects: list[Suspect], tested: int, plain: Attempt) -> list[Finding]:
-    def finding(suspect: Suspect) -> Finding:
-        reason = reason_to_keep(suspect, plain.rows)
-        reason = reason or "since it was not shown to stand out from a steady rest"
-        evidence = f"{_evidence(suspect, plain)} It was kept, {reason}."
-        p_value = min(suspect.p_value * tested, 1)
-        return Finding(suspect.kind, suspect.latents, p_value, False, evidence)
+    """Describe the first suspects that the model reads, and say why each was kept."""
+    findings = []
+    for suspect in suspects:
+        if set(plain.reads) & set(suspect.latents):
+            reason = reason_to_keep(suspect, plain.rows)
+            reason = reason or "since it was not shown to stand out from a steady rest"
+            findings.append(_finding(suspect, tested, plain, f"It was kept, {reason}."))
+    return findings[:MAX_LISTED]
 
-    return [finding(s) for s in suspects if set(plain.reads) & set(s.latents)][:LISTED]
+
+def _finding(suspect: Suspect, tested: int, plain: Attempt, outcome: str) -> Finding:
+    p_value, evidence = min(suspect.p_value * tested, 1), f"{_evidence(suspect, plain)} {outcome}"
+    return Finding(suspect.kind, suspect.latents, p_value, False, evidence)
 
 
 def _evidence(suspect: Suspect, plain: Attempt) -> str:
-    """Say where the link is strongest and weakest, for the outcome that differs most."""
-    if (found := suspect.slopes) is None:
-        return _MARKER
-    outcome = found.disagreement()[:, 0].argmax()
-    slopes, precisions = found.slopes[:, outcome, 0], found.precisions[:, outcome, 0]
-    slopes = slopes * np.sign(found.common()[outcome, 0])
-    sure = (slopes - np.average(slopes, weights=precisions)) * precisions**0.5
-    most, least = (
-        " and ".join(repr(plain.rows.domains[u]) for u in plain.domains.pools[pool][:3])
-        for pool in (sure.argmax(), sure.argmin())
-    )
-    ratio = slopes[sure.argmin()] / slopes[sure.argmax()]
+    """Say what differs. For a column, name the domains in which its slope is most extreme."""
+    if suspect.kind == "direction":
+        return "The label moves the latents along it by more in some domains than in others."
+    if suspect.slopes is None:
+        return "It tells the domain, and shows no clear effect within one."
+
+    def domains_of(pool: int) -> str:
+        return " and ".join(repr(plain.rows.domains[u]) for u in plain.domains.pools[pool][:3])
+
+    outcome = suspect.slopes.cochran_q()[:, 0].argmax()
+    common = suspect.slopes.common()[outcome, 0]
+    slopes = suspect.slopes.slopes[:, outcome, 0]
+    z = np.sign(common) * (slopes - common) * suspect.slopes.precisions[:, outcome, 0] ** 0.5
+    strongest, weakest = int(z.argmax()), int(z.argmin())
+    ratio = slopes[weakest] / slopes[strongest]
     weaker = "reversed" if ratio < -0.1 else f"{max(ratio, 0):.0%} as strong"
-    return f"Its link with the label is strongest in {most}, and in {least} it is {weaker}."
+    return (
+        f"Its link with the label is strongest in {domains_of(strongest)}, and in "
+        f"{domains_of(weakest)} it is {weaker}."
+    )

@@ -8,142 +8,92 @@ from dataclasses import replace
 
 import torch
 from scipy import special
+from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
-from torch.nn.functional import one_hot
 
-from cmbrl.nn.cells import weights_of
-from cmbrl.shortcuts.balancing import borders_of
-from cmbrl.utils.groups import Groups
+from cmbrl.utils.adjustment import (
+    correlations,
+    label_indicators,
+    weights_of,
+    within_label,
+    z_scores,
+)
+from cmbrl.utils.linear import ridge
 from cmbrl.utils.nuisance import Nuisance, Probe
 from cmbrl.utils.outputs import normal_scores
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
-MAX_ROWS, MAX_COLUMNS = 6_000, 256
-"""The probe learns from so many rows, and reads so many principal components."""
-FOLDS, LEVEL = 4, 0.01
+MAX_KNOWN, MAX_ROWS, COMPONENTS = 6_000, 9_000, 256
+"""The probe learns from so many known rows and rows in all, on so many principal components."""
 PRIOR_ROWS = 50
 """The ridge penalty, as a number of rows."""
-ROUNDS = (0, 8)
-"""Of self-training. Cross-validation chooses."""
+SELF_TRAINING_ROUNDS = 8
 
 
-def with_scores(nuisance: Nuisance, training: Rows, others: list[Rows], seed: int) -> Nuisance:
-    """Learn from the training rows, and estimate the nuisance in those and the others."""
-    unknown = nuisance.columns(training.origin)[:, 0].isnan()
+def estimate_nuisance(
+    nuisance: Nuisance, training: Rows, others: list[Rows], seed: int
+) -> Nuisance:
+    """Add a probe's scores for the training rows and the others, if any of them lacks a value."""
     if not any(nuisance.columns(rows.origin).isnan().any() for rows in (training, *others)):
         return nuisance
+    is_known = ~nuisance.columns(training.origin)[:, 0].isnan()
     order = torch.randperm(len(training), generator=torch_generator(seed, "probe"))
-    known, rest = (order[unknown[order] == own][:MAX_ROWS] for own in (False, True))
-    problem = _Problem(nuisance, training.take(torch.cat([known, rest])[: 3 * MAX_ROWS // 2]))
-    tried = {rounds: problem.held_out(rounds) for rounds in ROUNDS[: 1 + nuisance.has_indicators]}
-    rounds = max(tried, key=lambda own: problem.correlation(tried[own]))
-    scores = torch.zeros(len(nuisance.values), problem.target.shape[1])
-    weights = problem.basis @ problem.fit(torch.arange(len(known)), rounds)
-    for rows in (training, *others):
-        scores[rows.origin] = rows.x @ weights
-    own = scores[training.origin]
-    scores = (scores - own.mean(0)) / own.std(0).clamp(min=1e-12)
-    z = z_scores(*problem.pair(tried[rounds]), problem.known).sum() / scores.shape[1] ** 0.5
-    quality, with_half = map(problem.quality, (tried[rounds], problem.held_out(rounds, share=0.5)))
-    measure = "an AUROC" if nuisance.has_indicators else "a correlation"
+    known, unknown = order[is_known[order]][:MAX_KNOWN], order[~is_known[order]][:MAX_KNOWN]
+    learner = _ProbeLearner(nuisance, training.take(torch.cat([known, unknown])[:MAX_ROWS]))
+
+    choices = (0, SELF_TRAINING_ROUNDS) if nuisance.has_indicators else (0,)
+    held_out = {rounds: learner.held_out(rounds) for rounds in choices}
+    rounds = max(choices, key=lambda own: learner.correlation(held_out[own]))
     probe = Probe(
-        int((~unknown).sum()), measure, quality, with_half, bool(special.ndtr(-float(z)) < LEVEL)
+        known=int(is_known.sum()),
+        measure="an AUROC" if nuisance.has_indicators else "a correlation",
+        quality=learner.quality(held_out[rounds]),
+        with_half=learner.quality(learner.held_out(rounds, share=0.5)),
+        is_useful=learner.p_value(held_out[rounds]) < 0.01,
     )
-    return replace(nuisance, scores=scores * probe.is_useful, probe=probe)
+    scores = torch.zeros(len(nuisance.values), learner.target.shape[1])
+    if probe.is_useful:
+        weights = learner.basis @ learner.fit(torch.arange(len(known)), rounds)
+        for rows in (training, *others):
+            scores[rows.origin] = rows.x @ weights
+        own = scores[training.origin]
+        scores = (scores - own.mean(0)) / own.std(0).clamp(min=1e-12)
+    return replace(nuisance, scores=scores, probe=probe)
 
 
-def label_indicators(rows: Rows) -> Tensor:
-    """Give an indicator of each class, or of each bin of a number."""
-    borders = borders_of(rows)
-    y = rows.y.cpu() if borders is None else torch.bucketize(rows.y.cpu(), borders)
-    return one_hot(y.unique(return_inverse=True)[1]).float()
-
-
-def label_columns(rows: Rows) -> Tensor:
-    """Give those indicators, and a number itself too."""
-    given = label_indicators(rows)
-    return given if rows.classes else torch.cat([given, rows.y.cpu()[:, None]], 1)
-
-
-def regression(values: Tensor, given: Tensor, rows: Rows) -> Tensor:
-    """Give the coefficients of least squares under the rows' weights, in double precision."""
-    weighted = (given.double() * weights_of(rows).cpu()[:, None]).T
-    inverse = torch.linalg.pinv(weighted @ given.double(), rtol=1e-9, hermitian=True)
-    return inverse @ ((weighted.to(values) @ values).double())
-
-
-def explained(values: Tensor, given: Tensor, rows: Rows) -> float:
-    """Give the share of the variance of `values` that a regression on `given` explains."""
-    weight = weights_of(rows).cpu()
-    values, given = (own.double() - weight @ own.double() for own in (values, given))
-    left = values - given @ regression(values, given, rows)
-    total, unexplained = (float(weight @ own.square().sum(1)) for own in (values, left))
-    return 1 - unexplained / total if total > 1e-12 else 0.0
-
-
-def within_label(values: Tensor, rows: Rows) -> Tensor:
-    """Take from some columns what the label explains of them."""
-    given = label_columns(rows)
-    return values - given.to(values) @ regression(values, given, rows).to(values)
-
-
-def correlations(first: Tensor, second: Tensor, rows: Rows) -> Tensor:
-    """Correlate centred columns pair by pair, under the rows' weights."""
-    root = weights_of(rows).sqrt()[:, None]
-    return torch.cosine_similarity(root * first, root * second, dim=0)
-
-
-def z_scores(first: Tensor, second: Tensor, rows: Rows) -> Tensor:
-    """Give those correlations in standard errors. Groups and weights count as fewer rows."""
-    weight, products = weights_of(rows), (first * second).double()
-    inflation = Groups(rows.group).design_effect(weight[:, None] * (products - weight @ products))
-    return correlations(first, second, rows) / (weight.square().sum() * inflation).sqrt()
-
-
-class _Problem:
-    """The rows in which the nuisance is known come first."""
+class _ProbeLearner:
+    """Fits and scores probes on some rows, of which those with a known nuisance come first."""
 
     def __init__(self, nuisance: Nuisance, rows: Rows) -> None:
         self.rows, self.is_category = rows, nuisance.has_indicators
         self.weight = weights_of(rows).float()[:, None] * len(rows)
+        self.classes = label_indicators(rows)
         target = nuisance.columns(rows.origin)
         self.target = target[~target[:, 0].isnan()]
         if nuisance.levels is None:
             self.target = normal_scores(self.target).float()
-        centred = within_label(rows.x, rows)
-        if centred.shape[1] > MAX_ROWS // 2:
-            _, values, vectors = torch.linalg.svd(centred[: MAX_ROWS // 4], full_matrices=False)
-            variances, basis = values**2 / (MAX_ROWS // 4), vectors.T
-        else:
-            variances, basis = (
-                v.flip(-1) for v in torch.linalg.eigh(centred.T @ centred / len(rows))
-            )
-        self.variances, self.basis = variances[:MAX_COLUMNS].clamp(min=1e-9), basis[:, :MAX_COLUMNS]
-        self.x, self.centred, self.classes = (
-            rows.x @ self.basis,
-            centred @ self.basis,
-            label_indicators(rows),
-        )
         self.known = rows.take(torch.arange(len(self.target)))
 
+        centred = within_label(rows.x, rows)
+        pca = PCA(min(COMPONENTS, *centred.shape), random_state=0).fit(centred.numpy())
+        self.basis = torch.tensor(pca.components_).T
+        self.variances = torch.tensor(pca.explained_variance_).clamp(min=1e-9)
+        self.x, self.centred = rows.x @ self.basis, centred @ self.basis
+
     def fit(self, known: Tensor, rounds: int) -> Tensor:
-        """Fit a ridge regression, and then refit it to its own guesses for all the rows."""
-        both = within_label(
-            torch.cat([self.x[known], self.target[known]], 1), self.rows.take(known)
-        )
-        both *= (self.weight[known] / self.weight[known].mean()).sqrt()
-        x, target = both.split([self.x.shape[1], self.target.shape[1]], 1)
-        ridge = self.variances.mean()
-        weights = torch.linalg.solve(
-            x.T @ x + PRIOR_ROWS * ridge * torch.eye(x.shape[1]), x.T @ target
-        )
+        """Fit a ridge regression on those rows, and refit it to its own guesses for all rows."""
+        root = (self.weight[known] / self.weight[known].mean()).sqrt()
+        x = root * within_label(self.x[known], self.rows.take(known))
+        target = root * within_label(self.target[known], self.rows.take(known))
+        typical = float(self.variances.mean())
+        weights = ridge(x, target, PRIOR_ROWS * typical)
         for _ in range(rounds):
             guesses = self.weight * self._posterior(self.x @ weights, known)
-            weights = (
-                self.centred.T @ guesses / len(guesses) / (self.variances + ridge / 10)[:, None]
-            )
+            # Principal components are uncorrelated, so the regression is a division.
+            covariances = self.centred.T @ guesses / len(guesses)
+            weights = covariances / (self.variances + typical / 10)[:, None]
         return weights
 
     def _posterior(self, scores: Tensor, known: Tensor) -> Tensor:
@@ -156,29 +106,31 @@ class _Problem:
             means = p.T @ scores / p.sum(0)[:, None].clamp(min=1e-6)
             scatter = (scores.T * p.sum(1)) @ scores - (means.T * p.sum(0)) @ means
             slopes = torch.linalg.solve(scatter / p.sum() + 1e-2 * torch.eye(len(scatter)), means.T)
-            shares = self.classes @ (self.classes.T @ p + 1).log()
-            p = (shares + scores @ slopes - (means * slopes.T).sum(1) / 2).softmax(1)
+            log_prior = self.classes @ (self.classes.T @ p + 1).log()
+            p = (log_prior + scores @ slopes - (means * slopes.T).sum(1) / 2).softmax(1)
             p = p.index_copy(0, known, truth)
         return p[:, 1:]
 
     def held_out(self, rounds: int, share: float = 1.0) -> Tensor:
-        """Score each known row by a fit on that share of the rows of other folds, and groups."""
-        fold = self.known.group.unique(return_inverse=True)[1] % FOLDS
+        """Score the known rows in four folds of groups, learning from that share of the others."""
+        fold = self.known.group.unique(return_inverse=True)[1] % 4
         scores = torch.zeros_like(self.target)
         for number in fold.unique():
-            others = (fold != number).nonzero()[:, 0]
+            scored, others = (fold == number).nonzero()[:, 0], (fold != number).nonzero()[:, 0]
             own = self.centred @ self.fit(others[: max(round(share * len(others)), 1)], rounds)
-            scores[fold == number] = (own / own.std(0).clamp(min=1e-12))[: len(fold)][
-                fold == number
-            ]
+            scores[scored] = own[scored] / own.std(0).clamp(min=1e-12)
         return scores
 
-    def pair(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the known rows' scores and the truth, each less what the label explains."""
+    def _with_truth(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         return within_label(scores, self.known), within_label(self.target, self.known)
 
     def correlation(self, scores: Tensor) -> float:
-        return float(correlations(*self.pair(scores), self.known).mean())
+        """Correlate the known rows' scores with the truth, given the label."""
+        return float(correlations(*self._with_truth(scores), self.known).mean())
+
+    def p_value(self, scores: Tensor) -> float:
+        z = z_scores(*self._with_truth(scores), self.known)
+        return float(special.ndtr(-float(z.sum()) / len(z) ** 0.5))
 
     def quality(self, scores: Tensor) -> float:
         """Give the correlation or, for a category, the AUROC among pairs of the same class."""
@@ -192,3 +144,6 @@ class _Problem:
                     wins += count * float(roc_auc_score(level, score, sample_weight=weight))
                     pairs += count
         return wins / pairs if pairs else 0.5
+
+
+with_scores = estimate_nuisance  # TEMPORARY

@@ -9,18 +9,19 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from cmbrl.nn.cells import weights_of
-from cmbrl.shortcuts.probe import PRIOR_ROWS, label_columns, within_label
-from cmbrl.utils.groups import MIN_GROUPS, Groups
+from cmbrl.utils.adjustment import label_columns, variance_of, weights_of, within_label
+from cmbrl.utils.groups import MIN_GROUPS, Groups, sums_by
+from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.outputs import expected, observed
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
 
 TOLERANCE = 0.03
 """Where the label is predicted with an accuracy of 80%, this share costs a group about 6 points."""
-MAX_ROWS, DRAWS = 10_000, 100
+MAX_ROWS = 10_000
+PRIOR_ROWS = 50
+"""The ridge penalty, as a number of rows."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,10 @@ class ValueEffects:
     """
 
     def __init__(self, rows: Rows, given: Tensor, value: Tensor, variance: float) -> None:
-        self.columns, self.width = torch.cat([rows.x, given], 1).double(), rows.x.shape[1]
+        self.x, self.given = rows.x.double(), given.double()
         self.weight, self.variance = weights_of(rows), variance
-        centred = self.columns[:, self.width :] - self.weight @ given.double()
-        self.ridge = (centred.T * self.weight) @ centred * PRIOR_ROWS / max(len(rows), 1)
+        centred = self.given - self.weight @ self.given
+        self.penalty = (centred.T * self.weight) @ centred * PRIOR_ROWS / max(len(rows), 1)
         distinct, self.value = value.unique(return_inverse=True)
         # Where each value is one group's, such as a site's, only rows can be compared.
         are_shared = len(torch.stack([value, rows.group]).T.unique(dim=0)) > len(distinct)
@@ -74,36 +75,38 @@ class ValueEffects:
         return cls(rows.take(known), label_columns(rows)[known], value[known], variance)
 
     def share(self, weight: Tensor | None = None) -> float:
+        """Estimate the share, under the rows' own weights or under others."""
         if not len(self.value):
             return 0.0
-        w = (self.weight if weight is None else weight)[:, None]
-        totals = _sums(w, self.value)
-        within = self.columns - (_sums(w * self.columns, self.value) / totals)[self.value]
-        products = (w * within[:, self.width :]).T @ within
-        slopes = (
-            torch.linalg.pinv(products[:, self.width :] + self.ridge, rtol=1e-9)
-            @ products[:, : self.width]
-        )
-        residual = self.columns[:, : self.width] - self.columns[:, self.width :] @ slopes
-        residual -= (w * residual).sum(0) / w.sum()
-        by_person = _sums(w * pad(residual, (1, 0), value=1), self.pair)
-        same_person = _sums(by_person.square(), self.value_of_pair)
-        across = ((_sums(by_person, self.value_of_pair).square() - same_person) / totals).sum(0)
-        return float((across[1:].sum() / (across[0] * self.variance).clamp(min=1e-12)).clamp(0, 1))
+        weight = (self.weight if weight is None else weight)[:, None]
+        totals = sums_by(self.value, weight)
+        within = self.given - (sums_by(self.value, weight * self.given) / totals)[self.value]
+        inverse = torch.linalg.pinv((weight * within).T @ within + self.penalty, rtol=1e-9)
+        residual = self.x - self.given @ (inverse @ ((weight * within).T @ self.x))
+        residual -= (weight * residual).sum(0) / weight.sum()
+
+        def products_across_people(values: Tensor) -> Tensor:
+            by_person = sums_by(self.pair, values)
+            everyone = sums_by(self.value_of_pair, by_person).square()
+            return ((everyone - sums_by(self.value_of_pair, by_person.square())) / totals).sum()
+
+        scale = (products_across_people(weight) * self.variance).clamp(min=1e-12)
+        return float((products_across_people(weight * residual) / scale).clamp(0, 1))
 
     def interval(self) -> list[float]:
         """Give a 95% interval of the share, by the Bayesian bootstrap over people."""
-        draws = torch.empty(DRAWS, self.people.count)
+        draws = torch.empty(100, self.people.count)
         draws.exponential_(generator=torch_generator(0, "bootstrap"))
         shares = torch.tensor([self.share(self.weight * own[self.people.index]) for own in draws])
         return shares.quantile(torch.tensor([0.025, 0.975])).tolist()
 
-
-def variance_of(values: Tensor, rows: Rows) -> float:
-    """Add up the columns' variances, under the rows' weights."""
-    weight, values = weights_of(rows), values.double()
-    return float(weight @ (values - weight @ values).square().sum(1))
+    def exceeds(self, share: float) -> bool:
+        """Whether the estimate is over that share, and significantly over zero."""
+        return self.share() > share and self.interval()[0] > 0
 
 
-def _sums(values: Tensor, index: Tensor) -> Tensor:
-    return values.new_zeros(int(index.max()) + 1, values.shape[1]).index_add_(0, index, values)
+def measure_reliance(nuisance: Nuisance, before: Rows, after: Rows) -> Reliance:
+    """Measure two models' reliance on a nuisance. The rows' x holds their held-out outputs."""
+    plain = ValueEffects.on_prediction(before, nuisance.distinct(before.origin))
+    final = ValueEffects.on_prediction(after, nuisance.distinct(after.origin))
+    return Reliance(plain.share(), final.share(), final.interval())

@@ -1,100 +1,132 @@
-"""The one rule that accepts a removal: the suspects are unsteady, and what remains is steady.
+"""The rule that accepts a removal. docs/method.md states it, and docs/defaults.md its evidence.
 
 Real effects differ between domains all the time, some domains are merely harder, and an unsteady
-column is often the best predictor. But then the others are unsteady too. A shortcut stands out
-against a remainder that is shown to be the same everywhere: the stable blanket of Pfister,
+column is often the best predictor. But then the other columns are unsteady too. A shortcut stands
+out against a remainder that is shown to be the same everywhere: the stable blanket of Pfister,
 Williams, Peters, Aebersold and Bühlmann (2021).
 """
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from scipy import special
 
-from cmbrl.shortcuts.attempts import Attempt
-from cmbrl.shortcuts.check import chi2_tail
+from cmbrl.shortcuts.attempts import Attempt, Fitter
 from cmbrl.shortcuts.slopes import Slopes
-from cmbrl.shortcuts.suspects import Suspect, harm, instability
+from cmbrl.shortcuts.suspects import Suspect
 
 CONTRAST = 5
-"""What remains must be shown to be this many times steadier than the suspects."""
-CERTAIN = 1e-4
-"""A latent with a smaller p-value does not differ by chance, even among a few dozen."""
-MAX_INSTABILITY = 0.2
-"""A weak latent's instability can be near 1, and any remainder would look steady beside it."""
-MIN_EVIDENCE = 40
-"""The geometric mean of the two tests' chi-squared statistics. Both read a quick model, whose
-misfit can pass a usual level, above all where a curved effect meets a shifted mean. For a VAE's
-latents that model has a network, which fits curves, and half as much will do."""
+"""The remainder must be this many times steadier than the suspects."""
+MAX_INSTABILITY = 0.04
+"""And never more unstable than this, since a weak suspect's instability can be near 1."""
+MIN_EVIDENCE = 35
+"""The geometric mean of two chi-squared statistics. It is far above a usual level, because both
+read a quick model, which misfits where a curved effect meets a shifted mean."""
+TRANSFER_GAIN = 2
 
 
 class Remainder(NamedTuple):
-    """How much some latents' links with the label differ between domains, all taken together."""
+    """How much the slopes of some latents differ between domains, all taken together."""
 
-    slopes: Slopes
-    """On the label."""
+    on_label: Slopes
     others: tuple[Slopes, ...] = ()
-    """Further figures that must not differ."""
+    """Further slopes that must not differ."""
 
-    @classmethod
-    def of_fit(cls, attempt: Attempt, plain: Attempt) -> Self:
-        """Test how each contribution follows the label, and how the label follows the prediction.
-
-        Unsteady contributions can cancel, so the whole would not do. But a shortcut that lies
-        across the latents stays in each of them, and then only the whole can be free of it.
-
-        The prediction's scatter counts too. Domains that stretch these latents could do the same
-        to the suspects, whose slopes would then differ for no fault of theirs.
-        """
-        whole, domains = attempt.prediction[:, None], plain.domains
-        others = domains.on_residual(whole, attempt.outputs), domains.spread(attempt.prediction)
-        if attempt.remedy.axes:
-            return cls(domains.on_label(whole), others)
-        return cls(attempt.domains.on_label(attempt.contributions[1]), others)
-
-    def _totals(self) -> tuple[float, float]:
-        every = self.slopes, *self.others
-        return sum(float(s.excess().sum()) for s in every), sum(s.degrees().sum() for s in every)
+    def _heterogeneity_and_degrees(self) -> tuple[float, int]:
+        every = self.on_label, *self.others
+        heterogeneity = sum(slopes.heterogeneity().sum() for slopes in every)
+        return float(heterogeneity), int(sum(slopes.degrees().sum() for slopes in every))
 
     @property
     def p_value(self) -> float:
-        excess, degrees = self._totals()
-        return float(chi2_tail(excess + degrees, max(int(degrees), 1)))
+        heterogeneity, degrees = self._heterogeneity_and_degrees()
+        return float(special.chdtrc(max(degrees, 1), max(heterogeneity + degrees, 0)))
 
     @property
     def instability(self) -> float:
-        """Give the share that differs, less two standard errors.
+        """The share of the association with the label that differs, less two standard errors.
 
-        It is never put below what chance gives, so a remainder too weak to tell cannot pass.
+        It is never below one standard error, so a remainder that is too weak to tell is unstable.
         """
-        (excess, degrees), strength = self._totals(), self.slopes.strength().sum()
-        bound = max(excess - 2 * (2 * degrees) ** 0.5, (2 * self.slopes.degrees().sum()) ** 0.5)
-        return float(bound / (bound + strength)) if strength else 1.0
+        heterogeneity, degrees = self._heterogeneity_and_degrees()
+        by_chance = (2 * self.on_label.degrees().sum()) ** 0.5
+        differing = max(heterogeneity - 2 * (2 * degrees) ** 0.5, by_chance)
+        strength = self.on_label.strength().sum()
+        return float(differing / (differing + strength)) if strength else 1.0
 
 
-def joint_harm(suspects: list[Suspect], before: Attempt, after: list[Attempt]) -> float:
-    """Test that p(y | z) is the same in all domains, as for causes, in standard errors.
+@dataclass(frozen=True)
+class Candidate:
+    """A removal that the search proposes."""
 
-    Suspects that offset each other show their harm one by one. Those that work together show it
-    in what the fits without them lose.
+    rounds: list[list[Suspect]]
+    """The suspects, by the round that found them."""
+    plain: Attempt
+    attempt: Attempt
+    """The fit without them."""
+
+    @property
+    def suspects(self) -> list[Suspect]:
+        return [suspect for found in self.rounds for suspect in found]
+
+    @cached_property
+    def remainder(self) -> Remainder:
+        """Test each contribution's slope on the label, and the prediction's residuals and scatter.
+
+        Unsteady contributions can cancel, so they are tested one by one. But a direction that was
+        balanced by weights is still in each latent, and only the whole prediction is free of it.
+        """
+        attempt, domains = self.attempt, self.plain.domains
+        whole = attempt.prediction[:, None]
+        others = domains.on_residual(whole, attempt.outputs), domains.scatter(attempt.prediction)
+        if attempt.remedy.axes:
+            return Remainder(domains.on_label(whole), others)
+        return Remainder(attempt.domains.on_label(attempt.contributions[1]), others)
+
+
+def accepts(candidate: Candidate, fitter: Fitter, level: float) -> bool:
+    """Decide on a removal: the rest must be steady, and the suspects must not be causes."""
+    if not stand_out(candidate.suspects, candidate.remainder):
+        return False
+    if all(_are_unsteady_effects(suspects, level) for suspects in candidate.rounds):
+        return True
+    # A model that has learnt a rule for each domain leaves no trace of it in its residuals. But it
+    # fails in a domain that it has not seen, as a model of causes does not.
+    if TRANSFER_GAIN * candidate.attempt.error >= candidate.plain.constant_error:
+        return False  # Left out, it would not gain that much even on predicting the base rate.
+    left_out_error = fitter.worst_left_out_error
+    return left_out_error(candidate.plain) > TRANSFER_GAIN * left_out_error(candidate.attempt)
+
+
+def stand_out(suspects: list[Suspect], remainder: Remainder) -> bool:
+    """Whether the remainder is `CONTRAST` times steadier, as a whole and in each of its latents."""
+    if remainder.instability > min(instability(suspects) / CONTRAST, MAX_INSTABILITY):
+        return False
+    left = remainder.on_label.heterogeneity()[remainder.on_label.p_values() < 1e-4]
+    return max(suspect.heterogeneity for suspect in suspects) >= CONTRAST * left.max(initial=0)
+
+
+def instability(suspects: list[Suspect]) -> float:
+    """Give the share of their association with the label that differs between domains."""
+    heterogeneity = sum(suspect.heterogeneity for suspect in suspects)
+    return heterogeneity / max(heterogeneity + sum(suspect.strength for suspect in suspects), 1)
+
+
+def combined_z(suspects: list[Suspect]) -> float:
+    """Combine their residual tests by Stouffer's method, and take the stronger of the two kinds.
+
+    Copies of one shortcut show in the marginal tests. One that the model can read only together
+    with an honest column shows in the joint tests.
     """
-    harms = [suspect.harm for suspect in suspects if suspect.harm]
-    lost = [harm((before.prediction - own.prediction)[:, None], before)[0] for own in after]
-    return float(max([sum(harms) / max(len(harms), 1) ** 0.5, *lost]))
+    used = [suspect for suspect in suspects if suspect.marginal_z]
+    marginal = sum(suspect.marginal_z for suspect in used)
+    joint = sum(suspect.joint_z for suspect in used)
+    return float(max(marginal, joint) / max(len(used), 1) ** 0.5)
 
 
-def are_unsteady(suspects: list[Suspect], harmful: float, plain: Attempt, level: float) -> bool:
-    """Whether both p(z | y), which an effect keeps, and p(y | z), which a cause keeps, differ."""
-    evidence = harmful * max(sum(suspect.excess for suspect in suspects), 0) ** 0.5
-    least = MIN_EVIDENCE if plain.rows.hints.removable else MIN_EVIDENCE / 2
-    return bool(special.ndtr(-harmful) < level and evidence > least)
-
-
-def contrast(suspects: list[Suspect], remainder: Remainder) -> float:
-    """Say how many times steadier than the suspects the remainder is shown to be.
-
-    It is 0 if they are only the first of many latents that differ about as much.
-    """
-    left = remainder.slopes.excess()[remainder.slopes.p_values() < CERTAIN]
-    if max(suspect.excess for suspect in suspects) < CONTRAST * left.max(initial=0):
-        return 0.0
-    return min(instability(suspects), MAX_INSTABILITY) / max(remainder.instability, 1e-12)
+def _are_unsteady_effects(suspects: list[Suspect], level: float) -> bool:
+    """Whether p(z | y) differs, unlike a steady effect's, and p(y | z) too, unlike a cause's."""
+    z = combined_z(suspects)
+    heterogeneity = max(suspect.heterogeneity for suspect in suspects)
+    return bool(special.ndtr(-z) < level and z * max(heterogeneity, 0) ** 0.5 > MIN_EVIDENCE)

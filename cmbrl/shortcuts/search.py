@@ -1,28 +1,18 @@
-"""The search for shortcuts: rank the latents, try remedies, and keep one that passes the rule."""
+"""The search for shortcuts: rank the latents, try remedies, and keep the best that is accepted."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from scipy import special
 
 from cmbrl.params.schema import PredictorParams
 from cmbrl.shortcuts.attempts import Attempt, Fitter
-from cmbrl.shortcuts.candidates import remedies_for, remedy_across
+from cmbrl.shortcuts.directions import remedies_for, remedy_across
 from cmbrl.shortcuts.findings import Finding, kept_findings, removed_findings
-from cmbrl.shortcuts.rule import CONTRAST, Remainder, are_unsteady, contrast, joint_harm
-from cmbrl.shortcuts.suspects import (
-    Suspect,
-    instability,
-    rank_suspects,
-    reason_to_keep,
-    suspect_at,
-    with_own_harm,
-)
+from cmbrl.shortcuts.rule import CONTRAST, Candidate, Remainder, accepts, combined_z, instability
+from cmbrl.shortcuts.suspects import Suspect, direction_suspect, rank_suspects, reason_to_keep
 
-ROUNDS, FEW_LATENTS = 3, 2
-PROGRESS = 2
-"""Something this many times steadier is worth another fit, or a costlier remedy."""
+ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -35,165 +25,119 @@ class Search:
     findings: list[Finding] = field(default_factory=list)
 
 
-class _Candidate(NamedTuple):
-    suspects: list[Suspect]
-    attempt: Attempt
-    remainder: Remainder
-
-    @property
-    def contrast(self) -> float:
-        return contrast(self.suspects, self.remainder)
-
-    def is_steadier_than(self, other: "_Candidate | None") -> bool:
-        """Whether it passes the rule, and gains on the other by more than its error rises."""
-        if other is None:
-            return self.contrast >= CONTRAST
-        cost = max(self.attempt.error / max(other.attempt.error, 1e-12), 1)
-        return self.contrast >= PROGRESS * cost * other.contrast
-
-
 def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) -> Search:
+    """Find what to remove. Of the removals that the rule accepts, a steady and cheap one wins."""
     if len(plain.domains.pools) < 2 or not plain.reads:
         return Search(plain, plain)
-    return _Search(plain, fitter, params).run()
+    ranked = rank_suspects(plain, set(fitter.available))
+    accepted: list[Candidate] = []
+    for candidates in _proposals(ranked, plain, fitter, params):
+        accepted += [own for own in candidates if accepts(own, fitter, params.column_level)]
+        if any(own.remainder.p_value >= params.check_level for own in accepted):
+            break
+    if not accepted:
+        return _nothing_removed(ranked, plain, params)
+    best = min(accepted, key=lambda own: own.remainder.instability * own.attempt.error)
+    p_value = min(len(ranked) * min(suspect.p_value for suspect in best.suspects), 1)
+    findings = removed_findings(best.suspects, len(ranked), plain, best.attempt)
+    return Search(plain, best.attempt, p_value, findings)
 
 
-class _Search:
-    def __init__(self, plain: Attempt, fitter: Fitter, params: PredictorParams) -> None:
-        self.plain, self.fitter, self.params = plain, fitter, params
-        self.ranked = rank_suspects(plain, set(fitter.available))
+def _proposals(
+    ranked: list[Suspect], plain: Attempt, fitter: Fitter, params: PredictorParams
+) -> Iterator[list[Candidate]]:
+    """Propose removals, a few at a time, so that the search can stop before it fits the next."""
+    yield from _leaving_out(ranked, plain, fitter, params)
+    if fitter.rows.hints.removable:
+        return
+    whole = direction_suspect(plain.prediction, plain)
+    if whole.p_value < params.check_level or _unsteadiest(ranked, params):
+        yield _across_latents(plain, fitter)
 
-    def run(self) -> Search:
-        plain, tested, best = self.plain, len(self.ranked), self._best()
-        if best is not None:
-            p_value = min(tested * min(suspect.p_value for suspect in best.suspects), 1)
-            findings = removed_findings(best.suspects, tested, plain, best.attempt)
-            return Search(plain, best.attempt, p_value, findings)
-        suspects = self._unsteadiest([s for s in self.ranked if s.kind == "column"])
-        p_cause = float(special.ndtr(-joint_harm(suspects, plain, [])))
-        p_value = max(tested * suspects[0].p_value, p_cause) if suspects else 1.0
-        listed = [suspect for suspect in self.ranked if suspect.kind == "marker"]
-        if p_value < self.params.check_level:
-            listed += with_own_harm(suspects, plain, self.params.check_level, CONTRAST)
-        return Search(plain, plain, p_value, kept_findings(listed, tested, plain))
 
-    def _best(self) -> _Candidate | None:
-        """Stop at a remedy that leaves no more differences than chance gives.
-
-        Leaving out many of a VAE's latents also loses their honest signal. So a direction across
-        them is tried too, and preferred if it passes the rule with a lower error.
-        """
-        best, level = None, self.params.check_level
-        for found in self._one_by_one():
-            best = found if found.is_steadier_than(best) else best
-            if best is found and found.remainder.p_value >= level:
-                break
-        many = best if best and len(best.suspects) > FEW_LATENTS else None
-        if best and not many and best.remainder.p_value >= level:
-            return best
-        if (across := self._across_latents()) is None:
-            return best
-        is_cheaper = many and across.attempt.error < many.attempt.error
-        return across if across.is_steadier_than(None if is_cheaper else best) else best
-
-    def _unsteadiest(self, ranked: list[Suspect]) -> list[Suspect]:
-        """Take the markers, which make other latents look unsteady, or else the first suspects.
-
-        A contribution can echo another latent's, so it takes harm, or its own values, to join.
-        """
-        certain = [s for s in ranked if s.p_value * len(self.ranked) < self.params.check_level]
-        if not certain or any(suspect.kind == "marker" for suspect in certain):
-            return [suspect for suspect in certain if suspect.kind == "marker"]
-        level, least = self.params.column_level, certain[0].excess / CONTRAST
-        return [certain[0]] + [
+def _leaving_out(
+    ranked: list[Suspect], plain: Attempt, fitter: Fitter, params: PredictorParams
+) -> Iterator[list[Candidate]]:
+    """Take out the unsteadiest latents, and then the next ones, which a model would turn to."""
+    rounds: list[list[Suspect]] = []
+    others = set(fitter.available)
+    for _ in range(ROUNDS):
+        removable = [
             suspect
             for suspect in ranked
-            if suspect is not certain[0]
-            and suspect.p_value < level
-            and (suspect.excess if special.ndtr(-suspect.harm) < level else suspect.own_excess)
-            >= least
+            if others.intersection(suspect.latents) and not reason_to_keep(suspect, fitter.rows)
         ]
-
-    def _one_by_one(self) -> Iterator[_Candidate]:
-        """Take out the unsteadiest latents, and then those that the next fit turns to."""
-        rows = self.fitter.rows
-        before, ranked, suspects = self.plain, self.ranked, list[Suspect]()
-        has_passed = False
-        for _ in range(ROUNDS):
-            more = self._unsteadiest([s for s in ranked if not reason_to_keep(s, rows)])
-            suspects = suspects + more
-            latents = sorted(latent for suspect in suspects for latent in suspect.latents)
-            if not (more and self._is_promising(suspects, latents)):
-                break
-            attempts = [
-                self.fitter.attempt(own) for own in remedies_for(rows, latents, self.fitter.seed)
-            ]
-            if not self._are_unsteady(more, before, attempts):
-                # That test protects causes. A projection that costs nothing has lost none, and nor
-                # has a removal that transfers better: clearly so, unless earlier suspects did harm.
-                gain = PROGRESS if before is self.plain else 1
-                attempts = [
-                    own
-                    for own in attempts
-                    if (own.remedy.projection and own.error <= before.error)
-                    or (not has_passed and self._transfers_better(own, gain))
-                ]
-            found = [self._judged(suspects, attempt) for attempt in attempts]
-            yield from found
-            if not any(_is_progress(suspects, own.remainder) for own in found):
-                break
-            before = attempts[-1]
-            has_passed |= any(own.contrast >= CONTRAST for own in found)
-            ranked = rank_suspects(before, set(self.fitter.available) - set(latents))
-
-    def _across_latents(self) -> _Candidate | None:
-        """Look among all of a VAE's latents at once, if anything is unsteady.
-
-        Wherever domains draw the classes differently, some direction shifts. A shortcut that a
-        model leans on also follows the label on average, by more than it differs.
-        """
-        fitter, plain = self.fitter, self.plain
-        if fitter.rows.hints.removable:
-            return None
-        whole = suspect_at(plain.prediction, plain).p_value < self.params.check_level
-        if not (whole or self._unsteadiest(self.ranked)):
-            return None
-        if found := remedy_across(fitter.rows, fitter.available, fitter.seed):
-            suspect = suspect_at(found[1], plain)
-            if suspect.excess > suspect.strength:
-                return None
-            attempt, suspects = fitter.attempt(found[0]), [suspect]
-            if self._are_unsteady(suspects, plain, [attempt]):
-                return self._judged(suspects, attempt)
-        return None
-
-    def _are_unsteady(self, suspects: list[Suspect], before: Attempt, after: list[Attempt]) -> bool:
-        harmful = joint_harm(suspects, before, after)
-        return are_unsteady(suspects, harmful, self.plain, self.params.column_level)
-
-    def _transfers_better(self, attempt: Attempt, gain: float) -> bool:
-        """Whether the plain fit's error is `gain` times this one's, in the worst left-out domain.
-
-        A model that has learnt a rule for each domain shows no harm in its residuals. But it fails
-        in a domain that it has not seen, as a model of causes does not.
-        """
-        if gain * attempt.error >= self.plain.constant_error:  # No calibrated model errs more.
-            return False
-        worst = self.fitter.worst_left_out_error
-        return worst(self.plain) > gain * worst(attempt)
-
-    def _is_promising(self, suspects: list[Suspect], latents: list[int]) -> bool:
-        """Screen by the other latents' own values, which takes no fit."""
-        others = sorted({*self.fitter.available} - {*latents})
-        if not others:
-            return True
-        remainder = Remainder(self.plain.domains.each_on_label(self.plain.rows.x[:, others]))
-        is_steady = remainder.p_value >= self.params.check_level
-        return is_steady or _is_progress(suspects, remainder)
-
-    def _judged(self, suspects: list[Suspect], attempt: Attempt) -> _Candidate:
-        return _Candidate(suspects, attempt, Remainder.of_fit(attempt, self.plain))
+        rounds = [*rounds, _unsteadiest(removable, params)]
+        suspects = [suspect for found in rounds for suspect in found]
+        latents = sorted(latent for suspect in suspects for latent in suspect.latents)
+        others -= set(latents)
+        if not rounds[-1] or not others:
+            return
+        if not _is_promising(suspects, sorted(others), plain, params.check_level):
+            continue
+        attempts = [fitter.attempt(own) for own in remedies_for(fitter.rows, latents, fitter.seed)]
+        yield [Candidate(rounds, plain, attempt) for attempt in attempts]
+        if attempts:
+            ranked = rank_suspects(attempts[-1], others)
 
 
-def _is_progress(suspects: list[Suspect], remainder: Remainder) -> bool:
-    return instability(suspects) >= PROGRESS * remainder.instability
+def _is_promising(suspects: list[Suspect], others: list[int], plain: Attempt, level: float) -> bool:
+    """Spare a hopeless fit: the others' raw values must be steady, or twice as steady as these."""
+    remainder = Remainder(plain.domains.on_label(plain.rows.x[:, others, None]))
+    return remainder.p_value >= level or instability(suspects) >= 2 * remainder.instability
+
+
+def _across_latents(plain: Attempt, fitter: Fitter) -> list[Candidate]:
+    """Look among all of a VAE's latents at once, for a shortcut that none of them holds alone.
+
+    Wherever domains draw the classes differently, some direction shifts. One that a model leans on
+    also follows the label on average, by more than it differs.
+    """
+    found = remedy_across(fitter.rows, fitter.available, fitter.seed)
+    if found is None:
+        return []
+    remedy, position = found
+    suspect = direction_suspect(position, plain)
+    if suspect.heterogeneity > suspect.strength:
+        return []
+    return [Candidate([[suspect]], plain, fitter.attempt(remedy))]
+
+
+def _unsteadiest(ranked: list[Suspect], params: PredictorParams) -> list[Suspect]:
+    """Take the first clear suspect, and those that are nearly as heterogeneous.
+
+    Markers go first and alone, since they make other latents look unsteady.
+    """
+    clear = [suspect for suspect in ranked if suspect.p_value * len(ranked) < params.check_level]
+    markers = [suspect for suspect in clear if suspect.kind == "marker"]
+    if markers or not clear:
+        return markers
+    chosen = [clear[0]]
+    for suspect in ranked:
+        # A contribution can echo another latent's, so it counts only if the residual test agrees.
+        agrees = special.ndtr(-suspect.marginal_z) < params.column_level
+        heterogeneity = suspect.heterogeneity if agrees else suspect.own_heterogeneity
+        is_close = CONTRAST * heterogeneity >= clear[0].heterogeneity
+        if suspect is not clear[0] and is_close and suspect.p_value < params.column_level:
+            chosen.append(suspect)
+    return chosen
+
+
+def _nothing_removed(ranked: list[Suspect], plain: Attempt, params: PredictorParams) -> Search:
+    """List the markers, and the unsteady columns whose own coefficient differs.
+
+    In y = c(u) a + b + noise, b tells less of y wherever c is large, and so looks unsteady. But
+    given a, its coefficient is 1 in every domain.
+    """
+    listed = [suspect for suspect in ranked if suspect.kind == "marker"]
+    suspects = _unsteadiest([suspect for suspect in ranked if suspect.kind == "column"], params)
+    p_value = 1.0
+    if suspects:
+        p_causes = float(special.ndtr(-combined_z(suspects)))
+        p_value = max(len(ranked) * suspects[0].p_value, p_causes)
+    if p_value < params.check_level:
+        # The test takes one Newton step, so a large difference leaves a trace in other columns.
+        trace = max(suspect.joint_z for suspect in ranked) / CONTRAST**0.5
+        least = max(trace, -special.ndtri(params.check_level))
+        listed += [suspect for suspect in suspects if suspect.joint_z > least]
+    return Search(plain, plain, p_value, kept_findings(listed, len(ranked), plain))

@@ -7,6 +7,16 @@ MIN_GROUPS = 30
 """Fewer could show the blanket's tests no dependence at all, so those then count rows."""
 
 
+def sums_by(index: Tensor, values: Tensor, count: int | None = None) -> Tensor:
+    """Sum the rows of `values` that share an index, for each index below `count`.
+
+    >>> sums_by(torch.tensor([0, 2, 0]), torch.tensor([1, 2, 3]))
+    tensor([4, 0, 2])
+    """
+    count = int(index.max()) + 1 if count is None else count
+    return values.new_zeros(count, *values.shape[1:]).index_add_(0, index, values)
+
+
 class Groups:
     """The groups of some rows, for variances that allow any dependence within a group."""
 
@@ -31,7 +41,7 @@ class Groups:
         """Sum each group's rows."""
         if not self.repeat:
             return values
-        return values.new_zeros(self.count, *values.shape[1:]).index_add_(0, self.index, values)
+        return sums_by(self.index, values, self.count)
 
     def design_effect(self, scores: Tensor) -> Tensor:
         """Estimate how many times the groups raise the variance of each column's sum.

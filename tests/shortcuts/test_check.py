@@ -5,10 +5,9 @@ import pytest
 import torch
 from scipy import special
 
-from cmbrl.shortcuts.axes import shift_axes
-from cmbrl.shortcuts.check import compare_slopes
-from cmbrl.shortcuts.rule import CONTRAST, Remainder, contrast
-from cmbrl.shortcuts.slopes import Domains
+from cmbrl.shortcuts.directions import shift_axes
+from cmbrl.shortcuts.rule import Remainder, stand_out
+from cmbrl.shortcuts.slopes import DomainRegression, compare_slopes
 from cmbrl.shortcuts.suspects import Suspect
 from tests.support import rows_of
 
@@ -47,7 +46,7 @@ def slopes_of(strengths, seed=0, rows=6_000):
     y = rng.integers(2, size=rows)
     signal = np.array(strengths)[domain] * (2 * y - 1) + rng.normal(size=rows)
     rows = rows_of(signal[:, None], y, domain)
-    return Domains(rows).each_on_label(rows.x)
+    return DomainRegression(rows).on_label(rows.x[..., None])
 
 
 @pytest.mark.parametrize(
@@ -60,8 +59,8 @@ def slopes_of(strengths, seed=0, rows=6_000):
 )
 def test_a_removal_must_leave_what_is_steady_and_strong_enough_to_tell(after, cured):
     own = slopes_of((1.6, 1.1, 0.6))
-    suspect = Suspect("column", [0], 0.0, float(own.excess()[0]), float(own.strength()[0]), 0.0)
-    assert (contrast([suspect], Remainder(slopes_of(after, seed=1))) >= CONTRAST) is cured
+    suspect = Suspect.of_slopes([0], [own])
+    assert stand_out([suspect], Remainder(slopes_of(after, seed=1))) == cured
 
 
 def test_a_suspect_must_stand_out_from_each_other_latent():
@@ -69,11 +68,12 @@ def test_a_suspect_must_stand_out_from_each_other_latent():
     rng, domain = np.random.default_rng(0), np.arange(6_000) % 3
     y, uneven = rng.integers(2, size=len(domain)), np.array([0.4, 0.25, 0.1])[domain]
     x = rng.normal(np.c_[uneven, uneven, 3 + 0 * uneven] * (2 * y - 1)[:, None])
-    domains = Domains(rows := rows_of(x, y, domain))
-    own, both, steady = (domains.each_on_label(rows.x[:, i]) for i in ([0], [1, 2], [2]))
-    suspect = Suspect("column", [0], 0.0, float(own.excess()[0]), float(own.strength()[0]), 0.0)
+    domains = DomainRegression(rows := rows_of(x, y, domain))
+    own, both, steady = (domains.on_label(rows.x[:, i, None]) for i in ([0], [1, 2], [2]))
+    suspect = Suspect.of_slopes([0], [own])
     assert Remainder(both).instability < 0.01
-    assert contrast([suspect], Remainder(both)) < CONTRAST < contrast([suspect], Remainder(steady))
+    assert not stand_out([suspect], Remainder(both))
+    assert stand_out([suspect], Remainder(steady))
 
 
 @pytest.mark.parametrize("visits", [1, 5])
@@ -86,7 +86,7 @@ def test_the_slopes_on_the_label_keep_their_level_and_find_a_shift(discrete, vis
     x[:, 0] += 2 * y * site
     who = np.repeat(np.arange(len(y)), visits)
     rows = replace(rows_of(x[who], y[who], site[who]), group=torch.tensor(who))
-    p_values = Domains(rows).on_label(rows.x[..., None]).p_values()
+    p_values = DomainRegression(rows).on_label(rows.x[..., None]).p_values()
     assert p_values[0] < 1e-9
     assert 0.005 < (p_values[1:] < 0.05).mean() < 0.08
 

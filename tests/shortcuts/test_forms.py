@@ -101,19 +101,15 @@ def test_without_a_shortcut_the_frame_is_empty_and_has_its_columns():
     assert list(found) == ["name", "kind", "p_value", "removed", "cost", "evidence"]
 
 
-@SLOW
-def test_a_different_shortcut_in_each_domain_mostly_shows_when_a_domain_is_left_out():
-    """It does in about seven draws of ten. In the others it is kept, and no cause is removed."""
-    removed = []
-    for seed in range(300, 308):
-        split, _ = forms.one_for_each_domain(np.random.default_rng(seed), 3_000, None)
-        model = CMBRLRegressor(params=SHORT, random_state=seed)
-        model.fit(split.x[split.seen], split.y[split.seen], split.domain[split.seen])
-        left_out, planted = set(model.invariance_["left_out"]), set(split.x.filter(like="planted"))
-        assert left_out <= planted
-        removed.append(left_out == planted)
-        assert skill(model, split) > 0.7 or not removed[-1]
-    assert sum(removed) >= 3
+@pytest.mark.parametrize(
+    ("seed", "rows"), [(202, 4_000), *(pytest.param(s, 3_000, marks=SLOW) for s in range(300, 308))]
+)
+def test_a_different_shortcut_in_each_domain_is_removed(seed, rows):
+    split, _ = forms.one_for_each_domain(np.random.default_rng(seed), rows, None)
+    model = CMBRLRegressor(params=SHORT, random_state=0)
+    model.fit(split.x[split.seen], split.y[split.seen], split.domain[split.seen])
+    assert set(model.invariance_["left_out"]) == set(split.x.filter(like="planted"))
+    assert skill(model, split) > 0.7
 
 
 def test_a_cause_whose_spread_differs_is_no_suspect():

@@ -11,9 +11,10 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, load
 from cmbrl.latent.representation import tags
-from cmbrl.shortcuts.nuisance import encoded
-from cmbrl.shortcuts.probe import with_scores, z_scores
+from cmbrl.shortcuts.nuisance import read_nuisance
+from cmbrl.shortcuts.probe import estimate_nuisance
 from cmbrl.shortcuts.reliance import ValueEffects
+from cmbrl.utils.adjustment import z_scores
 from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.rows import Rows
 
@@ -94,7 +95,9 @@ def test_a_whole_number_with_a_smooth_link_stays_a_number():
     y = 1 * (rng.logistic(size=600).repeat(5) < (age - 50) / 10)
     visits = as_rows(rng.normal(size=(3_000, 1)), y, group=np.arange(3_000) // 5)
     none = visits.take(torch.arange(0))
-    assert encoded("age", pd.Series(age, dtype=float), visits, none, ["0", "1"]).levels is None
+    assert (
+        read_nuisance("age", pd.Series(age, dtype=float), visits, none, ["0", "1"]).levels is None
+    )
 
 
 def test_a_cost_is_no_ratio_to_nothing():
@@ -163,7 +166,7 @@ def test_the_probe_learns_from_the_rows_that_count():
     s = np.where(np.arange(2_000) < 1_000, np.where(counts, x[:, 0], x[:, 1]), np.nan)
     weight = np.where(counts, 4, 1e-3).astype(np.float32)
     rows = as_rows(x, rng.integers(2, size=2_000), weight=weight, group=np.arange(2_000) // 4)
-    found = with_scores(Nuisance("s", None, torch.tensor(s).float()), rows, [], 0)
+    found = estimate_nuisance(Nuisance("s", None, torch.tensor(s).float()), rows, [], 0)
     assert np.corrcoef(found.scores[:, 0], x[:, 0])[0, 1] > 0.98
     assert found.probe.quality > 0.95
 
