@@ -71,9 +71,9 @@ def _leaving_out(
         suspects = [suspect for found in rounds for suspect in found]
         latents = sorted(latent for suspect in suspects for latent in suspect.latents)
         others -= set(latents)
-        if not rounds[-1] or not others:
+        if not rounds[-1]:
             return
-        if not _is_promising(suspects, sorted(others), plain, params.check_level):
+        if others and not _is_promising(suspects, sorted(others), plain, params.check_level):
             continue
         attempts = [fitter.attempt(own) for own in remedies_for(fitter.rows, latents, fitter.seed)]
         yield [Candidate(rounds, plain, attempt) for attempt in attempts]
