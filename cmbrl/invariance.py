@@ -12,13 +12,11 @@ from torch import Tensor
 
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.arguments import as_column, refuse_other_order
-from cmbrl.inputs.conversion import from_other_libraries
-from cmbrl.inputs.dataset import Array, Dataset
-from cmbrl.inputs.labels import domain_names
-from cmbrl.inputs.names import key_of
-from cmbrl.inputs.splits import group_numbers
+from cmbrl.inputs.dataset import Array, Dataset, checked_weights, group_numbers, normalised_weights
+from cmbrl.inputs.splits import domain_names
 from cmbrl.inputs.target import as_floats, class_numbers
-from cmbrl.inputs.weights import checked_weights, normalised
+from cmbrl.io.arrays import from_other_libraries
+from cmbrl.io.cells import key_of
 from cmbrl.nn.likelihoods import log_probabilities
 from cmbrl.shortcuts.slopes import MIN_ROWS, compare_slopes
 from cmbrl.utils.rows import Rows
@@ -150,7 +148,7 @@ def _as_rows(prediction: Any, y: Any, domains: Any, groups: Any, classes: Any, w
     u, names = pd.factorize(domain_names(Dataset(values, y, domains))[kept], sort=True)
     group = group_numbers(groups, len(y))[kept]
     columns = output[kept], labels[kept], torch.tensor(u), torch.tensor(group), torch.tensor(kept)
-    return Rows(*columns, count, list(names), weight=normalised(weight[kept]))
+    return Rows(*columns, count, list(names), weight=normalised_weights(weight[kept]))
 
 
 def _named_classes(prediction: Any, y: Array) -> list[Any] | None:

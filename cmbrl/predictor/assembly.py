@@ -8,12 +8,12 @@ from torch.nn.functional import pad
 
 from cmbrl.learners.base import CrossValidated
 from cmbrl.predictor.predictor import Predictor, Status
-from cmbrl.shortcuts.check import compare_slopes
 from cmbrl.shortcuts.erasure import fit_erasure
-from cmbrl.shortcuts.nuisance import judged, measured
-from cmbrl.shortcuts.reliance import MAX_ROWS
+from cmbrl.shortcuts.nuisance import with_reliance
+from cmbrl.shortcuts.reliance import MAX_ROWS, measure_reliance
 from cmbrl.shortcuts.remedy import Remedy
-from cmbrl.shortcuts.removal import Removal
+from cmbrl.shortcuts.search import Removal
+from cmbrl.shortcuts.slopes import compare_slopes
 from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.origins import positions
 from cmbrl.utils.rows import Rows
@@ -64,11 +64,11 @@ def with_remains(
         predictor = replace(predictor, erasure=erasure)
     named, before = {own.name: own for own in nuisances}, removal.plain
     reliance = {
-        name: measured(own, before.rows.with_x(before.outputs), held_out)
+        name: measure_reliance(own, before.rows.with_x(before.outputs), held_out)
         for name, own in named.items()
     }
     findings = [
-        judged(own, named[own.name], reliance[own.name]) if own.name else own
+        with_reliance(own, named[own.name], reliance[own.name]) if own.name else own
         for own in predictor.findings
     ]
     return replace(predictor, findings=findings, reliance=reliance)
@@ -78,29 +78,33 @@ def with_verdict(
     predictor: Predictor, removal: Removal | None, tried: CrossValidated, rows: Rows, level: float
 ) -> Predictor:
     """Add what the check and the search found. `tried` holds the held-out outputs of `rows`."""
-    search, blanket = removal and removal.search, predictor.blanket or []
     if removal is not None:
-        reads = {blanket[i] for i in predictor.reads}
-        findings = [
-            f for f in removal.findings if f.removed or f.name or reads.intersection(f.latents)
-        ]
-        predictor = replace(predictor, findings=findings)
-    if removal is not None and removal.result is not removal.plain:
-        curves = {"plain": removal.plain.fit.curve, "corrected": tried.curve}
-        predictor = replace(predictor, curves=curves)
-    output, rows = (
-        (search.plain.fit.out_of_fold, search.plain.rows) if search else (tried.out_of_fold, rows)
-    )
-    if (before := compare_slopes(output, rows)) is None:
+        predictor = _with_findings(predictor, removal, tried)
+    search = removal.search if removal else None
+    if search is None:
+        before = compare_slopes(tried.out_of_fold, rows)
+    else:
+        before = compare_slopes(search.plain.fit.out_of_fold, search.plain.rows)
+    if before is None:
         return predictor
-    p_value, after = min(before.p_value, search.p_value if search else 1), None
+    p_value = min(before.p_value, search.p_value if search else 1)
     status: Status = "invariant" if p_value >= level else "differs"
+    after = None
     if search and search.result is not search.plain:
-        status, after = (
-            "corrected",
-            compare_slopes(search.result.fit.out_of_fold, search.result.rows),
-        )
+        status = "corrected"
+        after = compare_slopes(search.result.fit.out_of_fold, search.result.rows)
     untested = [name for name in rows.domains if name not in before.slopes]
     return replace(
         predictor, status=status, p_value=p_value, before=before, after=after, untested=untested
     )
+
+
+def _with_findings(predictor: Predictor, removal: Removal, tried: CrossValidated) -> Predictor:
+    """Add the findings, except kept suspects that the model does not read, and both curves."""
+    blanket = predictor.blanket or []
+    reads = {blanket[i] for i in predictor.reads}
+    findings = [f for f in removal.findings if f.removed or f.name or reads.intersection(f.latents)]
+    curves = predictor.curves
+    if removal.result is not removal.plain:
+        curves = {"plain": removal.plain.fit.curve, "corrected": tried.curve}
+    return replace(predictor, findings=findings, curves=curves)

@@ -4,16 +4,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
-import torch
 from torch import Tensor
 
-from cmbrl.learners.cross_validation import CrossValidated, out_of_fold
-from cmbrl.learners.protocol import base_rate, squared_error
+from cmbrl.learners.base import CrossValidated, base_rate, out_of_fold, squared_error
 from cmbrl.shortcuts.remedy import Remedy, WithScores
-from cmbrl.shortcuts.slopes import Domains
+from cmbrl.shortcuts.slopes import DomainRegression
 from cmbrl.utils.folds import Folds, domain_folds
-from cmbrl.utils.outputs import blanked
+from cmbrl.utils.outputs import blanking_effects
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU
 
@@ -26,6 +25,8 @@ NEGLIGIBLE = 0.002
 
 @dataclass(frozen=True)
 class Attempt:
+    """A quick fit, with its held-out outputs."""
+
     remedy: Remedy
     reads: list[int]
     """The latents that the fit reads."""
@@ -43,8 +44,8 @@ class Attempt:
         return squared_error(base_rate(self.rows).expand(len(self.rows), -1), self.rows)
 
     @cached_property
-    def domains(self) -> Domains:
-        return Domains(self.rows)
+    def domains(self) -> DomainRegression:
+        return DomainRegression(self.rows)
 
     @cached_property
     def prediction(self) -> Tensor:
@@ -58,30 +59,31 @@ class Attempt:
         That is (rows, sources, outcomes). It shows what the model does with a source, be it a
         number, a category, an empty cell or part of an interaction, whatever the learner.
         """
-        sources, least = self._main_sources(), NEGLIGIBLE * self.prediction.var(0).sum()
-        parts = [self.prediction - self._without(columns) for columns in sources]
-        kept = [i for i, part in enumerate(parts) if part.var(0).sum() > least]
-        values = torch.stack([self.prediction, *parts], 1)[:, 1:][:, kept]
-        return [sources[i] for i in kept], values
+        sources = self._main_sources()
 
-    def _without(self, columns: list[int]) -> Tensor:
-        rows = self.rows.with_x(blanked(self.rows.x, columns)[:, self.reads])
-        return self.domains.by_outcome(out_of_fold(self.fit.ensemble, rows, self.fit.folds))
+        def predict(x: Tensor) -> Tensor:
+            outputs = out_of_fold(
+                self.fit.ensemble, self.rows.with_x(x[:, self.reads]), self.fit.folds
+            )
+            return self.domains.by_outcome(outputs)
+
+        values = blanking_effects(predict, self.rows.x, sources).transpose(0, 1)
+        matters = values.var(0).sum(1) > NEGLIGIBLE * self.prediction.var(0).sum()
+        return list(compress(sources, matters)), values[:, matters]
 
     def _main_sources(self) -> list[list[int]]:
         reads = set(self.reads)
         sources = [columns for columns in self.rows.by_source() if reads.intersection(columns)]
         if len(sources) <= MAX_SOURCES:
             return sources
+
+        def predict(x: Tensor) -> Tensor:
+            return self.domains.by_outcome(self.fit.ensemble.outputs(x[:, self.reads], 0))
+
         x = self.rows.x[self.fit.folds.held_out[0][:RANKING_ROWS].cpu()]
-
-        def output(columns: list[int]) -> Tensor:
-            found = self.fit.ensemble.outputs(blanked(x, columns)[:, self.reads], 0)
-            return self.domains.by_outcome(found)
-
-        whole = output([])
-        sources.sort(key=lambda columns: -float((whole - output(columns)).var(0).sum()))
-        return sorted(sources[:MAX_SOURCES])
+        importance = blanking_effects(predict, x, sources).var(1).sum(1)
+        main = importance.argsort(descending=True, stable=True)[:MAX_SOURCES]
+        return sorted(sources[i] for i in main.tolist())
 
 
 @dataclass(frozen=True)
@@ -90,17 +92,15 @@ class Fitter:
 
     rows: Rows
     cross_validate: Callable[[Rows, Folds], CrossValidated]
-    reads: list[int]
-    """The latents that a fit reads if nothing is taken out."""
+    reads: list[int]  # TEMPORARY
     available: list[int]
-    """Those that the final model could read."""
+    """The latents that the final model could read."""
     folds: Folds
     seed: int
     with_scores: WithScores | None = None
 
     def attempt(self, remedy: Remedy) -> Attempt:
-        # Phase II saw the shortcut, which hid from its tests what else the latents hold.
-        reads = sorted({*(self.available if remedy.steps else self.reads)} - {*remedy.dropped})
+        reads = sorted(set(self.available) - set(remedy.dropped))
         rows = remedy(self.rows, self.with_scores)
         fit = self.cross_validate(rows.with_columns(reads), self.folds)
         outputs = fit.out_of_fold + restoring(self.rows, rows)
@@ -118,7 +118,6 @@ class Fitter:
         return replace(
             self,
             rows=attempt.rows.to(self.rows.x.device),
-            reads=attempt.reads,
             available=attempt.reads,
             with_scores=with_scores if self.with_scores else None,
         )

@@ -10,12 +10,10 @@ from sklearn.kernel_approximation import Nystroem
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from cmbrl.nn.crossfit import Schedule, crossfit, rows_at
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
-from cmbrl.shortcuts.axes import Projection
-from cmbrl.shortcuts.balancing import Balancing
-from cmbrl.shortcuts.remedy import Remedy
+from cmbrl.nn.training import Schedule, crossfit, rows_at
+from cmbrl.shortcuts.remedy import Balancing, Projection, Remedy
 from cmbrl.utils.folds import Splits
 from cmbrl.utils.groups import sums_by
 from cmbrl.utils.linear import residuals, ridge

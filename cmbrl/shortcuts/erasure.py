@@ -11,12 +11,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from cmbrl.learners.base import cross_validate
 from cmbrl.learners.boosting import BoostingLearner
-from cmbrl.learners.cross_validation import cross_validate
-from cmbrl.shortcuts.axes import Projection
-from cmbrl.shortcuts.balancing import Balancing
 from cmbrl.shortcuts.reliance import TOLERANCE, ValueEffects
-from cmbrl.shortcuts.remedy import Remedy
+from cmbrl.shortcuts.remedy import Balancing, Projection, Remedy
 from cmbrl.utils.adjustment import coefficients, r_squared, weights_of, within_label
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.nuisance import Nuisance, coarse_bins

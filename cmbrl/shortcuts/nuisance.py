@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from cmbrl.errors import InputError, listing
-from cmbrl.learners.protocol import squared_error
+from cmbrl.learners.base import squared_error
 from cmbrl.shortcuts.attempts import Attempt, Fitter, restoring
-from cmbrl.shortcuts.axes import Projection
-from cmbrl.shortcuts.balancing import Balancing
 from cmbrl.shortcuts.directions import is_continuous, nearest_axes
 from cmbrl.shortcuts.findings import Finding, cost_of, describe_cost
 from cmbrl.shortcuts.reliance import TOLERANCE, Reliance, ValueEffects
-from cmbrl.shortcuts.remedy import Remedy
+from cmbrl.shortcuts.remedy import Balancing, Projection, Remedy
 from cmbrl.utils.adjustment import (
     label_indicators,
     r_squared,
@@ -302,6 +300,3 @@ def with_reliance(finding: Finding, nuisance: Nuisance, reliance: Reliance) -> F
 
 
 encoded = read_nuisance  # TEMPORARY
-from cmbrl.shortcuts.reliance import measure_reliance as measured  # noqa  # TEMPORARY
-
-judged = with_reliance  # TEMPORARY

@@ -1,4 +1,7 @@
-"""The search for shortcuts: rank the latents, try remedies, and keep the best that is accepted."""
+"""Remove the nuisances that the user named, and then search for other shortcuts.
+
+The search ranks the latents, tries remedies, and keeps the best one that the rule accepts.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,20 +12,51 @@ from cmbrl.params.schema import PredictorParams
 from cmbrl.shortcuts.attempts import Attempt, Fitter
 from cmbrl.shortcuts.directions import remedies_for, remedy_across
 from cmbrl.shortcuts.findings import Finding, kept_findings, removed_findings
+from cmbrl.shortcuts.nuisance import remove_nuisances
+from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.shortcuts.rule import CONTRAST, Candidate, Remainder, accepts, combined_z, instability
 from cmbrl.shortcuts.suspects import Suspect, direction_suspect, rank_suspects, reason_to_keep
+from cmbrl.utils.nuisance import Nuisance
 
 ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Search:
+    """The result of the search for shortcuts that the user did not name."""
+
     plain: Attempt
     result: Attempt
     """The same as `plain` if nothing is taken out."""
     p_value: float = 1.0
     """That the unsteadiest latents are causes or steady effects of the label."""
     findings: list[Finding] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Removal:
+    """All that is taken out before Phase III."""
+
+    plain: Attempt
+    """With nothing taken out."""
+    result: Attempt
+    remedy: Remedy
+    findings: list[Finding]
+    search: Search | None
+
+
+def remove_shortcuts(fitter: Fitter, nuisances: list[Nuisance], params: PredictorParams) -> Removal:
+    """Remove the nuisances, and then what the search finds in the rest."""
+    plain = start = fitter.attempt(Remedy())
+    findings: list[Finding] = []
+    if nuisances:
+        start, findings = remove_nuisances(nuisances, plain, fitter)
+        fitter = fitter.after(start)
+    if not params.correction:
+        return Removal(plain, start, start.remedy, findings, None)
+    search = search_shortcuts(start, fitter, params)
+    remedy = start.remedy if search.result is start else start.remedy + search.result.remedy
+    return Removal(plain, search.result, remedy, findings + search.findings, search)
 
 
 def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) -> Search:

@@ -320,6 +320,3 @@ def _partial_residuals(x: Tensor, weight: Tensor) -> Tensor:
 def _ratio_within(index: Tensor, numerator: Tensor, denominator: Tensor) -> Tensor:
     """Give each row the ratio of the two sums over the rows with its index."""
     return (sums_by(index, numerator) / sums_by(index, denominator).clamp(min=TINY))[index]
-
-
-Domains = DomainRegression  # TEMPORARY

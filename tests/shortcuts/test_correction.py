@@ -7,7 +7,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import r2_score
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor
-from cmbrl.datasets.planted import SHORTCUT, planted_table
+from cmbrl.datasets.synthetic import SHORTCUT, planted_table
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.choice import choose_learner

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.own_data import forms
 from benchmarks.own_data.peers import predictions
 from cmbrl import CMBRLClassifier, CMBRLRegressor, load
-from cmbrl.report.verdict import summary_lines
+from cmbrl.report.run_summary import summary_lines
 from cmbrl.steps.job import Job
 from tests.support import quick
 

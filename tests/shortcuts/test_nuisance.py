@@ -11,7 +11,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from benchmarks.nuisance.planted import LEAKS, leaking
 from benchmarks.own_data.peers import predictions
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, load
-from cmbrl.report.verdict import summary_lines
+from cmbrl.report.run_summary import summary_lines
 from cmbrl.steps.job import Job
 from tests.support import notes_of, quick
 
