@@ -1,5 +1,7 @@
 """The content of a run's metrics.json: its scores, the references', the blanket and the data."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 import torch
 from torch import Tensor
@@ -41,7 +43,7 @@ def evaluate(
     regions: dict[str, Array | None],
     baseline: Outputs | None = None,
     references: References | None = None,
-    nuisances: list[Nuisance] | None = None,
+    nuisances: Sequence[Nuisance] = (),
 ) -> Json:
     """Score the held-out rows and the unseen domain. `test` is None if none was left out."""
     target = model.preprocessing.target
@@ -59,7 +61,7 @@ def evaluate(
     if prepared.summary.subgroups:
         # A nuisance's validation groups take in training rows too, so only the test's can be
         # subtracted from the subgroups.
-        shared = {"validation": [], "test": nuisances or prepared.nuisances}
+        shared = {"validation": (), "test": nuisances}
         metrics["subgroups"] = {
             split: _subgroups(scorer, outputs[split], regions[split], prepared, shared[split])
             for split, scorer in scorers.items()
@@ -117,7 +119,7 @@ def _subgroups(
     output: Tensor,
     regions: Array | None,
     prepared: Prepared,
-    nuisances: list[Nuisance],
+    nuisances: Sequence[Nuisance],
 ) -> Json:
     origin, order = scorer.rows.origin.numpy(), prepared.summary.subgroup_order
     columns = {

@@ -1,1 +1,0 @@
-from cmbrl.report.run_page import render_report  # noqa  # TEMPORARY
