@@ -6,12 +6,7 @@ from cmbrl.errors import listing
 from cmbrl.evaluation.subgroups import TOLERANCE
 from cmbrl.report import advice
 from cmbrl.report.subgroups import mostly_wrong
-from cmbrl.report.verdicts import (
-    Concern,
-    Judged,
-    commonest,  # TEMPORARY
-    without_consequences,
-)
+from cmbrl.report.verdicts import Concern, Judged, commonest, without_consequences
 from cmbrl.report.wording import format_metric, percent, with_interval
 from cmbrl.storage.records import Json
 
