@@ -22,7 +22,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, TaskRunFilter
-from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.client.schemas.sorting import ArtifactSort
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger
@@ -30,7 +30,7 @@ from prefect.exceptions import Abort, TerminationSignal
 from prefect.flow_engine import run_flow
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from prefect.states import Cancelled, Completed, Failed, Pending, State
+from prefect.states import Cancelled, Completed, Failed, Pending
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from cmbrl.flows.servers import HOST
@@ -178,10 +178,12 @@ def _deployment_run(url: str, sweep: Flow[..., Any], label: str) -> FlowRun:
         name = f"Cancel the runs that no worker takes up, of deployment {deployment}"
         trigger = EventTrigger(
             expect={"prefect.flow-run.AwaitingRetry", "prefect.flow-run.Scheduled"},
-            match_related={"prefect.resource.id": f"prefect.deployment.{deployment}"},  # type: ignore[arg-type]
+            match_related={"prefect.resource.id": f"prefect.deployment.{deployment}"},
             for_each={"prefect.resource.id"},
         )
-        action = ChangeFlowRunState(state=StateType.CANCELLED, message=NO_RETRY)
+        action = ChangeFlowRunState(
+            name="Cancelled", state=StateType.CANCELLED, message=NO_RETRY, force=True
+        )
         with suppress(Exception):  # A plan of Prefect Cloud may allow no more of them.
             if not client.read_automations_by_name(name):
                 client.create_automation(

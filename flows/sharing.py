@@ -12,6 +12,7 @@ from typing import Any
 from cmbrl.errors import InputError, TrainingError
 
 WITHHELD = "The error may quote the data or name a file, so it is shown only locally."
+TOO_FEW = "Some scores are of so few people that they would give them away, so they stay local."
 _READING = "This was raised while the data was read."
 
 

@@ -120,6 +120,7 @@ def training_record(
         return RunRecord(title, read, spent, {**summary, "seconds": spent}, curves, tags, files)
 
     vae, predictor = (read_record(model, name)[0] for name in ("representation", "predictor"))
+    tags = {"verdict": answer(metrics).colour, "invariance": metrics["invariance"]["status"]}
     if not params.evaluation.share_examples:
         page, metrics = without_examples(page), without_notes(metrics)
     scores = own_scores(metrics)
@@ -131,7 +132,7 @@ def training_record(
         shared_params,
         figures["seconds"],
         figures,
-        tags={"verdict": answer(metrics).colour, "invariance": metrics["invariance"]["status"]},
+        tags=tags,
         files={
             "metrics.json": f"{json.dumps(metrics, indent=2)}\n".encode(),
             "report.html": page.encode(),

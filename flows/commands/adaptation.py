@@ -1,6 +1,7 @@
 """`cmbrl adapt`, and the optional DVC stage that adapts a project's model to its unseen domain."""
 
 import argparse
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from cmbrl.adaptation.threshold import GOALS, Goal
 from cmbrl.audit.batch import TargetBatch
 from cmbrl.errors import InputError
 from cmbrl.evaluation.adapted import account, adapted_scores, adapted_to_unseen
+from cmbrl.evaluation.subgroups import too_few_people
 from cmbrl.flows import servers
 from cmbrl.flows.commands.prediction import load_model, load_weights, with_groups
 from cmbrl.flows.dvc import ADAPTED, OUTPUTS, stage_folder
@@ -69,12 +71,14 @@ def _conclude(
     print(*lines, f"Model: {out / 'model'}", sep="\n", flush=True)
     changed = ", ".join(step["step"] for step in content["steps"] if step["taken"]) or "nothing"
     note = "\n\n".join(map(markdown_text, [f"Changed: {changed}.", *lines]))
+    if too_few_people((content.get("adapted") or {}).get("test")):
+        content["adapted"] = None
     counts = {key: content[key] for key in ("rows", "labels", "threshold", "yields")}
     record = RunRecord(
         f"{domain}: {model.params.method} adapted",
         without_folders(model.params),
         tags={"protocol": "adapted", "changed": changed, DESCRIPTION: note},
-        files={"adaptation.json": out / "adaptation.json"},
+        files={"adaptation.json": f"{json.dumps(content, indent=2)}\n".encode()},
         model=out / "model",
         model_metrics=counts | {"adapted": own_scores(content.get("adapted") or {})},
         below_model=parent,

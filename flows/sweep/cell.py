@@ -19,6 +19,7 @@ from cmbrl.datasets.sources import load_dataset
 from cmbrl.errors import InputError
 from cmbrl.evaluation.references import References, fit_references
 from cmbrl.evaluation.scores import Scorer
+from cmbrl.evaluation.subgroups import too_few_people
 from cmbrl.flows.sharing import file_names_only
 from cmbrl.flows.training import run_step, save_step
 from cmbrl.flows.watching import Watcher
@@ -122,6 +123,11 @@ class Cell:
 
     def result(self) -> Json:
         return read_record(self.folder, "cell")[0]
+
+    def scores_too_few_people(self) -> bool:
+        """Whether it is finished, and a score of its own could give one of a few people away."""
+        metrics = self.result()["metrics"] if self.folder.exists() else {}
+        return any(too_few_people(metrics.get(split)) for split in ("validation", "test"))
 
 
 def compute(cell: Cell, watcher: Watcher) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow
+from prefect.client.schemas.objects import State
 from prefect.deployments.runner import DeploymentApplyError
 from prefect.runtime import flow_run
-from prefect.states import State
 from prefect.types.entrypoint import EntrypointType
 
 from cmbrl.errors import InputError, TrainingError

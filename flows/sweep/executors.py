@@ -151,14 +151,10 @@ def _on_dask(
     from prefect import task
     from prefect.cache_policies import NO_CACHE
 
-    carrier = task(
-        _attempt_as_task,
-        name="cell",
-        task_run_name="{name}",
-        cache_policy=NO_CACHE,
-        persist_result=False,
-    )
-    waiting, submitted = deque((cell, prefect_url) for cell in cells), {}
+    as_task = task(name="cell", task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
+    carrier = as_task(_attempt_as_task)
+    waiting = deque((cell, prefect_url) for cell in cells)
+    submitted: dict[Any, tuple[Cell, str | None]] = {}
     running = as_completed(loop=client.loop)
 
     def submit_more() -> None:

@@ -15,6 +15,7 @@ from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
 from cmbrl.flows.mlflow import status_after
 from cmbrl.flows.prefect import cancel_unfinished, stopping_on_cancel
+from cmbrl.flows.sharing import TOO_FEW
 from cmbrl.flows.sweep.cell import Cell, prepare_rows
 from cmbrl.flows.sweep.executors import Ending, dask_client, endings
 from cmbrl.flows.sweep.plan import FILES, Sweep, plan
@@ -119,6 +120,14 @@ class Progress:
         return Summary(table, self.grid, self.sweep.select, self.sweep.select_on)
 
     @cached_property
+    def is_shareable(self) -> bool:
+        """Once all cells have ended, whether the table may leave the folder.
+
+        An average would give a withheld score away, so it is all or nothing.
+        """
+        return not any(own.scores_too_few_people() for c in self.cells for own in (c, *c.inner))
+
+    @cached_property
     def ranking(self) -> Ranking:
         """Once all cells have ended, rank the methods and write the sweep's files."""
         ranking = Ranking(self.write(), self.sweep.out)
@@ -139,7 +148,11 @@ def _recording(sweep: Sweep, cells: Sequence[Cell]) -> Iterator[Progress]:
         found = progress.inner_scores.items()
         inner = {progress.rows[key]["mlflow_run_id"]: scores for key, scores in found if scores}
         summary = progress.ranking.summary
-        progress.in_mlflow(lambda run: run.finish(summary, progress.shared_errors, inner))
+        if progress.is_shareable:
+            progress.in_mlflow(lambda run: run.log_table(summary, progress.shared_errors, inner))
+        else:
+            progress.in_mlflow(lambda run: run.describe(TOO_FEW))
+        progress.in_mlflow(lambda run: run.end("FAILED" if summary.failed else "FINISHED"))
     except BaseException as error:
         status = status_after(error)
         if status == "KILLED" and progress.rows and "ranking" not in vars(progress):
@@ -223,13 +236,15 @@ def _follow(
             ending = Ending(flow_run=ending.flow_run)
         start = f"[{number}/{count}] {cell.name}: "
         print(start + _outcome(cell, ending.error), file=sys.stderr)
-        watcher.log(start + _outcome(cell, ending.shared_error))
+        shared = TOO_FEW if cell.scores_too_few_people() else _outcome(cell, ending.shared_error)
+        watcher.log(start + shared)
         if (link := progress.add(cell, ending)) and ending.flow_run:
             watcher.link("cell", link, ending.flow_run)
         if progress.rows and time.monotonic() - progress.written > WRITE_SECONDS:
             progress.write()
     summary = progress.ranking.summary
-    watcher.publish("sweep-results", as_markdown(summary, progress.ranking.lines))
+    table = as_markdown(summary, progress.ranking.lines)
+    watcher.publish("sweep-results", table if progress.is_shareable else TOO_FEW)
     if summary.failed:
         raise _CellsFailed(f"{summary.failed} cells failed. results.csv says why.")
 

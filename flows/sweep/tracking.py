@@ -60,7 +60,7 @@ class SweepRun:
             return LoggedRun(known.info.run_id, self.tracker.link(known.info.run_id))
         return self.tracker.log(_cell_record(cell, error), self.id, key)
 
-    def finish(
+    def log_table(
         self, summary: Summary, shared_errors: Mapping[str, str], inner: Mapping[str, Json]
     ) -> None:
         """Log the table and the files, and the `inner` scores of the cells with those run ids."""
@@ -71,10 +71,12 @@ class SweepRun:
         files["results.csv"] = as_csv(_shared_results(summary, shared_errors))
         averages = summary.mean.iloc[:, -1].dropna() / summary.factor
         metrics = {f"mean_test_{summary.metric}": averages.to_dict()}
+        self.tracker.add(self.id, RunRecord("", {}, metrics=metrics, files=files))
         # MLflow draws a table's entries with no space between them.
-        tags = {DESCRIPTION: files["table.md"].decode().replace(" | ", "&emsp;&emsp;| ")}
-        self.tracker.add(self.id, RunRecord("", {}, metrics=metrics, tags=tags, files=files))
-        self.end("FAILED" if summary.failed else "FINISHED")
+        self.describe(files["table.md"].decode().replace(" | ", "&emsp;&emsp;| "))
+
+    def describe(self, markdown: str) -> None:
+        self.tracker.add(self.id, RunRecord("", {}, tags={DESCRIPTION: markdown}))
 
     def end(self, status: str) -> None:
         self.tracker.client.set_terminated(self.id, status)

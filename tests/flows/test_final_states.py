@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from cmbrl.flows.prefect import NO_RETRY, update_links
-from cmbrl.flows.sharing import WITHHELD
+from cmbrl.flows.sharing import TOO_FEW, WITHHELD
 from cmbrl.flows.watching import as_flow
 from cmbrl.steps import prepare
 from tests.flows.conftest import run_here
@@ -188,6 +188,27 @@ def test_an_error_that_may_quote_the_data_is_shown_only_locally(study, monkeypat
     assert str(study.folder) not in f"{shared} {logged}"
 
 
+def test_scores_of_a_domain_of_three_people_stay_in_the_folder(study):
+    table = hospital_table()
+    table.loc[:2, "hospital"] = "tiny"
+    table.to_csv(study.folder / "t.csv", index=False)
+    command = study.command("linear", "--no-references", "--test-domain=tiny", "--test-domain=east")
+    run_here(*command, cwd=study.folder, **study.servers)
+    deliver_events()
+    assert "tiny" in (study.folder / study.out / "table.md").read_text()
+    (parent,), of_sweep = study.parents(), {"any_": [study.flow()["id"]]}
+    assert (parent.data.metrics, study.mlflow.list_artifacts(parent.info.run_id)) == ({}, [])
+    runs = {run.info.run_name[:4]: run for run in children(study.mlflow, parent.info.run_id)}
+    assert ["test_accuracy" in runs[name].data.metrics for name in ("east", "tiny")] == [
+        True,
+        False,
+    ]
+    logs = prefect_items(study.prefect, "logs", logs={"flow_run_id": of_sweep})
+    assert f"[1/2] tiny: linear, seed 0: {TOO_FEW}" in [log["message"] for log in logs]
+    artifacts = prefect_items(study.prefect, "artifacts", flow_runs={"id": of_sweep})
+    assert [own["data"] for own in artifacts if own["key"] == "sweep-results"] == [TOO_FEW]
+
+
 def test_a_second_sweep_into_a_folder_keeps_the_firsts_table_and_each_gets_a_page(study, request):
     first, second = (
         study.command("linear", "--adapt"),
@@ -253,7 +274,7 @@ def test_a_sweep_that_is_stopped_after_its_last_cell_keeps_its_page(study, monke
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("cmbrl.flows.sweep.tracking.SweepRun.finish", interrupt)
+    monkeypatch.setattr("cmbrl.flows.sweep.tracking.SweepRun.log_table", interrupt)
     command = study.command("linear", "--no-references", "--test-domain=east")
     run_here(*command, cwd=study.folder, status=130, **study.servers)
     assert "linear is the only method" in (study.folder / study.out / "report.html").read_text()
