@@ -51,7 +51,7 @@ def _rows_of(data: Any) -> Any:
     if is_records or isinstance(data, dict):
         return pd.DataFrame(data)
     is_one_row = isinstance(data, pd.DataFrame) and len(data) == 1
-    if is_one_row and all(isinstance(cell, list) for cell in data.iloc[0]):
+    if is_one_row and all(isinstance(value, list) for value in data.iloc[0]):
         return pd.DataFrame(data.iloc[0].to_dict())  # It makes one row of {"column": ["a", "b"]}.
     return data
 

@@ -97,7 +97,7 @@ def _origins(modules: set[str]) -> tuple[set[str], list[str]]:
 
 
 def _signature(interface: dict[str, Any]) -> ModelSignature:
-    """Let columns take any type, so that the model reads their cells as it does those of a file.
+    """Let columns take any type, so that the model reads their values as it does from a file.
 
     MLflow would refuse whole numbers or a "?" under `double`, and all numbers under `string`. An
     array gets no schema, since MLflow would cast or refuse every type but one. The model checks it.

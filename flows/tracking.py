@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
-from cmbrl.inputs.tables.output import as_csv
+from cmbrl.io.files import as_csv
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import without_folders
 from cmbrl.params.schema import Params
-from cmbrl.report.answer import answer
-from cmbrl.report.sharing import plots_in, without_examples, without_notes
+from cmbrl.report.run_verdict import run_verdict
+from cmbrl.report.sharing import plots_in, shareable_metrics, shareable_page
 from cmbrl.steps.graph import STAGES
 from cmbrl.storage.records import Json, read_record
 
 if TYPE_CHECKING:
-    from cmbrl.nn.crossfit import Curve
+    from cmbrl.nn.training import Curve
 
 DESCRIPTION = "mlflow.note.content"
 """The tag that MLflow shows as a run's description."""
@@ -120,9 +120,9 @@ def training_record(
         return RunRecord(title, read, spent, {**summary, "seconds": spent}, curves, tags, files)
 
     vae, predictor = (read_record(model, name)[0] for name in ("representation", "predictor"))
-    tags = {"verdict": answer(metrics).colour, "invariance": metrics["invariance"]["status"]}
+    tags = {"verdict": run_verdict(metrics).colour, "invariance": metrics["invariance"]["status"]}
     if not params.evaluation.share_examples:
-        page, metrics = without_examples(page), without_notes(metrics)
+        page, metrics = shareable_page(page), shareable_metrics(metrics)
     scores = own_scores(metrics)
     figures = {"blanket_size": metrics["blanket"]["size"], "seconds": sum(seconds.values())}
     figures |= _other_scores(metrics) | ({} if with_model else scores)

@@ -78,7 +78,7 @@ def conclude(job: Job, out: Path, watcher: Watcher) -> str | None:
     """Print the summary of a job whose outputs are in `out`, log them, and return their link."""
     # Only the last of the DVC stages needs these.
     from cmbrl.flows.tracking import log_run, training_record
-    from cmbrl.report.verdict import summary_lines
+    from cmbrl.report.run_summary import summary_lines
 
     metrics = job.evaluation.metrics
     notes = [f"Note: {note}" for note in metrics["data"]["notes"]]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cmbrl.adaptation.threshold import GOALS, Goal
-from cmbrl.audit.batch import TargetBatch
+from cmbrl.audit.new_rows import NewRows
 from cmbrl.errors import InputError
 from cmbrl.evaluation.adapted import account, adapted_scores, adapted_to_unseen
 from cmbrl.evaluation.subgroups import too_few_people
@@ -37,7 +37,7 @@ def adapt(args: argparse.Namespace) -> None:
     asked = {name: getattr(args, name) for name in GOALS}
     goal = Goal.of(model.preprocessing.target, **asked)
     x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)
-    new = with_groups(args, model, TargetBatch.of(model, x, args.device))
+    new = with_groups(args, model, NewRows.of(model, x, args.device))
     adapted = adapting.adapt(model, new, y, goal, weight=load_weights(args, model, len(new.x)))
     _conclude(adapted, parent, args.input.name, args.out)
 
@@ -91,7 +91,9 @@ def _account_lines(model: Model, content: Json) -> list[str]:
     """Say what was changed and what was left, and why."""
     lines = [f"Adapting to {content['rows']:,} rows, of which {content['labels']:,} have a label."]
     for step in content["steps"]:
-        gain = "" if step["gain"] is None else f" Gain in the rehearsal: {step['gain']:+.1%}."
+        gain = ""
+        if step["gain"] is not None:
+            gain = f" Gain on left-out training domains: {step['gain']:+.1%}."
         verb = "taken" if step["taken"] else "left"
         lines.append(f"{verb:5}  {step['step']}: {step['reason']}{gain}")
     if not any(step["taken"] for step in content["steps"]):

@@ -8,22 +8,22 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from cmbrl.audit.batch import TargetBatch
+from cmbrl.audit.new_rows import NewRows
 from cmbrl.errors import listing
-from cmbrl.evaluation.batches import grouped
 from cmbrl.evaluation.labelled import ALL, Labelled, as_table
 from cmbrl.evaluation.monitor import monitor
+from cmbrl.evaluation.subgroups import as_categories
 from cmbrl.flows import servers
 from cmbrl.flows.commands.prediction import load_model, load_weights, read_columns, with_groups
 from cmbrl.flows.options import model_folder
 from cmbrl.flows.tracking import RunRecord, log_run, own_scores
-from cmbrl.inputs.names import Names
 from cmbrl.inputs.new_rows import open_new_rows
-from cmbrl.inputs.tables.output import write_csv
+from cmbrl.io.cells import Names
+from cmbrl.io.files import write_csv
 from cmbrl.model.trained import Model
-from cmbrl.report.evaluation_page import render_evaluation, summary_lines, verdict
+from cmbrl.report.monitor import monitor_verdict, render_evaluation, summary_lines
 from cmbrl.report.performance import performance_plots
-from cmbrl.report.sharing import without_examples, without_local_columns
+from cmbrl.report.sharing import shareable_page, without_local_columns
 from cmbrl.storage.files import write_json
 from cmbrl.storage.ownership import Output
 from cmbrl.storage.records import Json
@@ -58,18 +58,18 @@ def evaluate(args: argparse.Namespace) -> None:
             "might give a few people away."
         )
     page = render_evaluation(model, shared, plots, args.input.name)
-    record = _record(args, shared, page, verdict(metrics).colour)
+    record = _record(args, shared, page, monitor_verdict(metrics).colour)
     if logged := log_run(record):
         print(f"MLflow: run {logged.id} (`cmbrl ui` shows it)")
 
 
 def _load_labelled(
     args: argparse.Namespace, model: Model
-) -> tuple[TargetBatch, Labelled, pd.DataFrame]:
+) -> tuple[NewRows, Labelled, pd.DataFrame]:
     """Read and predict the rows of `cmbrl evaluate`. Also returns the columns of `--by`."""
     x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)
     assert y is not None
-    new = TargetBatch.of_columns(model.preprocessing, x, args.device, model.wanted)
+    new = NewRows.of_columns(model.preprocessing, x, args.device, model.wanted)
     for note in new.reading.warnings:
         warnings.warn(note, stacklevel=2)
     y[list(new.reading.problems)] = np.nan
@@ -77,7 +77,7 @@ def _load_labelled(
     labelled = Labelled.of(model, new.x, y, new.person, weight, args.level, args.device)
     by = read_columns(args, model, args.by, len(y)) if args.by else pd.DataFrame()
     find = Names("column", by.columns).find
-    return new, labelled, grouped(by[[*dict.fromkeys(map(find, args.by))]], model)
+    return new, labelled, as_categories(by[[*dict.fromkeys(map(find, args.by))]], model)
 
 
 def _write(metrics: Json, page: str, out: Path) -> None:
@@ -117,7 +117,7 @@ def _record(args: argparse.Namespace, metrics: Json, page: str, colour: str) -> 
         tags={"protocol": "evaluation", "verdict": colour},
         files={
             "metrics.json": f"{json.dumps(metrics, indent=2)}\n".encode(),
-            "evaluation.html": without_examples(page).encode(),
+            "evaluation.html": shareable_page(page).encode(),
         },
         below_model=model_folder(args.model),
     )

@@ -12,16 +12,14 @@ from pathlib import Path
 import pandas as pd
 
 from cmbrl.audit import findings
-from cmbrl.audit.batch import TargetBatch
+from cmbrl.audit.new_rows import NewRows
 from cmbrl.errors import InputError
-from cmbrl.inputs.arrays.npz import read_arrays
-from cmbrl.inputs.dataset import Array
+from cmbrl.inputs.dataset import Array, checked_weights, group_numbers
 from cmbrl.inputs.new_rows import open_new_rows, open_with_columns
-from cmbrl.inputs.splits import group_numbers
-from cmbrl.inputs.tables.numbers import TableSpelling
-from cmbrl.inputs.tables.output import write_csv
-from cmbrl.inputs.tables.values import read_weights
-from cmbrl.inputs.weights import checked_weights
+from cmbrl.inputs.roles import read_numbers
+from cmbrl.io.arrays import read_arrays
+from cmbrl.io.files import write_csv
+from cmbrl.io.numbers import TableMarks
 from cmbrl.model.prediction import prediction_table
 from cmbrl.model.trained import Model
 from cmbrl.storage.ownership import Output
@@ -68,7 +66,7 @@ def audit(args: argparse.Namespace) -> None:
         Output(args.out, "cmbrl audit").check()
     model = load_model(args)
     x, _ = open_new_rows(args.input, model.preprocessing, model.wanted)
-    new = with_groups(args, model, TargetBatch.of(model, x, args.device))
+    new = with_groups(args, model, NewRows.of(model, x, args.device))
     problems = findings.audit(model, new)
     print(headline(problems, new))
     for problem in problems:
@@ -91,7 +89,7 @@ def load_model(args: argparse.Namespace) -> Model:
     return Model.load(args.model, args.trust)
 
 
-def with_groups(args: argparse.Namespace, model: Model, new: TargetBatch) -> TargetBatch:
+def with_groups(args: argparse.Namespace, model: Model, new: NewRows) -> NewRows:
     """Give the rows the groups of `--group`. As in training, an .npz has them in `group`."""
     if args.group is None and args.input.suffix.lower() == ".npz":
         groups = read_arrays(args.input, ["x"], ["group"]).get("group")
@@ -105,8 +103,8 @@ def load_weights(args: argparse.Namespace, model: Model, rows: int) -> Array | N
     """Read the weights of `--weight`."""
     if (table := _option_column(args, model, "weight", rows)) is None:
         return None
-    cells = read_weights(table.iloc[:, 0], TableSpelling(table))
-    return checked_weights(cells, f"The column {args.weight!r}")
+    weights = read_numbers(table.iloc[:, 0], TableMarks(table))
+    return checked_weights(weights, f"The column {args.weight!r}")
 
 
 def _option_column(

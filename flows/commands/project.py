@@ -115,7 +115,7 @@ def _use_git(folder: Path) -> bool:
 
 
 def _example_table() -> str:
-    from cmbrl.datasets.planted import planted_table
+    from cmbrl.datasets.synthetic import planted_table
 
     table = planted_table(seed=0, rows=1_000)
     sites = [f"site-{number}" for number in table.domain]

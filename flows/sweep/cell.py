@@ -19,16 +19,16 @@ from cmbrl.datasets.sources import load_dataset
 from cmbrl.errors import InputError
 from cmbrl.evaluation.references import References, fit_references
 from cmbrl.evaluation.scores import Scorer
-from cmbrl.evaluation.subgroups import too_few_people
 from cmbrl.flows.sharing import file_names_only
 from cmbrl.flows.training import run_step, save_step
 from cmbrl.flows.watching import Watcher
 from cmbrl.inputs.dataset import Dataset
-from cmbrl.inputs.digest import digest_of
-from cmbrl.inputs.labels import domain_names
+from cmbrl.inputs.hashing import digest_of
 from cmbrl.inputs.prepare import Prepared
+from cmbrl.inputs.splits import domain_names
 from cmbrl.params.methods import apply_method
 from cmbrl.params.schema import Params
+from cmbrl.report.sharing import small_splits
 from cmbrl.steps.cache import SHARED_STAGES, StepCache
 from cmbrl.steps.evaluate import Evaluation
 from cmbrl.steps.graph import STAGES
@@ -126,8 +126,7 @@ class Cell:
 
     def scores_too_few_people(self) -> bool:
         """Whether it is finished, and a score of its own could give one of a few people away."""
-        metrics = self.result()["metrics"] if self.folder.exists() else {}
-        return any(too_few_people(metrics.get(split)) for split in ("validation", "test"))
+        return self.folder.exists() and bool(small_splits(self.result()["metrics"]))
 
 
 def compute(cell: Cell, watcher: Watcher) -> None:

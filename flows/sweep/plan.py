@@ -14,12 +14,12 @@ from cmbrl.flows.options import METRICS, SELECTIONS, assignment
 from cmbrl.flows.sharing import file_names_only, reading_data
 from cmbrl.flows.sweep.cell import Cell, source_digest
 from cmbrl.inputs.dataset import Dataset
-from cmbrl.inputs.digest import digest_of
+from cmbrl.inputs.hashing import digest_of
+from cmbrl.inputs.hub import HUB_FILES
 from cmbrl.inputs.kinds import reader_for
-from cmbrl.inputs.labels import domain_names, find_domain, seen_rows
-from cmbrl.inputs.networks import HUB_FILES
 from cmbrl.inputs.nuisance import is_file_name
 from cmbrl.inputs.periods import in_time_order
+from cmbrl.inputs.splits import domain_names, find_domain, seen_rows
 from cmbrl.inputs.target import Target
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override, value_of

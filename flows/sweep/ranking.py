@@ -7,7 +7,7 @@ from pathlib import Path
 from cmbrl.evaluation.comparison import Results, Unseen, compare
 from cmbrl.flows.options import METRICS
 from cmbrl.flows.sweep.results import Summary
-from cmbrl.report.wording import ABOUT, REFERENCES, comparison, format_ends, spelt
+from cmbrl.report.wording import METRIC_INFO, REFERENCES, comparison, format_ends, format_metric
 from cmbrl.storage.parts import load_parts
 from cmbrl.storage.records import Json
 
@@ -26,9 +26,9 @@ class Ranking:
         names = [self.summary.metric, *(("auroc", "brier") if of_classes else ("mae", "rmse"))]
         best = {name: next(iter(self.summary.ranked(name).index), None) for name in names}
         return {
-            name: compare(results, name, ABOUT[name].higher_is_better, best[name])
+            name: compare(results, name, METRIC_INFO[name].higher_is_better, best[name])
             for name in dict.fromkeys(names)
-            if results and name in ABOUT
+            if results and name in METRIC_INFO
         }
 
     def _results(self) -> Results:
@@ -77,13 +77,13 @@ class Ranking:
         second = ranked.index[1]
         if not (found := self.tables.get(metric, {}).get("differences", {}).get(second)):
             return f"{second} is next. There is no interval here, so the lead may be chance."
-        sign = 1 if ABOUT[metric].higher_is_better else -1
+        sign = 1 if METRIC_INFO[metric].higher_is_better else -1
         if sign * found["here"][metric] < 0:
             return f"On the seeds that both have, {second} is ahead, so the lead may be chance."
         ends = sorted(sign * end for end in found["here"]["intervals"][metric] or [])
         interval = f" (95% interval {format_ends(ends, metric, signed=True)})" * bool(ends)
-        size = spelt(sign * found["here"][metric], metric, signed=True).lstrip("+")
-        points, count = " points" * ABOUT[metric].percent, len(self.tables[metric]["domains"])
+        size = format_metric(sign * found["here"][metric], metric, signed=True).lstrip("+")
+        points, count = " points" * METRIC_INFO[metric].percent, len(self.tables[metric]["domains"])
         here, anywhere = (comparison(found[k], metric) == "better" for k in ("here", "anywhere"))
         return " ".join(
             [
@@ -106,7 +106,7 @@ class Ranking:
         best, metric = ranked.index[0], self.summary.metric
         for name, found in self.tables.items():
             if name != metric and found["best"] not in (None, best):
-                yield f"By {ABOUT[name].title}, {found['best']} is best."
+                yield f"By {METRIC_INFO[name].title}, {found['best']} is best."
         differences = self.tables.get(metric, {}).get("differences", {})
         for name, title in REFERENCES.items():
             own = differences.get(REFERENCE + name)

@@ -41,10 +41,10 @@ def as_latex(summary: Summary) -> str:
     """It needs the package booktabs."""
     styler = Styler(summary.spelt().rename(columns=one_line), escape="latex").hide()
     styler.format_index(escape="latex", axis="columns")
-    # The remarks name domains, so the caption is escaped as a cell is.
+    # The remarks name domains, so the caption is escaped as an entry of the table is.
     words = one_line(" ".join([summary.caption, *summary.remarks]))
-    cell = Styler(pd.DataFrame([words]), escape="latex").hide().hide(axis="columns")
-    caption = cell.to_string().strip()
+    entry = Styler(pd.DataFrame([words]), escape="latex").hide().hide(axis="columns")
+    caption = entry.to_string().strip()
     text: str = styler.to_latex(caption=caption, hrules=True)
     return text.replace("±", r"$\pm$").replace("R²", "$R^2$")
 

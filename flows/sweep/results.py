@@ -8,8 +8,9 @@ import pandas as pd
 from cmbrl.errors import listing
 from cmbrl.flows.options import METRICS, SELECTIONS
 from cmbrl.flows.sweep.cell import Cell
-from cmbrl.report.answer import answer
-from cmbrl.report.concerns import FEW_ROWS, commonest
+from cmbrl.report.concerns import FEW_ROWS
+from cmbrl.report.run_verdict import run_verdict
+from cmbrl.report.verdicts import commonest
 from cmbrl.storage.records import Json
 
 NEAR_MAJORITY = 2
@@ -33,7 +34,7 @@ def result_row(cell: Cell, error: str, run_id: str | None) -> Json:
         "seconds": round(result["seconds"], 3),
         "mlflow_run_id": run_id,
         "rows": metrics["test"]["rows"],
-        "verdict": answer(metrics).colour,
+        "verdict": run_verdict(metrics).colour,
         "invariance": metrics["invariance"]["status"],
         "blanket_size": metrics["blanket"]["size"],
         "model": f"cells/{cell.folder.name}/model",

@@ -25,7 +25,7 @@ from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results
 from cmbrl.flows.sweep.tracking import SweepRun
 from cmbrl.flows.tracking import warning_on_failure
 from cmbrl.flows.watching import Watcher, as_flow
-from cmbrl.inputs.tables.output import write_csv
+from cmbrl.io.files import write_csv
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import resolve_device
 

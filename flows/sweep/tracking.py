@@ -17,7 +17,7 @@ from cmbrl.flows.sweep.plan import FILES, Sweep
 from cmbrl.flows.sweep.rendering import without_links
 from cmbrl.flows.sweep.results import Summary
 from cmbrl.flows.tracking import DESCRIPTION, LoggedRun, RunRecord, training_record
-from cmbrl.inputs.tables.output import as_csv
+from cmbrl.io.files import as_csv
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import without_folders
 from cmbrl.storage.records import Json
