@@ -18,7 +18,7 @@ from cmbrl.params.schema import Params
 from cmbrl.report.run_verdict import run_verdict
 from cmbrl.report.sharing import plots_in, shareable_metrics, shareable_page
 from cmbrl.steps.graph import STAGES
-from cmbrl.storage.records import Json, read_record
+from cmbrl.storage.records import Json
 
 if TYPE_CHECKING:
     from cmbrl.nn.training import Curve
@@ -101,7 +101,7 @@ def log_run(record: RunRecord) -> LoggedRun | None:
 def training_record(
     name: str, params: Params, folder: Path, job: Json, with_model: bool = True
 ) -> RunRecord:
-    """Describe the finished folder of a run, of `dvc repro` or of a cell, with its `Job.record`."""
+    """Describe the finished folder of a run, of `dvc repro` or of a cell, with its `record_of`."""
     metrics, seconds, model = job["metrics"], job["step_seconds"], folder / "model"
     params, page = apply_method(params), (folder / "report.html").read_text("utf-8")
     shared_params, plots = without_folders(params), plots_in(page)
@@ -119,7 +119,6 @@ def training_record(
         files |= {f"model/{file.name}": file for file in model.glob(pattern) if with_model}
         return RunRecord(title, read, spent, {**summary, "seconds": spent}, curves, tags, files)
 
-    vae, predictor = (read_record(model, name)[0] for name in ("representation", "predictor"))
     tags = {"verdict": run_verdict(metrics).colour, "invariance": metrics["invariance"]["status"]}
     if not params.evaluation.share_examples:
         page, metrics = shareable_page(page), shareable_metrics(metrics)
@@ -142,9 +141,9 @@ def training_record(
         model=model if with_model else None,
         model_metrics=scores,
         children=[
-            phase(1, {"vae": vae["curve"]}, found),
+            phase(1, {"vae": job["vae_curve"]}, found),
             phase(2, {"tests": job["tests_curve"]}, {"blanket": metrics["blanket"]}),
-            phase(3, predictor["curves"], {"invariance": metrics["invariance"]}),
+            phase(3, job["predictor_curves"], {"invariance": metrics["invariance"]}),
         ],
     )
 

@@ -21,6 +21,7 @@ from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
 from cmbrl.storage.ownership import Output
+from cmbrl.storage.records import Json
 
 
 def run(args: argparse.Namespace) -> None:
@@ -74,6 +75,13 @@ def save_step(job: Job, step: str, folder: Path) -> None:
         job.save(step, new)
 
 
+def record_of(job: Job) -> Json:
+    """Gather what MLflow gets of a finished job, beside the files of its outputs."""
+    model = job.evaluation.model
+    vae, predictor = model.representation.training_curve(), model.predictor.curves
+    return job.record() | {"vae_curve": vae, "predictor_curves": predictor}
+
+
 def conclude(job: Job, out: Path, watcher: Watcher) -> str | None:
     """Print the summary of a job whose outputs are in `out`, log them, and return their link."""
     # Only the last of the DVC stages needs these.
@@ -85,7 +93,7 @@ def conclude(job: Job, out: Path, watcher: Watcher) -> str | None:
     print("", *notes, *summary_lines(metrics, job.params.method), sep="\n")
     print(f"Outputs: {out} (open report.html)", flush=True)
     name = run_name(job.params, *(metrics["test"] or {}).get("per_domain", []))
-    if not (logged := log_run(training_record(name, job.params, out, job.record()))):
+    if not (logged := log_run(training_record(name, job.params, out, record_of(job)))):
         return None
     print(f"MLflow: runs:/{logged.id}/model (`cmbrl ui` shows the run)")
     watcher.link("run", logged.link)

@@ -20,7 +20,7 @@ from cmbrl.errors import InputError
 from cmbrl.evaluation.references import References, fit_references
 from cmbrl.evaluation.scores import Scorer
 from cmbrl.flows.sharing import file_names_only
-from cmbrl.flows.training import run_step, save_step
+from cmbrl.flows.training import record_of, run_step, save_step
 from cmbrl.flows.watching import Watcher
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.hashing import digest_of
@@ -185,7 +185,7 @@ def _finish(cell: Cell, job: Job, watcher: Watcher, folder: Path) -> None:
         save_step(job, "evaluate", folder)
         cell.cache.link_backbone(folder / "model")
         _save_unseen(job.evaluation, folder)
-    record, params = job.record(), STAGES["evaluate"].values(cell.params)
+    record, params = record_of(job), STAGES["evaluate"].values(cell.params)
     seconds = sum(record["step_seconds"].values())
     write_record(folder, "cell", {"params": params, **record, "seconds": seconds})
 

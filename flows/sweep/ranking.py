@@ -54,7 +54,7 @@ class Ranking:
             return "No cell has finished."
         if ranked.empty:
             return f"No domain has every method's {self._title}, so none is named the best."
-        figure = summary.spelt_score(ranked.iloc[0])
+        figure = summary.format_score(ranked.iloc[0])
         if len(ranked) == 1:
             return f"{ranked.index[0]} is the only method. Its mean {self._title} is {figure}."
         if len(tied := list(ranked.index[ranked == ranked.iloc[0]])) > 1:

@@ -22,7 +22,7 @@ from cmbrl.storage.records import Json
 
 
 def as_text(summary: Summary, lead: Sequence[str] = ()) -> str:
-    table = summary.spelt()
+    table = summary.formatted()
     names = [one_line(name) for name in table.columns]
     text = f"{summary.caption}\n\n{tabulate(table.to_numpy(), names, disable_numparse=True)}"
     text = "\n\n".join([text, *filter(None, ["\n".join(map(one_line, lead))])])
@@ -30,7 +30,7 @@ def as_text(summary: Summary, lead: Sequence[str] = ()) -> str:
 
 
 def as_markdown(summary: Summary, lead: Sequence[str] = ()) -> str:
-    table = summary.spelt()
+    table = summary.formatted()
     names = [markdown_text(name) for name in table.columns]
     body = tabulate(table.to_numpy(), names, "github", disable_numparse=True)
     text = "\n\n".join([*map(markdown_text, [*lead, summary.caption]), body]) + "\n"
@@ -39,7 +39,7 @@ def as_markdown(summary: Summary, lead: Sequence[str] = ()) -> str:
 
 def as_latex(summary: Summary) -> str:
     """It needs the package booktabs."""
-    styler = Styler(summary.spelt().rename(columns=one_line), escape="latex").hide()
+    styler = Styler(summary.formatted().rename(columns=one_line), escape="latex").hide()
     styler.format_index(escape="latex", axis="columns")
     # The remarks name domains, so the caption is escaped as an entry of the table is.
     words = one_line(" ".join([summary.caption, *summary.remarks]))

@@ -171,7 +171,7 @@ class Summary:
         size = f"has only {most}" if len(small) == 1 else f"have at most {most}"
         text = f"{listing(small)} {size} rows, and the average counts each domain alike."
         if len(ranked) and len(rest):
-            best, figure = rest.index[0], self.spelt_score(rest.iloc[0])
+            best, figure = rest.index[0], self.format_score(rest.iloc[0])
             still = "still " * (best == ranked.index[0])
             found = f"{best} is {still}best, with" if len(rest) > 1 else "the average is"
             text += f" In the other domains, {found} {figure}."
@@ -187,10 +187,10 @@ class Summary:
             )
         return f"{self.unit} on the unseen domain, {seeds}. {self.choice}".strip()
 
-    def spelt_score(self, value: float) -> str:
+    def format_score(self, value: float) -> str:
         return f"{value:.1f}%" if self.factor == 100 else f"{value:.3f}"
 
-    def spelt(self) -> pd.DataFrame:
+    def formatted(self) -> pd.DataFrame:
         digits = 1 if self.factor == 100 else 3
         rows = [
             [spelt_mean(*pair, digits) for pair in zip(means, spreads, strict=True)]

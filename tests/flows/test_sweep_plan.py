@@ -93,7 +93,7 @@ def test_validation_chooses_the_grid_value_and_names_stay_text():
     ]
     columns = ["method", "test_domain", "seed", "status", "validation_accuracy", "accuracy"]
     summary = Summary(pd.DataFrame(rows, columns=columns), ["blanket.level"])
-    assert summary.spelt().iloc[0].tolist() == ["erm", *["55.0 ± 7.1"] * 3]
+    assert summary.formatted().iloc[0].tolist() == ["erm", *["55.0 ± 7.1"] * 3]
     assert "chosen on the training domains' validation rows" in summary.caption
     assert all(text in as_markdown(summary) for text in (r"a\|b", r"\$50%\_&lt;i&gt;"))
     assert r"\$50\%\_" in as_latex(summary)
@@ -210,4 +210,4 @@ def test_choosing_by_training_domains_never_reads_the_unseen_one(hospitals):
 def test_the_named_metric_chooses_and_lower_may_be_better(select_on, shown):
     scores = {"validation_brier": [0.1, 0.2], "inner_brier": [0.4, 0.3], "brier": [0.1, 0.3]}
     results = pd.DataFrame(scores).assign(method="m", test_domain="a", seed=0, status="ok")
-    assert Summary(results, ["k"], "brier", select_on).spelt().iloc[0, 1] == shown
+    assert Summary(results, ["k"], "brier", select_on).formatted().iloc[0, 1] == shown
