@@ -123,26 +123,15 @@ class Relearning:
         return replace(rows, inputs=np.hstack([rows.inputs, values]), output=output)
 
     def _fitted(self, rows: PredictedRows, labelled: Array) -> Self:
-        """Fit the ratio, with the labels of those rows. It stays None unless it is significant.
-
-        The values have weights of their own, so that each of several shortcuts can change its way.
-        """
+        """Fit the ratio, with the labels of those rows. It stays None unless significant."""
         shortcut, levels = self.shortcut, self.shortcut.levels
         values = shortcut.values(rows.z)
         features = shortcut.features(values)
         p = levels.probabilities(shortcut.stable(rows.output, features))
         if len(labelled):
             p[labelled] = levels.of_labels(rows.y[labelled])
-        prior_sd = np.repeat([FEATURE_SD, VALUE_SD], [features.shape[1], values.shape[1]])
         counts = rows.design.counts(features, rows.output)
-        fit = fit_likelihood_ratio(np.hstack([features, values]), p, levels.codes, prior_sd, counts)
-        outcomes = max(len(levels.codes) - 1, 1)
-        degrees = (2 * outcomes + values.shape[1] - 1) * outcomes
-        if special.chdtrc(degrees, max(2 * fit.gain, 0)) > SIGNIFICANCE:
-            return self
-        shrinkage = 1 - degrees / (2 * fit.gain)  # It takes off what chance would gain.
-        ratio = replace(fit, weights=shrinkage * fit.weights, bias=shrinkage * fit.bias)
-        return replace(self, ratio=ratio)
+        return replace(self, ratio=_significant_ratio(features, values, p, levels.codes, counts))
 
     def _cross_validated(self, rows: PredictedRows) -> Array:
         """Give each half of the labelled people its outputs from a fit without its labels."""
@@ -153,3 +142,28 @@ class Relearning:
             if step.ratio is not None:
                 output[half] = step(rows.labelled).output[half]
         return output
+
+
+def _significant_ratio(
+    features: Array, values: Array, p: Array, codes: Array, counts: Array
+) -> LikelihoodRatio | None:
+    """Fit the ratio, and shrink it by what chance would gain. None unless it is significant.
+
+    If several shortcuts have changed in different ways, the features do not suffice. Their values
+    then get weights of their own, if those gain clearly more than chance would.
+    """
+    outcomes, count = max(len(codes) - 1, 1), values.shape[1]
+    prior_sd = np.full(features.shape[1], FEATURE_SD)
+    fit = fit_likelihood_ratio(features, p, codes, prior_sd, counts)
+    fit = replace(fit, weights=np.pad(fit.weights, ((0, count), (0, 0))))
+    degrees = 2 * outcomes**2
+    if count > 1:
+        prior_sd = np.append(prior_sd, np.full(count, VALUE_SD))
+        wider = fit_likelihood_ratio(np.hstack([features, values]), p, codes, prior_sd, counts)
+        if wider.gain - fit.gain > 2 * count * outcomes:
+            fit = wider
+            degrees += count * outcomes
+    if special.chdtrc(degrees, max(2 * fit.gain, 0)) > SIGNIFICANCE:
+        return None
+    shrinkage = 1 - degrees / (2 * fit.gain)
+    return LikelihoodRatio(shrinkage * fit.weights, shrinkage * fit.bias, fit.gain)

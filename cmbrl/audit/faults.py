@@ -31,7 +31,7 @@ ABSENT, EMPTY, EMPTY_ROW, UNKNOWN = "absent", "empty", "empty row", "unknown cat
 CODE, SCALE, RANGE = "code for missing", "unit or scale", "out of range"
 SHIFT, SWAPPED, SHORTCUT = "shifted", "swapped", "shortcut changed"
 
-SMALL_SHARE, LARGE_SHARE = 0.05, 0.2
+SMALL_SHARE, LARGE_SHARE = 0.05, 0.3
 """The least rise in the share of values that should not occur, and of those that ordinarily do."""
 MIN_CHANGE = 0.2
 """The least change of a standardised mean or of a correlation."""
@@ -218,7 +218,8 @@ def _tails(numbers: Numbers, values: Array, design_effect: float) -> Fault | Non
     for (where, beyond), usual in zip(sides.items(), numbers.in_tails, strict=True):
         cells = beyond & nonzero(values)
         varied = len(np.unique(values[cells])) >= MIN_PEOPLE  # Repeats may be a few subjects' rows.
-        if varied and usual.at_least(TAIL).is_exceeded(cells, LARGE_SHARE, design_effect):
+        # The margin is shared between the two tails.
+        if varied and usual.at_least(TAIL).is_exceeded(cells, LARGE_SHARE / 2, design_effect):
             evidence = f"{cells.mean():.0%} of the rows lie {where}, where training had hardly any."
             evidence = f"{evidence} {_medians(numbers, values)}".strip()
             return Fault(SHIFT, float(cells.mean()), True, evidence, cells)

@@ -173,8 +173,8 @@ class Conformal:
 
     def caveat(self, level: float) -> str:
         """Say what the calibration can promise, unless that is the level."""
-        kind = f"{100 * level:g}% {'sets' if self.difficulty is None else 'intervals'}"
-        advice = "Labels from the new domain, given to adapt, calibrate them there."
+        kind = f"{100 * level:g}% prediction {'sets' if self.difficulty is None else 'intervals'}"
+        advice = "To calibrate them for a new domain, adapt the model with labelled rows from it."
         rows = self.labels or self.people
         highest = np.clip(1 - MIN_PEOPLE / 2 / rows, 0, LEVELS[-1])
         if level > highest:
@@ -198,9 +198,9 @@ class Conformal:
         needed = ceil(level / (1 - level) - 1e-9)
         if self.domains < needed:
             return (
-                f"The {kind} are an estimate from {self.domains} training domains, where a "
-                f"guarantee takes {needed:,}. In new domains like those, theory promises only "
-                f"about {level * self.domains / (self.domains + 1):.0%} on average. {advice}"
+                f"The {kind} were calibrated on {self.domains} training domains, where a guarantee "
+                f"takes {needed:,}. In a new domain they may hold the true label for only about "
+                f"{level * self.domains / (self.domains + 1):.0%} of the rows. {advice}"
             )
         return ""
 
