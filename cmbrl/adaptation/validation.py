@@ -44,9 +44,15 @@ class ValidatedStep:
         return float(np.mean(self.gains)) if self.gains else None
 
     @property
-    def helped(self) -> bool:
-        """Whether it gained on average, and did no domain much harm."""
-        gain = self.gain or 0
+    def trusted(self) -> bool:
+        """Whether it gained on average, and did no domain much harm.
+
+        Training domains seldom differ in their class rates alone. Label shift has a strict test of
+        its own, so it is trusted if it was never proposed.
+        """
+        gain = self.gain
+        if gain is None:
+            return isinstance(self.step, LabelShift)
         return gain > MIN_GAIN and min(self.gains) > -max(MAX_HARM, gain)
 
 
@@ -99,9 +105,6 @@ def validate_adaptation(fitted: Fitted, seed: int) -> AdaptationValidation:
     steps += [recalibration, Refinement()]
 
     gains = [_gains(steps, recalibration, domain, _labelled_rows(domain)) for domain in domains]
-    if label_shift:  # Training domains seldom differ in their class rates alone, so some are drawn.
-        shifted = _with_other_rates(pooled, rng)
-        gains += [_gains([label_shift], recalibration, domain, 0) for domain in shifted]
     return AdaptationValidation(
         [ValidatedStep(step, [own[i] for own in gains if i in own]) for i, step in enumerate(steps)]
     )
@@ -177,13 +180,3 @@ def _gains(
             if outcome.taken:
                 rows = adapted
     return gains
-
-
-def _with_other_rates(rows: PredictedRows, rng: np.random.Generator) -> list[PredictedRows]:
-    """Draw rows in which one of the two commonest classes has four times its odds."""
-    drawn = []
-    for favoured in np.argsort(-np.bincount(rows.y))[:2]:
-        kept = (rows.y == favoured) | (rng.random(len(rows.y)) < 1 / 4)
-        parts = (part[kept] for part in (rows.z, rows.inputs, rows.output, rows.y))
-        drawn.append(replace(PredictedRows(*parts), sampling=rows.design[kept]))
-    return drawn

@@ -177,7 +177,7 @@ def _planned_steps(
 ) -> Iterator[_PlannedStep]:
     for validated in validation.steps:
         step = validated.step
-        planned = _PlannedStep(step.name, step, "", validated.gain, validated.helped)
+        planned = _PlannedStep(step.name, step, "", validated.gain, validated.trusted)
         if not isinstance(step, Relearning):
             yield planned
             continue

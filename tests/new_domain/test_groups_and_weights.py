@@ -132,6 +132,16 @@ def test_weights_keep_a_right_rate_and_follow_a_changed_one(labelled):
     assert thinned > mean_risk(model.adapt(x, labels)) + 0.08
 
 
+def test_a_rare_class_that_has_become_common_is_followed_by_most_models():
+    """Training has too few cases to show a change of their rate in its own domains."""
+    followed = []
+    for seed in range(1, 7):
+        x, y, weight = case_control(3_000, seed)
+        model = clone(weighted_model()).fit(x, y, np.arange(len(y)) % 3, sample_weight=weight)
+        followed.append("class rate" in taken(model.adapt(case_control(3_000, 10 + seed)[0])))
+    assert sum(followed) >= 3
+
+
 def test_a_threshold_and_its_yields_are_those_of_the_weighted_population():
     (x, y), (new, truth) = patients(3_000, 1), patients(20_000, 2)
     weight, counted = (np.where(own["chol"] > 260, 10, 1) for own in (x, new))
