@@ -8,7 +8,7 @@ Williams, Peters, Aebersold and Bühlmann (2021).
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from scipy import special
 
@@ -19,29 +19,38 @@ from cmbrl.shortcuts.suspects import Suspect
 CONTRAST = 5
 """The remainder must be this many times steadier than the suspects."""
 MAX_INSTABILITY = 0.04
-"""And never more unstable than this, since a weak suspect's instability can be near 1."""
+"""The most that is allowed of the remainder, since a weak suspect's instability can be near 1."""
 MIN_EVIDENCE = 35
 """The geometric mean of two chi-squared statistics. It is far above a usual level, because both
 read a quick model, which misfits where a curved effect meets a shifted mean."""
 TRANSFER_GAIN = 2
+"""Without that evidence, a removal must divide the worst left-out domain's error by this."""
 
 
 class Remainder(NamedTuple):
-    """How much the slopes of some latents differ between domains, all taken together."""
+    """How much the slopes of some latents on the label differ between domains, taken together."""
 
-    on_label: Slopes
-    others: tuple[Slopes, ...] = ()
-    """Further slopes that must not differ."""
+    heterogeneity: float
+    degrees: int
+    strength: float
+    standard_error: float
+    """Of the slopes' heterogeneity, if they are equal."""
 
-    def _heterogeneity_and_degrees(self) -> tuple[float, int]:
-        every = self.on_label, *self.others
-        heterogeneity = sum(slopes.heterogeneity().sum() for slopes in every)
-        return float(heterogeneity), int(sum(slopes.degrees().sum() for slopes in every))
+    @classmethod
+    def of(cls, on_label: Slopes, scatter: Slopes | None = None) -> Self:
+        """Add up the latents' tests, and that of the prediction's scatter if it is given."""
+        tests = [on_label] if scatter is None else [on_label, scatter]
+        return cls(
+            heterogeneity=float(sum(test.heterogeneity().sum() for test in tests)),
+            degrees=int(sum(test.degrees().sum() for test in tests)),
+            strength=float(on_label.strength().sum()),
+            standard_error=float(2 * on_label.degrees().sum()) ** 0.5,
+        )
 
     @property
     def p_value(self) -> float:
-        heterogeneity, degrees = self._heterogeneity_and_degrees()
-        return float(special.chdtrc(max(degrees, 1), max(heterogeneity + degrees, 0)))
+        statistic = max(self.heterogeneity + self.degrees, 0)
+        return float(special.chdtrc(max(self.degrees, 1), statistic))
 
     @property
     def instability(self) -> float:
@@ -49,11 +58,11 @@ class Remainder(NamedTuple):
 
         It is never below one standard error, so a remainder that is too weak to tell is unstable.
         """
-        heterogeneity, degrees = self._heterogeneity_and_degrees()
-        by_chance = (2 * self.on_label.degrees().sum()) ** 0.5
-        differing = max(heterogeneity - 2 * (2 * degrees) ** 0.5, by_chance)
-        strength = self.on_label.strength().sum()
-        return float(differing / (differing + strength)) if strength else 1.0
+        differing = max(self.heterogeneity - 2 * (2 * self.degrees) ** 0.5, self.standard_error)
+        return differing / (differing + self.strength) if self.strength else 1.0
+
+    def is_steadier_than(self, suspects: list[Suspect]) -> bool:
+        return self.instability <= min(instability(suspects) / CONTRAST, MAX_INSTABILITY)
 
 
 @dataclass(frozen=True)
@@ -72,22 +81,24 @@ class Candidate:
 
     @cached_property
     def remainder(self) -> Remainder:
-        """Test each contribution's slope on the label, and the prediction's residuals and scatter.
+        """Test each contribution's slope on the label, and the prediction's scatter around its own.
 
         Unsteady contributions can cancel, so they are tested one by one. But a direction that was
         balanced by weights is still in each latent, and only the whole prediction is free of it.
+
+        Domains that stretch the remainder could do the same to the suspects, whose slopes would
+        then differ although they are causes. The scatter shows that.
         """
         attempt, domains = self.attempt, self.plain.domains
-        whole = attempt.prediction[:, None]
-        others = domains.on_residual(whole, attempt.outputs), domains.scatter(attempt.prediction)
+        scatter = domains.scatter(attempt.prediction)
         if attempt.remedy.axes:
-            return Remainder(domains.on_label(whole), others)
-        return Remainder(attempt.domains.on_label(attempt.contributions[1]), others)
+            return Remainder.of(domains.on_label(attempt.prediction[:, None]), scatter)
+        return Remainder.of(attempt.domains.on_label(attempt.contributions[1]), scatter)
 
 
 def accepts(candidate: Candidate, fitter: Fitter, level: float) -> bool:
     """Decide on a removal: the rest must be steady, and the suspects must not be causes."""
-    if not stand_out(candidate.suspects, candidate.remainder):
+    if not candidate.remainder.is_steadier_than(candidate.suspects):
         return False
     if all(_are_unsteady_effects(suspects, level) for suspects in candidate.rounds):
         return True
@@ -97,14 +108,6 @@ def accepts(candidate: Candidate, fitter: Fitter, level: float) -> bool:
         return False  # Left out, it would not gain that much even on predicting the base rate.
     left_out_error = fitter.worst_left_out_error
     return left_out_error(candidate.plain) > TRANSFER_GAIN * left_out_error(candidate.attempt)
-
-
-def stand_out(suspects: list[Suspect], remainder: Remainder) -> bool:
-    """Whether the remainder is `CONTRAST` times steadier, as a whole and in each of its latents."""
-    if remainder.instability > min(instability(suspects) / CONTRAST, MAX_INSTABILITY):
-        return False
-    left = remainder.on_label.heterogeneity()[remainder.on_label.p_values() < 1e-4]
-    return max(suspect.heterogeneity for suspect in suspects) >= CONTRAST * left.max(initial=0)
 
 
 def instability(suspects: list[Suspect]) -> float:

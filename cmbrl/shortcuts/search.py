@@ -117,7 +117,7 @@ def _leaving_out(
 
 def _is_promising(suspects: list[Suspect], others: list[int], plain: Attempt, level: float) -> bool:
     """Spare a hopeless fit: the others' raw values must be steady, or twice as steady as these."""
-    remainder = Remainder(plain.domains.on_label(plain.rows.x[:, others, None]))
+    remainder = Remainder.of(plain.domains.on_label(plain.rows.x[:, others, None]))
     return remainder.p_value >= level or instability(suspects) >= 2 * remainder.instability
 
 

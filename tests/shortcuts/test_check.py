@@ -6,7 +6,7 @@ import torch
 from scipy import special
 
 from cmbrl.shortcuts.directions import shift_axes
-from cmbrl.shortcuts.rule import Remainder, stand_out
+from cmbrl.shortcuts.rule import Remainder
 from cmbrl.shortcuts.slopes import DomainRegression, compare_slopes
 from cmbrl.shortcuts.suspects import Suspect
 from tests.support import rows_of
@@ -60,20 +60,7 @@ def slopes_of(strengths, seed=0, rows=6_000):
 def test_a_removal_must_leave_what_is_steady_and_strong_enough_to_tell(after, cured):
     own = slopes_of((1.6, 1.1, 0.6))
     suspect = Suspect.of_slopes([0], [own])
-    assert stand_out([suspect], Remainder(slopes_of(after, seed=1))) == cured
-
-
-def test_a_suspect_must_stand_out_from_each_other_latent():
-    """Beside a strong and steady latent, one that differs as the suspect does is a small share."""
-    rng, domain = np.random.default_rng(0), np.arange(6_000) % 3
-    y, uneven = rng.integers(2, size=len(domain)), np.array([0.4, 0.25, 0.1])[domain]
-    x = rng.normal(np.c_[uneven, uneven, 3 + 0 * uneven] * (2 * y - 1)[:, None])
-    domains = DomainRegression(rows := rows_of(x, y, domain))
-    own, both, steady = (domains.on_label(rows.x[:, i, None]) for i in ([0], [1, 2], [2]))
-    suspect = Suspect.of_slopes([0], [own])
-    assert Remainder(both).instability < 0.01
-    assert not stand_out([suspect], Remainder(both))
-    assert stand_out([suspect], Remainder(steady))
+    assert Remainder.of(slopes_of(after, seed=1)).is_steadier_than([suspect]) is cured
 
 
 @pytest.mark.parametrize("visits", [1, 5])
