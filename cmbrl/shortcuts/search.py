@@ -67,7 +67,7 @@ def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) ->
     accepted: list[Candidate] = []
     for candidates in _proposals(ranked, plain, fitter, params):
         accepted += [own for own in candidates if accepts(own, fitter, params.column_level)]
-        if any(own.remainder.p_value >= params.check_level for own in accepted):
+        if any(_ends_search(own, params.check_level) for own in accepted):
             break
     if not accepted:
         return _nothing_removed(ranked, plain, params)
@@ -75,6 +75,15 @@ def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) ->
     p_value = min(len(ranked) * min(suspect.p_value for suspect in best.suspects), 1)
     findings = removed_findings(best.suspects, len(ranked), plain, best.attempt)
     return Search(plain, best.attempt, p_value, findings)
+
+
+def _ends_search(accepted: Candidate, level: float) -> bool:
+    """Whether it leaves no significant differences, and no direction could be much cheaper.
+
+    Leaving out more than two of a VAE's latents also loses much of their honest signal.
+    """
+    is_cheap = accepted.plain.rows.hints.removable or len(accepted.suspects) <= 2
+    return is_cheap and accepted.remainder.p_value >= level
 
 
 def _proposals(

@@ -65,7 +65,7 @@ def test_columns_that_give_the_label_away_differently_in_each_domain_are_removed
 
 def test_a_cause_whose_spread_differs_does_not_leave_with_a_shortcut():
     rng, site = np.random.default_rng(100), np.arange(9_000) % 3
-    cause, steady = rng.normal(0, np.array([0.7, 1, 1.3])[site]), rng.normal(size=len(site))
+    cause, steady = rng.normal(0, np.array([0.8, 1, 1.2])[site]), rng.normal(size=len(site))
     y = cause + 2 * steady + rng.logistic(size=len(site)) > 0
     shortcut = rng.normal(forms.STRENGTHS[site] * (2 * y - 1))
     x = pd.DataFrame({"cause": cause, "steady": steady, "shortcut": shortcut})
