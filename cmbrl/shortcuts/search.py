@@ -15,6 +15,7 @@ from cmbrl.shortcuts.findings import Finding, kept_findings, removed_findings
 from cmbrl.shortcuts.nuisance import remove_nuisances
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.shortcuts.rule import CONTRAST, Candidate, Remainder, accepts, combined_z, instability
+from cmbrl.shortcuts.slopes import TINY
 from cmbrl.shortcuts.suspects import Suspect, direction_suspect, rank_suspects, reason_to_keep
 from cmbrl.utils.nuisance import Nuisance
 
@@ -60,7 +61,7 @@ def remove_shortcuts(fitter: Fitter, nuisances: list[Nuisance], params: Predicto
 
 
 def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) -> Search:
-    """Find what to remove. Of the removals that the rule accepts, a steady and cheap one wins."""
+    """Find what to remove. Of the accepted removals, a steady and accurate one wins."""
     if len(plain.domains.pools) < 2 or not plain.reads:
         return Search(plain, plain)
     ranked = rank_suspects(plain, set(fitter.available))
@@ -71,10 +72,17 @@ def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) ->
             break
     if not accepted:
         return _nothing_removed(ranked, plain, params)
-    best = min(accepted, key=lambda own: own.remainder.instability * own.attempt.error)
+    best = min(accepted, key=_instability_over_signal)
     p_value = min(len(ranked) * min(suspect.p_value for suspect in best.suspects), 1)
     findings = removed_findings(best.suspects, len(ranked), plain, best.attempt)
     return Search(plain, best.attempt, p_value, findings)
+
+
+def _instability_over_signal(candidate: Candidate) -> float:
+    """Divide the remainder's instability by the signal-to-noise ratio of its predictions."""
+    error = candidate.attempt.error
+    explained = max(candidate.plain.constant_error - error, TINY)
+    return candidate.remainder.instability * error / explained
 
 
 def _ends_search(accepted: Candidate, level: float) -> bool:
