@@ -23,7 +23,7 @@ from cmbrl.predictor.pruning import smallest_harmless, whole_columns
 from cmbrl.predictor.scores import LabelScorer, LabelScores
 from cmbrl.shortcuts.attempts import Fitter, restoring
 from cmbrl.shortcuts.remedy import Remedy
-from cmbrl.shortcuts.removal import Removal, remove_shortcuts
+from cmbrl.shortcuts.search import Removal, remove_shortcuts
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.rows import Rows
@@ -143,7 +143,7 @@ def _fitter(
     rows = rows.sample(SEARCH_ROWS, torch_generator(seed, "search rows"))
     fit = learner.quick_fit if isinstance(learner, Stacking) else partial(cross_validate, learner)
     folds = Folds(rows, count, seed)
-    return Fitter(rows, partial(fit, seed=seed), reads, reads, folds, seed, scorer.with_scores)
+    return Fitter(rows, partial(fit, seed=seed), reads, folds, seed, scorer.with_scores)
 
 
 def _trial_rows(rows: Rows, seed: int) -> Rows:

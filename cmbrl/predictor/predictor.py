@@ -13,11 +13,11 @@ from cmbrl.learners.wrapped import Estimators
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.training import Curve
 from cmbrl.predictor.blend.ensemble import Blend, Mixture
-from cmbrl.shortcuts.axes import Projection
-from cmbrl.shortcuts.check import Check
 from cmbrl.shortcuts.erasure import ExplainedPart
 from cmbrl.shortcuts.findings import Finding
 from cmbrl.shortcuts.reliance import Reliance
+from cmbrl.shortcuts.remedy import Projection
+from cmbrl.shortcuts.slopes import Check
 from cmbrl.storage.parts import Record
 
 Status = Literal["invariant", "corrected", "differs", "inconclusive"]

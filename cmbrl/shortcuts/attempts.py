@@ -92,7 +92,6 @@ class Fitter:
 
     rows: Rows
     cross_validate: Callable[[Rows, Folds], CrossValidated]
-    reads: list[int]  # TEMPORARY
     available: list[int]
     """The latents that the final model could read."""
     folds: Folds

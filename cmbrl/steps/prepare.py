@@ -47,15 +47,15 @@ def _read_with_nuisances(data: SplitData, seed: int) -> Prepared:
 
 @one_thread()
 def _estimated(data: SplitData, training: Rows, validation: Rows, seed: int) -> list[Nuisance]:
-    from cmbrl.shortcuts.nuisance import encoded
-    from cmbrl.shortcuts.probe import with_scores
+    from cmbrl.shortcuts.nuisance import read_nuisance
+    from cmbrl.shortcuts.probe import estimate_nuisance
 
     assert data.dataset.nuisance is not None
     given = [
-        encoded(str(name), cells, training, validation, _class_names(data))
+        read_nuisance(str(name), cells, training, validation, _class_names(data))
         for name, cells in data.dataset.nuisance.items()
     ]
-    return [with_scores(nuisance, training, [validation], seed) for nuisance in given]
+    return [estimate_nuisance(nuisance, training, [validation], seed) for nuisance in given]
 
 
 def _notes(nuisance: Nuisance, data: SplitData) -> list[str]:
