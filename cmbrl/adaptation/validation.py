@@ -136,11 +136,12 @@ def _drawn_by_weight(rows: Rows, rng: np.random.Generator) -> Array:
 def _predicted(predictor: Predictor, held: HeldOut, index: Array) -> PredictedRows:
     rows = torch.from_numpy(index)
     z = held.rows.x[rows]
-    parts = z, predictor.inputs(z[:, predictor.blanket]), held.outputs[rows], held.rows.y[rows]
+    inputs = predictor.inputs(z[:, predictor.blanket])
+    output, y = held.outputs[rows], held.rows.y[rows]
     person = held.rows.group.numpy()[index]
     # A domain of one person is adapted to for that person's later rows, so its rows count.
     design = Design.of(len(index), person if np.ptp(person) else None)
-    return replace(PredictedRows(*map(as_array, parts)), sampling=design)
+    return PredictedRows(as_array(z), as_array(inputs), as_array(output), as_array(y), None, design)
 
 
 def _largest_domains(

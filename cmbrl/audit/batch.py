@@ -1,1 +1,0 @@
-from cmbrl.audit.new_rows import NewRows as TargetBatch  # noqa  # TEMPORARY
