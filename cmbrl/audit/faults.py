@@ -261,7 +261,7 @@ class CorrelationChange(NamedTuple):
     @property
     def is_reversed(self) -> bool:
         usual = self.span.usual
-        both_clear = min(abs(usual), abs(self.now)) > MIN_CHANGE / 4
+        both_clear = min(abs(usual), abs(self.now)) > MIN_CHANGE / 2
         return self.is_significant and both_clear and self.now * usual < 0
 
     def fault(self, used: bool) -> Fault:
