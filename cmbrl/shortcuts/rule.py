@@ -37,9 +37,9 @@ class Remainder(NamedTuple):
     """Of the slopes' heterogeneity, if they are equal."""
 
     @classmethod
-    def of(cls, on_label: Slopes, scatter: Slopes | None = None) -> Self:
-        """Add up the latents' tests, and that of the prediction's scatter if it is given."""
-        tests = [on_label] if scatter is None else [on_label, scatter]
+    def of(cls, on_label: Slopes, *others: Slopes) -> Self:
+        """Add up the latents' tests, and those of other slopes that must not differ."""
+        tests = [on_label, *others]
         return cls(
             heterogeneity=float(sum(test.heterogeneity().sum() for test in tests)),
             degrees=int(sum(test.degrees().sum() for test in tests)),
@@ -81,19 +81,20 @@ class Candidate:
 
     @cached_property
     def remainder(self) -> Remainder:
-        """Test each contribution's slope on the label, and the prediction's scatter around its own.
+        """Test the contributions' slopes, and the prediction's calibration and scatter.
 
         Unsteady contributions can cancel, so they are tested one by one. But a direction that was
         balanced by weights is still in each latent, and only the whole prediction is free of it.
 
-        Domains that stretch the remainder could do the same to the suspects, whose slopes would
-        then differ although they are causes. The scatter shows that.
+        A steady cause looks unsteady if another cause's effect varies, which the calibration shows.
+        So it does if the domains stretch all the causes, which the scatter shows.
         """
         attempt, domains = self.attempt, self.plain.domains
-        scatter = domains.scatter(attempt.prediction)
+        whole = attempt.prediction[:, None]
+        others = domains.on_residual(whole, attempt.outputs), domains.scatter(attempt.prediction)
         if attempt.remedy.axes:
-            return Remainder.of(domains.on_label(attempt.prediction[:, None]), scatter)
-        return Remainder.of(attempt.domains.on_label(attempt.contributions[1]), scatter)
+            return Remainder.of(domains.on_label(whole), *others)
+        return Remainder.of(attempt.domains.on_label(attempt.contributions[1]), *others)
 
 
 def accepts(candidate: Candidate, fitter: Fitter, level: float) -> bool:

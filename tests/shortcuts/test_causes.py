@@ -73,6 +73,15 @@ def test_a_cause_whose_spread_differs_does_not_leave_with_a_shortcut():
     assert model.invariance_["left_out"] == ["shortcut"]
 
 
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_a_steady_cause_stays_beside_one_whose_effect_varies(seed):
+    a, b, noise = np.random.default_rng(seed).normal(size=(3, 3_200))
+    domain = np.arange(len(a)) % 4
+    y = np.array([1, 1.5, 2, 2.5])[domain] * a + b + noise
+    model = CMBRLRegressor(learner="linear", params=SHORT, random_state=0)
+    assert "b" not in set(model.fit(pd.DataFrame({"a": a, "b": b}), y, domain).shortcuts_["name"])
+
+
 @pytest.mark.parametrize("steady", [1, 4])
 @pytest.mark.parametrize("effects", [(1, 1.5, 2, 2.5), (0.5, 1, 2, 4)], ids=str)
 @pytest.mark.parametrize("estimator", [CMBRLClassifier, CMBRLRegressor])
