@@ -74,3 +74,12 @@ def test_domains_are_left_out_only_if_the_others_have_their_classes(counts, left
 def test_no_period_is_predicted_from_periods_without_a_case():
     folds = folds_for([[100, 0], [100, 0], [50, 50], [50, 50], [50, 50]], time_ordered=True)
     assert folds.fold[::100].tolist() == [-1, -1, -1, 0, 1]
+
+
+def test_columns_that_only_tell_the_subject_leave_a_new_one_near_the_mean():
+    rng, subject = np.random.default_rng(100), np.arange(2_000) % 40
+    traits, level = rng.normal(size=(40, 3)), rng.normal(size=40)
+    y = level[subject] + 0.1 * rng.normal(size=2_000)
+    x = traits[subject] + 0.01 * rng.normal(size=(2_000, 3))
+    model = CMBRLRegressor(params=SHORT | {"predictor.correction": False}, random_state=0)
+    assert model.fit(x, y, subject).predict(rng.normal(size=(500, 3))).std() < 0.3

@@ -23,7 +23,6 @@ SQUASH = 3.0
 """A squashed value stays within this many standard deviations."""
 MANY_CLASSES = 20
 """With more, trees would take far longer than the other members."""
-MIN_TREES = 15
 MORE_TREES = 1.5
 """A factor on the trial's best number of trees. In a blend, too few cost more than too many."""
 
@@ -68,7 +67,7 @@ class _Trees(BoostingLearner):
     def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:
         if not fit.curve:
             return self
-        rounds = max(round(MORE_TREES * best_step(fit.curve) * growth**0.5), MIN_TREES)
+        rounds = round(MORE_TREES * best_step(fit.curve) * growth**0.5)
         return replace(self, n_estimators=min(rounds, self.n_estimators))
 
 
