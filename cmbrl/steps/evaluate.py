@@ -91,10 +91,13 @@ def run(job: Job) -> Evaluation:
     if prepared.columns is not None and not job.scores_only:
         expectations = Expectations.of(model, prepared.training, prepared.columns)
         model = replace(model, expectations=expectations)
+    # The validation rows are scored by a model that has not seen them, with its own intervals.
+    cross_validated = replace(model, predictor=trained.by_split["validation"])
     if trained.held_out is not None:
         model = calibrated(model, trained.held_out, by_domain, latents)
+        cross_validated = calibrated(cross_validated, trained.held_out, by_domain, latents)
 
-    metrics, outputs, references = _scored(job, model, prepared, trained)
+    metrics, outputs, references = _scored(job, model, cross_validated, prepared, trained)
     metrics["latents"] = latents_summary(model, latents)
     if prepared.truth is not None:
         truth, z = as_array(prepared.truth), as_array(job.latents().x)
@@ -120,12 +123,11 @@ def _assembled(job: Job, predictor: Predictor, scores: LabelScores) -> tuple[Mod
 
 
 def _scored(
-    job: Job, model: Model, prepared: Prepared, trained: Predictors
+    job: Job, model: Model, cross_validated: Model, prepared: Prepared, trained: Predictors
 ) -> tuple[Json, Outputs, References | None]:
     """Score the model on the validation and unseen rows, beside the models to compare it with."""
     params, outputs, regions = job.params, {}, {}
-    for split in SPLITS:
-        own = replace(model, predictor=trained.by_split[split])
+    for split, own in (("validation", cross_validated), ("test", model)):
         outputs[split], regions[split] = _predicted(own, getattr(prepared, split))
 
     plain_model, plain = _assembled(job, trained.predictor, trained.plain_scores)
