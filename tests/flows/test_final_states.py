@@ -93,7 +93,9 @@ def study(tmp_path, ui):
     return Study(tmp_path, {"PREFECT_API_URL": ui["prefect"], "MLFLOW_TRACKING_URI": ui["mlflow"]})
 
 
-@pytest.mark.parametrize(("how", "workers"), [("Ctrl-C", 2), ("cancel", 1), ("served", 1)])
+@pytest.mark.parametrize(
+    ("how", "workers"), [("Ctrl-C", 2), ("SIGTERM", 1), ("cancel", 1), ("served", 1)]
+)
 def test_a_stopped_sweep_is_shown_as_stopped(how, workers, study, start, request):
     options = [
         "--no-references",
@@ -112,6 +114,8 @@ def test_a_stopped_sweep_is_shown_as_stopped(how, workers, study, start, request
     assert [run.info.status for run in study.parents()] == ["RUNNING"]
     if how == "Ctrl-C":
         os.killpg(process.pid, signal.SIGINT)
+    elif how == "SIGTERM":
+        process.terminate()
     elif how == "cancel":
         page, site = request.getfixturevalue("page"), study.prefect.removesuffix("/api")
         page.goto(f"{site}/v2/runs/flow-run/{study.flow()['id']}")
