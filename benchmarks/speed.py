@@ -26,7 +26,7 @@ from scipy import stats
 
 from benchmarks.harness import Bench, Trial, commit_of
 from benchmarks.own_data.forms import STRENGTHS, synthetic
-from cmbrl.datasets.planted import planted_table
+from cmbrl.datasets.synthetic import planted_table
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import numpy_generator
 

@@ -12,7 +12,7 @@ from typing import get_args
 from benchmarks.harness import Bench, Trial
 from benchmarks.latents.truth import PEERS, peer_latents
 from benchmarks.paper.table1 import full_cmnist
-from cmbrl.datasets.scm import VARIANTS
+from cmbrl.datasets.synthetic import VARIANTS
 from cmbrl.inputs.dataset import Array
 from cmbrl.latent.recovery import mean_correlation, recovery
 from cmbrl.params.schema import Params, PriorName

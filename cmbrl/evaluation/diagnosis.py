@@ -8,7 +8,7 @@ from scipy import special
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.reader import Field
 from cmbrl.model.trained import Model
-from cmbrl.shortcuts.pools import MIN_ROWS
+from cmbrl.shortcuts.slopes import MIN_ROWS
 from cmbrl.storage.records import Json
 from cmbrl.utils.outputs import as_array
 from cmbrl.utils.privacy import MIN_PEOPLE, too_small

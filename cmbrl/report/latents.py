@@ -21,7 +21,7 @@ from cmbrl.report.figures import (
     plot_url,
     thumbnails,
 )
-from cmbrl.shortcuts.pools import MIN_ROWS
+from cmbrl.shortcuts.slopes import MIN_ROWS
 from cmbrl.storage.records import Json
 from cmbrl.utils.outputs import blanking_effects
 from cmbrl.utils.privacy import MIN_PEOPLE

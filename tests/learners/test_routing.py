@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from cmbrl import CMBRLClassifier, InputError
-from cmbrl.learners.cross_validation import cross_validate
+from cmbrl.learners.base import cross_validate
 from cmbrl.learners.wrapped import WrappedLearner
 from cmbrl.utils.folds import Folds
 from tests.support import rows_of
