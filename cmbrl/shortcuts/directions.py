@@ -85,16 +85,19 @@ class _Shifts:
     """
 
     def __init__(self, rows: Rows) -> None:
-        rows, domains = rows.to(CPU), len(rows.domains)
+        rows = rows.to(CPU)
+        domains = len(rows.domains)
         z = rows.x.double()
         if rows.classes is None:
             both = torch.cat([rows.y[:, None], z], 1)
             both -= sums_by(rows.u, both)[rows.u] / rows.u.bincount()[rows.u, None]
             self._regressor, z = both[:, :1], both[:, 1:]
-            self._stratum, main_effects = rows.u, torch.ones(domains, 1)
+            self._stratum = rows.u
+            main_effects = torch.ones(domains, 1)
         else:
             self._regressor = torch.ones_like(z[:, :1])
-            self._stratum, pairs = rows.y * domains + rows.u, torch.arange(rows.classes * domains)
+            self._stratum = rows.y * domains + rows.u
+            pairs = torch.arange(rows.classes * domains)
             main_effects = torch.cat([one_hot(pairs // domains), one_hot(pairs % domains)], 1)
         self._scale = sums_by(self._stratum, self._regressor**2, len(main_effects)).sqrt() + 1e-12
         self._main_effects = main_effects * self._scale

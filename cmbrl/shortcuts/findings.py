@@ -85,7 +85,8 @@ def kept_findings(suspects: list[Suspect], tested: int, plain: Attempt) -> list[
 
 
 def _finding(suspect: Suspect, tested: int, plain: Attempt, outcome: str) -> Finding:
-    p_value, evidence = min(suspect.p_value * tested, 1), f"{_evidence(suspect, plain)} {outcome}"
+    p_value = min(suspect.p_value * tested, 1)
+    evidence = f"{_evidence(suspect, plain)} {outcome}"
     return Finding(suspect.kind, suspect.latents, p_value, False, evidence)
 
 

@@ -297,6 +297,3 @@ def with_reliance(finding: Finding, nuisance: Nuisance, reliance: Reliance) -> F
     if not is_learnt:
         evidence += " It could not be learnt for the rows that lack it."
     return replace(finding, removed=is_learnt and not reliance.is_left, evidence=evidence)
-
-
-encoded = read_nuisance  # TEMPORARY

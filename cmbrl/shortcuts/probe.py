@@ -144,6 +144,3 @@ class _ProbeLearner:
                     wins += count * float(roc_auc_score(level, score, sample_weight=weight))
                     pairs += count
         return wins / pairs if pairs else 0.5
-
-
-with_scores = estimate_nuisance  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.shortcuts.remedy import *  # noqa: F403  # TEMPORARY

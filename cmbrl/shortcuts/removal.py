@@ -1,1 +1,0 @@
-from cmbrl.shortcuts.search import *  # noqa: F403  # TEMPORARY
