@@ -6,7 +6,6 @@ A *shift axis* is a direction whose association with the label differs between d
 from collections.abc import Callable, Iterator
 
 import torch
-from sklearn.kernel_approximation import Nystroem
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
@@ -209,6 +208,8 @@ def _curved(rows: Rows, seed: int) -> Callable[[Tensor], Tensor] | None:
     The switch starts as the first shift axis among a Gaussian kernel's features. That axis is
     rough, since only the domains' differences show it. Training on the label then sharpens it.
     """
+    from sklearn.kernel_approximation import Nystroem  # It is slow to import.
+
     centres = rows.sample(256, torch_generator(seed, "centres")).x.double().cpu().numpy()
     typical_square = max(2 * float(rows.x.var(0).sum()), 1e-12)  # Of the distance between rows.
     kernel = Nystroem(gamma=5 / typical_square, n_components=len(centres), random_state=0)
