@@ -149,6 +149,3 @@ def _nothing_unseen(domain: str, by_people: bool) -> str:
         "numbers its own people, put the domain's name before the number. If the domains are "
         "periods, add --time-ordered."
     )
-
-
-from cmbrl.inputs.dataset import group_numbers as group_numbers  # noqa  # TEMPORARY

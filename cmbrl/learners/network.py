@@ -7,8 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from cmbrl.learners.base import Fit, Learner, base_rate
-from cmbrl.learners.base import Networks as Networks  # TEMPORARY
+from cmbrl.learners.base import Fit, Learner, Networks, base_rate
 from cmbrl.learners.objectives.objective import Objective
 from cmbrl.learners.objectives.training import train_with_objective
 from cmbrl.nn.likelihoods import prediction_loss

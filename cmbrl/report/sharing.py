@@ -66,7 +66,3 @@ def plots_in(page: str) -> dict[str, bytes]:
     """Extract the plots that have an id from a page, which is quicker than drawing them again."""
     found = re.findall(r'<img id="([\w-]+)" src="data:image/png;base64,([^"]*)"', page)
     return {name: base64.b64decode(image) for name, image in found}
-
-
-without_examples = shareable_page  # TEMPORARY
-without_notes = shareable_metrics  # TEMPORARY

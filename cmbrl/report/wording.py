@@ -124,7 +124,3 @@ def comparison(difference: Json, metric: str) -> str:
     if low <= 0 <= high:
         return "unclear"
     return "better" if (low > 0) == METRIC_INFO[metric].higher_is_better else "worse"
-
-
-spelt = format_metric  # TEMPORARY
-ABOUT = METRIC_INFO  # TEMPORARY

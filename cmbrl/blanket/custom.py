@@ -1,1 +1,0 @@
-from cmbrl.blanket.evidence import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.blanket.conditionals import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.blanket.phase import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.datasets.synthetic import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.evaluation.subgroups import as_categories as grouped  # noqa  # TEMPORARY

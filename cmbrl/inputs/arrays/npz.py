@@ -1,1 +1,0 @@
-from cmbrl.io.arrays import *  # noqa  # TEMPORARY

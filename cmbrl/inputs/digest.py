@@ -1,1 +1,0 @@
-from cmbrl.inputs.hashing import *  # noqa  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.inputs.inspection import *  # noqa  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.io.cells import *  # noqa  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.inputs.hub import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.inputs.scaler import *  # noqa: F403  # TEMPORARY

@@ -1,2 +1,0 @@
-from cmbrl.inputs.hashing import *  # noqa  # TEMPORARY
-from cmbrl.inputs.splits import unseen_rows as unseen_rows  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.io.numbers import TableMarks as TableSpelling  # noqa  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.io.files import *  # noqa  # TEMPORARY

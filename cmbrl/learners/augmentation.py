@@ -1,1 +1,0 @@
-from cmbrl.learners.network import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.learners.base import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.nn.strata import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.nn.training import *  # noqa: F403  # TEMPORARY

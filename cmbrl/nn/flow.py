@@ -1,1 +1,0 @@
-from cmbrl.nn.coupled_prior import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.nn.cuda_graphs import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from cmbrl.nn.optimizers import *  # noqa: F403  # TEMPORARY

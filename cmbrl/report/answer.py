@@ -1,1 +1,0 @@
-from cmbrl.report.run_verdict import run_verdict as answer  # noqa  # TEMPORARY

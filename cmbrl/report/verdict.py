@@ -1,1 +1,0 @@
-from cmbrl.report.run_summary import summary_lines  # noqa  # TEMPORARY

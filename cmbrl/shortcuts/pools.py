@@ -1,1 +1,0 @@
-from cmbrl.shortcuts.slopes import *  # noqa: F403  # TEMPORARY
