@@ -9,7 +9,6 @@ import numpy as np
 from benchmarks.harness import Bench, Trial
 from cmbrl.evaluation.intervals import Estimate
 from cmbrl.evaluation.metrics import estimates
-from cmbrl.evaluation.scores import estimates
 from cmbrl.inputs.dataset import Array
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import numpy_generator

@@ -14,11 +14,15 @@ from cmbrl.storage.upgrades import backbones, blanket, new_domain, phases, table
 Upgrade = Callable[[dict[str, Any], dict[str, Tensor], int], None]
 
 
+_TO_VERSION = {
+    3: [module.UPGRADES_TO_3 for module in (tables, backbones, phases, new_domain)],
+    4: [module.UPGRADES_TO_4 for module in (backbones, phases, blanket, new_domain)],
+}
+
+
 def upgrade(name: str, fields: dict[str, Any], tensors: dict[str, Tensor], version: int) -> None:
-    if version < 3:
-        for module in (tables, backbones, phases, new_domain):
-            if step := module.UPGRADES.get(name):
-                step(fields, tensors, version)
-    for module in (tables, backbones, phases, blanket, new_domain):
-        if step := getattr(module, "UPGRADES_TO_4", {}).get(name):
-            step(fields, tensors, version)
+    """Take a record of that version through each later one."""
+    for later, upgrades in _TO_VERSION.items():
+        for by_record in upgrades:
+            if version < later and name in by_record:
+                by_record[name](fields, tensors, version)

@@ -56,7 +56,7 @@ def _backbone_without_decoding(fields: Fields, tensors: Tensors, version: int) -
     fields.pop("decoding", None)
 
 
-UPGRADES: dict[str, "Upgrade"] = {
+UPGRADES_TO_3: dict[str, "Upgrade"] = {
     "backbone": _backbone,
     "encoder": _encoder,
     "sparse": _sparse,

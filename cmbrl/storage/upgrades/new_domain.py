@@ -125,5 +125,5 @@ def _to_version_4(fields: Json, tensors: dict[str, Tensor], version: int) -> Non
     _rename(fields)
 
 
-UPGRADES: dict[str, "Upgrade"] = {"deployment": _deployment, "profile": _profile}
+UPGRADES_TO_3: dict[str, "Upgrade"] = {"deployment": _deployment, "profile": _profile}
 UPGRADES_TO_4: dict[str, "Upgrade"] = {"deployment": _to_version_4, "profile": _to_version_4}

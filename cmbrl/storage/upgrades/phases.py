@@ -108,7 +108,7 @@ def _networks_as_dataclasses(value: Any) -> None:
             _networks_as_dataclasses(item)
 
 
-UPGRADES: dict[str, "Upgrade"] = {
+UPGRADES_TO_3: dict[str, "Upgrade"] = {
     **dict.fromkeys(("training", "validation", "test", "latents", "held_out"), _rows),
     "representation": _representation,
     "screening": _screening,

@@ -29,4 +29,4 @@ def _preprocessing(fields: dict[str, Any], tensors: dict[str, Tensor], version: 
         column["format"] = {"orders": column.pop("orders"), "zone": "UTC", "years": [1976, 2075]}
 
 
-UPGRADES: dict[str, "Upgrade"] = {"coding": _preprocessing}
+UPGRADES_TO_3: dict[str, "Upgrade"] = {"coding": _preprocessing}
