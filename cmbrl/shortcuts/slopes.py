@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.groups import sums_by
@@ -218,9 +219,10 @@ class DomainRegression:
 def compare_slopes(output: Tensor, rows: Rows) -> Check | None:
     """Test that the label's calibration slope on a model's outputs is the same in all domains.
 
-    It is a score test: one slope is fitted for all, and each pool takes one Newton step from it.
-    Several classes share the slope, each on its log-odds against the others. The result is None
-    unless the outputs vary within two pools.
+    A pool's distance from the common slope is the signed root of the deviance that a slope of its
+    own saves. So with equal weights and no groups, Q is close to the likelihood ratio, and keeps
+    its power where the classes are nearly separated. Several classes share the slope, each on its
+    log-odds against the others. The result is None unless the outputs vary within two pools.
     """
     regression = DomainRegression(rows.to(CPU))
     x = output.double().cpu()
@@ -233,7 +235,13 @@ def compare_slopes(output: Tensor, rows: Rows) -> Check | None:
 
     common = _calibrate(regression, x, torch.zeros_like(regression.pool))
     separate = _calibrate(regression, x, regression.pool)
-    steps = regression.fit(common.gradient, common.curvature, common.noise, separate.gradient)
+    # The scores at a pool's own slope show its design effect, in units of its own information.
+    rescaling = _ratio_within(regression.pool, common.curvature, separate.curvature).sqrt()
+    scores = separate.gradient * rescaling
+    steps = regression.fit(common.gradient, common.curvature, common.noise, scores)
+    saved = sums_by(regression.pool, common.deviance - separate.deviance).clamp(min=0)[tested]
+    information = sums_by(regression.pool, common.curvature)[tested]
+    distances = np.sign(steps.slopes[tested]) * (saved / information).sqrt().numpy()[:, None]
     slopes = {
         rows.domains[domain]: float(separate.slope[regression.pool == number][0])
         for number in tested
@@ -243,7 +251,7 @@ def compare_slopes(output: Tensor, rows: Rows) -> Check | None:
         float((regression.weight * errors**2).sum()) + TINY
         for errors in (regression.centred(regression.y), regression.y - common.mean)
     )
-    statistic = Slopes(steps.slopes[tested], steps.precisions[tested]).cochran_q().item()
+    statistic = Slopes(distances, steps.precisions[tested]).cochran_q().item()
     degrees = len(tested) - 1
     p_value = float(special.chdtrc(degrees, statistic))
     return Check(statistic, degrees, p_value, slopes, math.log(before / after) / 2)
@@ -256,6 +264,7 @@ class _Calibration(NamedTuple):
     mean: Tensor
     gradient: Tensor
     curvature: Tensor
+    deviance: Tensor
     noise: Tensor
 
 
@@ -276,7 +285,12 @@ def _calibrate(regression: DomainRegression, x: Tensor, sharing: Tensor) -> _Cal
         if (weight * change**2).mean() < 1e-10:
             break
         slope, linear = slope + step, linear + change
-    return _Calibration(slope, mean, gradient, curvature, regression.noise(residual))
+    if regression.rows.classes:
+        errors = 2 * binary_cross_entropy_with_logits(linear, regression.y, reduction="none")
+    else:
+        errors = (regression.y - linear) ** 2
+    deviance = regression.weight * errors.sum(1, keepdim=True)
+    return _Calibration(slope, mean, gradient, curvature, deviance, regression.noise(residual))
 
 
 def _subjects(rows: Rows) -> Tensor:

@@ -8,10 +8,10 @@ import pytest
 
 from cmbrl import InputError, load
 from cmbrl.flows.cli import main
-from cmbrl.steps.job import Job
+from cmbrl.steps.graph import STAGES
+from cmbrl.steps.job import Job, module_of
 from cmbrl.storage import files
 from cmbrl.storage.ownership import MANIFEST, PREVIOUS, Output
-from cmbrl.utils.rows import Rows
 from tests.support import PROJECT, ROLE_OPTIONS, hospital_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -101,7 +101,9 @@ def test_a_rerun_keeps_the_users_files_and_writes_no_rows_elsewhere(study, monke
     Path("audit/audit.csv").write_bytes(
         Path("audit/audit.csv").read_bytes().replace(b"\n", b"\r\n")
     )
-    monkeypatch.delattr(Rows, "save")  # What is never written cannot be left behind by a kill.
+    # Rows that no step's record writes cannot be left behind by a kill.
+    for step in list(STAGES)[:-1]:
+        monkeypatch.delattr(module_of(step), "RECORD")
     assert [run(command) for command in WRITTEN] == [0] * 4
     assert {Path(name).read_text() for name in mine} == {"mine"}
 

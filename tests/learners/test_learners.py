@@ -120,7 +120,7 @@ def test_a_row_counts_by_its_weight(learner):
         found = cross_validate(own, rows, Folds(rows, 2, 0), 0)
     elif learner == "blend":
         stacking = choose_learner(PredictorParams("blend", max_steps=300), "regression")
-        found = stacking.tune(rows, [[0]], 0, len(rows), steady=True).tried
+        found = stacking.tune(rows, Folds(rows, 4, 0), [[0]], len(rows), 0).tried
     else:
         found = fit(learner, rows)
     assert np.polyfit(x[:, 0], found.out_of_fold[:, 0], 1)[0] == pytest.approx(0.8, abs=0.1)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy import special
 
+from cmbrl import check_invariance
 from cmbrl.shortcuts.directions import shift_axes
 from cmbrl.shortcuts.rule import Remainder
 from cmbrl.shortcuts.slopes import DomainRegression, compare_slopes
@@ -109,3 +110,14 @@ def test_the_shift_axis_is_where_the_label_moves_and_not_where_the_domain_does(d
     z[:, 2] += 2 * y * DOMAIN
     (axis,) = shift_axes(rows_of(z, labels, DOMAIN), 0).T
     assert axis[2].abs() / axis.norm() > 0.95
+
+
+def test_a_domain_whose_classes_are_nearly_separated_costs_no_power():
+    rng, domain, found = np.random.default_rng(100), np.arange(1_500) % 3, []
+    for _ in range(20):
+        cause = rng.normal(0, 1.4, 1_500)
+        y = cause + rng.normal(0, 0.6, 1_500) > 0
+        shortcut = np.array([2.5, 1, 0])[domain] * (2 * y - 1) + rng.normal(size=1_500)
+        p = special.expit(2.8 * cause + 1.1 * shortcut)
+        found.append(check_invariance(np.c_[1 - p, p], y, domain).p_value < 0.001)
+    assert sum(found) >= 16

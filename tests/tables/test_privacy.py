@@ -8,7 +8,7 @@ import pytest
 
 from cmbrl import CMBRLClassifier
 from cmbrl.inputs.dataset import Dataset
-from cmbrl.inputs.prepare import prepare
+from cmbrl.inputs.prepare import PREPARED, prepare
 from cmbrl.inputs.scaler import Scaler
 from tests.support import QUICK, fitted_reader, notes_of, quick
 
@@ -23,7 +23,7 @@ def stored(x, groups, tmp_path, **data):
     """All that the preprocessing stores and notes, with one domain left unseen."""
     dataset = Dataset(x, X["age"].to_numpy() > 60, PATIENT % 3, groups, test_domain="2")
     prepared = prepare(dataset, quick({"data": data}))
-    prepared.save(tmp_path)
+    PREPARED.save(prepared, tmp_path)
     return json.dumps([file.read_text() for file in tmp_path.glob("*.json")]).lower(), prepared
 
 
@@ -57,7 +57,7 @@ def test_many_rows_of_one_person_count_once(named_by, tmp_path):
     text, prepared = stored(x, groups, tmp_path)
     assert "secret" not in " ".join(prepared.summary.notes).lower()
     assert "secret" not in text
-    assert "8675309" not in (tmp_path / "summary.json").read_text()
+    assert "8675309" not in str(json.loads((tmp_path / "prepare.json").read_text())["summary"])
     assert {"note = shared", "dose"} <= set(prepared.preprocessing.reader.names)
 
 
