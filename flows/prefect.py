@@ -47,7 +47,7 @@ CANCELLED = ("CANCELLING", "CANCELLED")
 UNFINISHED = ("SCHEDULED", "PENDING", "RUNNING", "CANCELLING", "CRASHED")
 
 
-class Attempt(Generic[T]):
+class RunOnce(Generic[T]):
     """Work that runs once, whether or not Prefect gets to start it."""
 
     def __init__(self, work: Callable[[], T]) -> None:
@@ -73,7 +73,7 @@ class Attempt(Generic[T]):
 
 
 @task(task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
-def step(name: str, attempt: Attempt[Any]) -> State:
+def step(name: str, attempt: RunOnce[Any]) -> State:
     return attempt.final_state()
 
 
@@ -84,11 +84,11 @@ class PrefectWatcher(Watcher):
         self.run_id, self.url, self.logger = flow_run.id, PREFECT_API_URL.value(), get_run_logger()
 
     def step(self, name: str, work: Callable[[], T]) -> T:
-        step.with_options(name=name)(name, attempt := Attempt(work), return_state=True)
+        step.with_options(name=name)(name, attempt := RunOnce(work), return_state=True)
         return attempt.result()
 
     def map(self, test: Callable[[int], T], latents: Sequence[int]) -> list[T]:
-        attempts = [Attempt(partial(test, latent)) for latent in latents]
+        attempts = [RunOnce(partial(test, latent)) for latent in latents]
         names = [f"test-latent-{latent}" for latent in latents]
         futures = step.with_options(name="test-latent").map(names, attempts)
         for future in progress(futures, "Phase II: fast search", "test"):
@@ -124,7 +124,7 @@ def is_up(url: str) -> bool:
     return False
 
 
-_flow_attempt: ContextVar[Attempt[Any]] = ContextVar("cmbrl_flow_attempt")
+_flow_attempt: ContextVar[RunOnce[Any]] = ContextVar("cmbrl_flow_attempt")
 
 
 def _flow_function() -> State:
@@ -136,7 +136,7 @@ def run_as_flow(
     url: str, name: str, label: str, work: Callable[[Watcher], T], threads: int, cancellable: bool
 ) -> T:
     """Run the work in a flow run named `label`, or unwatched if the server does not start one."""
-    attempt = Attempt(lambda: work(PrefectWatcher()))
+    attempt = RunOnce(lambda: work(PrefectWatcher()))
     named_flow = flow(
         _flow_function,
         name=name,

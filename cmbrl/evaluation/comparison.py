@@ -14,7 +14,7 @@ from cmbrl.storage.records import Json
 
 
 @dataclass(frozen=True)
-class Unseen:
+class DomainOutputs:
     """One model's outputs on the domain that it left out."""
 
     output: Array
@@ -30,7 +30,7 @@ class Unseen:
         return estimates(self.output, self.y, self.unit, self.weight, self.threshold, self.fixed)
 
 
-Results = Mapping[str, Mapping[str, Mapping[int, Unseen]]]
+Results = Mapping[str, Mapping[str, Mapping[int, DomainOutputs]]]
 """The outputs by method, domain and seed."""
 
 
@@ -79,8 +79,8 @@ def compare(results: Results, metric: str, higher_is_better: bool, best: str | N
 
 
 def _by_domain(
-    own: Mapping[str, Mapping[int, Unseen]],
-    other: Mapping[str, Mapping[int, Unseen]] | None,
+    own: Mapping[str, Mapping[int, DomainOutputs]],
+    other: Mapping[str, Mapping[int, DomainOutputs]] | None,
     metric: str,
 ) -> dict[str, _Pooled]:
     """Average a method's metric, or its difference from the `other`, over each domain's seeds.

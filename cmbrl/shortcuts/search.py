@@ -23,7 +23,7 @@ ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchResult:
     """The result of the search for shortcuts that the user did not name."""
 
     plain: Attempt
@@ -43,7 +43,7 @@ class Removal:
     result: Attempt
     remedy: Remedy
     findings: list[Finding]
-    search: Search | None
+    search: SearchResult | None
 
 
 def remove_shortcuts(fitter: Fitter, nuisances: list[Nuisance], params: PredictorParams) -> Removal:
@@ -60,10 +60,10 @@ def remove_shortcuts(fitter: Fitter, nuisances: list[Nuisance], params: Predicto
     return Removal(plain, search.result, remedy, findings + search.findings, search)
 
 
-def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) -> Search:
+def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) -> SearchResult:
     """Find what to remove. Of the accepted removals, a steady and accurate one wins."""
     if len(plain.domains.pools) < 2 or not plain.reads:
-        return Search(plain, plain)
+        return SearchResult(plain, plain)
     ranked = rank_suspects(plain, set(fitter.available))
     accepted: list[Candidate] = []
     for candidates in _proposals(ranked, plain, fitter, params):
@@ -75,7 +75,7 @@ def search_shortcuts(plain: Attempt, fitter: Fitter, params: PredictorParams) ->
     best = min(accepted, key=_instability_over_signal)
     p_value = min(len(ranked) * min(suspect.p_value for suspect in best.suspects), 1)
     findings = removed_findings(best.suspects, len(ranked), plain, best.attempt)
-    return Search(plain, best.attempt, p_value, findings)
+    return SearchResult(plain, best.attempt, p_value, findings)
 
 
 def _instability_over_signal(candidate: Candidate) -> float:
@@ -174,7 +174,9 @@ def _unsteadiest(ranked: list[Suspect], params: PredictorParams) -> list[Suspect
     return chosen
 
 
-def _nothing_removed(ranked: list[Suspect], plain: Attempt, params: PredictorParams) -> Search:
+def _nothing_removed(
+    ranked: list[Suspect], plain: Attempt, params: PredictorParams
+) -> SearchResult:
     """List the markers, and the unsteady columns whose own coefficient differs.
 
     In y = c(u) a + b + noise, b tells less of y wherever c is large, and so looks unsteady. But
@@ -191,4 +193,4 @@ def _nothing_removed(ranked: list[Suspect], plain: Attempt, params: PredictorPar
         trace = max(suspect.joint_z for suspect in ranked) / CONTRAST**0.5
         least = max(trace, -special.ndtri(params.check_level))
         listed += [suspect for suspect in suspects if suspect.joint_z > least]
-    return Search(plain, plain, p_value, kept_findings(listed, len(ranked), plain))
+    return SearchResult(plain, plain, p_value, kept_findings(listed, len(ranked), plain))

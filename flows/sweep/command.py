@@ -17,7 +17,7 @@ from prefect.types.entrypoint import EntrypointType
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import servers
 from cmbrl.flows.options import params_from
-from cmbrl.flows.prefect import Attempt, PrefectWatcher, pointed_at
+from cmbrl.flows.prefect import PrefectWatcher, RunOnce, pointed_at
 from cmbrl.flows.sharing import message_of
 from cmbrl.flows.sweep.plan import Sweep, plan
 from cmbrl.flows.sweep.running import run_sweep
@@ -82,7 +82,7 @@ def served_sweep(
         if failed := run_sweep(_sweep_of(**given), PrefectWatcher()).failed:
             raise TrainingError(f"{failed} cells failed. results.csv says why.")
 
-    state = (attempt := Attempt(work)).final_state()
+    state = (attempt := RunOnce(work)).final_state()
     try:
         attempt.result()
     except Exception as error:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from cmbrl.evaluation.comparison import Results, Unseen, compare
+from cmbrl.evaluation.comparison import DomainOutputs, Results, compare
 from cmbrl.flows.options import METRICS
 from cmbrl.flows.sweep.results import Summary
 from cmbrl.report.wording import METRIC_INFO, REFERENCES, comparison, format_ends, format_metric
@@ -33,14 +33,14 @@ class Ranking:
 
     def _results(self) -> Results:
         """Read the outputs of the cells that were chosen, and of their references."""
-        methods: dict[str, dict[str, dict[int, Unseen]]] = {}
+        methods: dict[str, dict[str, dict[int, DomainOutputs]]] = {}
         for row in self.summary.cells.to_dict("records"):
             stored = load_parts((self.out / row["model"]).parent, "unseen", ())
             rows = stored["y"], stored["group"], stored["unit"], stored["weight"]
-            found = {row["method"]: Unseen(stored["output"], *rows, stored["threshold"])}
+            found = {row["method"]: DomainOutputs(stored["output"], *rows, stored["threshold"])}
             for name, output in stored["references"].items():
                 if name not in self.summary.methods:
-                    own = Unseen(output, *rows, stored["threshold"], name == "constant")
+                    own = DomainOutputs(output, *rows, stored["threshold"], name == "constant")
                     found[REFERENCE + name] = own
             for name, own in found.items():
                 runs = methods.setdefault(name, {}).setdefault(row["test_domain"], {})

@@ -7,7 +7,7 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks.own_data.intervals import SIZES, coverage
-from cmbrl.evaluation.comparison import Unseen, compare
+from cmbrl.evaluation.comparison import DomainOutputs, compare
 from cmbrl.evaluation.intervals import Estimate
 from cmbrl.evaluation.metrics import estimates
 from cmbrl.evaluation.next_domain import next_domain, predict
@@ -105,7 +105,7 @@ def test_a_sweeps_average_and_difference_cover_with_unequal_groups():
     for _ in range(200):
         results = {
             method: {
-                domain: {0: Unseen(rng.normal(size=(32, 1))[group], 0.0 * group, group, 1.0)}
+                domain: {0: DomainOutputs(rng.normal(size=(32, 1))[group], 0.0 * group, group, 1.0)}
                 for domain in "ab"
             }
             for method in ("one", "alike")
@@ -160,7 +160,7 @@ def test_methods_are_averaged_over_the_same_domains_and_only_a_real_difference_c
         for number, name in enumerate(domains):
             output, y = drawn(400, None, number)
             found[name] = {
-                0: Unseen(
+                0: DomainOutputs(
                     output + noise * rng.normal(size=(400, 1)),
                     y,
                     np.arange(400),
