@@ -10,7 +10,7 @@ import pandas as pd
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.chronology import chronological_order
 from cmbrl.inputs.dataset import Array, Dataset
-from cmbrl.io.dates import looks_like_dates, parse_dates
+from cmbrl.io.dates import DAY, looks_like_dates, parse_dates
 from cmbrl.params.schema import DataParams
 from cmbrl.utils import limits
 
@@ -28,7 +28,7 @@ def as_days(cells: pd.Series) -> Array | None:
     """Read dates as days since 1970, with NaN for an empty cell. Anything else gives None."""
     if cells.dtype.kind in "biuf" or not looks_like_dates(cells.drop_duplicates()):
         return None
-    return parse_dates(cells).days
+    return parse_dates(cells).seconds.to_numpy() / DAY
 
 
 def period_names(days: Array, unit: str) -> Array:
@@ -56,7 +56,8 @@ def fitting_unit(days: Array) -> str:
 
 def with_periods(dataset: Dataset, params: DataParams) -> Dataset:
     """Cut dates into periods, and fix the periods' order before any row is set aside."""
-    dataset = _with_dates_cut(dataset, params)
+    if params.period != "none":
+        dataset = _with_dates_cut(dataset, params)
     if not params.time_ordered or dataset.domain is None:
         return dataset
     names = [str(name) for name in pd.unique(dataset.domain[pd.notna(dataset.domain)])]
@@ -66,25 +67,19 @@ def with_periods(dataset: Dataset, params: DataParams) -> Dataset:
 
 def _with_dates_cut(dataset: Dataset, params: DataParams) -> Dataset:
     """Cut domains that are dates into periods, as data.period asks."""
-    if params.period == "none":
-        return dataset
-    cells = pd.Series(dataset.domain, name=params.domain or "domains")
-    if params.period == "auto":
-        dates = cells.nunique()
-        too_many = dates > min(limits.DOMAINS, len(cells) / MIN_ROWS_PER_DATE)
-        if dates <= MAX_PERIODS or not (too_many or (params.time_ordered and not dataset.periods)):
+    cells, unit = pd.Series(dataset.domain, name=params.domain or "domains"), params.period
+    if unit == "auto":
+        most = min(limits.DOMAINS, len(cells) / MIN_ROWS_PER_DATE)
+        if params.time_ordered and not dataset.periods:
+            most = 0
+        if cells.nunique() <= max(most, MAX_PERIODS) or (days := as_days(cells)) is None:
             return dataset
-    if (days := as_days(cells)) is None:
-        if params.period == "auto":
-            return dataset
+        unit = fitting_unit(days)
+        note = f"The dates were cut into a domain for each {unit}. data.period sets another length."
+        dataset = replace(dataset, notes=[*dataset.notes, note])
+    elif (days := as_days(cells)) is None:
         raise InputError("data.period cuts dates into periods, so the domains must be dates.")
-    unit = fitting_unit(days) if params.period == "auto" else params.period
-    notes = list(dataset.notes)
-    if params.period == "auto":
-        notes.append(
-            f"The dates were cut into a domain for each {unit}. data.period sets another length."
-        )
-    return replace(dataset, domain=period_names(days, unit), notes=notes, periods=())
+    return replace(dataset, domain=period_names(days, unit), periods=())
 
 
 def category_order(column: Any, values: Any = None) -> tuple[str, ...]:
@@ -110,7 +105,7 @@ def in_time_order(names: Iterable[str], known: Sequence[str] = ()) -> list[str]:
     if len(distinct) < 2:
         return distinct
     if set(distinct) <= set(known):
-        return sorted(distinct, key={name: i for i, name in enumerate(known)}.__getitem__)
+        return sorted(distinct, key=known.index)
     days = as_days(pd.Series(distinct, dtype="str", name="domains"))
     if days is not None and len(np.unique(days)) == len(days) and not np.isnan(days).any():
         return [distinct[i] for i in days.argsort()]

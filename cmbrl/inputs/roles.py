@@ -9,11 +9,10 @@ import pandas as pd
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.periods import MAX_PERIODS, as_days, category_order, fitting_unit, period_names
-from cmbrl.inputs.tables.columns import bounds_note, words_note
-from cmbrl.inputs.tables.inference import FEW_VALUES, holds_codes, is_mostly_numbers
+from cmbrl.inputs.tables.columns import FEW_VALUES, bounds_note, holds_codes, words_note
 from cmbrl.inputs.target import MAX_INFERRED_CLASSES
 from cmbrl.io.cells import NUMBER, Names, as_text, as_value_text, keys_of, quote_first
-from cmbrl.io.numbers import NUMERIC_TYPES, ParsedNumbers, TableMarks
+from cmbrl.io.numbers import NUMERIC_TYPES, ParsedNumbers, TableMarks, has_fraction
 from cmbrl.utils import limits
 
 MISSING_SUBGROUP = "(missing)"
@@ -23,31 +22,28 @@ def read_labels(cells: pd.Series, task: str, marks: TableMarks, notes: list[str]
     """Read labels as numbers or truth values where the cells spell them, and otherwise as text."""
     column = ParsedNumbers(cells)
     if not column.is_text:
-        column.refuse_infinite()
+        column.refuse_invalid()
         return cells.to_numpy(object, na_value=None)
     distinct = column.tentative.nunique()
-    is_quantity = distinct > MAX_INFERRED_CLASSES and is_mostly_numbers(column)
-    if task == "regression" or (is_quantity and not holds_codes(column)):
-        return _read_quantity(column, marks, notes)
+    if task == "regression" or (distinct > MAX_INFERRED_CLASSES and _is_quantity(column)):
+        if len(words := column.words) > column.tentative.count():
+            raise InputError(f"{quote_first(words)} is not a number, and regression needs them.")
+        notes += [words_note(words)] if len(words) else []
+        notes += [bounds_note(column.bounds)] if len(column.bounds) else []
+        return column.values(marks)
     if distinct < 2 or len(column.words) or len(column.bounds):
         return _as_classes(as_text(cells), notes)
-    numbers = column.values(marks)
-    if (numbers % 1 > 0).any():
-        return numbers.to_numpy()
+    if has_fraction(numbers := column.values(marks)).any():
+        return numbers
     # 1,000 becomes 1000, while 007 and True stay as they are written.
     text = as_value_text(cells)
     as_written = text.isna() | text.str.fullmatch(f"{NUMBER}|true|false", case=False)
-    return _as_classes(text.where(as_written, numbers.map(_format_number)), notes)
+    return _as_classes(text.where(as_written, list(map(_format_number, numbers))), notes)
 
 
-def _read_quantity(column: ParsedNumbers, marks: TableMarks, notes: list[str]) -> Array:
-    if len(column.words) > column.tentative.count():
-        raise InputError(f"{quote_first(column.words)} is not a number, and regression needs them.")
-    if len(column.words):
-        notes.append(words_note(column.words))
-    if len(column.bounds):
-        notes.append(bounds_note(column.bounds))
-    return column.values(marks).to_numpy()
+def _is_quantity(column: ParsedNumbers) -> bool:
+    """Whether at least four in five of the filled cells are numbers, and those are no codes."""
+    return column.tentative.count() >= 4 * len(column.words) and not holds_codes(column)
 
 
 def _as_classes(text: pd.Series, notes: list[str]) -> Array:
@@ -77,8 +73,7 @@ def one_spelling(text: pd.Series, notes: list[str]) -> pd.Series:
 def read_values(cells: pd.Series, marks: TableMarks, notes: list[str], codes: bool) -> Array:
     """Read numbers as floats, and anything else, or `codes`, as objects. Missing is NaN."""
     column = ParsedNumbers(cells)
-    is_quantity = column.used and is_mostly_numbers(column) and not (codes or holds_codes(column))
-    task = "regression" if is_quantity else "auto"
+    task = "regression" if column.used and not codes and _is_quantity(column) else "auto"
     values = pd.Series(read_labels(cells, task, marks, notes), dtype=object)
     kind = pd.api.types.infer_dtype(values.dropna())
     is_category = codes or kind == "boolean" or isinstance(cells.dtype, pd.CategoricalDtype)
@@ -91,9 +86,7 @@ def read_numbers(cells: pd.Series, marks: TableMarks) -> Array:
     column = ParsedNumbers(cells)
     numbers = column.values(marks)
     is_word = cells.index.isin([*column.words.index, *column.bounds.index])
-    if is_word.any():
-        numbers = numbers.astype(object).mask(is_word, cells)
-    return numbers.to_numpy()
+    return np.where(is_word, cells.to_numpy(object), numbers) if is_word.any() else numbers
 
 
 def subgroups_in(table: pd.DataFrame, by: Sequence[str], codes: Sequence[str] = ()) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -125,26 +125,26 @@ def _clean(column: Array, person: Array) -> tuple[tuple[float, float], str]:
     distinct, counts = np.unique(column[known], return_counts=True)
     if set(distinct[:3]) <= {0, 1}:
         return UNBOUNDED, ""
-    found = find_outliers(distinct)
-    is_far = np.isin(column, [*found.codes, *found.others])
+    codes, others = find_outliers(distinct)
+    far = codes + others
     # Beside a value that nearly all share, the mean and the variance would show the others.
-    usual = known & ~is_far
-    commonest = distinct[np.where(np.isin(distinct, column[is_far]), 0, counts).argmax()]
+    usual = known & ~np.isin(column, far)
+    commonest = distinct[np.where(np.isin(distinct, far), 0, counts).argmax()]
     differing = _count_people(person[usual & (column != commonest)])
     if differing < MIN_PEOPLE and _count_people(person, 2 * MIN_PEOPLE) >= differing + MIN_PEOPLE:
         shared = _count_people(person[column == commonest]) >= MIN_PEOPLE
         column[:] = commonest if shared else 0
         return UNBOUNDED, NEARLY_CONSTANT if len(distinct) > 1 else ""
-    if not is_far.any():
+    if not far:
         return UNBOUNDED, ""
     low, high = pooled_bounds(column[usual], person[usual])
-    bounds = low if found.below else -np.inf, high if found.above else np.inf
+    bounds = low if distinct[0] in far else -np.inf, high if distinct[-1] in far else np.inf
     column.clip(*bounds, out=column)
     remark = (
-        f"{format_values(found.codes)} lies far from all other values, and may be a code for "
+        f"{format_values(codes)} lies far from all other values, and may be a code for "
         "'missing'. It is read as an extreme value. If it is missing, empty its cells."
     )
-    return bounds, remark if found.codes else ""
+    return bounds, remark if codes else ""
 
 
 def _count_people(person: Array, enough: int = MIN_PEOPLE) -> int:
@@ -153,26 +153,16 @@ def _count_people(person: Array, enough: int = MIN_PEOPLE) -> int:
     return found if found >= enough else len(np.unique(person))
 
 
-class Outliers(NamedTuple):
-    """The distinct outliers of a column."""
-
-    codes: list[float]
-    """Those that look like codes for "missing", such as 9999 or -99."""
-    others: list[float]
-    below: bool
-    above: bool
-    """Whether any lie below, and above, the other values."""
-
-
 def looks_like_code(value: float) -> bool:
     """Whether a number is a usual code for "missing", such as -9, 998 or 7777."""
     return _CODE.fullmatch(f"{value:.12g}") is not None
 
 
-def find_outliers(values: Array) -> Outliers:
+def find_outliers(values: Array) -> tuple[list[float], list[float]]:
     """Find outliers among the distinct values, so that a code is found however many rows hold it.
 
-    A code at either end needs only to lie one range of the other values beyond them.
+    Returns those that look like codes for "missing", such as 9999 or -99, and all others. A code at
+    either end needs only to lie one range of the other values beyond them.
     """
     distinct = np.unique(values[~np.isnan(values)]).astype(float)
     is_code = np.isin(distinct, [v for v in (*distinct[:3], *distinct[-3:]) if looks_like_code(v)])
@@ -181,13 +171,11 @@ def find_outliers(values: Array) -> Outliers:
         is_code &= np.abs(distinct - distinct.clip(rest[0], rest[-1])) > np.ptp(rest)
     else:
         is_code[:] = False
-    far = is_code.copy()
-    if len(rest := distinct[~is_code]) >= 5:
-        low = np.quantile(rest, 0.05, method="higher")
-        high = np.quantile(rest, 0.95, method="lower")
-        far |= (distinct < low - FENCE * (high - low)) | (distinct > high + FENCE * (high - low))
-    others = distinct[far & ~is_code].tolist()
-    return Outliers(distinct[is_code].tolist(), others, bool(far[:1].any()), bool(far[-1:].any()))
+    codes, rest = distinct[is_code].tolist(), distinct[~is_code]
+    if len(rest) < 5:
+        return codes, []
+    low, high = np.quantile(rest, 0.05, method="higher"), np.quantile(rest, 0.95, method="lower")
+    return codes, rest[np.abs(rest - rest.clip(low, high)) > FENCE * (high - low)].tolist()
 
 
 def pooled_bounds(values: Array, person: Array) -> tuple[float, float]:

@@ -146,7 +146,7 @@ class Target:
 
     def _without_codes(self, y: Array) -> Array:
         """Blank the codes for "missing", as training does."""
-        if codes := [c for c in find_outliers(y).codes if abs(c - self.mean) > FENCE * self.std]:
+        if codes := [c for c in find_outliers(y)[0] if abs(c - self.mean) > FENCE * self.std]:
             message = (
                 f"The label {format_values(codes)} looks like a code for 'missing', and is read so."
             )
@@ -192,9 +192,9 @@ def fit_labels(
     target = fit_target(dataset, unseen, params)
     if target.classes is not None:
         return dataset, target, None
-    found = find_outliers(as_floats(dataset.y[seen_rows(dataset, unseen)]))
-    reason = f"with the label {format_values(found.codes)}, which looks like a code for 'missing'"
-    dataset = dataset.skipping(np.isin(as_floats(dataset.y), found.codes), reason)
+    codes, _ = find_outliers(as_floats(dataset.y[seen_rows(dataset, unseen)]))
+    reason = f"with the label {format_values(codes)}, which looks like a code for 'missing'"
+    dataset = dataset.skipping(np.isin(as_floats(dataset.y), codes), reason)
     y = as_floats(dataset.y[seen_rows(dataset, unseen)])
     if (bounds := _clipping_range(y)) is None:
         return dataset, Target.fit(y, "regression"), None
@@ -253,7 +253,7 @@ def _clipping_range(y: Array) -> Array | None:
 
     A long tail is part of the mean that is to be predicted, and is left as it is.
     """
-    far = find_outliers(y).others
+    _, far = find_outliers(y)
     usual = y[~np.isin(y, far)]
     bounds = np.array([usual.min(), usual.max()])
     gaps = np.abs(far - np.clip(far, *bounds))

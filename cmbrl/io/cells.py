@@ -17,6 +17,8 @@ NO_NUMBER = ("-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none", "missing")
 NUMBER = r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity)"
 MAX_DIGITS = 15
 """Longer numbers are compared as text, since two of them could round to the same float."""
+HEAD_ROWS = 50
+"""A table's header is looked for in this many rows."""
 MIN_EVIDENCE = 3
 """How many new cells must show a format that training did not have, before it is accepted."""
 
@@ -103,16 +105,3 @@ def quote_first(cells: pd.Series) -> str:
     """Quote the first of these cells for an error. A table from a file is indexed by its lines."""
     place = f"{cells.index.name or 'row'} {cells.index[0]}"
     return f"In column {str(cells.name)!r}, {place}, {str(cells.iloc[0])[:60]!r}"
-
-
-def quote_commonest(cells: pd.Series) -> str:
-    """Quote the three commonest values, for a warning that is not stored."""
-    values = to_strings(cells).value_counts().index
-    quoted = ", ".join(repr(value[:30]) for value in values[:3])
-    return f"{quoted} and more" if len(values) > 3 else quoted
-
-
-def count_cells(cells: pd.Series) -> str:
-    """Count these cells for a note. A frame's own index may name people, so it is not quoted."""
-    count = "1 cell" if len(cells) == 1 else f"{len(cells):,} cells"
-    return f"{count} (first on line {cells.index[0]})" if cells.index.name == "line" else count

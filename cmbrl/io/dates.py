@@ -5,12 +5,13 @@ What a cell leaves open, such as the order of day and month, is fixed in trainin
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pandas.api.types import is_datetime64_any_dtype, is_timedelta64_dtype
 
 from cmbrl.errors import InputError
 from cmbrl.io.cells import MIN_EVIDENCE, as_value_text, quote_first
@@ -22,11 +23,8 @@ AGREED_YEARS = [1969, 2029]
 ORDINARY_DAYS = (-200_000, 100_000)
 """Dates outside this range, such as 0001-01-01 and 9999-12-31, stand for "always" and "never"."""
 
-_FOUR_LETTERS = {
-    name: name[:3]
-    for name in ("janu", "febr", "marc", "apri", "augu", "sept", "octo", "nove", "dece")
-}
-"""Abbreviations of months that no format of pandas reads."""
+_MONTH_NAMES = pd.date_range("2000", periods=12, freq="MS").month_name().str.lower()
+_MONTHS = {name[:end]: str(n) for n, name in enumerate(_MONTH_NAMES, 1) for end in (3, 4, None)}
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?"
@@ -65,8 +63,7 @@ _DURATION = (
 _ADVICE = "Write the dates as 2024-12-31."
 
 
-@dataclass(frozen=True)
-class ParsedDates:
+class ParsedDates(NamedTuple):
     """A column of dates, each on its own clock."""
 
     seconds: pd.Series
@@ -77,10 +74,6 @@ class ParsedDates:
     """For a time without an offset, "utc" if it names UTC, and "other" for a name like CET."""
     orders: dict[str, bool]
     has_short_years: bool = False
-
-    @property
-    def days(self) -> np.ndarray:
-        return np.asarray(self.seconds / DAY)
 
 
 @dataclass(frozen=True)
@@ -102,7 +95,7 @@ class DateFormat:
         offsets = dates.offset[dates.seconds.notna()]
         if offsets.eq(0).all():
             zone = "UTC"
-        elif _is_datetime(cells) and offsets.notna().all():
+        elif is_datetime64_any_dtype(cells) and offsets.notna().all():
             zone = pa.array(cells[:0]).type.tz
         elif offsets.notna().all() and offsets.nunique() == 1:
             hours, seconds = divmod(int(abs(offsets.iloc[0])), HOUR)
@@ -118,10 +111,9 @@ class DateFormat:
 
     def days(self, cells: pd.Series, hour_matters: bool) -> np.ndarray:
         """Read dates as days on training's clock. A time without a zone is on it already."""
-        dates = parse_dates(cells, self)
-        seconds, offset = dates.seconds, dates.offset
+        seconds, offset, zone_name, *_ = parse_dates(cells, self)
         if self.zone in ("local", "mixed"):
-            unclear = dates.zone_name.eq("utc") & (self.zone == "local")
+            unclear = zone_name.eq("utc") & (self.zone == "local")
             why = "is in UTC, and training had local times. Give the local time, or its offset."
         else:
             in_utc = (seconds - offset).clip(*np.multiply(ORDINARY_DAYS, DAY))
@@ -131,7 +123,7 @@ class DateFormat:
             converted = offset.eq(0) | (offset.notna() & (self.zone == "UTC"))
             seconds = seconds.mask(converted, seconds + ahead)
             unclear = ~converted & (ahead.abs() > HOUR)  # One hour is summer time.
-            unclear |= dates.zone_name.eq("other") & (self.zone == "UTC")
+            unclear |= zone_name.eq("other") & (self.zone == "UTC")
             why = (
                 f"is in another zone than training's, {self.zone}. Convert it to that, or remove "
                 "its zone if it is the local time of another site."
@@ -139,21 +131,19 @@ class DateFormat:
         if hour_matters and unclear.any():
             raise InputError(f"{quote_first(cells[unclear.to_numpy()])} {why}")
         days = np.asarray(seconds / DAY)
-        if self.ends is None:
-            return days
-        first, last = self.ends
+        first, last = self.ends or (-np.inf, np.inf)
         return np.where(days == days.clip(*ORDINARY_DAYS), days, days.clip(first, last))
 
 
 def looks_like_dates(cells: pd.Series) -> bool:
     """Whether most cells are dates. One with an unreadable time counts, and is refused later."""
     pattern = "|".join(_LAYOUTS).replace(_TIME, rf"(?:{_TIME}|[t ,]+\d\d?:\d\d.*)")
-    return _is_datetime(cells) or _mostly_match(cells, pattern)
+    return is_datetime64_any_dtype(cells) or _mostly_match(cells, pattern)
 
 
 def looks_like_durations(cells: pd.Series) -> bool:
     """Whether most cells are durations or times of day."""
-    return pd.api.types.is_timedelta64_dtype(cells) or _mostly_match(cells, _DURATION)
+    return is_timedelta64_dtype(cells) or _mostly_match(cells, _DURATION)
 
 
 def parse_durations(cells: pd.Series) -> pd.Series:
@@ -172,15 +162,14 @@ def parse_durations(cells: pd.Series) -> pd.Series:
 
 def parse_dates(cells: pd.Series, trained: DateFormat | None = None) -> ParsedDates:
     """Parse a column of dates. New rows need the format that was `trained`."""
-    if _is_datetime(cells):
+    if is_datetime64_any_dtype(cells):
         return _from_datetimes(pd.DatetimeIndex(cells).as_unit("us"))
     text = as_value_text(cells)
     distinct = text.dropna().drop_duplicates()
     parts = _split(distinct)
-    month = parts["month"].replace(_FOUR_LETTERS)
+    month = parts["month"].map(_MONTHS).fillna(parts["month"]).astype("str")
     dates = _full_years(distinct, parts, trained) + " " + month + " " + parts["day"]
-    days = _to_days(dates, "%Y %m %d", "%Y %b %d", "%Y %B %d")
-    orders = {}
+    days, orders = _to_days(dates, "%Y %m %d"), {}
     for separator in sorted(set(parts["separator"].unique()) - {""}):
         own = parts["separator"] == separator
         swapped = _to_days(dates[own], "%Y %d %m")
@@ -200,8 +189,7 @@ def parse_dates(cells: pd.Series, trained: DateFormat | None = None) -> ParsedDa
     offset = offset.mask(zone_name == "utc", 0)
     rows = pd.DataFrame({"seconds": seconds, "offset": offset, "zone_name": zone_name})
     rows = rows.set_axis(distinct).reindex(text).reset_index(drop=True)
-    has_short_years = parts["year"].str.len().eq(2).any()
-    return ParsedDates(**rows, orders=orders, has_short_years=has_short_years)
+    return ParsedDates(**rows, orders=orders, has_short_years=parts["year"].str.len().eq(2).any())
 
 
 def _from_datetimes(stamps: pd.DatetimeIndex) -> ParsedDates:
@@ -210,10 +198,6 @@ def _from_datetimes(stamps: pd.DatetimeIndex) -> ParsedDates:
     offset = ((microseconds - stamps.asi8) / 1e6).mask(stamps.isna() | (stamps.tz is None))
     zone_name = pd.Series("utc" if str(stamps.tz) == "UTC" else "", seconds.index)
     return ParsedDates(seconds, offset, zone_name, {})
-
-
-def _is_datetime(cells: pd.Series) -> bool:
-    return bool(pd.api.types.is_datetime64_any_dtype(cells))
 
 
 def _normalised(text: pd.Series) -> pd.Series:
@@ -258,18 +242,13 @@ def _full_years(dates: pd.Series, parts: pd.DataFrame, trained: DateFormat | Non
         raise InputError(
             f"{quote_first(dates[is_short][unclear])} has a year of two digits. {_ADVICE}"
         )
-    full = parts["year"].copy()
-    full[is_short] = years.astype("str")
-    return full
+    return parts["year"].mask(is_short, years.astype("str"))
 
 
-def _to_days(dates: pd.Series, *formats: str) -> pd.Series:
-    """Give the days since 1970 by the first format that fits, and otherwise NaN."""
-    days = pd.Series(np.nan, dates.index)
-    for form in formats:
-        stamps = pd.to_datetime(dates.where(days.isna()), format=form, errors="coerce")
-        days = days.fillna((stamps - pd.Timestamp("1970-01-01")).dt.days)
-    return days
+def _to_days(dates: pd.Series, form: str) -> pd.Series:
+    """Give the days since 1970, and NaN for a date that does not fit the format."""
+    stamps = pd.to_datetime(dates, format=form, errors="coerce")
+    return (stamps - pd.Timestamp("1970-01-01")).dt.days.astype(float)
 
 
 def _seconds_of_day(parts: pd.DataFrame) -> pd.Series:
@@ -310,10 +289,8 @@ def _is_day_first(
     if proven and stored is None and len(proving[proven[0]]) >= MIN_EVIDENCE:
         return proven[0]
     usual = True if stored is None and separator == "." else stored
-    if usual is not None and proven in ([], [usual]):
+    if ambiguous.empty or (usual is not None and proven in ([], [usual])):
         return usual
-    if ambiguous.empty:
-        return None
     why = "" if stored is None else " Training had one order, and other new dates have the other."
     raise InputError(
         f"{quote_first(ambiguous)} could have the day or the month first.{why} {_ADVICE}"

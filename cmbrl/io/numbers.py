@@ -39,32 +39,43 @@ def has_fraction(numbers: np.ndarray) -> np.ndarray:
     return np.floor(numbers) < numbers
 
 
-def as_plain_decimals(text: pd.Series) -> pd.Series:
+def as_plain_decimals(text: pd.Series) -> pd.Series | np.ndarray:
     """Convert a column to floats if it holds only numbers with an unambiguous decimal point."""
     start = text[:100]
-    if not (start.str.contains(".", regex=False) & ~start.str.fullmatch(_AMBIGUOUS)).any():
-        return text
-    values = _cast(text)
+    has_decimals = (start.str.contains(".", regex=False) & ~start.str.fullmatch(_AMBIGUOUS)).any()
+    values = _cast(text) if has_decimals else None
     return text if values is None else values
 
 
-def _cast(text: pd.Series) -> pd.Series | None:
+def _cast(text: pd.Series) -> np.ndarray | None:
     """Convert text that holds only numbers in Python's spelling, which is by far the fastest."""
     try:
-        values = pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False)
+        return pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None
-    return pd.Series(values, text.index, name=text.name)
 
 
-def _parse_with(mark: str, text: pd.Series) -> pd.Series:
-    """Parse with this decimal mark. A cell that does not fit it becomes NaN."""
-    thousands = f"[{_OTHER_MARK[mark]}{_GROUPING}]"
-    whole = rf"(?:[0-9]*|[1-9][0-9]{{0,2}}(?:{thousands}[0-9]{{3}})+)"
-    fits = text.str.fullmatch(rf"[+-]?{whole}(?:[{mark}][0-9]*)?(?:e[+-]?[0-9]+)?")
-    fits &= text.str.contains("^[^e]*[0-9]")
-    plain = text.where(fits | text.str.fullmatch("[+-]?inf(?:inity)?"))
-    return plain.str.replace(thousands, "", regex=True).str.replace(",", ".").astype(float)
+def _parse_marks(text: pd.Series, unit: str) -> dict[str, np.ndarray]:
+    """Parse with each of the two decimal marks. A cell that does not fit one becomes NaN."""
+    if (values := _cast(text)) is not None:
+        with_comma = np.where(text.str.contains(".", regex=False), np.nan, values)
+        thousands = text.str.fullmatch(_AMBIGUOUS).to_numpy()
+        with_comma[thousands] = (1_000 * values[thousands]).round()
+        return {".": values, ",": with_comma}
+    bare = text.str.lower().replace({"true": "1", "false": "0"})
+    is_percent = bare.str.endswith("%")
+    around = f"{_BOUND}|{_CURRENCY}|[{_SPACE}]*(?:%|{re.escape(unit) or '%'})$"
+    bare = bare.str.replace(around, "", regex=True).str.replace(_NEGATIVE, r"-\1\2", regex=True)
+    bare = bare.where(bare.str.contains("^[^e]*[0-9]|inf"))
+    parsed = {}
+    for mark, other in _OTHER_MARK.items():
+        grouping = f"[{other}{_GROUPING}]"
+        whole = rf"(?:[0-9]*|[1-9][0-9]{{0,2}}(?:{grouping}[0-9]{{3}})+)"
+        number = rf"[+-]?(?:{whole}(?:[{mark}][0-9]*)?(?:e[+-]?[0-9]+)?|inf|infinity)"
+        plain = bare.where(bare.str.fullmatch(number)).str.replace(grouping, "", regex=True)
+        numbers = plain.str.replace(",", ".").astype(float)
+        parsed[mark] = numbers.mask(is_percent, (numbers / 100).round(14)).to_numpy()
+    return parsed
 
 
 class ParsedNumbers:
@@ -72,8 +83,11 @@ class ParsedNumbers:
 
     Attributes
     ----------
-    readings : the values under each decimal mark. They differ only in the `ambiguous` cells.
+    readings : the values under each decimal mark. They differ only in the ambiguous cells.
+    tentative : the values if those cells have a decimal point. They suffice to choose a kind.
+    ambiguous : for each mark that is in such cells, those cells.
     evidence : for each mark, a mask of the cells that prove it to be the decimal mark.
+    proven : the marks that have such evidence, with the number of its cells.
     used : the marks that occur in the numbers.
     words : the filled cells that are not numbers.
     bounds : the cells like <0.5, which are read as 0.5.
@@ -81,121 +95,88 @@ class ParsedNumbers:
 
     def __init__(self, cells: pd.Series, unit: str = "") -> None:
         self.cells = cells
-        self.words = self.ambiguous = self.bounds = pd.Series([], dtype="str")
+        self.words = self.bounds = pd.Series([], dtype="str")
+        self.ambiguous: dict[str, pd.Series] = {}
         kind = cells.dtype.kind
         self.is_text = kind not in "biuf" and (
             kind == "V" or pd.api.types.infer_dtype(cells) not in NUMERIC_TYPES
         )
         if self.is_text:
             self._parse_text(as_value_text(cells), unit)
-            return
-        try:
-            numbers = np.ascontiguousarray(cells.to_numpy(float, na_value=np.nan))
-        except OverflowError:
-            raise InputError(f"Column {cells.name!r} holds a number above 1e308.") from None
-        values = pd.Series(numbers, cells.index, name=cells.name, copy=False)
-        self.readings = {".": values, ",": values}
-        self.evidence = {".": has_fraction(numbers)}
-        self.used = list(self.proven)
+        else:
+            try:
+                numbers = np.ascontiguousarray(cells.to_numpy(float, na_value=np.nan))
+            except OverflowError:
+                raise InputError(f"Column {cells.name!r} holds a number above 1e308.") from None
+            self.readings = {".": numbers, ",": numbers}
+            self.evidence = {".": has_fraction(numbers)}
+            self.used = ["."] if self.evidence["."].any() else []
+        self.tentative = pd.Series(self.readings["."], cells.index, name=cells.name, copy=False)
+        self.proven = +Counter({mark: np.count_nonzero(own) for mark, own in self.evidence.items()})
 
-    def _parse_text(self, text: pd.Series, unit: str) -> None:
-        if (values := _cast(text)) is not None:
-            ambiguous = text.str.fullmatch(_AMBIGUOUS)
-            self.readings = {".": values, ",": values.mask(ambiguous, (1_000 * values).round())}
-            self.evidence = {".": text.str.contains(".", regex=False) & ~ambiguous}
-            self.used = ["."] if self.proven or ambiguous.any() else []
-            self.ambiguous = text[ambiguous]
-            return
-        bare = text.str.lower().replace({"true": "1", "false": "0"})
-        if not bare.str.isascii().all():
-            bare = bare.str.translate(_TO_ASCII)
-        is_bound = bare.str.contains(_BOUND)
-        is_percent = bare.str.endswith("%")
-        around = f"{_BOUND}|{_CURRENCY}|[{_SPACE}]*(?:%|{re.escape(unit) or '%'})$"
-        bare = bare.str.replace(around, "", regex=True)
-        bare = bare.str.replace(_NEGATIVE, r"-\1\2", regex=True)
-        parsed = {mark: _parse_with(mark, bare) for mark in _OTHER_MARK}
+    def _parse_text(self, written: pd.Series, unit: str) -> None:
+        text = written if written.str.isascii().all() else written.str.translate(_TO_ASCII)
+        parsed = _parse_marks(text, unit)
         self.readings, self.evidence = {}, {}
         for mark, other in _OTHER_MARK.items():
-            values = parsed[mark].fillna(parsed[other])
-            self.readings[mark] = values.mask(is_percent, (values / 100).round(14))
-            self.evidence[mark] = parsed[mark].notna() & parsed[other].isna()
-        is_number = self.tentative.notna()
-        self.used = [m for m in ",." if bare[is_number].str.contains(m, regex=False).any()]
-        self.words = text[text.notna() & ~is_number]
-        self.bounds = text[is_bound & is_number]
-        self.ambiguous = bare[bare.str.fullmatch(_AMBIGUOUS)]
-
-    @property
-    def tentative(self) -> pd.Series:
-        """The values if ambiguous cells have a decimal point. They suffice to choose a kind."""
-        return self.readings["."]
-
-    @cached_property
-    def proven(self) -> Counter[str]:
-        """The marks that some cells prove to be the decimal mark, with the number of such cells."""
-        return +Counter({mark: int(np.count_nonzero(mask)) for mark, mask in self.evidence.items()})
+            fits = ~np.isnan(parsed[mark])
+            self.readings[mark] = np.where(fits, parsed[mark], parsed[other])
+            self.evidence[mark] = fits & np.isnan(parsed[other])
+            if (is_ambiguous := np.abs(parsed[mark]) < np.abs(parsed[other])).any():
+                self.ambiguous[mark] = written[is_ambiguous]
+        is_number = ~np.isnan(self.readings["."])
+        decided = text[self.evidence["."] | self.evidence[","]]
+        self.used = [m for m in ",." if m in self.ambiguous or decided.str.contains(f"[{m}]").any()]
+        self.words = written[text.notna().to_numpy() & ~is_number]
+        self.bounds = written[text.str.contains(_BOUND).to_numpy() & is_number]
 
     def learn_marks(self, table: "TableMarks") -> dict[str, str]:
         """Give the decimal mark for each mark in this training column.
 
         {",": "."} says that a comma separates thousands, and {",": ","} that it starts decimals.
         """
+        self.refuse_invalid()
         return {mark: self._infer_decimal_mark(mark, table, min_cells=1) for mark in self.used}
 
-    def values(self, table: "TableMarks", marks: Mapping[str, str] | None = None) -> pd.Series:
+    def values(self, table: "TableMarks", marks: Mapping[str, str] | None = None) -> np.ndarray:
         """Give the numbers, and NaN for other cells. New rows need the `marks` of training."""
-        self._refuse_both_marks()
+        self.refuse_invalid()
         marks = self.learn_marks(table) if marks is None else marks
         chosen = set()
-        for mark in _OTHER_MARK:
-            if self.ambiguous.empty or self._ambiguous_with(mark).empty:
-                continue
-            if mark not in marks:
-                chosen.add(self._infer_decimal_mark(mark, table, MIN_EVIDENCE))
-            elif set(self.proven or table.in_text) == {_OTHER_MARK[marks[mark]]}:
+        for mark in self.ambiguous:
+            if mark in marks and set(self.proven or table.in_text) == {_OTHER_MARK[marks[mark]]}:
                 why = f" In training {marks[mark]!r} was the decimal mark, and here it is not."
                 raise self._ambiguity_error(mark, why)
-            else:
-                chosen.add(marks[mark])
+            chosen.add(marks.get(mark) or self._infer_decimal_mark(mark, table, MIN_EVIDENCE))
         if len(chosen) > 1:
             raise self._ambiguity_error(",")
-        self.refuse_infinite()
         return self.readings[chosen.pop() if chosen else "."]
 
-    def refuse_infinite(self) -> None:
-        if (infinite := np.isinf(self.tentative.to_numpy())).any():
+    def refuse_invalid(self) -> None:
+        """Refuse an infinite number, and a column that has both decimal marks."""
+        if (infinite := np.isinf(self.readings["."])).any():
             cell = quote_first(self.cells[infinite])
             raise InputError(f"{cell} is infinite. Correct it or leave it empty.")
-
-    def _infer_decimal_mark(self, mark: str, table: "TableMarks", min_cells: int) -> str:
-        """Infer the decimal mark of cells with `mark` from this column, or else from the table."""
-        self._refuse_both_marks()
-        proven = self.proven or table.in_all
-        usual = "," if table.has_semicolons else "."
-        if len(proven) == 1:
-            ((decimal, count),) = proven.items()
-            if count >= min_cells or decimal == mark == usual:
-                return decimal
-        if mark == usual == "." and "," not in proven:
-            return "."
-        raise self._ambiguity_error(mark)
-
-    def _ambiguous_with(self, mark: str) -> pd.Series:
-        return self.ambiguous[self.ambiguous.str.contains(mark, regex=False)]
-
-    def _ambiguity_error(self, mark: str, why: str = "") -> InputError:
-        return InputError(
-            f"{quote_first(self._ambiguous_with(mark))} could mean thousands or decimals.{why} "
-            "Save it with decimal points, no thousands separators, and commas between columns."
-        )
-
-    def _refuse_both_marks(self) -> None:
         if len(self.proven) > 1:
             raise InputError(
                 f"{quote_first(self.cells[self.evidence[',']])} has a decimal comma, and other "
                 "cells a decimal point. Use one of the two."
             )
+
+    def _infer_decimal_mark(self, mark: str, table: "TableMarks", min_cells: int) -> str:
+        """Infer the decimal mark of cells with `mark` from this column, or else from the table."""
+        proven = self.proven or table.in_all
+        if len(proven) == 1 and proven.total() >= min_cells:
+            return next(iter(proven))
+        if mark == table.usual and (set(proven) == {mark} or (mark == "." and not proven)):
+            return mark
+        raise self._ambiguity_error(mark)
+
+    def _ambiguity_error(self, mark: str, why: str = "") -> InputError:
+        return InputError(
+            f"{quote_first(self.ambiguous[mark])} could mean thousands or decimals.{why} "
+            "Save it with decimal points, no thousands separators, and commas between columns."
+        )
 
 
 class TableMarks:
@@ -203,7 +184,7 @@ class TableMarks:
 
     def __init__(self, table: pd.DataFrame) -> None:
         self.table = table
-        self.has_semicolons = bool(table.attrs.get(SEMICOLONS))
+        self.usual = "," if table.attrs.get(SEMICOLONS) else "."
 
     @cached_property
     def in_all(self) -> Counter[str]:

@@ -1,6 +1,7 @@
 """Each kind of column gives the right numbers, and keeps the meaning that it had in training."""
 
 import csv
+import re
 
 import numpy as np
 import pandas as pd
@@ -113,8 +114,8 @@ def test_a_tick_a_duration_and_a_rank_are_read():
     spelt = read(reader, "0 days 00:01:30", "1 day, 0:00:01", "1:30", "P0DT0H1M30S", "1:30 PM")
     assert spelt.values[:, 0].tolist() == [90, 86_401, 5_400, 90, 48_600]
     ranks = np.random.default_rng(0).permutation(100)
-    reader = fitted_reader(pd.DataFrame({"a": ranks, "rank": range(100), "n": range(100)}))[0]
-    assert (reader.names, reader.left_out) == (["a", "rank"], {"n": "a row number"})
+    reader, reading = fitted_reader(pd.DataFrame({"a": ranks, "rank": range(100), "n": range(100)}))
+    assert (reader.names, reading.warnings) == (["a", "rank"], ["Left out as a row number: 'n'."])
 
 
 def test_a_kept_column_is_read_though_it_looks_like_a_row_number():
@@ -181,8 +182,8 @@ def test_bytes_are_read_as_utf8_or_refused(dtype):
     ],
 )
 def test_nested_cells_are_left_out_in_training_and_unknown_in_new_rows(cells):
-    reader = fitted_reader(pd.DataFrame({"a": AMOUNTS[:30], "b": WORDS, "odd": cells}))[0]
-    assert "nested" in reader.left_out["odd"]
+    reader, reading = fitted_reader(pd.DataFrame({"a": AMOUNTS[:30], "b": WORDS, "odd": cells}))
+    assert re.fullmatch("Left out as .*nested.*: 'odd'.", *reading.warnings)
     reading = reader.read(pd.DataFrame({"a": cells, "b": cells}), "cpu")
     assert np.isnan(reading.values).all()
     assert len(reading.warnings) == 2

@@ -32,7 +32,7 @@ def test_a_few_extreme_values_do_not_erase_a_column(code, rows):
 
 @pytest.mark.parametrize("values", [np.arange(100.0), np.exp(RNG.normal(size=500)), [0, 1, 9, 2]])
 def test_ordinary_values_and_long_tails_hold_no_outlier(values):
-    assert find_outliers(np.array(values, dtype=float)) == ([], [], False, False)
+    assert find_outliers(np.array(values, dtype=float)) == ([], [])
 
 
 @pytest.mark.parametrize(("label", "said"), [(99_999, "Skipped 3 rows"), (123_456, "clips it")])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
 import pandas as pd
@@ -14,13 +14,13 @@ from cmbrl.errors import InputError, listing, nearest_name
 from cmbrl.inputs.arrays.reader import looks_like_pixels
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.reader import GROUP_ADVICE, Field, Reader, Reading, Setup, Wanted
-from cmbrl.inputs.tables.columns import Column, NumberColumn, stored_column
+from cmbrl.inputs.tables.columns import Column, ColumnFitter, LeftOut, NumberColumn
 from cmbrl.inputs.tables.identifiers import identifies_subjects, people_of
-from cmbrl.inputs.tables.inference import ColumnFitter, LeftOut
 from cmbrl.inputs.text.reader import TextColumns
 from cmbrl.inputs.wide import LinearMap
 from cmbrl.io.arrays import as_strings, from_other_libraries, is_sparse, read_new_rows
 from cmbrl.io.cells import Names, as_text
+from cmbrl.io.dates import DateFormat
 from cmbrl.io.files import is_table, read_table
 from cmbrl.io.numbers import TableMarks
 from cmbrl.storage.records import Json, Trust
@@ -45,8 +45,6 @@ class TableReader(Reader):
     given: list[str]
     """The columns that training was given, in order."""
     columns: list[Column] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)
-    """Why each of the other columns is not read."""
     text: TextColumns = field(default_factory=TextColumns)
 
     @classmethod
@@ -71,34 +69,41 @@ class TableReader(Reader):
         categories, texts, kept = map(self.find, (data.categorical, data.text, data.keep))
         fitter = ColumnFitter(TableMarks(table), person)
         columns: list[Column] = []
-        left_out = {}
+        left_out: dict[str, list[str]] = {}
         for name in table.columns.drop(texts):
             fit = fitter.fit_category if name in categories else fitter.fit
             try:
                 columns.append(fit(table[name], keep=name in kept))
             except LeftOut as reason:
-                left_out[name] = str(reason)
-        notes = fitter.notes | _left_out_notes(left_out) | _subject_notes(table, texts, labels)
-        reader = replace(self, columns=columns, left_out=left_out)
+                left_out.setdefault(str(reason), []).append(name)
+        notes = {why: f"Left out as {why}: {listing(names)}." for why, names in left_out.items()}
+        notes = fitter.notes | notes | _subject_notes(table, texts, labels)
         if not columns and not texts:
             raise InputError(" ".join(["No column is left to learn from.", *notes.values()]))
-        limits.refuse_above(
-            limits.COLUMNS, len(reader.names), "columns and categories", FEWER_COLUMNS
-        )
+        reader = replace(self, columns=columns)
+        count = len(reader.names)
+        limits.refuse_above(limits.COLUMNS, count, "columns and categories", FEWER_COLUMNS)
 
         reading = reader.read(table, setup.params.device)
+        for column in (column for column in columns if isinstance(column, NumberColumn)):
+            topics = ("words", "bounds")
+            column.noted.extend(t for t in topics if f"{t} in {column.name}" in reading.notes)
         text, learnt = TextColumns.fit({n: _texts(table[n]) for n in texts}, labels, setup)
         values = np.hstack([reading.values, learnt.values]) if texts else reading.values
-        reading = replace(reading, values=values, wide=learnt.wide)
-        return replace(reader, text=text), replace(reading, notes=reading.notes | notes)
+        reading = replace(reading, values=values, wide=learnt.wide, notes=reading.notes | notes)
+        return replace(reader, text=text), reading
 
     def _parts(self) -> list[tuple[str, list[str]]]:
         """Pair each column that is read with the names of its values."""
         return [(column.name, column.names) for column in self.columns] + self.text.parts()
 
+    def _origins(self) -> list[str]:
+        """Name the user's column that each value comes from."""
+        return [name for name, values in self._parts() for _ in values]
+
     def needed(self, wanted: Wanted = None) -> list[str]:
         """List the user's columns that the wanted values come from."""
-        origins = [name for name, values in self._parts() for _ in values]
+        origins = self._origins()
         return list(dict.fromkeys(origins if wanted is None else (origins[i] for i in wanted)))
 
     def accept(self, x: Any) -> Inputs:
@@ -129,29 +134,23 @@ class TableReader(Reader):
 
     def read(self, x: pd.DataFrame, device: str, wanted: Wanted = None) -> Reading:
         table = _with_text_names(x)
-        needed = self.needed(wanted)
         present = Names("column", table.columns)
-        found = {name: present.get(name) for name in needed}
-        if missing := [name for name in needed if found[name] is None]:
+        found = {name: present.get(name) for name in self.needed(wanted)}
+        if missing := [name for name in found if found[name] is None]:
             spare = set(table.columns).difference(self.given)
             raise InputError(
                 f"The model needs the column{'s' * (len(missing) > 1)} {listing(missing)}, which "
                 f"the table lacks.{nearest_name(missing[0], spare)}"
             )
+        cells = {name: table[spelling] for name, spelling in found.items() if len(table)}
         marks = TableMarks(table)
-        columns = {column.name: column for column in self.columns}
         reading = Reading(np.full((len(table), len(self.names)), np.nan, order="F"))
-        texts = {}
-        for part in self.fields:
-            if part.name not in found or not len(table):
-                continue
-            cells = table[found[part.name]]
-            if part.name in columns:
-                encoded = columns[part.name].encode(cells, marks, reading)
+        for column, part in zip(self.columns, self.fields, strict=False):
+            if column.name in cells:
+                encoded = column.encode(cells[column.name], marks, reading)
                 for position, values in zip(part.columns, encoded, strict=True):
                     reading.values[:, position] = values
-            else:
-                texts[part.name] = _texts(cells)
+        texts = {name: _texts(cells[name]) for name in self.text.vocabularies if name in cells}
         if not texts:
             return reading
         text = self.text.read(texts, len(table), device)
@@ -172,21 +171,19 @@ class TableReader(Reader):
     @property
     def sources(self) -> list[int]:
         position = {name: i for i, name in enumerate(self.given)}
-        return [position[name] for name, values in self._parts() for _ in values]
+        return [position[name] for name in self._origins()]
 
     @property
     def fields(self) -> list[Field]:
-        columns = {column.name: column for column in self.columns}
-        found: dict[str, Field] = {}
-        start = 0
-        for name, names in self._parts():
-            keys = getattr(columns.get(name), "categories", [])[: len(names)]
-            missing = start + keys.index("") if "" in keys else None
-            kind = columns[name].kind if name in columns else "text"
-            part = found.setdefault(name, Field(name, kind, [], missing))
-            part.columns.extend(range(start, start + len(names)))  # A text has several parts.
-            start += len(names)
-        return list(found.values())
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self._origins()):
+            positions.setdefault(name, []).append(position)
+        found = []
+        for column in self.columns:
+            own = positions.pop(column.name)
+            indicators = dict(zip(getattr(column, "categories", []), own, strict=False))
+            found.append(Field(column.name, column.kind, own, missing=indicators.get("")))
+        return found + [Field(name, "text", own) for name, own in positions.items()]
 
     def present(self, x: pd.DataFrame) -> Wanted:
         names = Names("column", map(str, x.columns))
@@ -206,7 +203,7 @@ class TableReader(Reader):
 
     def hints(self, values: Array, setup: Setup) -> Hints:
         kept = set(self.find(setup.params.data.keep))
-        keep = [i for i, source in enumerate(self.sources) if self.given[source] in kept]
+        keep = [i for i, name in enumerate(self._origins()) if name in kept]
         are_positions = all(map(PIXEL_NAME.fullmatch, self.needed()))
         if not keep and are_positions and looks_like_pixels(values, self.sources):
             return Hints(channels=1)
@@ -235,9 +232,13 @@ class TableReader(Reader):
 
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
-        text = TextColumns.load(folder, fields["text"], trust)
-        columns = [stored_column(**column) for column in fields["columns"]]
-        return cls(fields["given"], columns, fields["left_out"], text)
+        kinds: dict[str, type[Column]] = {column.kind: column for column in get_args(Column)}
+        columns = []
+        for stored in map(dict, fields["columns"]):
+            if "format" in stored:
+                stored["format"] = DateFormat(**stored["format"])
+            columns.append(kinds[stored.pop("kind")](**stored))
+        return cls(fields["given"], columns, TextColumns.load(folder, fields["text"], trust))
 
 
 def _with_text_names(table: pd.DataFrame) -> pd.DataFrame:
@@ -256,13 +257,6 @@ def _texts(cells: pd.Series) -> list[str]:
 
 def _excerpt(text: str) -> str:
     return text if len(text) <= EXCERPT_LENGTH else f"{text[:EXCERPT_LENGTH]}…"
-
-
-def _left_out_notes(left_out: dict[str, str]) -> dict[str, str]:
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in left_out.items():
-        by_reason.setdefault(reason, []).append(name)
-    return {why: f"Left out as {why}: {listing(names)}." for why, names in by_reason.items()}
 
 
 def _subject_notes(table: pd.DataFrame, texts: Collection[str], labels: Rows) -> dict[str, str]:
