@@ -36,12 +36,7 @@ _DAYS = {
     "months?|mos?": DAYS_PER_YEAR / 12,
     "years?|yrs?|y": DAYS_PER_YEAR,
 }
-_PER_YEAR = {
-    "h|half|s|semester": 2,
-    "q|qtr|quarter|t": 4,
-    "m|month": 12,
-    "w|wk|week|cw|kw": 52,
-}
+_PER_YEAR = {"h|half|s|semester": 2, "q|qtr|quarter|t": 4, "m|month": 12, "w|wk|week|cw|kw": 52}
 _YEAR = "(?:19|20)[0-9][0-9]"
 _MONTH = "(?:0?[1-9]|1[0-2])"
 _NOT_RISING = r"[0-9 ][ap]m$|[a-z] ago$|\b(?:before|prior|lag|minus|bce?)\b|^t ?- ?[0-9]"
@@ -202,12 +197,10 @@ def _may_mislead(keys: list[str], numbers: Array, words: list[str], per_year: fl
     """
     gaps = np.diff(np.sort(numbers)) - 1
     passes_2000 = numbers.min() == 0 and numbers.max() == 99 and gaps.max() > 50
-    if passes_2000 or len({"-" in key for key in keys}) > 1:
+    ends_in_year = _all_match(rf"[0-3]?[0-9][0-3][0-9]{_YEAR}", keys)
+    if passes_2000 or ends_in_year or len({"-" in key for key in keys}) > 1:
         return True
-    padded = _all_match(f"{_MONTH}[0-9][0-9]", keys) and any(key[0] == "0" for key in keys)
-    if _all_match(rf"[0-3]?[0-9][0-3][0-9]{_YEAR}", keys):
-        return True
-    if padded:
+    if _all_match(f"{_MONTH}[0-9][0-9]", keys) and any(key[0] == "0" for key in keys):
         return not _rise_together(np.c_[numbers % 100, numbers])
     ends = [per_year, per_year + (per_year == 52)] if words else [12, 52, 53]
     is_one_run = len(numbers) > 2 and np.count_nonzero(gaps) == 1 and numbers.min() == 1

@@ -47,9 +47,8 @@ def zero_notes(values: Array, rows: Rows, reader: Reader) -> list[str]:
         if _zeros_look_missing(sample[:, column]):
             zero = pd.Series(values[:, column] == 0)
             shares = zero.groupby(rows.u.numpy()).mean()
-            where = ""
-            if len(shares) > 1:
-                where = f", and {shares.max():.0%} of those of {rows.domains[shares.idxmax()]!r}"
+            worst = f", and {shares.max():.0%} of those of {rows.domains[shares.idxmax()]!r}"
+            where = worst if len(shares) > 1 else ""
             notes.append(
                 f"Column {name!r} is 0 in {zero.sum():,} training rows{where}. "
                 "That lies far from its other values, and may be a code for 'missing'. It is read "
@@ -81,15 +80,11 @@ def _zeros_look_missing(values: Array) -> bool:
 
 def empty_cells(reader: Reader, reading: Reading, rows: Rows) -> tuple[pd.DataFrame, pd.Series]:
     """Count each domain's empty cells, in the columns that have any, and each domain's rows."""
-
-    def count(chosen: Array | slice) -> Array:
-        return np.bincount(rows.u.numpy()[chosen], minlength=len(rows.domains))
-
-    counts = {}
+    u, domains, counts = rows.u.numpy(), rows.domains, {}
     for field in reader.fields[:MAX_COUNTED_COLUMNS]:
         if (empty := reading.gaps(field, slice(None))[0]).any():
-            counts[field.name] = count(empty)
-    return pd.DataFrame(counts, rows.domains), pd.Series(count(slice(None)), rows.domains)
+            counts[field.name] = np.bincount(u[empty], minlength=len(domains))
+    return pd.DataFrame(counts, domains), pd.Series(np.bincount(u, minlength=len(domains)), domains)
 
 
 def missing_by_domain(

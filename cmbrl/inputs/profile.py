@@ -252,13 +252,9 @@ def _numbers(every_row: Array, chosen: Array, sample: DomainSample) -> Numbers |
 def _against_other_domains(values: Array, domains: list[Array]) -> tuple[Array, Array, Array]:
     """Mark the rows in the lower tail, in the upper tail, and well outside of the other domains."""
     below, above, beyond = np.zeros((3, len(values)), dtype=bool)
-    order = np.argsort(values)
-    order = order[nonzero(values[order])]
     for rows in domains:
-        elsewhere = np.ones(len(values), dtype=bool)
-        elsewhere[rows] = False
-        others = values[order[elsewhere[order]]]
-        if len(others):
+        others = np.delete(values, rows)
+        if len(others := np.sort(others[nonzero(others)])):
             cut = int(TAIL * len(others))
             below[rows] = values[rows] < others[cut]
             above[rows] = values[rows] > others[-1 - cut]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
-from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
+from cmbrl.utils.privacy import MIN_PEOPLE, count_people, pooled_quantiles
 
 CHUNK_VALUES = 2**19
 SAMPLE_PEOPLE = 200
@@ -130,9 +130,9 @@ def _clean(column: Array, person: Array) -> tuple[tuple[float, float], str]:
     # Beside a value that nearly all share, the mean and the variance would show the others.
     usual = known & ~np.isin(column, far)
     commonest = distinct[np.where(np.isin(distinct, far), 0, counts).argmax()]
-    differing = _count_people(person[usual & (column != commonest)])
-    if differing < MIN_PEOPLE and _count_people(person, 2 * MIN_PEOPLE) >= differing + MIN_PEOPLE:
-        shared = _count_people(person[column == commonest]) >= MIN_PEOPLE
+    differing = count_people(person[usual & (column != commonest)])
+    if differing < MIN_PEOPLE and count_people(person) >= differing + MIN_PEOPLE:
+        shared = count_people(person[column == commonest]) >= MIN_PEOPLE
         column[:] = commonest if shared else 0
         return UNBOUNDED, NEARLY_CONSTANT if len(distinct) > 1 else ""
     if not far:
@@ -145,12 +145,6 @@ def _clean(column: Array, person: Array) -> tuple[tuple[float, float], str]:
         "'missing'. It is read as an extreme value. If it is missing, empty its cells."
     )
     return bounds, remark if codes else ""
-
-
-def _count_people(person: Array, enough: int = MIN_PEOPLE) -> int:
-    """Count the distinct people, exactly only while they are fewer than enough."""
-    found = len(np.unique(person[:1_000]))
-    return found if found >= enough else len(np.unique(person))
 
 
 def looks_like_code(value: float) -> bool:
@@ -166,11 +160,9 @@ def find_outliers(values: Array) -> tuple[list[float], list[float]]:
     """
     distinct = np.unique(values[~np.isnan(values)]).astype(float)
     is_code = np.isin(distinct, [v for v in (*distinct[:3], *distinct[-3:]) if looks_like_code(v)])
-    rest = distinct[~is_code]
-    if len(rest) > 1:
-        is_code &= np.abs(distinct - distinct.clip(rest[0], rest[-1])) > np.ptp(rest)
-    else:
-        is_code[:] = False
+    if len(rest := distinct[~is_code]) < 2:
+        return [], []
+    is_code &= np.abs(distinct - distinct.clip(rest[0], rest[-1])) > np.ptp(rest)
     codes, rest = distinct[is_code].tolist(), distinct[~is_code]
     if len(rest) < 5:
         return codes, []

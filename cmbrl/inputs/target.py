@@ -56,30 +56,18 @@ class Target:
                 f"Every training row has the label {str(y[0])!r}, and one class or value alone "
                 "leaves nothing to learn."
             )
-        numbers = _numbers(distinct)
-        if numbers is not None and not np.isfinite(numbers).all():
-            raise InputError("A label is NaN or infinite. Correct it or leave its row out.")
-        if task == "auto":
-            whole = numbers is not None and not (numbers % 1).any()
-            few = len(distinct) <= (MAX_INFERRED_CLASSES if whole else 2)
-            task = "classification" if numbers is None or few else "regression"
-        if task == "regression":
+        is_quantity = False
+        if pd.api.types.infer_dtype(distinct) in NUMERIC_TYPES:
+            if not np.isfinite(numbers := distinct.astype(float)).all():
+                raise InputError("A label is NaN or infinite. Correct it or leave its row out.")
+            is_quantity = len(distinct) > (2 if (numbers % 1).any() else MAX_INFERRED_CLASSES)
+        if task == "regression" or (task == "auto" and is_quantity):
             values = as_floats(y)
             return cls(None, float(values.mean()), float(values.std()))
         cure = "If the label is a quantity, use --task regression."
         limits.refuse_above(limits.CLASSES, len(distinct), "classes", cure)
-        labels = [_plain(label) for label in distinct]
-        labels = sorted(labels, key=str if numbers is None else None)
+        labels = _sorted(list(map(_plain, distinct)))
         return cls(labels[::-1] if _are_no_and_yes(labels[::-1]) else labels)
-
-    def with_positive(self, name: Any) -> Self:
-        """Make that class the positive one, which sensitivity and a threshold are about."""
-        if self.labels is None or len(self.labels) != 2:
-            has = "is a number" if self.labels is None else f"has {len(self.labels)} classes"
-            raise InputError(f"A positive class is one of two, and this label {has}.")
-        positive = class_numbers([name], self.labels)[0]
-        labels = [self.labels[1 - positive], self.labels[positive]]
-        return replace(self, labels=labels, positive_named=True)
 
     @property
     def positive_is_known(self) -> bool:
@@ -98,9 +86,7 @@ class Target:
 
     def sorted_order(self) -> list[int]:
         """List the classes' numbers in the sorted order of their labels, as `classes_` has them."""
-        labels = self.labels or []
-        key = str if _numbers(np.array(labels, dtype=object)) is None else None
-        return class_numbers(sorted(labels, key=key), labels)
+        return class_numbers(_sorted(self.labels or []), self.labels or [])
 
     @property
     def classes(self) -> int | None:
@@ -142,17 +128,11 @@ class Target:
         values[:-1][given] = as_floats(distinct[given])
         if np.isinf(values).any():
             raise InputError("A label is infinite. Correct it or leave it empty.")
-        return (self._without_codes(values[codes]) - self.mean) / self.std
-
-    def _without_codes(self, y: Array) -> Array:
-        """Blank the codes for "missing", as training does."""
-        if codes := [c for c in find_outliers(y)[0] if abs(c - self.mean) > FENCE * self.std]:
-            message = (
-                f"The label {format_values(codes)} looks like a code for 'missing', and is read so."
-            )
-            warnings.warn(message, stacklevel=2)
-            y = np.where(np.isin(y, codes), np.nan, y)
-        return y
+        y = values[codes]
+        if far := [c for c in find_outliers(y)[0] if abs(c - self.mean) > FENCE * self.std]:
+            note = f"The label {format_values(far)} looks like a code for 'missing' and is ignored."
+            warnings.warn(note, stacklevel=2)
+        return (np.where(np.isin(y, far), np.nan, y) - self.mean) / self.std
 
     def clipped(self, y: Array) -> Array:
         """Clip far outliers among encoded labels, for learning. A score must never use these."""
@@ -174,11 +154,16 @@ class Target:
 def fit_target(dataset: Dataset, unseen: Sequence[str], params: DataParams) -> Target:
     """Fit the label's encoding on the training domains, with any given positive class."""
     target = Target.fit(dataset.y[seen_rows(dataset, unseen)], params.task)
-    if params.positive is not None:
-        return target.with_positive(params.positive)
-    if dataset.positive is not None and target.classes == 2 and not target.positive_is_known:
-        return target.with_positive(dataset.positive)
-    return target
+    positive, labels = params.positive, target.labels or []
+    if positive is None and len(labels) == 2 and not target.positive_is_known:
+        positive = dataset.positive
+    if positive is None:
+        return target
+    if len(labels) != 2:
+        has = f"has {len(labels)} classes" if labels else "is a number"
+        raise InputError(f"A positive class is one of two, and this label {has}.")
+    is_first = class_numbers([positive], labels) == [0]
+    return Target(labels[::-1] if is_first else labels, positive_named=True)
 
 
 def fit_labels(
@@ -236,8 +221,8 @@ def _plain(label: Any) -> Any:
     return label if isinstance(label, str | int | float) else str(label)
 
 
-def _numbers(values: Array) -> Array | None:
-    return values.astype(float) if pd.api.types.infer_dtype(values) in NUMERIC_TYPES else None
+def _sorted(labels: list[Any]) -> list[Any]:
+    return sorted(labels, key=str if any(isinstance(label, str) for label in labels) else None)
 
 
 def as_floats(y: Array, what: str = "For regression, the labels") -> Array:

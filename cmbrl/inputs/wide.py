@@ -6,20 +6,18 @@ Phase III learns scores for the label from those (`predictor/scores.py`).
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.nn.unmixing import Unmixing
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import derive_seed, one_thread
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 Matrix = Any
 """A dense array or a CSR array, with a row for each row of the data."""
@@ -71,13 +69,11 @@ class WideFeatures:
 
 def stacked(parts: Sequence[WideFeatures]) -> WideFeatures:
     """Join the same features of several sets of rows."""
-    from scipy import sparse
-
     join = sparse.vstack if sparse.issparse(parts[0].matrix) else np.vstack
     return replace(parts[0], matrix=join([part.matrix for part in parts]))
 
 
-def people_of(matrix: "csr_array", labels: Rows) -> Array:
+def people_of(matrix: sparse.csr_array, labels: Rows) -> Array:
     """Number the person behind each row, from 0: its group, if the user named groups.
 
     Otherwise rows that use the same columns may be copies of one person's note, or a stock answer
@@ -94,12 +90,10 @@ def people_of(matrix: "csr_array", labels: Rows) -> Array:
     return (people.cumsum() - people)[pattern] + copy % people[pattern]
 
 
-def common_columns(matrix: "csr_array", person: Array) -> Array:
+def common_columns(matrix: sparse.csr_array, person: Array) -> Array:
     """List the commonest columns of those that `MIN_PEOPLE` people or more use."""
-    from scipy.sparse import csr_array
-
     rows = np.arange(len(person))
-    by_person = csr_array((np.ones(len(rows), bool), (person, rows))) @ (matrix != 0)
+    by_person = sparse.csr_array((np.ones(len(rows), bool), (person, rows))) @ (matrix != 0)
     columns, users = np.unique(by_person.indices, return_counts=True)
     best = np.argsort(-users, kind="stable")[: min(MAX_FEATURES, (users >= MIN_PEOPLE).sum())]
     return columns[np.sort(best)].astype(np.int64)
@@ -121,11 +115,9 @@ def fit_topics(
     Every person weighs the same, and there are `MIN_PEOPLE` for each direction. With as many
     directions as people, they would span those people's rows exactly.
     """
-    from scipy.sparse import diags_array
-
     row_counts = np.bincount(person)
     count = min(TOPICS, len(row_counts) // MIN_PEOPLE, matrix.shape[1])
-    main = main_directions(diags_array(row_counts[person] ** -0.5) @ matrix, count, seed)
+    main = main_directions(sparse.diags_array(row_counts[person] ** -0.5) @ matrix, count, seed)
     values = torch.from_numpy(matrix @ main).float()
     rotation = Unmixing.fit(labels.with_x(values), seed, linear=True).flow.matrix.numpy()
     weights = (main @ rotation).astype(np.float32)

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -144,7 +144,8 @@ class ParsedNumbers:
         marks = self.learn_marks(table) if marks is None else marks
         chosen = set()
         for mark in self.ambiguous:
-            if mark in marks and set(self.proven or table.in_text) == {_OTHER_MARK[marks[mark]]}:
+            proven = self.proven or table.proven(text_only=True)
+            if mark in marks and set(proven) == {_OTHER_MARK[marks[mark]]}:
                 why = f" In training {marks[mark]!r} was the decimal mark, and here it is not."
                 raise self._ambiguity_error(mark, why)
             chosen.add(marks.get(mark) or self._infer_decimal_mark(mark, table, MIN_EVIDENCE))
@@ -165,7 +166,7 @@ class ParsedNumbers:
 
     def _infer_decimal_mark(self, mark: str, table: "TableMarks", min_cells: int) -> str:
         """Infer the decimal mark of cells with `mark` from this column, or else from the table."""
-        proven = self.proven or table.in_all
+        proven = self.proven or table.proven(text_only=False)
         if len(proven) == 1 and proven.total() >= min_cells:
             return next(iter(proven))
         if mark == table.usual and (set(proven) == {mark} or (mark == "." and not proven)):
@@ -183,23 +184,15 @@ class TableMarks:
     """The decimal marks that a whole table proves, for a column that proves none itself."""
 
     def __init__(self, table: pd.DataFrame) -> None:
-        self.table = table
         self.usual = "," if table.attrs.get(SEMICOLONS) else "."
+        self.proven = cache(partial(_proven_marks, table))
 
-    @cached_property
-    def in_all(self) -> Counter[str]:
-        return self._count(text_only=False)
 
-    @cached_property
-    def in_text(self) -> Counter[str]:
-        return self._count(text_only=True)
-
-    def _count(self, text_only: bool) -> Counter[str]:
-        proven = Counter[str]()
-        for _, cells in self.table.items():
-            with suppress(InputError):  # A column of binary data has no mark.
-                column = ParsedNumbers(cells)
-                is_numeric = column.tentative.count() > len(column.words)
-                if is_numeric and (column.is_text or not text_only):
-                    proven += column.proven
-        return proven
+def _proven_marks(table: pd.DataFrame, text_only: bool) -> Counter[str]:
+    proven = Counter[str]()
+    for _, cells in table.items():
+        with suppress(InputError):  # A column of binary data has no mark.
+            column = ParsedNumbers(cells)
+            if column.tentative.count() > len(column.words) and (column.is_text or not text_only):
+                proven += column.proven
+    return proven

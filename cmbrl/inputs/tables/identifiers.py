@@ -10,21 +10,18 @@ from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, group_numbers
 from cmbrl.io.cells import as_value_text
 from cmbrl.io.numbers import ParsedNumbers, has_fraction
+from cmbrl.utils.privacy import count_people
 
 MIN_SUBJECTS = 20
-MAX_ROWS_PER_SUBJECT = 100
+MAX_ROWS_EACH = 100
 """An identifier has many values with few rows each."""
 EMAIL = r"[^@\s]@[^@\s]+\.[A-Za-z]{2}"
-_IDENTIFIER = re.compile(r"(?i:unnamed.*|index|row|#|name|(.*[\W_])?id)|.*[a-z]I[dD]")
 _PERSON = re.compile(
-    r"(?i)(patient|subject|person|participant|customer|user|mrn|ssn|e-?mail|(tele)?phone)"
-    r"([\W_]*(id|no|nr|nbr|num|number|name|address|#))?|(first|last|full|sur)[\W_]*name"
+    r"(?i:(patient|subject|person|participant|customer|user|mrn|ssn|e-?mail|(tele)?phone)"
+    r"([\W_]*(id|no|nr|nbr|num|number|name|address|#))?|(first|last|full|sur)[\W_]*name)"
 )
+_ID = re.compile(rf"(?i:unnamed.*|index|row|#|name|(.*[\W_])?id)|.*[a-z]I[dD]|{_PERSON.pattern}")
 _RANK = re.compile(r"(?i).*(rank|position|place).*")
-
-
-def _named_as_identifier(cells: pd.Series) -> bool:
-    return bool(_IDENTIFIER.fullmatch(str(cells.name)) or _PERSON.fullmatch(str(cells.name)))
 
 
 def _is_measured(cells: pd.Series) -> bool:
@@ -34,9 +31,13 @@ def _is_measured(cells: pd.Series) -> bool:
     return bool(cells.dtype.kind in "mM")
 
 
-def _has_few_rows_each(filled: pd.Series) -> bool:
-    distinct = filled.nunique()
-    return bool(distinct >= MIN_SUBJECTS and len(filled) <= MAX_ROWS_PER_SUBJECT * distinct)
+def _is_named(pattern: re.Pattern[str], cells: pd.Series) -> bool:
+    return bool(pattern.fullmatch(str(cells.name))) and not _is_measured(cells)
+
+
+def _has_few_rows_each(cells: pd.Series) -> bool:
+    counts = as_value_text(cells).value_counts()
+    return len(counts) >= MIN_SUBJECTS and counts.mean() <= MAX_ROWS_EACH
 
 
 def is_row_number(numbers: pd.Series) -> bool:
@@ -50,22 +51,18 @@ def is_row_number(numbers: pd.Series) -> bool:
         return False
     dense = len(numbers) ** 2 > 30 * np.ptp(numbers)
     in_order = abs(np.sign(np.diff(numbers)).mean()) > 0.8
-    counts = dense and in_order and not _RANK.fullmatch(str(numbers.name))
-    return _named_as_identifier(numbers) or bool(counts)
+    return _is_named(_ID, numbers) or (dense and in_order and not _is_named(_RANK, numbers))
 
 
 def is_identifier(cells: pd.Series) -> bool:
     """Whether a column is named like an identifier, and has many values with few rows each."""
-    if not _named_as_identifier(cells) or _is_measured(cells):
-        return False
-    return _has_few_rows_each(as_value_text(cells).dropna())
+    return _is_named(_ID, cells) and _has_few_rows_each(cells)
 
 
 def identifies_people(cells: pd.Series) -> bool:
     """Whether each value stands for one person, as an e-mail address or a patient's number does."""
-    if _PERSON.fullmatch(str(cells.name)) and not _is_measured(cells):
-        return bool(as_value_text(cells).nunique() >= MIN_SUBJECTS) or _holds_emails(cells)
-    return _holds_emails(cells)
+    by_name = _is_named(_PERSON, cells) and as_value_text(cells).nunique() >= MIN_SUBJECTS
+    return by_name or _holds_emails(cells)
 
 
 def _holds_emails(cells: pd.Series) -> bool:
@@ -79,11 +76,9 @@ def people_of(table: pd.DataFrame, group: Array) -> pd.Series:
     """Number the person of each row, by its group or by a column that implies fewer people."""
     for _, cells in table.items():
         with suppress(InputError):  # Binary data in a column that is not read.
-            if identifies_people(cells) and _has_few_rows_each(
-                (text := as_value_text(cells)).dropna()
-            ):
-                found = group_numbers(text.to_numpy(object), len(text))
-                group = min(group, found, key=lambda person: len(np.unique(person)))
+            if identifies_people(cells) and _has_few_rows_each(cells):
+                found = group_numbers(as_value_text(cells).to_numpy(object), len(cells))
+                group = min(group, found, key=count_people)
     return pd.Series(group, table.index)
 
 
@@ -97,11 +92,9 @@ def identifies_subjects(cells: pd.Series, y: Array) -> bool:
         return False
     codes, distinct = pd.factorize(cells if cells.dtype.kind in "biuf" else as_value_text(cells))
     known = codes >= 0
-    if len(distinct) < MIN_SUBJECTS:
+    if len(distinct) < MIN_SUBJECTS or not 1.2 <= known.sum() / len(distinct) <= MAX_ROWS_EACH:
         return False
-    if not 1.2 <= known.sum() / len(distinct) <= MAX_ROWS_PER_SUBJECT:
-        return False
-    if _named_as_identifier(cells) or _holds_emails(cells):
+    if _is_named(_ID, cells) or _holds_emails(cells):
         return True
     labels = pd.Series(y[known]).groupby(codes[known])
     by_chance = 1 - np.square(pd.Series(y).value_counts(normalize=True)).sum()

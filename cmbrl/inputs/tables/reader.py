@@ -214,11 +214,11 @@ class TableReader(Reader):
 
     def excerpts(self, x: pd.DataFrame) -> dict[str, list[str]]:
         table = _with_text_names(x)
-        found = {name: Names("column", table.columns).get(name) for name in self.text.vocabularies}
+        names = Names("column", table.columns)
         return {
             name: list(map(_excerpt, _texts(table[column])))
-            for name, column in found.items()
-            if column is not None
+            for name in self.text.vocabularies
+            if (column := names.get(name))
         }
 
     def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
