@@ -71,7 +71,7 @@ def save_parts(folder: Path, name: str, /, **parts: Any) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     record = {key: packed(value, f"{name}-{key}") for key, value in parts.items()}
-    write_record(folder, name, record, _unshared(tensors))
+    write_record(folder, name, record, tensors)
 
 
 def load_parts(
@@ -87,16 +87,6 @@ def load_parts(
 
 def _fields_of(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in fields(value)}
-
-
-def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copy the tensors that share their memory with an earlier one, which safetensors refuses."""
-    found, seen = {}, set()
-    for key, value in tensors.items():
-        address = value.untyped_storage().data_ptr()
-        found[key] = value.clone() if address in seen else value
-        seen.add(address)
-    return found
 
 
 def _read(folder: Path, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -43,7 +43,17 @@ def writing(path: Path) -> Iterator[None]:
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with writing(path):
         on_cpu = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
-        safetensors.torch.save_file(on_cpu, path)
+        safetensors.torch.save_file(unshared(on_cpu), path)
+
+
+def unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copy the tensors that share their memory with an earlier one, which safetensors refuses."""
+    found, seen = {}, set()
+    for key, value in tensors.items():
+        address = value.untyped_storage().data_ptr()
+        found[key] = value.clone() if address in seen else value
+        seen.add(address)
+    return found
 
 
 def write_record(
