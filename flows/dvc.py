@@ -6,21 +6,22 @@ Paths start at the project, which is the working directory.
 import io
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 
 from cmbrl.inputs.nuisance import is_file_name
-from cmbrl.params.parse import value_of
+from cmbrl.params.parse import override, value_of
 from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, Params
-from cmbrl.steps.graph import SHARED_CODE, STAGES, Stage
+from cmbrl.steps.graph import SHARED_CODE, STAGES
 from cmbrl.storage.files import staged_folder
-from cmbrl.storage.ownership import MANIFEST, Output
+from cmbrl.storage.ownership import MANIFEST
 from cmbrl.utils.plugins import is_import_path, is_installed, source_files
 
-OUTPUTS, ADAPTED = "outputs", "outputs/adapted"
+OUTPUTS, ADAPTED = Path("outputs"), Path("outputs/adapted")
+FOLDERS = {name: OUTPUTS / "stages" / name for name in STAGES} | {"evaluate": OUTPUTS}
 SOURCE = "${data.source}"
 PLOTS = {
     "vae": {
@@ -46,37 +47,9 @@ FILE_PARAMS = {
     "train_predictor": ("method", "predictor.learner", "predictor.objective"),
 }
 """The parameters by which a stage may read a file, a folder or a module."""
-
-
-def output_of(step: str, folder: Path) -> Output:
-    """The last stage writes what `cmbrl run` does, into a folder that also holds the others'."""
-    return Output(folder, "cmbrl run" if step == "evaluate" else "cmbrl stage", exclusive=False)
-
-
-def stage_folder(name: str) -> str:
-    return OUTPUTS if name == "evaluate" else f"{OUTPUTS}/stages/{name}"
-
-
-def _entry(stage: Stage, checkout: bool, files: Sequence[str]) -> dict[str, Any]:
-    deps = [stage_folder(need) for need in stage.needs]
-    if checkout:
-        deps += [f"cmbrl/steps/{stage.name}.py"]
-        deps += [f"cmbrl/{path}" for path in sorted({*stage.code, *SHARED_CODE})]
-    deps += files
-    entry: dict[str, Any] = {"cmd": f"cmbrl stage {stage.name}", "deps": deps}
-    if stage.name != "evaluate":
-        return entry | {"params": list(stage.params), "outs": [stage_folder(stage.name)]}
-    return entry | {
-        "params": [{"params.yaml": None}],
-        # DVC deletes each of these first, so plots/, where users put figures, is not one.
-        "outs": [f"{OUTPUTS}/{name}" for name in ("model", *RUN_FILES, MANIFEST)],
-        "metrics": [f"{OUTPUTS}/metrics.json"],
-    }
-
-
 ADAPT_STAGE = {
     "cmd": "cmbrl stage adapt",
-    "deps": [stage_folder("prepare"), f"{OUTPUTS}/model"],
+    "deps": [str(FOLDERS["prepare"]), f"{OUTPUTS}/model"],
     "params": [{"params.yaml": None}],
     # As `metrics`, the file would make `dvc metrics show` complain until this stage has run.
     "outs": [f"{ADAPTED}/{name}" for name in ("model", "adaptation.json", MANIFEST)],
@@ -89,19 +62,28 @@ def render_adapt_dvc() -> str:
     return as_yaml({"stages": {"adapt": {"wdir": "..", **ADAPT_STAGE}}})
 
 
-def render_dvc(
-    *, checkout: bool, files: Mapping[str, Sequence[str]] | None = None, adapt: bool = False
-) -> str:
-    """Write the text of dvc.yaml.
-
-    In the checkout, stages depend on their code. In a user's project, each on its `files`.
-    """
-    stages = {name: _entry(s, checkout, (files or {}).get(name, ())) for name, s in STAGES.items()}
-    content = {
-        "stages": stages | ({"adapt": ADAPT_STAGE} if adapt else {}),
-        "plots": [{f"{OUTPUTS}/plots/{name}.csv": plot} for name, plot in PLOTS.items()],
+def render_dvc(*, checkout: bool, reads_source: bool = False, adapt: bool = False) -> str:
+    """Write the text of dvc.yaml. Only in the checkout do stages depend on their code."""
+    stages: dict[str, Any] = {}
+    for name, stage in STAGES.items():
+        deps = [str(FOLDERS[need]) for need in stage.needs]
+        if checkout:
+            code = [f"steps/{name}.py", *sorted({*stage.code, *SHARED_CODE})]
+            deps += [f"cmbrl/{path}" for path in code]
+        stages[name] = {"cmd": f"cmbrl stage {name}", "deps": deps}
+        stages[name] |= {"params": list(stage.params), "outs": [str(FOLDERS[name])]}
+    if reads_source:
+        stages["prepare"]["deps"].append(SOURCE)
+    stages["evaluate"] |= {
+        "params": [{"params.yaml": None}],
+        # DVC deletes each of these first, so plots/, where users put figures, is not one.
+        "outs": [f"{OUTPUTS}/{name}" for name in ("model", *RUN_FILES, MANIFEST)],
+        "metrics": [f"{OUTPUTS}/metrics.json"],
     }
-    return as_yaml(content)
+    if adapt:
+        stages["adapt"] = ADAPT_STAGE
+    plots = [{f"{OUTPUTS}/plots/{name}.csv": plot} for name, plot in PLOTS.items()]
+    return as_yaml({"stages": stages, "plots": plots})
 
 
 def as_yaml(content: dict[str, Any]) -> str:
@@ -112,7 +94,28 @@ def as_yaml(content: dict[str, Any]) -> str:
     return text.getvalue()
 
 
-def files_read(stage: str, params: Params, images: Iterable[str] | None = None) -> list[Path]:
+def with_paths(params: Params, spell: Callable[[Path], Path]) -> Params:
+    """Spell anew the parameters that name files, for use from another working directory."""
+    names = {key: value_of(params, key) for key in PATH_KEYS}
+    if params.data.source in BENCHMARKS:
+        source = names.pop("data.source")
+        names["data.folder"] = names["data.folder"] or (source if Path(source).is_dir() else None)
+    paths = {key: Path(name).expanduser() for key, name in names.items() if name}
+    params = override(params, {key: str(spell(own)) for key, own in paths.items() if own.exists()})
+    nuisance = [
+        str(spell(Path(name).expanduser())) if is_file_name(name) else name
+        for name in params.data.nuisance
+    ]
+    return override(params, {"data.nuisance": nuisance})
+
+
+def from_project(path: Path, project: Path = Path()) -> Path:
+    """Spell a path outside the project in full, since `dvc exp run --temp` works in a copy."""
+    path, project = path.parent.resolve() / path.name, project.resolve()
+    return path.relative_to(project) if path.is_relative_to(project) else path
+
+
+def files_read(stage: str, params: Params, images: Iterable[str] = ()) -> list[Path]:
     """List the user's files that a stage reads, with the folders of those images."""
     found = []
     for key in FILE_PARAMS.get(stage, ()):
@@ -120,18 +123,14 @@ def files_read(stage: str, params: Params, images: Iterable[str] | None = None) 
         if is_import_path(name):
             found += [file for file in source_files(name) if not is_installed(file)]
         elif name and key in PATH_KEYS and (path := Path(name).expanduser()).exists():
-            found += [path, *_beside_weights(path)]
+            found.append(path)
+            if path.suffix == ".safetensors":
+                found += path.parent.glob("config.json")
     if stage == "prepare":
         found += [Path(name).expanduser() for name in params.data.nuisance if is_file_name(name)]
     if params.data.source not in BENCHMARKS:
-        found += _folders_of(images or ())
-    apart = (path for path in found if not Path.cwd().is_relative_to(path.resolve()))
-    return list(dict.fromkeys(map(_from_project, apart)))
-
-
-def _beside_weights(path: Path) -> list[Path]:
-    config = path.with_name("config.json") if path.suffix == ".safetensors" else None
-    return [config] if config and config.exists() else []
+        found += _folders_of(images)
+    return [from_project(path) for path in found if not Path.cwd().is_relative_to(path.resolve())]
 
 
 def _folders_of(images: Iterable[str]) -> list[Path]:
@@ -153,43 +152,30 @@ def _folders_of(images: Iterable[str]) -> list[Path]:
     return [Path(os.path.commonpath(paths)) for paths in branches.values()]
 
 
-def _from_project(path: Path) -> Path:
-    """Spell a path outside the project in full, since `dvc exp run --temp` works in a copy."""
-    path = Path(os.path.abspath(path))
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-
-
-def unwatched(paths: Iterable[Path], deps: Sequence[str], params: Params) -> list[str]:
-    """Spell, as dvc.yaml must, those of the paths that lie in none of the dependencies."""
-    watched = {
-        _real(Path(dep.replace(SOURCE, params.data.source).replace("\\$", "$"))) for dep in deps
-    }
-    missing = []
+def complete_pipeline(stage: str, params: Params, images: Iterable[str] = ()) -> list[str]:
+    """Add to dvc.yaml the files that a stage reads and none of its deps holds, and list those."""
+    pipeline, paths = Path("dvc.yaml"), files_read(stage, params, images)
+    if not (paths and pipeline.exists()):
+        return []
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    content = yaml.load(pipeline.read_text("utf-8-sig"))
+    if stage not in content.get("stages", {}):
+        return []
+    deps, added = content["stages"][stage].setdefault("deps", []), []
+    watched = {_real(dep.replace(SOURCE, params.data.source).replace("\\$", "$")) for dep in deps}
     for path in paths:
         real = _real(path)
         if watched.isdisjoint([real, *real.parents]):
             watched.add(real)
-            missing.append(path.as_posix().replace("${", "\\${"))
-    return missing
-
-
-def _real(path: Path) -> Path:
-    path = path.expanduser()
-    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-
-
-def complete_pipeline(stage: str, params: Params, images: Iterable[str] | None) -> None:
-    """Add to dvc.yaml what a stage has read, if params.yaml or the data has come to name more."""
-    pipeline, paths = Path("dvc.yaml"), files_read(stage, params, images)
-    if not (paths and pipeline.exists()):
-        return
-    yaml = YAML()
-    yaml.preserve_quotes = True
-    content = yaml.load(pipeline.read_text("utf-8-sig"))
-    entry = content.get("stages", {}).get(stage)
-    if entry is not None and (missing := unwatched(paths, entry.get("deps", []), params)):
-        entry["deps"] = entry.get("deps", [])
-        entry["deps"].extend(missing)
+            added.append(path.as_posix().replace("${", "\\${"))
+    if added:
+        deps.extend(added)
         with staged_folder(Path()) as new:
             (new / pipeline).write_text(as_yaml(content), "utf-8")
-        print(f"Added to the deps of {stage} in dvc.yaml: {', '.join(missing[:10])}")
+    return added
+
+
+def _real(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name

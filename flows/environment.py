@@ -1,9 +1,10 @@
-"""The project's Prefect and MLflow stores, and the settings that go with them.
+"""The project's Prefect and MLflow stores, their settings, and their addresses.
 
 The libraries' migrations crash if two processes run them, and cannot resume after a kill. So each
 database is created under a lock, and appears whole or not at all.
 """
 
+import json
 import os
 import sqlite3
 import subprocess
@@ -13,12 +14,15 @@ from collections.abc import Callable
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from cmbrl.errors import InputError
 from cmbrl.storage.files import cache_folder, staged_folder
 
+HOST, UI_FILE = "127.0.0.1", "ui.json"
+LINK_KEY, OWN_SERVER = "mlflow-run", "On a server of your own"
 PYTHON_MODULE = (sys.executable, "-P", "-m")
 """Starts the command that runs a module, which no file in the working directory may shadow."""
 DEFAULTS = {
@@ -40,6 +44,7 @@ DEFAULTS = {
     "PREFECT_CLIENT_MAX_RETRIES": "3",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
 }
+"""They are set before Prefect or MLflow is imported. What the user has set stands."""
 
 
 def home() -> Path:
@@ -60,14 +65,27 @@ def prefect_home() -> Path:
     return Path(os.environ.get("PREFECT_HOME", home() / "prefect")).expanduser()
 
 
-def set_defaults() -> None:
-    """Call this before Prefect or MLflow is imported. What the user has set stands."""
-    for name, value in DEFAULTS.items():
-        os.environ.setdefault(name, value)
-
-
 def local_mlflow_uri() -> str:
     return f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def ui_address(name: str) -> str | None:
+    """That of `prefect` or `mlflow`, if `cmbrl ui` is up for this project."""
+    if not (home() / UI_FILE).exists():
+        return None
+    try:
+        with FileLock(home() / "ui.lock", timeout=0):
+            return None  # The file was left behind by a kill.
+    except Timeout:
+        return str(json.loads((home() / UI_FILE).read_bytes())[name])
+
+
+def link_artifact(what: str, link: str) -> dict[str, Any]:
+    """Describe Prefect's link to MLflow. `cmbrl ui` moves those without a note to its own port."""
+    tracking = os.environ.get("MLFLOW_TRACKING_URI", "")
+    own = tracking.startswith("http") and tracking.rstrip("/") != ui_address("mlflow")
+    note = OWN_SERVER if own or os.environ.get("CMBRL_MLFLOW_UI") else None
+    return {"key": LINK_KEY, "markdown": f"[This {what} in MLflow]({link})", "note": note}
 
 
 def create_mlflow_store() -> None:

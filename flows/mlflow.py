@@ -1,9 +1,7 @@
 """Write runs to MLflow, through its client. `Tracker.log` logs a finished folder's record."""
 
-import json
 import os
 import re
-import shutil
 import sys
 import tempfile
 import time
@@ -16,19 +14,16 @@ from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Experiment, LoggedModelOutput, Metric, Param, Run, RunTag
+from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
 
-from cmbrl.flows import servers
-from cmbrl.flows.environment import create_mlflow_store, created_home, local_mlflow_uri
+from cmbrl.flows import environment
+from cmbrl.flows.environment import HOST, created_home, ui_address
 from cmbrl.flows.packaging import packaged
 from cmbrl.flows.tracking import LoggedRun, RunRecord
 from cmbrl.storage.files import sha256_of
 
 EXPERIMENT = "cmbrl"
 PARENT, MODEL_TAG, KEY_TAG = "mlflow.parentRunId", "cmbrl.model", "cmbrl.key"
-DEFAULT_UI = f"http://{servers.HOST}:5000"
-TRAINING_VIEW = "workflowType=machine_learning"
-"""Without it in an address, MLflow opens its view for GenAI, which lists no runs."""
 MAX_NAME, MAX_VALUE = 250, 5_000
 """The characters of a run's name or a key, and of a value, that every MLflow store takes."""
 
@@ -68,9 +63,8 @@ class Tracker:
     def __init__(self, local: bool = False) -> None:
         given = None if local else os.environ.get("MLFLOW_TRACKING_URI")
         if not given:
-            create_mlflow_store()
-        self.uri = given or local_mlflow_uri()
-        self._children: dict[str, dict[str, Run]] = {}
+            environment.create_mlflow_store()
+        self.uri = given or environment.local_mlflow_uri()
         with FileLock(created_home() / "mlflow.lock"):
             self.client = MlflowClient(self.uri)
             self.experiment = self._open_experiment()
@@ -80,16 +74,17 @@ class Tracker:
 
         A finished run with that key and parent is kept. One that failed or was cut off is replaced.
         """
-        key = key or record.digest()
+        tags = {KEY_TAG: key or record.digest()}
         if record.below_model:
             trained = self.search({MODEL_TAG: sha256_of(record.below_model / "model.json")})
             parent = trained[0].info.run_id if trained else None
-        known = self.children(parent) if parent else self._by_key(self.search({KEY_TAG: key}))
-        if key in known and known[key].info.status != "FINISHED":
-            self.delete(known.pop(key).info.run_id)
-        if key not in known:
-            known[key] = self.client.get_run(self._write(record, parent, {KEY_TAG: key}))
-        return LoggedRun(run_id := known[key].info.run_id, self.link(run_id))
+        if parent:
+            tags[PARENT] = parent
+        for run in self.search(tags):
+            if run.info.status == "FINISHED":
+                return self.logged(run.info.run_id)
+            self._delete(run.info.run_id)
+        return self.logged(self._write(record, tags))
 
     def search(self, tags: Mapping[str, str]) -> list[Run]:
         """List the runs that have all those tags, the latest first."""
@@ -99,20 +94,15 @@ class Tracker:
             pages.append(self.client.search_runs([self.experiment], query, page_token=token))
         return [run for page in pages for run in page]
 
-    def children(self, parent: str) -> dict[str, Run]:
-        """Give the runs that `log` has put below that one, by key. MLflow is asked only once."""
-        if parent not in self._children:
-            self._children[parent] = self._by_key(self.search({PARENT: parent}))
-        return self._children[parent]
-
     def start(self, name: str, tags: Mapping[str, str], seconds_ago: float = 0) -> Run:
         begun, name = _now() - int(1_000 * seconds_ago), shortened(name, MAX_NAME)
         return self.client.create_run(self.experiment, begun, as_params(tags), name)
 
     def add(self, run_id: str, record: RunRecord) -> None:
-        """Add a record's parameters, metrics, curves, tags, model and files to a run."""
-        now = _now()
-        points = [Metric(key, value, now, 0) for key, value in flat_metrics(record.metrics).items()]
+        """Add a record's model, parameters, metrics, curves, tags and files to a run."""
+        model_id = self._log_model(run_id, record, record.model) if record.model else None
+        metrics, now = flat_metrics(record.metrics), _now()
+        points = [Metric(key, value, now, 0, model_id) for key, value in metrics.items()]
         for name, curve in record.curves.items():
             for point in curve:
                 losses = [(key, value) for key, value in point.items() if key != "step"]
@@ -120,104 +110,84 @@ class Tracker:
         params = [Param(*pair) for pair in as_params(record.params).items()]
         tags = [RunTag(*pair) for pair in as_params(record.tags).items()]
         self.client.log_batch(run_id, points, params, tags, synchronous=True)
-        if record.model:
-            self._log_model(run_id, record.model, record.name, record.model_metrics)
         if record.files:
-            self._log_files(run_id, record.files)
+            with tempfile.TemporaryDirectory() as scratch:
+                for name, content in record.files.items():
+                    Path(scratch, name).parent.mkdir(exist_ok=True)
+                    Path(scratch, name).write_bytes(content)
+                self.client.log_artifacts(run_id, scratch)
 
-    def delete(self, run_id: str) -> None:
+    def logged(self, run_id: str) -> LoggedRun:
+        """Give a run's id with its link."""
+        base = self.uri if self.uri.startswith("http") else ui_address("mlflow")
+        base = os.environ.get("CMBRL_MLFLOW_UI") or base or f"http://{HOST}:5000"
+        base = re.sub("//[^/]*@", "//", base).rstrip("/")
+        return LoggedRun(run_id, base + self.page(f"runs/{run_id}"))
+
+    def page(self, path: str = "runs") -> str:
+        """Without the query, MLflow opens its view for GenAI, which lists no runs."""
+        return f"/#/experiments/{self.experiment}/{path}?workflowType=machine_learning"
+
+    def _delete(self, run_id: str) -> None:
         """Delete a run with all those below it."""
         for child in self.search({PARENT: run_id}):
-            self.delete(child.info.run_id)
+            self._delete(child.info.run_id)
         self.client.delete_run(run_id)
 
-    def link(self, run_id: str) -> str:
-        base = self.uri if self.uri.startswith("http") else servers.ui_address("mlflow")
-        base = os.environ.get("CMBRL_MLFLOW_UI") or base or DEFAULT_UI
-        base = re.sub("//[^/]*@", "//", base).rstrip("/")
-        return f"{base}/#/experiments/{self.experiment}/runs/{run_id}?{TRAINING_VIEW}"
-
-    def runs_page(self) -> str:
-        """Give the path of the experiment's list of runs."""
-        return f"/#/experiments/{self.experiment}/runs?{TRAINING_VIEW}"
-
-    @staticmethod
-    def _by_key(runs: list[Run]) -> dict[str, Run]:
-        return {run.data.tags[KEY_TAG]: run for run in runs if KEY_TAG in run.data.tags}
-
-    def _write(self, record: RunRecord, parent: str | None, tags: dict[str, str]) -> str:
+    def _write(self, record: RunRecord, tags: Mapping[str, str]) -> str:
         """Write a run and its children. Its duration is that of the work, not of the logging."""
-        run = self.start(record.name, tags | ({PARENT: parent} if parent else {}), record.seconds)
-        run_id, end = run.info.run_id, run.info.start_time + int(1_000 * record.seconds)
+        run = self.start(record.name, tags, record.seconds).info
         try:
-            self.add(run_id, record)
+            self.add(run.run_id, record)
             for child in record.children:
-                self._write(child, run_id, {})
+                self._write(child, {PARENT: run.run_id})
         except BaseException as error:
-            self.client.set_terminated(run_id, status_after(error))
+            self.client.set_terminated(run.run_id, status_after(error))
             raise
-        self.client.set_terminated(run_id, "FAILED" if "error" in record.tags else "FINISHED", end)
-        return str(run_id)
+        status = "FAILED" if "error" in record.tags else "FINISHED"
+        self.client.set_terminated(run.run_id, status, run.start_time + int(1_000 * record.seconds))
+        return str(run.run_id)
 
-    def _log_files(self, run_id: str, files: Mapping[str, bytes | Path]) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            for name, content in files.items():
-                (path := Path(scratch, name)).parent.mkdir(exist_ok=True)
-                if isinstance(content, Path):
-                    shutil.copy(content, path)
-                else:
-                    path.write_bytes(content)
-            self.client.log_artifacts(run_id, scratch)
-
-    def _log_model(self, run_id: str, folder: Path, name: str, metrics: Mapping[str, Any]) -> None:
-        """List it among MLflow's models under that name, with those metrics.
+    def _log_model(self, run_id: str, record: RunRecord, folder: Path) -> str:
+        """List it among MLflow's models under the run's name, and return its id.
 
         MLflow finds `runs:/RUN/model` only by the name "model" or among the run's own files, so a
         copy goes there. It refuses some characters in a name, among them the colon of a cell's.
         """
-        name = shortened(re.sub(r"""[/:.%"']""", "_", name.replace(": ", ", ")), MAX_NAME)
-        params = as_params(json.loads((folder / "model.json").read_bytes())["params"])
+        name = shortened(re.sub(r"""[/:.%"']""", "_", record.name.replace(": ", ", ")), MAX_NAME)
+        params = as_params(record.params)
         logged = self.client.create_logged_model(self.experiment, name, run_id, params=params)
         with packaged(folder, run_id, logged.model_id) as package:
             self.client.log_model_artifacts(logged.model_id, str(package))
             self.client.log_artifacts(run_id, str(package), "model")
         self.client.finalize_logged_model(logged.model_id, "READY")
         self.client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
-        values = flat_metrics(metrics).items()
-        points = [Metric(key, value, _now(), 0, logged.model_id) for key, value in values]
-        tag = RunTag(MODEL_TAG, sha256_of(folder / "model.json"))
-        self.client.log_batch(run_id, points, tags=[tag], synchronous=True)
+        self.client.set_tag(run_id, MODEL_TAG, sha256_of(folder / "model.json"), synchronous=True)
+        return str(logged.model_id)
 
     def _open_experiment(self) -> str:
         """Find or create the experiment. The project's own store keeps its files beside it."""
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
-        place = (created_home() / "artifacts" / "runs").as_uri() if self._is_local() else None
+        name, home = os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT), created_home()
+        is_served = self.uri.rstrip("/") == ui_address("mlflow")
+        is_local = Path(self.uri.removeprefix("sqlite:///")).resolve() == home / "mlflow.db"
+        place = (home / "artifacts" / "runs").as_uri() if is_local or is_served else None
         if found := self.client.get_experiment_by_name(name):
             if found.lifecycle_stage == "deleted":
                 self.client.restore_experiment(found.experiment_id)
             location = found.artifact_location
             if not place or location == place or not location.endswith("/artifacts/runs"):
                 return str(found.experiment_id)
-            self._retire(found)
+            # The store has moved, and MLflow cannot change an experiment's folder.
+            renamed = f"{name} (before move {found.experiment_id})"
+            self.client.rename_experiment(found.experiment_id, renamed)
+            before = Path(unquote(urlsplit(location).path)).parents[1]
+            print(
+                f"warning: MLflow's store has moved, and its earlier runs are now in {renamed!r}. "
+                f"MLflow finds their files and models only if {before} is a link to {home}.",
+                file=sys.stderr,
+            )
         kind = {"mlflow.experimentKind": "custom_model_development"}
         return str(self.client.create_experiment(name, place, kind))
-
-    def _is_local(self) -> bool:
-        """Whether the address is that of the project's store, or of `cmbrl ui`, which serves it."""
-        file = Path(self.uri.removeprefix("sqlite:///")).resolve()
-        is_served = self.uri.rstrip("/") == servers.ui_address("mlflow")
-        return is_served or file == created_home() / "mlflow.db"
-
-    def _retire(self, experiment: Experiment) -> None:
-        """Rename the experiment of a store that has moved. MLflow cannot change its folder."""
-        name = f"{experiment.name} (before move {experiment.experiment_id})"
-        self.client.rename_experiment(experiment.experiment_id, name)
-        before = Path(unquote(urlsplit(experiment.artifact_location).path)).parents[1]
-        print(
-            f"warning: MLflow's store has moved, and its earlier runs are now in {name!r}. MLflow "
-            f"finds their files and models only if {before} is a link to {created_home()}.",
-            file=sys.stderr,
-        )
 
 
 def status_after(error: BaseException) -> str:

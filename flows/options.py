@@ -1,6 +1,7 @@
 """The options that commands share. Most of them stand for a parameter."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,24 +36,13 @@ OPTIONS = {
     "--specificity": ("evaluation.specificity", "S"),
 }
 SWITCHES = {
-    "--time-ordered": (
-        "data.time_ordered",
-        True,
-        "the domains are periods, in the order of their names",
-    ),
-    "--adapt": (
-        "evaluation.adapt",
-        True,
-        "also score after adapting to the unseen domain's inputs",
-    ),
-    "--share-examples": (
-        "evaluation.share_examples",
-        True,
-        "let the report in MLflow show training texts and images, and the notes on the data",
-    ),
-    "--no-references": ("evaluation.references", False, "skip the linear model and boosting"),
+    "--time-ordered": ("data.time_ordered", True),
+    "--adapt": ("evaluation.adapt", True),
+    "--share-examples": ("evaluation.share_examples", True),
+    "--no-references": ("evaluation.references", False),
 }
 REPEATED = ("--test-domain", "--nuisance", "--drop", "--categorical", "--text", "--keep", "--by")
+SET_HELP = "any parameter, such as latent.steps=500; may be repeated"
 
 
 class Metric(NamedTuple):
@@ -83,43 +73,18 @@ SELECTIONS = {
 }
 
 
-def add_data_options(parser: argparse.ArgumentParser) -> None:
+def add_data_options(add: Callable[..., object]) -> None:
+    """Add the options of a training with a parser's `add_argument`."""
     for flag, (key, metavar) in OPTIONS.items():
         text = SPECS[key].field.metadata["help"] + "; may be repeated" * (flag in REPEATED)
         text += "; with --text, a sentence encoder" * (flag == "--backbone")
         action = "append" if flag in REPEATED else "store"
-        parser.add_argument(flag, dest=key, metavar=metavar, action=action, help=text)
-    for flag, (key, value, text) in SWITCHES.items():
-        parser.add_argument(flag, dest=key, action="store_const", const=value, help=text)
-    parser.add_argument("--params", type=Path, metavar="FILE", help="a params.yaml to start from")
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="any parameter, such as latent.steps=500; may be repeated",
-    )
-
-
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    """Add what `predict`, `evaluate`, `audit` and `adapt` share."""
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a model's folder")
-    parser.add_argument(
-        "input", type=Path, metavar="INPUT", help="a table, an .npz, an image or a folder of images"
-    )
-    parser.add_argument("--device", default="auto", metavar="NAME", help="auto, cpu or cuda")
-    parser.add_argument(
-        "--trust",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a type that your own learner or backbone may hold; may be repeated",
-    )
-
-
-def model_folder(given: Path) -> Path:
-    """Find the model's own folder, which may be within that of a run."""
-    return given / "model" if (given / "model/model.json").is_file() else given
+        add(flag, dest=key, metavar=metavar, action=action, help=text)
+    for flag, (key, value) in SWITCHES.items():
+        text = ("" if value else "do not ") + SPECS[key].field.metadata["help"]
+        add(flag, dest=key, action="store_const", const=value, help=text)
+    add("--params", type=Path, metavar="FILE", help="a params.yaml to start from")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help=SET_HELP)
 
 
 def assignment(text: str) -> tuple[str, str]:

@@ -31,29 +31,23 @@ FOR_FILES = {
     "encoder/config*.json": ("sentence-transformers", "transformers"),
 }
 """The packages that a model needs if it holds such a file."""
+NOT_FOR_SERVING = ("__pycache__", "__main__.py", "flows", "datasets", "report", "steps")
 
 
 @contextmanager
 def packaged(folder: Path, run_id: str, model_id: str) -> Iterator[Path]:
     """Yield a folder in MLflow's format. cmbrl is on no package index, so its code goes along."""
     trust = sorted({name for file in folder.glob("*.skops") for name in types_to_trust(file)})
-    packages = {
-        *ALWAYS,
-        *(p for files, own in FOR_FILES.items() if any(folder.glob(files)) for p in own),
-    }
-    outside, modules = _origins({name.partition(".")[0] for name in trust})
+    packages, modules = _origins({name.partition(".")[0] for name in trust})
+    packages.update(ALWAYS, *(own for files, own in FOR_FILES.items() if any(folder.glob(files))))
     # A local version, as in 2.6.0+cpu, is on no index either.
-    pins = [
-        f"{name}=={metadata.version(name).partition('+')[0]}" for name in sorted(packages | outside)
-    ]
+    pins = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in sorted(packages)]
     # MLflow asks for type hints on `predict`, which served_model.py leaves out on purpose.
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(record=True):
-        unneeded = shutil.ignore_patterns(
-            "__pycache__", "__main__.py", "flows", "datasets", "report", "steps"
-        )
+        package, unneeded = Path(scratch, "package"), shutil.ignore_patterns(*NOT_FOR_SERVING)
         library = shutil.copytree(cmbrl.__path__[0], Path(scratch, "cmbrl"), ignore=unneeded)
         mlflow.pyfunc.save_model(
-            path=str(Path(scratch, "package")),
+            path=str(package),
             mlflow_model=mlflow.models.Model(run_id=run_id, model_id=model_id),
             python_model=str(Path(__file__).with_name("served_model.py")),
             artifacts={"model": str(folder)},
@@ -62,8 +56,8 @@ def packaged(folder: Path, run_id: str, model_id: str) -> Iterator[Path]:
             signature=_signature(json.loads((folder / "model.json").read_bytes())["interface"]),
             model_config={"trust": trust},
         )
-        _forget_this_machine(Path(scratch, "package"))
-        yield Path(scratch, "package")
+        _forget_this_machine(package)
+        yield package
 
 
 def _forget_this_machine(package: Path) -> None:
@@ -85,11 +79,8 @@ def _origins(modules: set[str]) -> tuple[set[str], list[str]]:
     installed = metadata.packages_distributions() if modules else {}
     for module in sorted(modules):
         # A package that was installed from a folder or an address is not on the index.
-        names = [
-            n
-            for n in installed.get(module, [])
-            if not metadata.distribution(n).read_text("direct_url.json")
-        ]
+        providers = map(metadata.distribution, installed.get(module, []))
+        names = [own.name for own in providers if not own.read_text("direct_url.json")]
         packages.update(names)
         if not names and (spec := find_spec(module)):
             paths.append(next(iter(spec.submodule_search_locations or [str(spec.origin)])))

@@ -4,6 +4,7 @@ Prefect only watches. A flow or task returns its final state, while its result o
 this process. So a server that goes down loses nothing, and gets no message that is withheld.
 """
 
+import json
 import re
 import signal
 import sys
@@ -13,11 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
-from prefect import Flow, flow, get_client, get_run_logger, task
+from prefect import Flow, flow, get_client, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
@@ -33,9 +35,9 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelled, Completed, Failed, Pending
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from cmbrl.flows.servers import HOST
-from cmbrl.flows.sharing import shared_message_of
-from cmbrl.flows.watching import LINK_KEY, OWN_SERVER, Watcher, kept_links, link_artifact
+from cmbrl.flows.environment import HOST, LINK_KEY, OWN_SERVER, home
+from cmbrl.flows.sharing import reading_data, shared_message_of
+from cmbrl.steps.job import Job
 from cmbrl.utils.progress import progress
 
 T = TypeVar("T")
@@ -52,57 +54,67 @@ class RunOnce(Generic[T]):
 
     def __init__(self, work: Callable[[], T]) -> None:
         self.work, self.outcome = work, Future[T]()
+        self.flow_run: str | None = None
+        """Its id, if Prefect has started the work as a flow."""
 
     def final_state(self) -> State:
         """Do the work, keep its outcome, and say how it ended."""
         try:
             self.outcome.set_result(self.work())
-        except BaseException as error:
+        except Exception as error:
             self.outcome.set_exception(error)
-            is_failure = isinstance(error, Exception)
-            return (
-                Failed(message=shared_message_of(error))
-                if is_failure
-                else Cancelled(message=STOPPED)
-            )
+            return Failed(message=shared_message_of(error))
+        except BaseException as interrupt:
+            self.outcome.set_exception(interrupt)
+            return Cancelled(message=STOPPED)
         return Completed()
 
-    def result(self, unwatched: Callable[[], T] | None = None) -> T:
+    def result(self) -> T:
         """Return the result or raise the error. Work that was never started is done now."""
-        return self.outcome.result() if self.outcome.done() else (unwatched or self.work)()
+        return self.outcome.result() if self.outcome.done() else self.work()
+
+
+_flow_work: ContextVar[RunOnce[Any]] = ContextVar("cmbrl_flow_work")
+"""Prefect pickles a flow and its parameters for Dask's workers, so neither can hold the work."""
+
+
+def current_flow_run() -> str | None:
+    """Give the id of the innermost `run_as_flow`, unless that runs unwatched."""
+    work = _flow_work.get(None)
+    return work.flow_run if work else None
+
+
+def _flow_function() -> State:
+    work = _flow_work.get()
+    work.flow_run = flow_run.id
+    return work.final_state()
 
 
 @task(task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
-def step(name: str, attempt: RunOnce[Any]) -> State:
-    return attempt.final_state()
+def _task(name: str, work: RunOnce[Any]) -> State:
+    return work.final_state()
 
 
-class PrefectWatcher(Watcher):
-    """Makes each step a task, and each latent's test a task that runs beside the others."""
+def run_step(job: Job, step: str) -> None:
+    """Run one of a job's steps. Within a flow it is a task, and so is each latent's test."""
+    if in_flow := current_flow_run():
+        job = replace(job, map=map_as_tasks)
+    run = reading_data()(job.run) if step == "prepare" else job.run
+    work = RunOnce(partial(run, step))
+    if in_flow:
+        _task.with_options(name=step)(step, work, return_state=True)
+    work.result()
 
-    def __init__(self) -> None:
-        self.run_id, self.url, self.logger = flow_run.id, PREFECT_API_URL.value(), get_run_logger()
 
-    def step(self, name: str, work: Callable[[], T]) -> T:
-        step.with_options(name=name)(name, attempt := RunOnce(work), return_state=True)
-        return attempt.result()
-
-    def map(self, test: Callable[[int], T], latents: Sequence[int]) -> list[T]:
-        attempts = [RunOnce(partial(test, latent)) for latent in latents]
+def map_as_tasks(test: Callable[[int], T], latents: Sequence[int]) -> list[T]:
+    """Run the latents' tests side by side in the current flow, or in turn without one."""
+    tests = [RunOnce(partial(test, latent)) for latent in latents]
+    if current_flow_run():
         names = [f"test-latent-{latent}" for latent in latents]
-        futures = step.with_options(name="test-latent").map(names, attempts)
+        futures = _task.with_options(name="test-latent").map(names, tests)
         for future in progress(futures, "Phase II: fast search", "test"):
             future.wait()
-        return [attempt.result() for attempt in attempts]
-
-    def log(self, line: str) -> None:
-        self.logger.info("%s", line)
-
-    def publish(self, key: str, markdown: str) -> None:
-        publish(self.url, str(self.run_id), key, markdown)
-
-    def link(self, what: str, address: str, flow_run: str | None = None) -> None:
-        publish(self.url, flow_run or str(self.run_id), LINK_KEY, **link_artifact(what, address))
+    return [own.result() for own in tests]
 
 
 def pointed_at(url: str) -> AbstractContextManager[object]:
@@ -124,19 +136,15 @@ def is_up(url: str) -> bool:
     return False
 
 
-_flow_attempt: ContextVar[RunOnce[Any]] = ContextVar("cmbrl_flow_attempt")
-
-
-def _flow_function() -> State:
-    # Prefect pickles a flow and its parameters for Dask's workers, so neither can hold the work.
-    return _flow_attempt.get().final_state()
-
-
 def run_as_flow(
-    url: str, name: str, label: str, work: Callable[[Watcher], T], threads: int, cancellable: bool
+    url: str | None,
+    name: str,
+    label: str,
+    work: RunOnce[T],
+    threads: int = 1,
+    cancellable: bool = False,
 ) -> T:
-    """Run the work in a flow run named `label`, or unwatched if the server does not start one."""
-    attempt = RunOnce(lambda: work(PrefectWatcher()))
+    """Do the work as the run `label` of the flow `name`, or unwatched if no server starts one."""
     named_flow = flow(
         _flow_function,
         name=name,
@@ -144,24 +152,23 @@ def run_as_flow(
         task_runner=ThreadPoolTaskRunner(threads),  # type: ignore[call-overload]
         persist_result=False,
     )
-    token = _flow_attempt.set(attempt)
+    token = _flow_work.set(work)
     try:
-        with pointed_at(url):
-            if cancellable and is_up(url):
-                run_flow(named_flow, _deployment_run(url, named_flow, label), return_type="state")
-            elif is_up(url):
-                named_flow(return_state=True)
+        if url and is_up(url):
+            with pointed_at(url):
+                run = _deployment_run(url, named_flow, label) if cancellable else None
+                run_flow(named_flow, run, return_type="state")
     except Abort:
         pass  # The run was cancelled in the UI, and keeps that state.
     except Exception as error:
         print(f"warning: Prefect has no full record of {label}: {error!r}", file=sys.stderr)
-    finally:
-        _flow_attempt.reset(token)
     try:
-        return attempt.result(unwatched=partial(work, Watcher()))
+        return work.result()
     except TerminationSignal as termination:
         signal.raise_signal(termination.signal)  # Prefect took it from the usual handler.
         raise
+    finally:
+        _flow_work.reset(token)
 
 
 def _deployment_run(url: str, sweep: Flow[..., Any], label: str) -> FlowRun:
@@ -241,10 +248,10 @@ def cancel_unfinished(url: str, sweep: str) -> None:
             client.set_task_run_state(own.id, Cancelled(message=STOPPED), force=True)
 
 
-def publish(url: str, flow_run: str, key: str, markdown: str, note: str | None = None) -> bool:
+def publish(url: str, run: str, key: str, markdown: str, note: str | None = None) -> bool:
     """Attach an artifact to a flow run, even a finished one, and say whether the server took it."""
     artifact = ArtifactCreate(
-        key=key, type="markdown", data=markdown, flow_run_id=UUID(flow_run), description=note
+        key=key, type="markdown", data=markdown, flow_run_id=UUID(run), description=note
     )
     with suppress(Exception), client_of(url) as client:
         return bool(client.create_artifact(artifact))
@@ -253,8 +260,8 @@ def publish(url: str, flow_run: str, key: str, markdown: str, note: str | None =
 
 def update_links(prefect: str, mlflow: str) -> None:
     """Publish the links that waited for a server, and point the local ones at MLflow's address."""
-    for file, run, artifact in kept_links():
-        if publish(prefect, run, LINK_KEY, **artifact):
+    for file in home().glob("links/*.json"):
+        if publish(prefect, file.stem, **json.loads(file.read_bytes())):
             file.unlink()
     wanted, offset = ArtifactFilter.model_validate({"key": {"any_": [LINK_KEY]}}), 0
     with client_of(prefect) as client:

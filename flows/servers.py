@@ -1,35 +1,22 @@
 """Start, find and stop the Prefect and MLflow servers. Those started here bind to loopback."""
 
 import atexit
-import json
 import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from filelock import FileLock, Timeout
-
 from cmbrl.errors import InputError
-from cmbrl.flows.environment import (
-    PYTHON_MODULE,
-    create_mlflow_store,
-    create_prefect_store,
-    created_home,
-    home,
-    local_mlflow_uri,
-    prefect_home,
-)
+from cmbrl.flows import environment
+from cmbrl.flows.environment import HOST, PYTHON_MODULE, created_home, prefect_home
 
-HOST = "127.0.0.1"
 START_SECONDS = 300
-UI_FILE = "ui.json"
 ONLY_WITH_UI = (
     *("REGISTER_BLOCKS_ON_START", "MEMOIZE_BLOCK_AUTO_REGISTRATION"),
     *(f"SERVICES_{name}_ENABLED" for name in ("FOREMAN", "LATE_RUNS", "PAUSE_EXPIRATIONS")),
@@ -50,13 +37,6 @@ def answers(url: str, **tls: Any) -> bool:
     except (OSError, ValueError):
         return False
     return reply.status_code in (200, 401, 403)
-
-
-def _mlflow_tls() -> dict[str, Any]:
-    """Read the certificate settings of MLflow's client, as arguments for requests."""
-    insecure = os.environ.get("MLFLOW_TRACKING_INSECURE_TLS", "").lower() in ("1", "true")
-    verify = not insecure and (os.environ.get("MLFLOW_TRACKING_SERVER_CERT_PATH") or True)
-    return {"verify": verify, "cert": os.environ.get("MLFLOW_TRACKING_CLIENT_CERT_PATH")}
 
 
 def free_port(wanted: int = 0) -> int:
@@ -102,7 +82,7 @@ class Server:
 
 def prefect_server(port: int, *, ui: bool) -> Server:
     url = f"http://{HOST}:{port}/api"
-    create_prefect_store()
+    environment.create_prefect_store()
     arguments = ["prefect", "server", "start", "--host", HOST, "--port", str(port)]
     settings = {
         "PREFECT_HOME": str(prefect_home()),
@@ -123,77 +103,56 @@ def prefect_server(port: int, *, ui: bool) -> Server:
 
 
 def mlflow_server(port: int) -> Server:
-    create_mlflow_store()
+    environment.create_mlflow_store()
     arguments = ["mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
-    store = ["--backend-store-uri", local_mlflow_uri()]
-    artifacts = ["--artifacts-destination", str(home() / "artifacts")]
+    store = ["--backend-store-uri", environment.local_mlflow_uri()]
+    artifacts = ["--artifacts-destination", str(created_home() / "artifacts")]
     settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     return Server("MLflow", f"http://{HOST}:{port}", [*arguments, *store, *artifacts], settings)
 
 
-def ui_address(name: str) -> str | None:
-    """That of `prefect` or `mlflow`, if `cmbrl ui` is up for this project."""
-    if not (home() / UI_FILE).exists():
-        return None
-    try:
-        with FileLock(home() / "ui.lock", timeout=0):
-            return None  # The file was left behind by a kill.
-    except Timeout:
-        return str(json.loads((home() / UI_FILE).read_bytes())[name])
-
-
 def running_prefect() -> str | None:
     """Find the server of PREFECT_API_URL, of `cmbrl ui`, or of the user's Prefect profile."""
-    return os.environ.get("PREFECT_API_URL") or ui_address("prefect") or _server_of_profile()
-
-
-def _server_of_profile() -> str | None:
-    """Prefect takes seconds to import, so it is asked only if there is a file of profiles."""
+    if url := os.environ.get("PREFECT_API_URL") or environment.ui_address("prefect"):
+        return url
+    # Prefect takes seconds to import, so it is asked only if there is a file of profiles.
     usual = Path(os.environ.get("PREFECT_HOME", "~/.prefect"), "profiles.toml")
     if not Path(os.environ.get("PREFECT_PROFILES_PATH", usual)).expanduser().is_file():
         return None
     from prefect.settings import get_current_settings
 
-    url = get_current_settings().api.url
-    return url if url and _prefect_is_up(url) else None
-
-
-def _prefect_is_up(url: str) -> bool:
     from cmbrl.flows.prefect import is_up
 
-    return is_up(url)
+    url = get_current_settings().api.url
+    return url if url and is_up(url) else None
 
 
-def prefect_address() -> Callable[[], str]:
-    """Find a server that is up, or else start a temporary one. Calling the result waits for it."""
-    if url := running_prefect():
-        return lambda: url
-    starting = _temporary_prefect(prefect_home())
-    return lambda: starting.result().wait()
+def prefect_address() -> str:
+    """Find a server that is up, or else start a temporary one and wait for it."""
+    return running_prefect() or _temporary_prefect(prefect_home()).wait()
 
 
 @cache
-def _temporary_prefect(_home: Path) -> Future[Server]:
+def _temporary_prefect(_home: Path) -> Server:
     """It lasts until Python exits. Just before that, Prefect's client sends it what is left."""
-
-    def start() -> Server:
-        server = prefect_server(free_port(), ui=False)
-        atexit.register(server.__exit__)
-        return server
-
-    pool = ThreadPoolExecutor(1)
-    starting = pool.submit(start)
-    pool.shutdown(wait=False)
-    return starting
+    server = prefect_server(free_port(), ui=False)
+    atexit.register(server.__exit__)
+    return server
 
 
 def check_configured_servers() -> None:
     """Refuse to start if a variable names a server that does not answer."""
-    prefect, mlflow = (os.environ.get(name) for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"))
-    if prefect and not _prefect_is_up(prefect):
-        raise _no_server("PREFECT_API_URL", " check its certificate and your key,")
-    if mlflow and mlflow.startswith("http") and not answers(mlflow, **_mlflow_tls()):
-        raise _no_server("MLFLOW_TRACKING_URI", " check its certificate,")
+    setting = os.environ.get
+    if url := setting("PREFECT_API_URL"):
+        from cmbrl.flows.prefect import is_up
+
+        if not is_up(url):
+            raise _no_server("PREFECT_API_URL", " check its certificate and your key,")
+    if (url := setting("MLFLOW_TRACKING_URI", "")).startswith("http"):
+        insecure = setting("MLFLOW_TRACKING_INSECURE_TLS", "").lower() in ("1", "true")
+        verify = not insecure and (setting("MLFLOW_TRACKING_SERVER_CERT_PATH") or True)
+        if not answers(url, verify=verify, cert=setting("MLFLOW_TRACKING_CLIENT_CERT_PATH")):
+            raise _no_server("MLFLOW_TRACKING_URI", " check its certificate,")
 
 
 def _no_server(variable: str, advice_for_https: str) -> InputError:

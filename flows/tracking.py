@@ -5,23 +5,22 @@ import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from cmbrl.io.files import as_csv
+from cmbrl.nn.training import Curve
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import without_folders
 from cmbrl.params.schema import Params
 from cmbrl.report.run_verdict import run_verdict
 from cmbrl.report.sharing import plots_in, shareable_metrics, shareable_page
 from cmbrl.steps.graph import STAGES
+from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
-
-if TYPE_CHECKING:
-    from cmbrl.nn.training import Curve
 
 DESCRIPTION = "mlflow.note.content"
 """The tag that MLflow shows as a run's description."""
@@ -54,24 +53,22 @@ class RunRecord:
     seconds: float = 0
     """How long the work took. It is logged once it is done."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    curves: Mapping[str, "Curve"] = field(default_factory=dict)
+    curves: Mapping[str, Curve] = field(default_factory=dict)
     tags: Mapping[str, str] = field(default_factory=dict)
     """With the tag `error`, the run has failed."""
-    files: Mapping[str, bytes | Path] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)
     model: Path | None = None
-    model_metrics: Mapping[str, Any] = field(default_factory=dict)
-    """They are the run's too."""
+    """It is listed with the run's metrics."""
     children: Sequence["RunRecord"] = ()
     below_model: Path | None = None
     """A model, whose run is to be this one's parent."""
 
     def digest(self) -> str:
         """Hash what tells these results from others. The time that they took does not count."""
-        digest = hashlib.sha256(repr((self.name, self.params)).encode())
-        models = [folder / "model.json" for folder in (self.model, self.below_model) if folder]
-        for file in (*self.files.values(), *models):
-            digest.update(file.read_bytes() if isinstance(file, Path) else file)
-        return digest.hexdigest()[:20]
+        folders = filter(None, (self.model, self.below_model))
+        parts = [repr((self.name, self.params)).encode(), *self.files.values()]
+        parts += [(folder / "model.json").read_bytes() for folder in folders]
+        return hashlib.sha256(b"".join(parts)).hexdigest()[:20]
 
 
 class LoggedRun(NamedTuple):
@@ -98,6 +95,17 @@ def log_run(record: RunRecord) -> LoggedRun | None:
     return None
 
 
+def as_json(content: Json) -> bytes:
+    return f"{json.dumps(content, indent=2)}\n".encode()
+
+
+def record_of(job: Job) -> Json:
+    """Gather what MLflow gets of a finished job, beside the files of its outputs."""
+    model = job.evaluation.model
+    vae, predictor = model.representation.training_curve(), model.predictor.curves
+    return job.record() | {"vae_curve": vae, "predictor_curves": predictor}
+
+
 def training_record(
     name: str, params: Params, folder: Path, job: Json, with_model: bool = True
 ) -> RunRecord:
@@ -108,44 +116,39 @@ def training_record(
     latents = metrics.get("latents")
     table = {"latents.csv": as_csv(pd.DataFrame(latents))} if latents else {}
 
-    def phase(number: int, curves: Mapping[str, "Curve"], summary: Json) -> RunRecord:
+    def phase(number: int, curves: Mapping[str, Curve], summary: Json) -> RunRecord:
         title, steps, pattern = PHASES[number]
         spent = sum(map(seconds.get, steps))
         read = {key: shared_params[key] for step in steps for key in STAGES[step].values(params)}
         ids = {"curves.png": f"losses-{number}", "latents.png": "latents-plot" * (number == 1)}
-        files: dict[str, bytes | Path] = {k: plots[own] for k, own in ids.items() if own in plots}
+        files = {file: plots[own] for file, own in ids.items() if own in plots}
         tags = {} if files else {DESCRIPTION: NOTHING_TRAINED}
         files |= table if number == 1 else {}
-        files |= {f"model/{file.name}": file for file in model.glob(pattern) if with_model}
+        files |= {
+            f"model/{own.name}": own.read_bytes() for own in model.glob(pattern) if with_model
+        }
         return RunRecord(title, read, spent, {**summary, "seconds": spent}, curves, tags, files)
 
     tags = {"verdict": run_verdict(metrics).colour, "invariance": metrics["invariance"]["status"]}
     if not params.evaluation.share_examples:
         page, metrics = shareable_page(page), shareable_metrics(metrics)
-    scores = own_scores(metrics)
+    files = table | {"metrics.json": as_json(metrics), "report.html": page.encode()}
+    files["tests.csv"] = (folder / "tests.csv").read_bytes()
     figures = {"blanket_size": metrics["blanket"]["size"], "seconds": sum(seconds.values())}
-    figures |= _other_scores(metrics) | ({} if with_model else scores)
+    figures |= own_scores(metrics)
+    others = {f"references_{name}": own for name, own in metrics.get("references", {}).items()}
+    others |= {name: metrics.get(name) for name in ("baseline", "adapted")}
+    figures |= {
+        f"{name}_test": _pick(own["test"], *COMPARED) for name, own in others.items() if own
+    }
     found = {"latents": metrics["blanket"]["candidates"], **metrics.get("recovery", {})}
-    return RunRecord(
-        name,
-        shared_params,
-        figures["seconds"],
-        figures,
-        tags=tags,
-        files={
-            "metrics.json": f"{json.dumps(metrics, indent=2)}\n".encode(),
-            "report.html": page.encode(),
-            "tests.csv": folder / "tests.csv",
-            **table,
-        },
-        model=model if with_model else None,
-        model_metrics=scores,
-        children=[
-            phase(1, {"vae": job["vae_curve"]}, found),
-            phase(2, {"tests": job["tests_curve"]}, {"blanket": metrics["blanket"]}),
-            phase(3, job["predictor_curves"], {"invariance": metrics["invariance"]}),
-        ],
-    )
+    phases = [
+        phase(1, {"vae": job["vae_curve"]}, found),
+        phase(2, {"tests": job["tests_curve"]}, {"blanket": metrics["blanket"]}),
+        phase(3, job["predictor_curves"], {"invariance": metrics["invariance"]}),
+    ]
+    run = RunRecord(name, shared_params, figures["seconds"], figures, tags=tags, files=files)
+    return replace(run, model=model if with_model else None, children=phases)
 
 
 def own_scores(metrics: Json) -> Json:
@@ -154,17 +157,6 @@ def own_scores(metrics: Json) -> Json:
     for name, ends in _pick(test and metrics["test"]["intervals"], *WITH_INTERVALS).items():
         test |= dict(zip((f"{name}_low", f"{name}_high"), ends or (), strict=False))
     return {"validation": _pick(metrics.get("validation"), *SCORES), "test": test}
-
-
-def _other_scores(metrics: Json) -> Json:
-    """Choose one score on the unseen rows for each model that this one is compared with."""
-
-    def compared(other: Json | None) -> Json:
-        return {"test": _pick(other and other["test"], *COMPARED)}
-
-    references = {name: compared(own) for name, own in metrics.get("references", {}).items()}
-    others = {name: compared(metrics.get(name)) for name in ("baseline", "adapted")}
-    return others | {"references": references}
 
 
 def _pick(scores: Json | None, *names: str) -> Json:

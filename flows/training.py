@@ -5,23 +5,18 @@ It runs all six steps in one process, and only the outputs are ever written to d
 
 import argparse
 import json
-from contextlib import nullcontext
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cmbrl.flows import servers
-from cmbrl.flows.dvc import output_of
+from cmbrl.flows.environment import link_artifact
 from cmbrl.flows.options import params_from
-from cmbrl.flows.sharing import reading_data
-from cmbrl.flows.watching import Watcher, as_flow, run_name
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
 from cmbrl.storage.ownership import Output
-from cmbrl.storage.records import Json
 
 
 def run(args: argparse.Namespace) -> None:
@@ -32,16 +27,10 @@ def run(args: argparse.Namespace) -> None:
     job = Job(params, with_baseline=True)
     unseen = job.run("prepare").test.domains  # Bad data is refused before any server starts.
     check_learner(job)
-
-    def work(watcher: Watcher) -> Watcher:
-        for name in list(STAGES)[1:]:
-            watcher.step(name, partial(run_step, job, name, watcher))
-        save_step(job, "evaluate", args.out)
-        return watcher
-
-    url = servers.prefect_address()() if args.prefect else servers.running_prefect()
-    watcher = as_flow(url, "cmbrl run", run_name(params, *unseen), work, params.workers)
-    conclude(job, args.out, watcher)
+    url = servers.prefect_address() if args.prefect else servers.running_prefect()
+    steps, label = list(STAGES)[1:], run_name(params, *unseen)
+    flow_run = run_steps(job, steps, args.out, url, "cmbrl run", label)
+    conclude(job, args.out, url, flow_run)
 
 
 def _with_tags(params: Params, out: Path) -> Params:
@@ -54,9 +43,30 @@ def _with_tags(params: Params, out: Path) -> Params:
     return override(params, {"data.nuisance": names})
 
 
-def run_step(job: Job, step: str, watcher: Watcher) -> None:
-    with reading_data() if step == "prepare" else nullcontext():
-        replace(job, map=watcher.map).run(step)
+def run_name(params: Params, *domains: str) -> str:
+    unseen = " and ".join(domains or params.data.test_domains)
+    name = f"{params.method} on {Path(params.data.source).name}, seed {params.seed}"
+    return f"{unseen}: {name}" if unseen else name
+
+
+def run_steps(
+    job: Job, steps: Sequence[str], out: Path, url: str | None, flow: str, label: str
+) -> str | None:
+    """Run those steps and save the last. With a Prefect server, return the id of that flow run."""
+
+    def run_and_save(run_step: Callable[[Job, str], object]) -> None:
+        for step in steps:
+            run_step(job, step)
+        save_step(job, steps[-1], out)
+
+    if url is None:
+        run_and_save(Job.run)
+        return None
+    from cmbrl.flows import prefect  # It takes seconds to import.
+
+    work = prefect.RunOnce(lambda: run_and_save(prefect.run_step))
+    prefect.run_as_flow(url, flow, label, work, job.params.workers)
+    return work.flow_run
 
 
 def check_learner(job: Job) -> None:
@@ -69,23 +79,21 @@ def check_learner(job: Job) -> None:
     Goal.in_params(job.params.evaluation, target)
 
 
+def output_of(step: str, folder: Path) -> Output:
+    """The last stage writes what `cmbrl run` does, into a folder that also holds the others'."""
+    return Output(folder, "cmbrl run" if step == "evaluate" else "cmbrl stage", exclusive=False)
+
+
 def save_step(job: Job, step: str, folder: Path) -> None:
     """Write a step's products, whole or not at all."""
     with output_of(step, folder).writing() as new:
         job.save(step, new)
 
 
-def record_of(job: Job) -> Json:
-    """Gather what MLflow gets of a finished job, beside the files of its outputs."""
-    model = job.evaluation.model
-    vae, predictor = model.representation.training_curve(), model.predictor.curves
-    return job.record() | {"vae_curve": vae, "predictor_curves": predictor}
-
-
-def conclude(job: Job, out: Path, watcher: Watcher) -> str | None:
+def conclude(job: Job, out: Path, url: str | None, flow_run: str | None) -> str | None:
     """Print the summary of a job whose outputs are in `out`, log them, and return their link."""
     # Only the last of the DVC stages needs these.
-    from cmbrl.flows.tracking import log_run, training_record
+    from cmbrl.flows.tracking import log_run, record_of, training_record
     from cmbrl.report.run_summary import summary_lines
 
     metrics = job.evaluation.metrics
@@ -96,5 +104,8 @@ def conclude(job: Job, out: Path, watcher: Watcher) -> str | None:
     if not (logged := log_run(training_record(name, job.params, out, record_of(job)))):
         return None
     print(f"MLflow: runs:/{logged.id}/model (`cmbrl ui` shows the run)")
-    watcher.link("run", logged.link)
+    if url and flow_run:
+        from cmbrl.flows.prefect import publish
+
+        publish(url, flow_run, **link_artifact("run", logged.link))
     return logged.link

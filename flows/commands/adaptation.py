@@ -1,7 +1,6 @@
 """`cmbrl adapt`, and the optional DVC stage that adapts a project's model to its unseen domain."""
 
 import argparse
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +10,10 @@ from cmbrl.errors import InputError
 from cmbrl.evaluation.adapted import account, adapted_scores, adapted_to_unseen
 from cmbrl.evaluation.subgroups import too_few_people
 from cmbrl.flows import servers
-from cmbrl.flows.commands.prediction import load_model, load_weights, with_groups
-from cmbrl.flows.dvc import ADAPTED, OUTPUTS, stage_folder
-from cmbrl.flows.options import model_folder
+from cmbrl.flows.commands.prediction import load_model, load_weights, model_folder, with_groups
+from cmbrl.flows.dvc import ADAPTED, FOLDERS, OUTPUTS
 from cmbrl.flows.sharing import markdown_text
-from cmbrl.flows.tracking import DESCRIPTION, RunRecord, log_run, own_scores
+from cmbrl.flows.tracking import DESCRIPTION, RunRecord, as_json, log_run, own_scores
 from cmbrl.inputs.new_rows import open_new_rows
 from cmbrl.inputs.prepare import PREPARED
 from cmbrl.model import adapting
@@ -39,14 +37,14 @@ def adapt(args: argparse.Namespace) -> None:
     x, y = open_new_rows(args.input, model.preprocessing, model.wanted, args.target)
     new = with_groups(args, model, NewRows.of(model, x, args.device))
     adapted = adapting.adapt(model, new, y, goal, weight=load_weights(args, model, len(new.x)))
-    _conclude(adapted, parent, args.input.name, args.out)
+    _conclude(adapted, parent, args.input.name, args.out, {})
 
 
 def run_adapt_stage(params: Params) -> None:
     """Adapt the project's model to all the rows of its unseen domain."""
-    Output(Path(ADAPTED), "cmbrl adapt", exclusive=False).check("adaptation.json")
-    parent = Path(OUTPUTS, "model")
-    prepared = PREPARED.load(Path(stage_folder("prepare")), OWN_FILES)
+    Output(ADAPTED, "cmbrl adapt", exclusive=False).check("adaptation.json")
+    parent = OUTPUTS / "model"
+    prepared = PREPARED.load(FOLDERS["prepare"], OWN_FILES)
     if not len(prepared.test):
         raise InputError("There is no unseen domain to adapt to. Set data.test_domain.")
     if len(prepared.test.domains) > 1:
@@ -56,14 +54,12 @@ def run_adapt_stage(params: Params) -> None:
     model = replace(model, params=replace(model.params, evaluation=params.evaluation))
     scores = {"adapted": adapted_scores(model, prepared)}
     adapted = adapted_to_unseen(model, prepared)
-    _conclude(adapted, parent, prepared.test.domains[0], Path(ADAPTED), scores)
+    _conclude(adapted, parent, prepared.test.domains[0], ADAPTED, scores)
 
 
-def _conclude(
-    model: Model, parent: Path, domain: str, out: Path, scores: Json | None = None
-) -> None:
+def _conclude(model: Model, parent: Path, domain: str, out: Path, scores: Json) -> None:
     """Write an adapted model, and log it below the run that trained its parent."""
-    content = account(model) | (scores or {})
+    content = account(model) | scores
     with Output(out, "cmbrl adapt", exclusive=False).writing() as new:
         model.save(new / "model")
         write_json(new / "adaptation.json", content)
@@ -78,9 +74,9 @@ def _conclude(
         f"{domain}: {model.params.method} adapted",
         without_folders(model.params),
         tags={"protocol": "adapted", "changed": changed, DESCRIPTION: note},
-        files={"adaptation.json": f"{json.dumps(content, indent=2)}\n".encode()},
+        files={"adaptation.json": as_json(content)},
         model=out / "model",
-        model_metrics=counts | {"adapted": own_scores(content.get("adapted") or {})},
+        metrics=counts | {"adapted": own_scores(content.get("adapted") or {})},
         below_model=parent,
     )
     if logged := log_run(record):

@@ -1,7 +1,6 @@
 """`cmbrl evaluate`: score a saved model on labelled rows, and log that below its training run."""
 
 import argparse
-import json
 import warnings
 from pathlib import Path
 
@@ -14,9 +13,8 @@ from cmbrl.evaluation.labelled import ALL, Labelled, as_table
 from cmbrl.evaluation.monitor import monitor
 from cmbrl.evaluation.subgroups import as_categories
 from cmbrl.flows import servers
-from cmbrl.flows.commands.prediction import load_model, load_weights, read_columns, with_groups
-from cmbrl.flows.options import model_folder
-from cmbrl.flows.tracking import RunRecord, log_run, own_scores
+from cmbrl.flows.commands import prediction
+from cmbrl.flows.tracking import RunRecord, as_json, log_run, own_scores
 from cmbrl.inputs.new_rows import open_new_rows
 from cmbrl.io.cells import Names
 from cmbrl.io.files import write_csv
@@ -36,7 +34,7 @@ def evaluate(args: argparse.Namespace) -> None:
     if args.out is not None:
         Output(args.out, COMMAND).check()
     servers.check_configured_servers()
-    model = load_model(args)
+    model = prediction.load_model(args)
     new, labelled, by = _load_labelled(args, model)
     metrics = monitor(model, new, labelled, by)
     given = {name: [own] for name in ("group", "weight") if (own := getattr(args, name))}
@@ -73,9 +71,10 @@ def _load_labelled(
     for note in new.reading.warnings:
         warnings.warn(note, stacklevel=2)
     y[list(new.reading.problems)] = np.nan
-    new, weight = with_groups(args, model, new), load_weights(args, model, len(y))
+    new = prediction.with_groups(args, model, new)
+    weight = prediction.load_weights(args, model, len(y))
     labelled = Labelled.of(model, new.x, y, new.person, weight, args.level, args.device)
-    by = read_columns(args, model, args.by, len(y)) if args.by else pd.DataFrame()
+    by = prediction.read_columns(args, model, args.by, len(y)) if args.by else pd.DataFrame()
     find = Names("column", by.columns).find
     return new, labelled, as_categories(by[[*dict.fromkeys(map(find, args.by))]], model)
 
@@ -115,9 +114,6 @@ def _record(args: argparse.Namespace, metrics: Json, page: str, colour: str) -> 
         metrics=own_scores({"test": metrics["all"]}),
         curves=curves,
         tags={"protocol": "evaluation", "verdict": colour},
-        files={
-            "metrics.json": f"{json.dumps(metrics, indent=2)}\n".encode(),
-            "evaluation.html": shareable_page(page).encode(),
-        },
-        below_model=model_folder(args.model),
+        files={"metrics.json": as_json(metrics), "evaluation.html": shareable_page(page).encode()},
+        below_model=prediction.model_folder(args.model),
     )

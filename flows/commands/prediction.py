@@ -30,7 +30,12 @@ NAMED_PROBLEMS = 20
 
 def predict(args: argparse.Namespace) -> None:
     path = args.out.resolve() if args.out.is_symlink() else args.out
-    output = _checked_output(path, args.input)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a CSV file for the predictions.")
+    if path.exists() and args.input.exists() and path.samefile(args.input):
+        raise InputError(f"{path} is the input. Choose another name for the predictions.")
+    output = Output.of_file(path, "cmbrl predict")
+    output.check(path.name)
     model = load_model(args)
     x, copied = open_with_columns(args.input, model.preprocessing.reader, model.wanted, args.id)
     table = prediction_table(model, x, args.device, explain=args.explain, level=args.level)
@@ -47,16 +52,6 @@ def predict(args: argparse.Namespace) -> None:
         print(f"warning: Cannot read {row.path}: {row.error}.", file=sys.stderr)
     unread = f" {len(failed):,} of the images could not be read." if len(failed) else ""
     print(f"Wrote {len(table):,} rows to {args.out}.{unread}")
-
-
-def _checked_output(path: Path, source: Path) -> Output:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a CSV file for the predictions.")
-    if path.exists() and source.exists() and path.samefile(source):
-        raise InputError(f"{path} is the input. Choose another name for the predictions.")
-    output = Output.of_file(path, "cmbrl predict")
-    output.check(path.name)
-    return output
 
 
 def audit(args: argparse.Namespace) -> None:
@@ -87,6 +82,11 @@ def load_model(args: argparse.Namespace) -> Model:
         raise InputError(f"There is no file or folder {args.input}.")
     resolve_device(args.device)
     return Model.load(args.model, args.trust)
+
+
+def model_folder(given: Path) -> Path:
+    """Find the model's own folder, which may be within that of a run."""
+    return given / "model" if (given / "model/model.json").is_file() else given
 
 
 def with_groups(args: argparse.Namespace, model: Model, new: NewRows) -> NewRows:

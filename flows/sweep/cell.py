@@ -5,7 +5,7 @@ the data's content, the code and the parameters that are read. So any change get
 """
 
 import hashlib
-import json
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -14,14 +14,14 @@ from pathlib import Path
 from filelock import FileLock
 
 import cmbrl
-import cmbrl.flows
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.errors import InputError
 from cmbrl.evaluation.references import References, fit_references
 from cmbrl.evaluation.scores import Scorer
+from cmbrl.flows.prefect import run_step
 from cmbrl.flows.sharing import file_names_only
-from cmbrl.flows.training import record_of, run_step, save_step
-from cmbrl.flows.watching import Watcher
+from cmbrl.flows.tracking import record_of
+from cmbrl.flows.training import save_step
 from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.hashing import digest_of
 from cmbrl.inputs.prepare import Prepared
@@ -36,31 +36,30 @@ from cmbrl.steps.job import Job
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import Json, read_record, write_record
 from cmbrl.utils.outputs import as_array
-from cmbrl.utils.plugins import is_import_path, source_files
+from cmbrl.utils.plugins import source_files
+
+
+def _digest(files: Iterable[Path]) -> str:
+    """Hash source files, whatever their order. Line endings may differ between machines."""
+    contents = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files)
+    return hashlib.sha256(b"\0".join(contents)).hexdigest()[:20]
 
 
 @cache
 def code_digest() -> str:
-    """Hash all the code that computes a cell. Line endings may differ between machines."""
-    library, flows = (Path(package.__path__[0]) for package in (cmbrl, cmbrl.flows))
-    files = [path for path in sorted(library.rglob("*.py")) if flows not in path.parents]
-    files += [flows / "training.py", flows / "sweep" / "cell.py"]
-    return _digest([path.read_text("utf-8") for path in files])
+    """Hash the code that computes a cell: the library's, and this file's."""
+    here = Path(__file__)
+    files = Path(cmbrl.__path__[0]).rglob("*.py")
+    return _digest([here, *(file for file in files if here.parents[1] not in file.parents)])
 
 
 def source_digest(name: str) -> str:
-    """Hash the code of a `package.module:Name`, with what it imports. Other names give ""."""
-    files = source_files(name) if is_import_path(name) else []
-    contents = [hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")) for file in files]
-    return _digest(sorted(own.hexdigest() for own in contents)) if files else ""
+    """Hash the code of a `package.module:Name`, with what it imports."""
+    return _digest(source_files(name))
 
 
 _digest_when_imported = cache(source_digest)
 """A process keeps the code that it first imported, whatever then happens to the files."""
-
-
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]
 
 
 @dataclass(frozen=True)
@@ -72,51 +71,43 @@ class Cell:
     """The digest of the data set."""
     extracts: bool
     """Whether a backbone reads the data."""
-    weights: str = ""
+    shared_files: str
     """The digest of the user's files that the shared stages read: a backbone, prior or test."""
-    outside: str = ""
-    """The digest of the user's code for the method, learner or objective."""
-    grid: Json = field(default_factory=dict)
+    sources: dict[str, str]
+    """The digest of each `package.module:Name` in the parameters."""
+    grid: Json
     excluded: str | None = None
     """Set in a cell that scores a grid value on a training domain: the unseen domain of the cell
     that it serves, whose rows it never reads."""
     inner: tuple["Cell", ...] = ()
     """The cells that score this one's grid values so."""
-    sources: dict[str, str] = field(default_factory=dict)
-    """The digest of each `package.module:Name` in the parameters, for a worker to compare."""
     code: str = field(default_factory=code_digest)
 
     @property
     def name(self) -> str:
         """The unseen domain comes first, since Prefect and MLflow cut long names."""
-        p, values = (
-            self.params,
-            (f"{key}={file_names_only(value)}" for key, value in self.grid.items()),
-        )
-        if self.excluded is None:
-            return ", ".join([f"{p.data.test_domain}: {p.method}", f"seed {p.seed}", *values])
-        parts = (
-            f"{self.excluded}: {p.method}",
-            f"choosing on {p.data.test_domain}",
-            f"seed {p.seed}",
-        )
-        return ", ".join([*parts, *values])
-
-    @property
-    def id(self) -> str:
-        """Tells it from a cell of the same name, whose grid names a file in another folder."""
-        return f"{self.name} {self.grid}"
+        method, domain = self.params.method, self.params.data.test_domain
+        start = f"{domain}: {method}"
+        if self.excluded is not None:
+            start = f"{self.excluded}: {method}, choosing on {domain}"
+        values = (f"{key}={file_names_only(value)}" for key, value in self.grid.items())
+        return ", ".join([start, f"seed {self.params.seed}", *values])
 
     @property
     def cache(self) -> StepCache:
         """The stages that the sweep's cells share. The data counts by content, and not by path."""
         data = {"data.source": self.data, "data.folder": None, "excluded": self.excluded}
-        return StepCache(self.out / "work", data | {"code": self.code, "weights": self.weights})
+        return StepCache(self.out / "work", data | {"code": self.code, "own": self.shared_files})
 
     @cached_property
     def folder(self) -> Path:
         """It exists only once the cell is finished."""
-        return self.out / "cells" / self.cache.key("evaluate", self.params, outside=self.outside)
+        return self.out / "cells" / self.cache.key("evaluate", self.params, sources=self.sources)
+
+    @property
+    def model(self) -> str:
+        """Its model's folder within the sweep's."""
+        return f"cells/{self.folder.name}/model"
 
     def stage_folder(self, stage: str) -> Path:
         return self.cache.folder(stage, self.params)
@@ -129,7 +120,7 @@ class Cell:
         return self.folder.exists() and bool(small_splits(self.result()["metrics"]))
 
 
-def compute(cell: Cell, watcher: Watcher) -> None:
+def compute(cell: Cell, prepare_only: bool = False) -> None:
     """Compute a cell, and any shared step that no other cell has computed yet."""
     if cell.code != code_digest():
         raise InputError("This worker has another version of cmbrl than the sweep's.")
@@ -140,29 +131,15 @@ def compute(cell: Cell, watcher: Watcher) -> None:
             )
     if not cell.out.is_dir():
         raise InputError(f"This worker does not see {cell.out}. Workers must share that folder.")
-    job = _job(cell)
-    for stage in SHARED_STAGES:
-        watcher.step(stage, partial(_fill, cell, job, stage, watcher))
-    cell.cache.create(cell.folder, partial(_finish, cell, job, watcher))
-
-
-def prepare_rows(cell: Cell) -> None:
-    """Compute a cell's first step alone."""
-    _fill(cell, _job(cell), "prepare", Watcher())
-
-
-def _job(cell: Cell) -> Job:
-    return cell.cache.attach(Job(apply_method(cell.params), partial(_dataset, cell)))
-
-
-def _fill(cell: Cell, job: Job, stage: str, watcher: Watcher) -> None:
-    def run(job: Job, stage: str) -> None:
-        # The first cell fills the feature cache, and the others wait for it.
-        extracts = stage == "prepare" and cell.extracts and not cell.params.images.finetune_steps
-        with FileLock(cell.cache.root / "features.lock") if extracts else nullcontext():
-            run_step(job, stage, watcher)
-
-    cell.cache.fill(job, stage, run)
+    job = cell.cache.attach(Job(apply_method(cell.params), partial(_dataset, cell)))
+    # The first cell fills the feature cache, and the others wait for it.
+    waits = cell.extracts and not cell.params.images.finetune_steps
+    with FileLock(cell.cache.root / "features.lock") if waits else nullcontext():
+        cell.cache.fill(job, "prepare", run_step)
+    if not prepare_only:
+        for stage in SHARED_STAGES:
+            cell.cache.fill(job, stage, run_step)
+        cell.cache.create(cell.folder, partial(_finish, cell, job))
 
 
 def _dataset(cell: Cell) -> Dataset:
@@ -174,13 +151,13 @@ def _dataset(cell: Cell) -> Dataset:
     return dataset.subset((domain_names(dataset) != cell.excluded).nonzero()[0])
 
 
-def _finish(cell: Cell, job: Job, watcher: Watcher, folder: Path) -> None:
+def _finish(cell: Cell, job: Job, folder: Path) -> None:
     """Run the remaining steps. A cell that only serves a choice keeps its scores alone."""
     if cell.excluded is None:
         job = replace(job, references=partial(_references, cell))
     for step in STAGES:
         if step not in SHARED_STAGES:
-            watcher.step(step, partial(run_step, job, step, watcher))
+            run_step(job, step)
     if cell.excluded is None:
         save_step(job, "evaluate", folder)
         cell.cache.link_backbone(folder / "model")

@@ -9,12 +9,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.states import Completed, Failed
 
 from cmbrl.errors import InputError
-from cmbrl.flows import servers
+from cmbrl.flows.environment import HOST
+from cmbrl.flows.prefect import RunOnce, run_as_flow
 from cmbrl.flows.sharing import message_of, shared_message_of
 from cmbrl.flows.sweep.cell import Cell, compute
-from cmbrl.flows.watching import Watcher, as_flow
 from cmbrl.utils.progress import show_progress
 
 CONNECT_SECONDS = 10
@@ -42,35 +45,24 @@ class Ending(NamedTuple):
     """What Prefect and MLflow may be told of it."""
     flow_run: str | None = None
 
-    @classmethod
-    def of(cls, error: BaseException, flow_run: str | None = None) -> "Ending":
-        return cls(message_of(error), shared_message_of(error), flow_run)
-
 
 def attempt(cell: Cell, prefect_url: str | None) -> Ending:
     """Run the cell as a flow of its own. A failure is returned, and not raised."""
-    flow_run = None
-
-    def work(watcher: Watcher) -> None:
-        nonlocal flow_run
-        flow_run = watcher.run_id
-        compute(cell, watcher)
-
+    work = RunOnce(lambda: compute(cell))
     try:
         with _one_cell, show_progress(False):
-            as_flow(prefect_url, "cell", cell.name, work)
+            run_as_flow(prefect_url, "cell", cell.name, work)
     except Exception as error:
-        return Ending.of(error, flow_run)
+        return Ending(message_of(error), shared_message_of(error), work.flow_run)
     finally:
         gc.collect(1)  # A cell's tests hold its rows in reference cycles.
         torch.cuda.empty_cache()  # Other workers may share the GPU.
-    return Ending(flow_run=flow_run)
+    return Ending(flow_run=work.flow_run)
 
 
+@task(name="cell", task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
 def _attempt_as_task(name: str, cell: Cell, prefect_url: str) -> Any:
     """The task that carries a cell to a worker, and makes its flow a subflow of the sweep."""
-    from prefect.states import Completed, Failed
-
     ending = attempt(cell, prefect_url)
     return (Failed if ending.error else Completed)(data=ending, message=ending.shared_error)
 
@@ -91,8 +83,8 @@ def dask_client(workers: int, scheduler: str | None) -> Iterator[Any]:
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=1,
-                host=servers.HOST,
-                dashboard_address=f"{servers.HOST}:0",
+                host=HOST,
+                dashboard_address=f"{HOST}:0",
                 scheduler_kwargs={"dashboard": False},
                 memory_limit=0,
                 silence_logs="CRITICAL",
@@ -106,12 +98,9 @@ def dask_client(workers: int, scheduler: str | None) -> Iterator[Any]:
             raise InputError(f"No Dask scheduler answers at {scheduler} ({error}).") from None
         stack.enter_context(client)
         if scheduler is None:
-            client.run(_share_cores, workers)
+            threads = max((os.cpu_count() or 1) // workers, 1)
+            client.run(lambda: torch.set_num_threads(threads))
         yield client
-
-
-def _share_cores(workers: int) -> None:
-    torch.set_num_threads(max((os.cpu_count() or 1) // workers, 1))
 
 
 def endings(
@@ -148,11 +137,7 @@ def _on_dask(
 ) -> Iterator[tuple[Cell, Ending]]:
     """Keep one cell in Dask for each worker, so that few wait on a worker that dies."""
     from distributed import KilledWorker, as_completed
-    from prefect import task
-    from prefect.cache_policies import NO_CACHE
 
-    as_task = task(name="cell", task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
-    carrier = as_task(_attempt_as_task)
     waiting = deque((cell, prefect_url) for cell in cells)
     submitted: dict[Any, tuple[Cell, str | None]] = {}
     running = as_completed(loop=client.loop)
@@ -160,7 +145,7 @@ def _on_dask(
     def submit_more() -> None:
         while waiting and len(submitted) < max(_count_workers(client, resources), 1):
             cell, url = waiting.popleft()
-            call = (carrier, cell.name, cell, url) if url else (attempt, cell, None)
+            call = (_attempt_as_task, cell.name, cell, url) if url else (attempt, cell, None)
             running.add(future := client.submit(*call, resources=resources, pure=False))
             submitted[future] = cell, url
 
@@ -176,7 +161,7 @@ def _on_dask(
                 raise InputError("The Dask scheduler has gone. The same command resumes.") from None
             if url:  # It was Prefect that failed, since `attempt` raises nothing.
                 waiting.appendleft((cell, None))
-            ending = None if url else Ending.of(error)
+            ending = None if url else Ending(message_of(error), shared_message_of(error))
         submit_more()  # The workers go on while the caller logs this cell.
         if ending is not None:
             yield cell, ending

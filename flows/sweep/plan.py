@@ -10,24 +10,24 @@ from typing import Any, NamedTuple
 
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.errors import InputError, unknown_name
+from cmbrl.flows.dvc import with_paths
 from cmbrl.flows.options import METRICS, SELECTIONS, assignment
 from cmbrl.flows.sharing import file_names_only, reading_data
 from cmbrl.flows.sweep.cell import Cell, source_digest
-from cmbrl.inputs.dataset import Dataset
+from cmbrl.inputs.dataset import Dataset, ImageFiles
 from cmbrl.inputs.hashing import digest_of
 from cmbrl.inputs.hub import HUB_FILES
-from cmbrl.inputs.kinds import reader_for
-from cmbrl.inputs.nuisance import is_file_name
 from cmbrl.inputs.periods import in_time_order
 from cmbrl.inputs.splits import domain_names, find_domain, seen_rows
 from cmbrl.inputs.target import Target
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override, value_of
-from cmbrl.params.schema import BENCHMARKS, PATH_KEYS, DataParams, Params
+from cmbrl.params.schema import BENCHMARKS, DataParams, Params
 from cmbrl.predictor.choice import choose_learner
 from cmbrl.storage.files import sha256_of
 from cmbrl.storage.ownership import Output
 from cmbrl.utils import limits
+from cmbrl.utils.plugins import is_import_path
 
 Grid = dict[str, list[Any]]
 
@@ -62,15 +62,12 @@ class Sweep:
     def name(self) -> str:
         """Tells it from other sweeps into the same folder, in Prefect and MLflow."""
         data, seeds = self.params.data, f"{self.seeds} seed{'s' * (self.seeds > 1)}"
-        parts = [
-            ", ".join(sorted(map(str.strip, self.methods))),
-            seeds,
-            *file_names_only(self.grid),
-        ]
-        parts += [f"unseen {', '.join(data.test_domains)}"] * bool(data.test_domains)
-        return (
-            f"sweep of {Path(data.source).name} into {self.out.resolve().name}: {'; '.join(parts)}"
-        )
+        parts = [", ".join(sorted(map(str.strip, self.methods))), seeds]
+        parts += map(file_names_only, self.grid)
+        if data.test_domains:
+            parts.append(f"unseen {', '.join(data.test_domains)}")
+        source, folder = Path(data.source).name, self.out.resolve().name
+        return f"sweep of {source} into {folder}: {'; '.join(parts)}"
 
 
 class _Data(NamedTuple):
@@ -95,27 +92,24 @@ class Planner:
         seed = params.seed * (params.data.source in BENCHMARKS)
         return self._read(same_rows, seed, params.evaluation.by)
 
-    def cell(self, params: Params, grid: Mapping[str, Any] | None = None) -> Cell:
-        params = _with_absolute_paths(override(params, grid or {}))
+    def cell(self, params: Params, grid: dict[str, Any]) -> Cell:
+        # A worker has a working directory of its own.
+        params = with_paths(override(params, grid), Path.absolute)
         data = self.data(params)
         self._check_learner(apply_method(params).predictor, data.task)
         backbone = params.images.backbone if data.has_images else params.data.text_backbone
         extracts = data.has_images or bool(params.data.text)
-        weights = self._weights(backbone) if extracts else ""
         shared = (params.latent.prior, params.blanket.test, backbone if extracts else "")
         own = (params.method, params.predictor.learner, params.predictor.objective)
-        weights += "".join(map(self._source, shared))
-        outside = "".join(map(self._source, own))
-        sources = {name: self._source(name) for name in (*shared, *own) if self._source(name)}
-        grid = dict(grid or {})
-        return Cell(
-            params, self.out, data.digest, extracts, weights, outside, grid, sources=sources
-        )
+        sources = {name: self._source(name) for name in (*shared, *own) if is_import_path(name)}
+        files = self._weights(backbone) if extracts else ""
+        files += "".join(sources.get(name, "") for name in shared)
+        return Cell(params, self.out, data.digest, extracts, files, sources, grid)
 
 
 def plan(sweep: Sweep) -> list[Cell]:
     """List the cells. Those that share a VAE lie far apart, so that workers seldom wait."""
-    params = _with_absolute_paths(sweep.params)
+    params = with_paths(sweep.params, Path.absolute)
     if sweep.seeds < 1 or sweep.workers < 1:
         raise InputError("--seeds and --workers must be at least 1.")
     grids = _grids(sweep.grid, sorted(_values("method", sweep.methods)))
@@ -134,15 +128,14 @@ def plan(sweep: Sweep) -> list[Cell]:
     def cell(method: str, point: Sequence[Any], seed: int, domain: str) -> Cell:
         own = override(params, {"method": method, "seed": seed, "data.test_domain": domain})
         found = planner.cell(own, dict(zip(grids[method], point, strict=True)))
-        earlier = data.domains[1 : data.domains.index(domain)]
-        inner = [
-            replace(
-                found, params=override(found.params, {"data.test_domain": other}), excluded=domain
-            )
-            for other in (earlier if params.data.time_ordered else data.domains)
-            if other != domain and method in nested
-        ]
-        return replace(found, inner=tuple(inner))
+        if method not in nested:
+            return found
+        others = [other for other in data.domains if other != domain]
+        if params.data.time_ordered:
+            others = data.domains[1 : data.domains.index(domain)]
+        left_out = [override(found.params, {"data.test_domain": other}) for other in others]
+        inner = tuple(replace(found, params=each, excluded=domain) for each in left_out)
+        return replace(found, inner=inner)
 
     points = [[(method, p) for p in product(*grid.values())] for method, grid in grids.items()]
     settings = [setting for column in zip_longest(*points) for setting in column if setting]
@@ -178,9 +171,7 @@ def _check_selection(sweep: Sweep, data: _Data, grids: Mapping[str, Grid]) -> No
             raise InputError("--select-on domains needs three domains or more.")
         shares = grid.get("data.validation", [sweep.params.data.validation])
         if sweep.select_on == "validation" and 0 in shares:
-            raise InputError(
-                "A grid is chosen among on validation rows, so data.validation cannot be 0."
-            )
+            raise InputError("Validation rows choose among a grid, so data.validation cannot be 0.")
 
 
 def _values(key: str, texts: Sequence[str]) -> list[Any]:
@@ -206,25 +197,10 @@ def _grids(assignments: Sequence[str], methods: Sequence[str]) -> dict[str, Grid
     }
 
 
-def _with_absolute_paths(params: Params) -> Params:
-    """Spell paths in full, since a worker has a working directory of its own."""
-    paths = {key: value_of(params, key) for key in PATH_KEYS}
-    if params.data.source in BENCHMARKS:
-        source = paths.pop("data.source")
-        paths["data.folder"] = paths["data.folder"] or (source if Path(source).is_dir() else None)
-    found = {key: Path(path).expanduser() for key, path in paths.items() if path}
-    nuisance = [
-        str(Path(name).expanduser().absolute()) if is_file_name(name) else name
-        for name in params.data.nuisance
-    ]
-    params = override(params, {"data.nuisance": nuisance})
-    return override(params, {key: str(p.absolute()) for key, p in found.items() if p.exists()})
-
-
 @reading_data()
 def _read(params: DataParams, seed: int, by: Sequence[str]) -> _Data:
     dataset = load_dataset(params, seed, by)
-    has_images = "images.backbone" in reader_for(dataset.x).options
+    has_images = isinstance(dataset.x, ImageFiles)
     task = Target.fit(dataset.y[seen_rows(dataset)], params.task).task
     labels = replace(dataset, x=dataset.y)
     names = set(domain_names(dataset))

@@ -1,6 +1,5 @@
 """A sweep's summary as text, Markdown, LaTeX, a plot and a page. Domains' names stay text."""
 
-import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +12,7 @@ from pandas.io.formats.style import Styler
 from tabulate import tabulate
 
 from cmbrl.flows.sharing import markdown_text, one_line
-from cmbrl.flows.sweep.ranking import REFERENCE, Ranking
-from cmbrl.flows.sweep.results import Summary
+from cmbrl.flows.sweep.results import REFERENCE, Ranking, Summary
 from cmbrl.report.figures import png
 from cmbrl.report.templates import Axis, render
 from cmbrl.report.wording import reference_title
@@ -87,11 +85,6 @@ def as_page(ranking: Ranking, source: str) -> str:
         is_reference=lambda name: name.startswith(REFERENCE),
         named=_named,
     )
-
-
-def without_links(page: bytes) -> bytes:
-    """A copy outside the sweep's folder has no cells beside it."""
-    return re.sub(rb' href="cells/\w+/report.html"', b"", page)
 
 
 def _named(method: str, metric: str) -> str:

@@ -1,20 +1,26 @@
-"""results.csv, and its summary in the layout of the paper's Table 3."""
+"""results.csv, its summary in the layout of the paper's Table 3, and which method is best."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 
 import pandas as pd
 
 from cmbrl.errors import listing
+from cmbrl.evaluation.comparison import DomainOutputs, Results, compare
 from cmbrl.flows.options import METRICS, SELECTIONS
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.report.concerns import FEW_ROWS
 from cmbrl.report.run_verdict import run_verdict
 from cmbrl.report.verdicts import commonest
+from cmbrl.report.wording import METRIC_INFO, REFERENCES, comparison, format_ends, format_metric
+from cmbrl.storage.parts import load_parts
 from cmbrl.storage.records import Json
 
 NEAR_MAJORITY = 2
 """Points of accuracy."""
+REFERENCE = "+"
+"""Starts a reference's key, since `linear` and `boosting` may be methods too."""
 
 
 def named_scores(scores: Json | None, prefix: str = "") -> Json:
@@ -25,35 +31,29 @@ def result_row(cell: Cell, error: str, run_id: str | None) -> Json:
     params = cell.params
     row = {"method": params.method, "test_domain": params.data.test_domain, "seed": params.seed}
     row |= {**cell.grid, "status": "failed" if error else "ok", "error": error}
-    if error:
+    if not cell.folder.exists():
         return row | {"mlflow_run_id": run_id}
     result = cell.result()
-    metrics = result["metrics"]
-    row |= named_scores(metrics["test"]) | named_scores(metrics["validation"], "validation_")
-    return row | {
+    metrics, test = result["metrics"], result["metrics"]["test"]
+    row |= named_scores(test) | named_scores(metrics["validation"], "validation_")
+    row |= inner_scores(cell) | {
         "seconds": round(result["seconds"], 3),
         "mlflow_run_id": run_id,
-        "rows": metrics["test"]["rows"],
+        "rows": test["rows"],
         "verdict": run_verdict(metrics).colour,
         "invariance": metrics["invariance"]["status"],
         "blanket_size": metrics["blanket"]["size"],
-        "model": f"cells/{cell.folder.name}/model",
-        **_further_scores(metrics),
+        "model": cell.model,
     }
-
-
-def _further_scores(metrics: Json) -> Json:
-    """List the unseen domain's other metrics, their intervals, and the other models' metrics."""
-    test, found = metrics["test"], {}
     for name, ends in test["intervals"].items():
-        found[name] = test[name]
-        found |= dict(zip((f"{name}_low", f"{name}_high"), ends or (None, None), strict=True))
+        row[name] = test[name]
+        row[f"{name}_low"], row[f"{name}_high"] = ends or (None, None)
     if metrics["data"].get("classes"):
-        found["majority_accuracy"] = commonest(metrics["data"], "test")[1]
+        row["majority_accuracy"] = commonest(metrics["data"], "test")[1]
     others = metrics.get("references", {}) | {"adapted": metrics.get("adapted")}
     for name, own in others.items():
-        found |= named_scores(own and own["test"], f"{name}_")
-    return found
+        row |= named_scores(own and own["test"], f"{name}_")
+    return row
 
 
 def inner_scores(cell: Cell) -> Json:
@@ -91,13 +91,13 @@ class Summary:
         self.domains = list(results["test_domain"].unique())
         place = ["method", "seed", "test_domain"]
         criterion = f"{'inner' if select_on == 'domains' else 'validation'}_{self.metric}"
-        finished = results[results["status"] == "ok"].reindex(
-            columns=[*place, prefix + self.metric, criterion]
+        finished = results[results["status"] == "ok"]
+        chosen = (
+            finished.reindex(columns=[*place, prefix + self.metric, criterion])
+            .astype({criterion: float})
+            .sort_values(criterion, ascending=not about.higher_is_better, kind="stable")
+            .drop_duplicates(place)
         )
-        chosen = finished.astype({criterion: float}).sort_values(
-            criterion, ascending=not about.higher_is_better, kind="stable"
-        )
-        chosen = chosen.drop_duplicates(place)
         self.cells = results.loc[chosen.index].sort_index()
         """The rows of the cells that were chosen."""
         scores = chosen.set_index(place)[prefix + self.metric].astype(float)
@@ -205,3 +205,103 @@ def spelt_mean(mean: float, spread: float, digits: int) -> str:
     if pd.isna(mean):
         return "n/a"
     return f"{mean:.{digits}f}" + ("" if pd.isna(spread) else f" ± {spread:.{digits}f}")
+
+
+class Ranking:
+    """The best method, whether its lead is real, and what to beware of."""
+
+    def __init__(self, summary: Summary, out: Path) -> None:
+        self.summary, self.out = summary, out
+
+    @cached_property
+    def tables(self) -> dict[str, Json]:
+        """Compare by the selected metric, if it has intervals, and then by the usual ones."""
+        results, of_classes = self._results(), "accuracy" in self.summary.results
+        names = [self.summary.metric, *(("auroc", "brier") if of_classes else ("mae", "rmse"))]
+        best = {name: next(iter(self.summary.ranked(name).index), None) for name in names}
+        return {
+            name: compare(results, name, METRIC_INFO[name].higher_is_better, best[name])
+            for name in dict.fromkeys(names)
+            if results and name in METRIC_INFO
+        }
+
+    def _results(self) -> Results:
+        """Read the outputs of the cells that were chosen, and of their references."""
+        methods: dict[str, dict[str, dict[int, DomainOutputs]]] = {}
+        for row in self.summary.cells.to_dict("records"):
+            stored = load_parts((self.out / row["model"]).parent, "unseen", ())
+            rows = stored["y"], stored["group"], stored["unit"], stored["weight"]
+            found = {row["method"]: DomainOutputs(stored["output"], *rows, stored["threshold"])}
+            for name, output in stored["references"].items():
+                if name not in self.summary.methods:
+                    own = DomainOutputs(output, *rows, stored["threshold"], name == "constant")
+                    found[REFERENCE + name] = own
+            for name, own in found.items():
+                runs = methods.setdefault(name, {}).setdefault(row["test_domain"], {})
+                runs.setdefault(row["seed"], own)
+        return methods
+
+    @property
+    def headline(self) -> str:
+        summary, ranked = self.summary, self.summary.ranked()
+        if summary.cells.empty:
+            return "No cell has finished."
+        if ranked.empty:
+            return f"No domain has every method's {self._title}, so none is named the best."
+        figure = summary.format_score(ranked.iloc[0])
+        if len(ranked) == 1:
+            return f"{ranked.index[0]} is the only method. Its mean {self._title} is {figure}."
+        if len(tied := list(ranked.index[ranked == ranked.iloc[0]])) > 1:
+            return f"By mean {self._title}, {' and '.join(tied)} tie at {figure}."
+        return f"By mean {self._title}, {ranked.index[0]} is best, with {figure}."
+
+    @property
+    def _title(self) -> str:
+        title = METRICS[self.summary.metric].title.removesuffix(" (%)")
+        is_name = title.isupper() or title.startswith("Brier")
+        return title if is_name else title[0].lower() + title[1:]
+
+    @property
+    def lead(self) -> str:
+        """Say whether the best method's lead over the next is real."""
+        ranked, metric = self.summary.ranked(), self.summary.metric
+        if len(ranked) < 2 or ranked.iloc[0] == ranked.iloc[1]:
+            return ""
+        second = ranked.index[1]
+        if not (found := self.tables.get(metric, {}).get("differences", {}).get(second)):
+            return f"{second} is next. There is no interval here, so the lead may be chance."
+        sign = 1 if METRIC_INFO[metric].higher_is_better else -1
+        if sign * found["here"][metric] < 0:
+            return f"On the seeds that both have, {second} is ahead, so the lead may be chance."
+        ends = sorted(sign * end for end in found["here"]["intervals"][metric] or [])
+        interval = f" (95% interval {format_ends(ends, metric, signed=True)})" * bool(ends)
+        size = format_metric(sign * found["here"][metric], metric, signed=True).lstrip("+")
+        points, count = " points" * METRIC_INFO[metric].percent, len(self.tables[metric]["domains"])
+        here, anywhere = (comparison(found[k], metric) == "better" for k in ("here", "anywhere"))
+        lead = f"Its lead over the next, {second}, is {size}{points}{interval}."
+        lead += f" It is ahead in {found['wins']} of {count} domain{'s' * (count > 1)}."
+        lead += f" In these domains the lead {'is real' if here else 'may be chance'}."
+        if here and anywhere:
+            return f"{lead} At a new site, expect it to lead too, on average."
+        return f"{lead} At a new site, either may be the better."
+
+    @property
+    def remarks(self) -> list[str]:
+        """Add to the summary's where another metric or a reference disagrees."""
+        found, metric = list(self.summary.remarks), self.summary.metric
+        if (ranked := self.summary.ranked()).empty:
+            return found
+        for name, table in self.tables.items():
+            if name != metric and table["best"] not in (None, ranked.index[0]):
+                found.append(f"By {METRIC_INFO[name].title}, {table['best']} is best.")
+        differences = self.tables.get(metric, {}).get("differences", {})
+        for name, title in REFERENCES.items():
+            own = differences.get(REFERENCE + name)
+            is_remarked = name == "constant" and metric == "accuracy"  # By the summary.
+            if own and comparison(own["here"], metric) == "worse" and not is_remarked:
+                found.append(f"A reference, {title}, is clearly better.")
+        return found
+
+    @property
+    def lines(self) -> list[str]:
+        return list(filter(None, [self.headline, self.lead, *self.remarks]))

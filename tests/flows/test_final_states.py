@@ -9,9 +9,8 @@ import pandas as pd
 import psutil
 import pytest
 
-from cmbrl.flows.prefect import NO_RETRY, update_links
+from cmbrl.flows.prefect import NO_RETRY, RunOnce, current_flow_run, run_as_flow, update_links
 from cmbrl.flows.sharing import TOO_FEW, WITHHELD
-from cmbrl.flows.watching import as_flow
 from cmbrl.steps import prepare
 from tests.flows.conftest import run_here
 from tests.flows.stores import (
@@ -278,7 +277,7 @@ def test_a_sweep_that_is_stopped_after_its_last_cell_keeps_its_page(study, monke
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("cmbrl.flows.sweep.tracking.SweepRun.log_table", interrupt)
+    monkeypatch.setattr("cmbrl.flows.sweep.tracking.Progress.log_table", interrupt)
     command = study.command("linear", "--no-references", "--test-domain=east")
     run_here(*command, cwd=study.folder, status=130, **study.servers)
     assert "linear is the only method" in (study.folder / study.out / "report.html").read_text()
@@ -305,13 +304,13 @@ def test_work_that_prefect_refuses_runs_once_unwatched(study, monkeypatch, capsy
 
     runs = []
     monkeypatch.setattr("prefect.client.orchestration.SyncPrefectClient.create_flow_run", refusing)
-    as_flow(study.prefect, "cell", "refused", lambda watcher: runs.append(watcher.run_id))
+    run_as_flow(study.prefect, "cell", "refused", RunOnce(lambda: runs.append(current_flow_run())))
     assert runs == [None]
     assert "Prefect has no full record of refused" in capsys.readouterr().err
 
 
 def test_retry_in_the_ui_says_how_to_resume_and_does_not_wait(study):
-    as_flow(study.prefect, "sweep", f"in {study.out}:", lambda _: None, cancellable=True)
+    run_as_flow(study.prefect, "sweep", f"in {study.out}:", RunOnce(list), cancellable=True)
     retry = {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}, "force": True}
     for _ in range(2):
         study.post(f"flow_runs/{study.flow()['id']}/set_state", retry)

@@ -6,10 +6,9 @@ import pytest
 
 from cmbrl.flows.sweep.cell import compute
 from cmbrl.flows.sweep.plan import Sweep, plan
-from cmbrl.flows.sweep.ranking import Ranking
-from cmbrl.flows.sweep.rendering import without_links, write_summary
-from cmbrl.flows.sweep.results import Summary, result_row, results_table
-from cmbrl.flows.watching import Watcher
+from cmbrl.flows.sweep.rendering import write_summary
+from cmbrl.flows.sweep.results import Ranking, Summary, result_row, results_table
+from cmbrl.flows.sweep.tracking import without_links
 from tests.flows.test_report import opened
 from tests.support import quick
 
@@ -31,7 +30,7 @@ def ranked(tmp_path_factory):
         cells = plan(Sweep(params, folder, methods, 1))
         for cell in cells:
             if not cell.folder.exists():
-                compute(cell, Watcher())
+                compute(cell)
         table = results_table([result_row(cell, "", None) for cell in cells])
         return Ranking(Summary(table, [], select), folder)
 

@@ -7,10 +7,8 @@ import pytest
 from cmbrl import InputError, load
 from cmbrl.flows.sweep.cell import compute
 from cmbrl.flows.sweep.plan import Sweep, plan
-from cmbrl.flows.sweep.ranking import Ranking
 from cmbrl.flows.sweep.rendering import as_latex, as_markdown, as_plot
-from cmbrl.flows.sweep.results import Summary, inner_scores, result_row, results_table
-from cmbrl.flows.watching import Watcher
+from cmbrl.flows.sweep.results import Ranking, Summary, inner_scores, result_row, results_table
 from tests.support import ROLES, quick
 
 
@@ -148,10 +146,10 @@ def test_a_worker_that_imported_older_code_refuses_a_cell(hospitals, monkeypatch
         "from sklearn.naive_bayes import *"
     )
     hospitals.with_name("out").mkdir()
-    compute(cells(hospitals, ["kept:GaussianNB"])[0], Watcher())
+    compute(cells(hospitals, ["kept:GaussianNB"])[0])
     helper.write_text(f"{helper.read_text()}\nSCALE = 2\n")
     with pytest.raises(InputError, match="another version of the code of kept:GaussianNB"):
-        compute(cells(hospitals, ["kept:GaussianNB"])[0], Watcher())
+        compute(cells(hospitals, ["kept:GaussianNB"])[0])
 
 
 def test_a_sweep_counts_weights_and_people_and_knows_the_positive_class(hospitals):
@@ -162,7 +160,7 @@ def test_a_sweep_counts_weights_and_people_and_knows_the_positive_class(hospital
     roles = {"weight": "weight", "group": "patient", "positive": "no", "test_domain": "east"}
     hospitals.with_name("out").mkdir()
     (cell,) = cells(hospitals, ["linear"], data=roles)
-    compute(cell, Watcher())
+    compute(cell)
     summary = Summary(results_table([result_row(cell, "", None)]), [])
     compared = Ranking(summary, cell.out).tables["accuracy"]["scores"]["linear"]["average"]
     row, model, own = summary.results.iloc[0], load(cell.folder), cell.result()["metrics"]["test"]
@@ -192,7 +190,7 @@ def test_choosing_by_training_domains_never_reads_the_unseen_one(hospitals):
         cell = cells(hospitals, ["linear"], select_on="domains", **options)[0]
         cell.out.mkdir(exist_ok=True)
         for inner in cell.inner:
-            compute(inner, Watcher())
+            compute(inner)
         assert [[*inner.result()["metrics"]["test"]["per_domain"]] for inner in cell.inner] == [
             ["north"],
             ["south"],

@@ -73,12 +73,10 @@ def test_long_names_and_values_are_cut_to_what_postgresql_takes():
 
 
 def test_the_same_results_are_logged_once_and_others_get_a_run_of_their_own(tmp_path):
-    (file := tmp_path / "metrics.json").write_text("1")
-    record = RunRecord(tmp_path.name, {}, files={file.name: file})
+    record = RunRecord(tmp_path.name, {}, files={"metrics.json": b"1"})
     first = log_run(record)
     assert log_run(replace(record, seconds=3)) == first
-    file.write_text("2")
-    assert log_run(record).id != first.id
+    assert log_run(replace(record, files={"metrics.json": b"2"})).id != first.id
 
 
 @pytest.mark.parametrize(("error", "status"), [(OSError, "FAILED"), (KeyboardInterrupt, "KILLED")])

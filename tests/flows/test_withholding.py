@@ -52,8 +52,7 @@ def test_the_users_prefect_profile_gives_the_key_and_the_server(ui, tmp_path, mo
     settings = f'PREFECT_API_KEY = "made-up"\nPREFECT_API_URL = "{ui["prefect"]}"\n'
     (tmp_path / ".prefect/profiles.toml").write_text(f'active = "a"\n[profiles.a]\n{settings}')
     script = """
-from cmbrl.flows import environment, servers
-environment.set_defaults()
+from cmbrl.flows import servers
 from prefect.settings import get_current_settings
 print(servers.running_prefect(), get_current_settings().api.key.get_secret_value())
 """
