@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.harness import Bench, Trial
 from cmbrl.evaluation.intervals import Estimate
-from cmbrl.evaluation.metrics import estimates
+from cmbrl.evaluation.scores import Predictions
 from cmbrl.inputs.dataset import Array
 from cmbrl.storage.records import Json
 from cmbrl.utils.runtime import numpy_generator
@@ -53,9 +53,9 @@ def _draw(rng: np.random.Generator, task: str, sizes: Array) -> tuple[Array, ...
 def _estimates(
     output: Array, other: Array, y: Array, *, weight: Array | None = None
 ) -> dict[str, Estimate]:
-    own, theirs = (
-        {k: e for k, e in estimates(part, y, 1.0, weight).items() if e} for part in (output, other)
-    )
+    weight = np.ones(len(y)) if weight is None else weight
+    both = (Predictions(part, y, np.arange(len(y)), 1.0, weight) for part in (output, other))
+    own, theirs = ({k: e for k, e in rows.estimates.items() if e} for rows in both)
     paired = [name for name in ("auroc", "brier", "accuracy", "rmse") if name in own]
     return own | {f"difference in {name}": own[name] - theirs[name] for name in paired}
 

@@ -4,11 +4,13 @@ Each domain is split in two halves of whole groups. Each half is scored by the m
 adapted to the other, so the figure is on the same rows as the unadapted one.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from cmbrl.audit.new_rows import NewRows
-from cmbrl.evaluation.scores import Scorer
+from cmbrl.evaluation.scores import Predictions, domains_of, split_scores
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.reader import Reading
@@ -17,7 +19,7 @@ from cmbrl.model.conformal import LEVEL
 from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
 from cmbrl.utils.design import Design
-from cmbrl.utils.rows import Rows
+from cmbrl.utils.outputs import as_array
 from cmbrl.utils.runtime import numpy_generator
 
 
@@ -25,14 +27,8 @@ def account(model: Model) -> Json:
     """Describe what adaptation saw and did."""
     found = model.adaptation
     assert found is not None
-    steps = [vars(step) for step in found.decisions]
-    return {
-        "rows": found.rows,
-        "labels": found.labels,
-        "threshold": model.threshold,
-        "yields": found.yields,
-        "steps": steps,
-    }
+    counts = {"rows": found.rows, "labels": found.labels, "threshold": model.threshold}
+    return counts | {"yields": found.yields, "steps": [vars(step) for step in found.decisions]}
 
 
 def adapted_to_unseen(model: Model, prepared: Prepared, rows: Array | None = None) -> Model:
@@ -52,41 +48,34 @@ def adapted_to_unseen(model: Model, prepared: Prepared, rows: Array | None = Non
     return adapt(model, new, y, weight=design.weight, hidden_at_random=True)
 
 
-def _halves(test: Rows, seed: int) -> list[tuple[Array, Array]]:
-    """Pair each half of each domain, to adapt to, with its other half, to score."""
-    pairs = []
-    for domain in test.u.unique():
-        rows = (test.u == domain).nonzero()[:, 0].numpy()
-        distinct, group = np.unique(test.group.numpy()[rows], return_inverse=True)
-        half = numpy_generator(seed, "halves").permutation(len(distinct))[group] % 2
-        if len(distinct) > 1:
-            pairs += [(rows[half != number], rows[half == number]) for number in (0, 1)]
-    return pairs
-
-
 def adapted_scores(model: Model, prepared: Prepared) -> Json | None:
     """None if there are no two groups to split, or training did not prepare the steps."""
-    test, params = prepared.test, model.params
-    target = model.preprocessing.target
-    halves = _halves(test, params.seed)
+    test, params, halves = prepared.test, model.params, []
+    for rows in domains_of(test).values():
+        distinct, group = np.unique(test.group.numpy()[rows], return_inverse=True)
+        half = numpy_generator(params.seed, "halves").permutation(len(distinct))[group] % 2
+        if len(distinct) > 1:
+            halves += [(rows[half != number], rows[half == number]) for number in (0, 1)]
     if not halves or model.adaptation_validation is None:
         return None
-    plain, regions = model.outputs_and_regions(test.x, params.device, LEVEL)
-    output, accounts = plain.clone(), []
+    unadapted, regions = model.outputs_and_regions(test.x, params.device, LEVEL)
+    before = Predictions.of(test, unadapted, model.preprocessing.target, model.threshold)
+    output, accounts = before.output.copy(), []
     threshold = None if model.threshold is None else np.full(len(test), model.threshold)
     for seen, scored in halves:
         adapted = adapted_to_unseen(model, prepared, seen)
-        output[scored], own = adapted.outputs_and_regions(test.x[scored], params.device, LEVEL)
+        own, own_regions = adapted.outputs_and_regions(test.x[scored], params.device, LEVEL)
+        output[scored] = as_array(own)
         if regions is not None:
-            regions[scored] = own
+            regions[scored] = own_regions
         if threshold is not None:
             threshold[scored] = adapted.threshold
         accounts.append(account(adapted))
-    scorer = Scorer(test, target, threshold)
+    after = replace(before, output=output, threshold=threshold, regions=regions)
     taken = (step["step"] for own in accounts for step in own["steps"] if step["taken"])
     return {
-        "test": scorer.scores(output, regions),
-        "gain": scorer.differences(output, plain, Scorer(test, target, model.threshold)),
+        "test": split_scores(test, after),
+        "gain": after.differences(before),
         "labels": max(own["labels"] for own in accounts),
         "steps": list(dict.fromkeys(taken)),
     }

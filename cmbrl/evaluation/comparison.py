@@ -1,37 +1,17 @@
 """Compare methods over several unseen domains and seeds, and say which differences are real."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from cmbrl.evaluation.intervals import ALPHA, Estimate, Range, Variance, add_variances, interval_of
-from cmbrl.evaluation.metrics import Estimates, estimates
-from cmbrl.inputs.dataset import Array
+from cmbrl.evaluation.intervals import ALPHA, Range, Variance, add_variances, interval_of
+from cmbrl.evaluation.scores import Predictions
 from cmbrl.storage.records import Json
 
-
-@dataclass(frozen=True)
-class DomainOutputs:
-    """One model's outputs on the domain that it left out."""
-
-    output: Array
-    y: Array
-    group: Array
-    unit: float
-    weight: Array | None = None
-    threshold: float | None = None
-    fixed: bool = False
-
-    @cached_property
-    def estimates(self) -> Estimates:
-        return estimates(self.output, self.y, self.unit, self.weight, self.threshold, self.fixed)
-
-
-Results = Mapping[str, Mapping[str, Mapping[int, DomainOutputs]]]
-"""The outputs by method, domain and seed."""
+Runs = Mapping[str, Mapping[int, Predictions]]
+"""One method's predictions for the domain that it left out, by domain and seed."""
+Results = Mapping[str, Runs]
 
 
 class _Pooled(NamedTuple):
@@ -78,18 +58,14 @@ def compare(results: Results, metric: str, higher_is_better: bool, best: str | N
     return found
 
 
-def _by_domain(
-    own: Mapping[str, Mapping[int, DomainOutputs]],
-    other: Mapping[str, Mapping[int, DomainOutputs]] | None,
-    metric: str,
-) -> dict[str, _Pooled]:
+def _by_domain(own: Runs, other: Runs | None, metric: str) -> dict[str, _Pooled]:
     """Average a method's metric, or its difference from the `other`, over each domain's seeds.
 
     The seeds are scored on the same rows, so more of them do not lower the rows' variance.
     """
     pooled = {}
     for domain, runs in own.items():
-        found: list[tuple[Estimate, Variance]] = []
+        seeds = []
         for seed, run in runs.items():
             estimate = run.estimates.get(metric)
             if other is not None:
@@ -97,15 +73,14 @@ def _by_domain(
                 theirs = twin.estimates.get(metric) if twin and len(twin.y) == len(run.y) else None
                 estimate = estimate - theirs if estimate and theirs else None
             if estimate is not None:
-                found.append((estimate, estimate.variance(run.group)))
-        if found:
-            values = [estimate.value for estimate, _ in found]
-            sizes, degrees, floor = np.array([variance for _, variance in found]).T
-            of_rows = Variance(sizes.mean(), degrees.min(), floor.mean())
-            variance = (
-                add_variances([of_rows, _variance_of_mean(values)]) if np.ptp(values) else of_rows
-            )
-            pooled[domain] = _Pooled(float(np.mean(values)), variance, found[0][0].range)
+                seeds.append(_Pooled(estimate.value, estimate.variance(run.group), estimate.range))
+        if seeds:
+            values, variances, ranges = zip(*seeds, strict=True)
+            sizes, degrees, floors = np.array(variances).T
+            variance = Variance(sizes.mean(), degrees.min(), floors.mean())
+            if np.ptp(values):
+                variance = add_variances([variance, _variance_of_mean(list(values))])
+            pooled[domain] = _Pooled(float(np.mean(values)), variance, ranges[0])
     return pooled
 
 

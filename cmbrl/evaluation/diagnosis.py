@@ -80,7 +80,7 @@ def one_class_domains(rows: Rows, classes: list[str]) -> list[Json]:
     """List the domains that have one class, or too few people of the others to be compared.
 
     A domain is listed only if chance cannot explain that, by Fisher's exact test on people.
-    `others` and `rows` count its rows, and `elsewhere` has the same two counts for all the rest.
+    `here` counts its rows of the other classes and all its rows, and `elsewhere` those of the rest.
     """
     from scipy.stats import hypergeom  # It is slow to import.
 
@@ -98,15 +98,9 @@ def one_class_domains(rows: Rows, classes: list[str]) -> list[Json]:
         p_value = hypergeom.cdf(others, everyone.sum(), everyone.sum() - everyone[top], size)
         if p_value < ALPHA / len(counts):
             rest = counts.sum() - own
-            found.append(
-                {
-                    "domain": rows.domains[u],
-                    "class": classes[top],
-                    "others": int(own.sum() - own[top]),
-                    "rows": int(own.sum()),
-                    "elsewhere": [int(rest.sum() - rest[top]), int(rest.sum())],
-                }
-            )
+            here, elsewhere = ([int(n.sum() - n[top]), int(n.sum())] for n in (own, rest))
+            names = {"domain": rows.domains[u], "class": classes[top]}
+            found.append(names | {"here": here, "elsewhere": elsewhere})
     return found
 
 

@@ -5,17 +5,15 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from cmbrl.adaptation.threshold import check_share
 from cmbrl.errors import InputError
-from cmbrl.evaluation.scores import Scorer
+from cmbrl.evaluation.scores import Predictions
 from cmbrl.inputs.dataset import Array, group_numbers
 from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
 from cmbrl.utils.outputs import as_array
-from cmbrl.utils.rows import Rows
 
 ALL = "all"
 
@@ -24,9 +22,9 @@ ALL = "all"
 class Labelled:
     """The rows that can be scored, with the model's outputs and its intervals or sets."""
 
-    scorer: Scorer
-    output: Array
-    regions: Array | None
+    predictions: Predictions
+    origin: Array
+    """Their positions among the given rows."""
     level: float
     person: Array
     """The group of each given row, scored or not."""
@@ -45,31 +43,18 @@ class Labelled:
         """Predict the rows that have a label and a weight above 0. `y` is already encoded."""
         check_share("level", 0 if level is None else level)
         target, person = model.preprocessing.target, group_numbers(groups, len(y))
-        origin = torch.from_numpy(~np.isnan(y) & (weight is None or weight > 0)).nonzero()[:, 0]
-        if not len(origin):
+        weight = np.ones(len(y)) if weight is None else weight
+        if not len(rows := np.flatnonzero(~np.isnan(y) & (weight > 0))):
             raise InputError("No row has a label, so there is nothing to score.")
-        labels = torch.from_numpy(y)[origin]
-        rows = Rows(
-            x[origin],
-            labels if target.classes is None else labels.long(),
-            torch.zeros_like(origin),
-            torch.tensor(person)[origin],
-            origin,
-            target.classes,
-            [ALL],
-            weight=None if weight is None else torch.tensor(weight / weight.mean())[origin],
-        )
-        output, regions = model.outputs_and_regions(rows.x, device, level)
-        return cls(Scorer(rows, target, model.threshold), as_array(output), regions, level, person)
+        labels = y[rows].astype(float if target.classes is None else int)
+        output, regions = model.outputs_and_regions(x[rows], device, level)
+        observed = labels, person[rows], target.std, weight[rows] / weight.mean()
+        predictions = Predictions(as_array(output), *observed, model.threshold, regions=regions)
+        return cls(predictions, rows, level, person)
 
     def scores(self, rows: Array) -> Json:
         """Score those of the given rows that have a label."""
-        scored = np.isin(self.scorer.rows.origin.numpy(), rows).nonzero()[0]
-        return self.scorer.part(self.output, scored, self.regions) if len(scored) else unscored()
-
-
-def unscored() -> Json:
-    return {"rows": 0, "groups": 0, "intervals": {}}
+        return self.predictions.take(np.isin(self.origin, rows)).scores()
 
 
 def as_table(scores: list[tuple[object, Json]]) -> pd.DataFrame:

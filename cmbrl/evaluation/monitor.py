@@ -4,20 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
-import torch
 
 from cmbrl.audit.findings import audit
 from cmbrl.audit.new_rows import NewRows
-from cmbrl.evaluation.labelled import ALL, Labelled, unscored
-from cmbrl.evaluation.subgroups import (
-    RARE,
-    Parts,
-    rows_by_value,
-    scores_by,
-    shareable_rows,
-    subgroup_scores,
-    with_rare,
-)
+from cmbrl.evaluation import subgroups
+from cmbrl.evaluation.labelled import ALL, Labelled
+from cmbrl.evaluation.scores import Parts
+from cmbrl.evaluation.subgroups import RARE, rows_by_value, with_rare
 from cmbrl.evaluation.summary import class_summary, goal_of
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.roles import MISSING_SUBGROUP
@@ -36,54 +29,46 @@ def monitor(model: Model, new: NewRows, labelled: Labelled, by: pd.DataFrame) ->
     `by` is as `as_categories` gives it. Subgroups of one of the model's inputs differ from training
     by design, so they are not audited.
     """
-    scorer, goal, level = labelled.scorer, goal_of(model), labelled.level
-    predictions = scorer, labelled.output, labelled.regions
-    origin = scorer.rows.origin.numpy()
+    predictions, origin, level = labelled.predictions, labelled.origin, labelled.level
     readable = np.delete(np.arange(len(new.x)), list(new.reading.problems))
-    inputs = {field.name for field in model.preprocessing.reader.fields}
-    timed = [
-        name for name in by if by[name].cat.ordered and len({*by[name]} - {MISSING_SUBGROUP}) > 1
-    ]
+    inputs, goal = {field.name for field in model.preprocessing.reader.fields}, goal_of(model)
+    timed = [n for n in by if by[n].cat.ordered and len({*by[n]} - {MISSING_SUBGROUP}) > 1]
 
     def audited(scores: Json | None, rows: Array, is_wanted: bool = True) -> Json:
-        findings = _findings(model, new, np.intersect1d(rows, readable)) if is_wanted else None
-        scores = scores or unscored() | {"drift": []}
+        """Add the audit's severe findings, without their evidence, which may quote the data."""
+        findings = None
+        if is_wanted and model.expectations is not None:
+            severe = audit(model, new.take(np.intersect1d(rows, readable)), severe_only=True)
+            findings = [{"column": own.column, "problem": own.fault.problem} for own in severe]
+        scores = scores or predictions.take(origin[:0]).scores() | {"drift": []}
         return scores | {"findings": findings, "given_rows": len(rows)}
 
     def as_one_part(rows: Array, scored: Array) -> Json:
         parts = {ALL: scored} if len(scored) else {}
-        return audited(subgroup_scores(*predictions, parts, level).get(ALL), rows)
+        return audited(subgroups.subgroup_scores(predictions, parts, level).get(ALL), rows)
 
     # The columns of batches go first, so that no other column keeps them from being shared.
     columns = {name: by[name].iloc[origin] for name in dict.fromkeys([*timed, *by])}
-    scores = scores_by(*predictions, columns, level, dict.fromkeys(timed, goal))
-    scored = {name: shareable_rows(values, scorer.group) for name, values in columns.items()}
+    scores = subgroups.scores_by(predictions, columns, level, dict.fromkeys(timed, goal), [])
+    scored = {name: subgroups.shareable_rows(columns[name], predictions.group) for name in by}
     given = {name: _given_rows(by[name], scored[name], labelled) for name in by}
-    metrics: Json = {
-        ALL: as_one_part(readable, np.arange(len(origin))),
-        "by": {
-            name: {
-                value: audited(scores[name].get(value), rows, name in timed or name not in inputs)
-                for value, rows in parts.items()
-            }
-            for name, parts in given.items()
-        },
-        "batches": [name for name in timed if len(dated(given[name])) > 1],
-    }
-    splits = {ALL: scorer.rows}
-    if metrics["batches"]:
-        name = metrics["batches"][0]
+    metrics: Json = {ALL: as_one_part(readable, np.arange(len(origin))), "by": {}}
+    for name, parts in given.items():
+        is_wanted = name in timed or name not in inputs
+        metrics["by"][name] = {v: audited(scores[name].get(v), parts[v], is_wanted) for v in parts}
+    metrics["batches"] = [name for name in timed if len(dated(given[name])) > 1]
+    splits = {ALL: predictions}
+    for name in metrics["batches"][:1]:
         batches = dated(metrics["by"][name])
-        present = _present_batches(batches)
-        if len(present) < len(batches):
+        if len(present := _present_batches(batches)) < len(batches):
             rows = np.concatenate([given[name][batch] for batch in present])
             positions = np.concatenate([scored[name].get(batch, origin[:0]) for batch in present])
             metrics[PRESENT] = as_one_part(rows, positions) | {"since": present[0]}
-            splits[PRESENT] = scorer.rows.take(torch.from_numpy(positions))
+            splits[PRESENT] = predictions.take(positions)
     data = {
         "rows": len(new.x),
         "adapted": bool(model.adaptation and any(s.taken for s in model.adaptation.decisions)),
-        "weighted": scorer.rows.weight is not None,
+        "weighted": bool(np.ptp(predictions.weight)),
         **class_summary(model.preprocessing.target, splits),
     }
     return metrics | {"level": level, "threshold": model.threshold, "goal": goal, "data": data}
@@ -97,25 +82,14 @@ def _given_rows(values: pd.Series, scored: Parts, labelled: Labelled) -> Parts:
             pooled_name = with_rare(str(value))
             found[pooled_name if pooled_name in scored else str(value)] = rows
     if RARE in scored:
-        found[RARE] = labelled.scorer.rows.origin.numpy()[scored[RARE]]
+        found[RARE] = labelled.origin[scored[RARE]]
     return found
-
-
-def _findings(model: Model, new: NewRows, rows: Array) -> list[Json] | None:
-    """List the audit's severe findings without their evidence, which may quote the data."""
-    if model.expectations is None:
-        return None
-    problems = audit(model, new.take(rows), severe_only=True)
-    return [{"column": problem.column, "problem": problem.fault.problem} for problem in problems]
 
 
 def dated(parts: Json) -> Json:
     """Keep the batches that have a place in time, without the rare and the missing dates."""
-    return {
-        name: own
-        for name, own in parts.items()
-        if name not in (MISSING_SUBGROUP, RARE, with_rare(MISSING_SUBGROUP))
-    }
+    undated = MISSING_SUBGROUP, RARE, with_rare(MISSING_SUBGROUP)
+    return {name: own for name, own in parts.items() if name not in undated}
 
 
 @dataclass

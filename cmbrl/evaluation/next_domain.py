@@ -10,11 +10,10 @@ import numpy as np
 from scipy import special
 
 from cmbrl.evaluation.intervals import ALPHA, NO_VARIANCE, Estimate, Range, bounded, unbounded
-from cmbrl.evaluation.scores import Scorer, with_intervals
+from cmbrl.evaluation.scores import Predictions, domains_of, with_intervals
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.target import Target
 from cmbrl.storage.records import Json
-from cmbrl.utils.outputs import as_array
 from cmbrl.utils.privacy import MIN_PEOPLE, count_people
 from cmbrl.utils.rows import Rows
 
@@ -31,17 +30,18 @@ def next_domain(
     If no domain was really left out there is no interval, since it would promise too much.
     Domains of under `MIN_PEOPLE` people are not listed, and count only if together they have more.
     """
-    scorer, output = Scorer(held_out, target, threshold), as_array(held_out.x)
-    domains = {name: rows for name, rows in scorer.domains().items() if len(rows) >= MIN_ROWS}
-    small = {n: own for n, own in domains.items() if count_people(scorer.group[own]) < MIN_PEOPLE}
-    if small and count_people(scorer.group[np.concatenate([*small.values()])]) < MIN_PEOPLE:
+    predictions = Predictions.of(held_out, held_out.x, target, threshold)
+    domains = {name: rows for name, rows in domains_of(held_out).items() if len(rows) >= MIN_ROWS}
+    people = {name: predictions.group[rows] for name, rows in domains.items()}
+    small = {name: own for name, own in people.items() if count_people(own) < MIN_PEOPLE}
+    if small and count_people(np.concatenate([*small.values()])) < MIN_PEOPLE:
         domains = {name: rows for name, rows in domains.items() if name not in small}
     if len(domains) < 2:
         return None
     metrics = METRICS if threshold is None else METRICS + AT_THRESHOLD
     per_domain, studies = {}, defaultdict(list)
     for domain, rows in domains.items():
-        found, group = scorer.estimates(output, rows), scorer.group[rows]
+        found, group = predictions.take(rows).estimates, people[domain]
         own = {name: found[name] for name in metrics if name in found}
         if domain not in small:
             per_domain[domain] = with_intervals(own, group)
@@ -49,7 +49,7 @@ def next_domain(
             if estimate is not None:
                 studies[name, estimate.range].append(_as_study(estimate, group))
     pooled = {
-        name: predict([value for value, _ in own], [variance for _, variance in own], kind)
+        name: predict(own, kind)
         for (name, kind), own in studies.items()
         if len(own) > 1 and by_domain
     }
@@ -72,16 +72,14 @@ def _as_study(estimate: Estimate, group: Array) -> tuple[float, float]:
     return value, value * (1 - value) * variance.floor
 
 
-def predict(values: list[float], variances: list[float], kind: Range) -> tuple[float, list[float]]:
+def predict(studies: list[tuple[float, float]], kind: Range) -> tuple[float, list[float]]:
     """Return the typical score, and the 95% prediction interval for that of a new domain."""
-    centres, within = np.array(
-        [unbounded(*pair, kind) for pair in zip(values, variances, strict=True)]
-    ).T
+    centres, within = np.array([unbounded(*study, kind) for study in studies]).T
     typical = max(float(np.median(within)), 1e-9)
     within = within.clip(typical / 100)  # No one domain may get all the weight.
     between = max(float(centres.var(ddof=1)) - typical, 0)
     weights = 1 / (within + between)
     mean = float(np.average(centres, weights=weights))
-    t = special.stdtrit(len(values) - 1, 1 - ALPHA / 2)
+    t = special.stdtrit(len(studies) - 1, 1 - ALPHA / 2)
     margin = t * (between + typical + 1 / weights.sum()) ** 0.5
     return bounded(mean, 0, kind)[0], bounded(mean, margin, kind)

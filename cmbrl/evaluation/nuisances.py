@@ -1,20 +1,20 @@
 """What the removal of a nuisance did, in each group of label and nuisance."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from cmbrl.evaluation.intervals import Estimate
-from cmbrl.evaluation.scores import with_intervals
-from cmbrl.evaluation.subgroups import nuisance_groups
+from cmbrl.evaluation.scores import Estimates, Predictions, with_intervals
 from cmbrl.inputs.dataset import Array
 from cmbrl.learners.base import base_rate
 from cmbrl.model.trained import Model
 from cmbrl.shortcuts.reliance import TOLERANCE
 from cmbrl.storage.records import Json
 from cmbrl.utils.nuisance import Nuisance
-from cmbrl.utils.outputs import as_array, expected
+from cmbrl.utils.privacy import too_small
 from cmbrl.utils.rows import Rows
 
 
@@ -23,6 +23,27 @@ class Compared(NamedTuple):
 
     before: Rows
     after: Rows
+
+
+def nuisance_groups(
+    nuisance: Nuisance, training: Rows, rows: Rows, labels: Sequence[object] | None
+) -> dict[tuple[str, str], Array]:
+    """List the rows of each group of label and nuisance that has enough people to be shown.
+
+    A number is split at its median in training. Rows whose nuisance is unknown are in no group.
+    """
+    level, levels = nuisance.grouped(training.origin)
+    level = level[rows.origin]
+    names = [str(label) for label in labels or ["low", "high"]]
+    y = rows.y if labels else (rows.y > training.y.median()).long()
+    codes = (y * len(levels) + level).where((level >= 0) & (y < len(names)), -1).numpy()
+    parts = {int(code): np.flatnonzero(codes == code) for code in np.unique(codes)}
+    withheld = {-1, *too_small(parts, rows.group.numpy())}
+    return {
+        (names[code // len(levels)], levels[code % len(levels)]): positions
+        for code, positions in parts.items()
+        if code not in withheld
+    }
 
 
 def nuisance_summary(
@@ -36,29 +57,30 @@ def nuisance_summary(
     Unless the model has a threshold, each class's probability is first divided by its share in
     training. Otherwise a rare class's groups would be the worst, whatever the nuisance.
     """
-    shares, labels = base_rate(training), model.preprocessing.target.labels
-    threshold = model.threshold
+    target, shares, threshold = model.preprocessing.target, base_rate(training), model.threshold
+    labels = target.labels
     if threshold is None and training.classes == 2:
         threshold = float(shares[1].exp())
+    offset = shares if labels and threshold is None else 0
 
-    def scored(rows: Rows) -> Array:
-        if labels is None:
-            return as_array((rows.x[:, 0] - rows.y).abs()) * model.preprocessing.target.std
-        if threshold is None:
-            return as_array((rows.x - shares).argmax(1) == rows.y).astype(float)
-        return as_array((expected(rows.x)[:, 1] >= threshold) == rows.y).astype(float)
+    def scores(pair: Compared, among: Array) -> Json:
+        means: Estimates = {}
+        for when, rows in zip(pair._fields, pair, strict=True):
+            rows = rows.take(torch.from_numpy(among))
+            own = Predictions.of(rows, rows.x - offset, target, threshold)
+            if labels:
+                means[when] = own.mean(own.answers() == own.y, "share")
+            else:
+                means[when] = own.mean(np.abs(own.output[:, 0] - own.y) * own.unit, "positive")
+        return with_intervals(means, own.group)
 
     def of_split(pair: Compared) -> Json | None:
-        rows, values = pair.after, {"before": scored(pair.before), "after": scored(pair.after)}
-        groups = [
-            {"label": label, "value": value, **_scores(values, rows, among)}
-            for (label, value), among in nuisance_groups(nuisance, training, rows, labels).items()
-        ]
+        parts = nuisance_groups(nuisance, training, pair.after, labels) if len(pair.after) else {}
+        groups = [{"label": y, "value": v, **scores(pair, rows)} for (y, v), rows in parts.items()]
         if not groups:
             return None
-        worst_of = min if labels else max
-        worst = {when: worst_of(group[when] for group in groups) for when in values}
-        average = _scores(values, rows, np.arange(len(rows)))
+        worst = {when: (min if labels else max)(g[when] for g in groups) for when in pair._fields}
+        average = scores(pair, np.arange(len(pair.after)))
         return {"groups": groups, "worst": worst, "average": average}
 
     reliance = model.predictor.reliance[nuisance.name]
@@ -68,24 +90,13 @@ def nuisance_summary(
         "is_number": nuisance.levels is None,
         "probe": nuisance.probe and asdict(nuisance.probe),
         "reliance": asdict(reliance) | {"tolerance": TOLERANCE, "is_left": reliance.is_left},
-        **{split: of_split(pair) if len(pair.after) else None for split, pair in splits.items()},
+        **{split: of_split(pair) for split, pair in splits.items()},
     }
-
-
-def _scores(values: dict[str, Array], rows: Rows, among: Array) -> Json:
-    weight = None if rows.weight is None else as_array(rows.weight)[among]
-    means: dict[str, Estimate | None] = {
-        when: Estimate.mean(own[among], "share" if rows.classes else "positive", weight=weight)
-        for when, own in values.items()
-    }
-    return with_intervals(means, as_array(rows.group)[among])
 
 
 def worst_group(summaries: Json, split: str) -> Json:
     """Give the worst group of all the nuisances, as a metric that a sweep can select by."""
-    found = [
-        (own["metric"], own[split]["worst"]["after"]) for own in summaries.values() if own[split]
-    ]
+    found = [(s["metric"], s[split]["worst"]["after"]) for s in summaries.values() if s[split]]
     if not found:
         return {}
     metric, value = (min if found[0][0] == "accuracy" else max)(found)

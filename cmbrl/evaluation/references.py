@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
-from cmbrl.learners.base import Ensemble, Learner, Networks, cross_validate, refit
+from cmbrl.learners.base import Learner, Networks, cross_validate, refit
 from cmbrl.learners.boosting import BoostingLearner
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.params.schema import PredictorParams
@@ -46,17 +46,15 @@ def fit_references(prepared: Prepared, seed: int, with_refit: bool) -> Reference
     rounds = min(max(MAX_WORK // work, MIN_ROUNDS), usual.n_estimators)
     trees = BoostingLearner(rounds, usual.learning_rate * (usual.n_estimators / rounds) ** 0.5)
 
-    def outputs_of(*ensembles: Ensemble) -> dict[str, Array]:
-        pairs = zip(SPLITS, ensembles, strict=True)
-        return {split: as_array(own.outputs(getattr(prepared, split).x)) for split, own in pairs}
-
     def fit(learner: Learner) -> dict[str, Array]:
         tried = cross_validate(learner, rows, folds, seed)
         is_needed = with_refit and len(prepared.test)
         final = refit(learner, tried, labelled, seed) if is_needed else tried.ensemble
-        return outputs_of(tried.ensemble, final)
+        validation = as_array(tried.ensemble.outputs(prepared.validation.x))
+        return {"validation": validation, "test": as_array(final.outputs(prepared.test.x))}
 
-    outputs = {"constant": outputs_of(*[Networks.constant(training)] * 2)}
+    constant = Networks.constant(training)
+    outputs = {"constant": {s: as_array(constant.outputs(getattr(prepared, s).x)) for s in SPLITS}}
     if classes > MAX_CLASSES:
         return References(outputs | {"linear": fit(LinearLearner())}, len(labelled))
     with run_in_background(lambda: fit(trees)) as boosting:

@@ -1,7 +1,7 @@
 """Scores by subgroup or batch: how rows are split, what counts as drift, and what may be shared."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -9,7 +9,7 @@ import pandas as pd
 
 from cmbrl.errors import InputError
 from cmbrl.evaluation.intervals import ALPHA
-from cmbrl.evaluation.scores import Scorer, with_intervals
+from cmbrl.evaluation.scores import Parts, Predictions
 from cmbrl.inputs.chronology import month_of
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.periods import as_days, category_order, in_time_order
@@ -18,12 +18,8 @@ from cmbrl.io.numbers import TableMarks
 from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
 from cmbrl.utils import limits
-from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.privacy import MIN_PEOPLE, can_be_singled_out, count_people, too_small
-from cmbrl.utils.rows import Rows
 
-Parts = dict[str, Array]
-"""The positions of the rows of each subgroup or batch."""
 RARE = "(rare values)"
 LOCAL = "local_only"
 """The key that marks scores which must stay in the output folder."""
@@ -109,27 +105,6 @@ def shareable_rows(values: pd.Series, person: Array) -> Parts:
     return found if with_rare(small[-1]) in found else found | {RARE: pooled}
 
 
-def nuisance_groups(
-    nuisance: Nuisance, training: Rows, rows: Rows, labels: Sequence[object] | None
-) -> dict[tuple[str, str], Array]:
-    """List the rows of each group of label and nuisance that has enough people to be shown.
-
-    A number is split at its median in training. Rows whose nuisance is unknown are in no group.
-    """
-    level, levels = nuisance.grouped(training.origin)
-    level = level[rows.origin]
-    names = [str(label) for label in labels or ["low", "high"]]
-    y = rows.y if labels else (rows.y > training.y.median()).long()
-    codes = (y * len(levels) + level).where((level >= 0) & (y < len(names)), -1).numpy()
-    parts = {int(code): np.flatnonzero(codes == code) for code in np.unique(codes)}
-    withheld = {-1, *too_small(parts, rows.group.numpy())}
-    return {
-        (names[code // len(levels)], levels[code % len(levels)]): positions
-        for code, positions in parts.items()
-        if code not in withheld
-    }
-
-
 def drift(scores: Json, level: float, goal: Json | None = None) -> list[str]:
     """List the metrics that miss their aim, both significantly and by enough to matter.
 
@@ -159,63 +134,48 @@ def drift(scores: Json, level: float, goal: Json | None = None) -> list[str]:
 
 
 def subgroup_scores(
-    scorer: Scorer,
-    output: Array,
-    regions: Array | None,
-    parts: Parts,
-    level: float,
-    goal: Json | None = None,
+    whole: Predictions, parts: Parts, level: float, goal: Json | None = None
 ) -> Json:
     """Give each part its scores and its `drift`, with Bonferroni's correction over the parts.
 
     If most rows are in parts of a single class, the column sorts the rows by their label. No model
     is calibrated on rows that were chosen by their label, so those parts are given no drift.
     """
-    one_class = {name for name, rows in parts.items() if not np.ptp(scorer.y[rows])}
-    by_label = np.ptp(scorer.y) and sum(len(parts[name]) for name in one_class) > len(scorer.y) / 2
+    one_class = {name for name, rows in parts.items() if not np.ptp(whole.y[rows])}
+    by_label = np.ptp(whole.y) and sum(len(parts[name]) for name in one_class) > len(whole.y) / 2
     tests = len(parts) * (len(MONITORED) + bool(goal))
     found = {}
     for name, rows in parts.items():
-        estimates, group = scorer.estimates(output, rows, regions), scorer.group[rows]
-        drifted = []
-        if not (by_label and name in one_class):
-            drifted = drift(with_intervals(estimates, group, ALPHA / tests), level, goal)
-        found[name] = with_intervals(estimates, group) | {"drift": drifted}
+        part, is_exempt = whole.take(rows), by_label and name in one_class
+        drifted = [] if is_exempt else drift(part.scores(ALPHA / tests), level, goal)
+        found[name] = part.scores() | {"drift": drifted}
     return found
 
 
 def scores_by(
-    scorer: Scorer,
-    output: Array,
-    regions: Array | None,
+    whole: Predictions,
     columns: Mapping[str, pd.Series],
     level: float,
-    goals: Mapping[str, Json | None] | None = None,
-    also_shared: Sequence[Mapping[tuple[str, str], Array]] = (),
+    goals: Mapping[str, Json | None],
+    shared: list[Parts],
 ) -> Json:
-    """Score the parts of each column, which has a value for each of the scorer's rows.
+    """Score the parts of each column, which has a value for each of the predicted rows.
 
     A column is marked as `LOCAL` if subtracting other shared scores from its own could leave a few
-    people. Those are the scores of the domains, of `also_shared` and of the earlier columns.
+    people. Those are the scores of the partitions in `shared`, and of the earlier columns.
     """
-    domains = scorer.shareable_domains()
-    shared = [domains] if len(domains) > 1 else []
-    for groups in filter(None, also_shared):  # The whole less these groups gives the rest.
-        rest = np.delete(np.arange(len(scorer.y)), np.concatenate([*groups.values()]))
-        shared.append({str(key): rows for key, rows in groups.items()} | {"": rest})
     found = {}
     for name, values in columns.items():
-        parts = shareable_rows(values, scorer.group)
-        goal = goals.get(name) if goals else None
-        found[name] = subgroup_scores(scorer, output, regions, parts, level, goal)
+        parts = shareable_rows(values, whole.group)
+        found[name] = subgroup_scores(whole, parts, level, goals.get(name))
         # Pairs are tried too, since a third column may spread one person over many parts.
         others = [[own] for own in shared]
         if len(shared) > 1:
             others.append(shared)
-        if any(can_be_singled_out([*own, parts], scorer.group) for own in others):
+        if any(can_be_singled_out([*own, parts], whole.group) for own in others):
             found[name] = {value: scores | {LOCAL: True} for value, scores in found[name].items()}
         else:
-            shared.append(parts)
+            shared = [*shared, parts]
     return found
 
 

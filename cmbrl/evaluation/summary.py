@@ -1,15 +1,17 @@
 """The content of a run's metrics.json: its scores, the references', the blanket and the data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from cmbrl.evaluation.diagnosis import column_of, label_copies, lost_links, one_class_domains
+from cmbrl.evaluation.nuisances import nuisance_groups
 from cmbrl.evaluation.references import SPLITS, References
-from cmbrl.evaluation.scores import Scorer
-from cmbrl.evaluation.subgroups import nuisance_groups, scores_by
+from cmbrl.evaluation.scores import Predictions, shareable_domains, split_scores
+from cmbrl.evaluation.subgroups import scores_by
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.nuisance import is_file_name
 from cmbrl.inputs.prepare import Prepared
@@ -20,6 +22,7 @@ from cmbrl.model.explanation import coefficients
 from cmbrl.model.latents import latent_table
 from cmbrl.model.trained import Model
 from cmbrl.params.methods import chosen_values
+from cmbrl.params.schema import Params
 from cmbrl.storage.records import Json
 from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.outputs import as_array
@@ -46,16 +49,19 @@ def evaluate(
     nuisances: Sequence[Nuisance] = (),
 ) -> Json:
     """Score the held-out rows and the unseen domain. `test` is None if none was left out."""
-    target = model.preprocessing.target
-    scorers = {split: Scorer(getattr(prepared, split), target, model.threshold) for split in SPLITS}
+    target, splits = model.preprocessing.target, {s: getattr(prepared, s) for s in SPLITS}
+    predicted = {
+        split: Predictions.of(rows, outputs[split], target, model.threshold, regions[split])
+        for split, rows in splits.items()
+    }
     metrics: Json = {
-        **{split: own.scores(outputs[split], regions[split]) for split, own in scorers.items()},
+        **{split: split_scores(rows, predicted[split]) for split, rows in splits.items()},
         "threshold": model.threshold,
         "goal": goal_of(model),
         "blanket": _blanket_summary(model),
         "invariance": invariance_summary(model),
         "shortcuts": shortcuts_summary(model),
-        "data": _data_summary(model, prepared),
+        "data": _data_summary(model, prepared, predicted),
     }
     metrics["lost_links"] = _lost_links(model, prepared, metrics)
     if prepared.summary.subgroups:
@@ -63,30 +69,27 @@ def evaluate(
         # subtracted from the subgroups.
         shared = {"validation": (), "test": nuisances}
         metrics["subgroups"] = {
-            split: _subgroups(scorer, outputs[split], regions[split], prepared, shared[split])
-            for split, scorer in scorers.items()
-            if len(scorer.y)
+            split: _subgroups(prepared, rows, predicted[split], shared[split])
+            for split, rows in splits.items()
+            if len(rows)
         }
     if model.used and (linear := coefficients(model)) is not None:
         metrics["coefficients"] = linear.reset_index().to_dict("records")
 
-    def compare(name: str, other: Outputs) -> Json:
+    def compare(name: str, other: dict[str, Array]) -> Json:
         """Score another model, and record this one's differences from it."""
         scores, differences = {}, metrics.setdefault("differences", {}).setdefault(name, {})
-        for split, scorer in scorers.items():
-            theirs = Scorer(scorer.rows, target, fixed=True) if name == "constant" else scorer
-            scores[split] = theirs.scores(other[split])
-            differences[split] = scorer.differences(outputs[split], other[split], theirs)
+        for split, own in predicted.items():
+            theirs = replace(own, output=other[split], fixed=name == "constant", regions=None)
+            scores[split] = split_scores(splits[split], theirs)
+            differences[split] = own.differences(theirs)
         return scores
 
     if references is not None:
-        metrics["references"] = {
-            name: compare(name, {split: torch.from_numpy(own[split]) for split in SPLITS})
-            for name, own in references.outputs.items()
-        }
+        metrics["references"] = {name: compare(name, o) for name, o in references.outputs.items()}
         metrics["data"]["reference_rows"] = references.rows
     if baseline:
-        metrics["baseline"] = compare("erm", baseline)
+        metrics["baseline"] = compare("erm", {s: as_array(own) for s, own in baseline.items()})
     return metrics
 
 
@@ -115,25 +118,26 @@ def _lost_links(model: Model, prepared: Prepared, metrics: Json) -> Json:
 
 
 def _subgroups(
-    scorer: Scorer,
-    output: Tensor,
-    regions: Array | None,
-    prepared: Prepared,
-    nuisances: Sequence[Nuisance],
+    prepared: Prepared, rows: Rows, predicted: Predictions, nuisances: Sequence[Nuisance]
 ) -> Json:
-    origin, order = scorer.rows.origin.numpy(), prepared.summary.subgroup_order
+    origin, order = rows.origin.numpy(), prepared.summary.subgroup_order
     columns = {
         name: pd.Series(pd.Categorical(values, order[name])).iloc[origin]
         for name, values in prepared.summary.subgroups.items()
     }
-    labels = prepared.preprocessing.target.labels
-    groups = [nuisance_groups(own, prepared.training, scorer.rows, labels) for own in nuisances]
-    return scores_by(scorer, as_array(output), regions, columns, LEVEL, also_shared=groups)
+    labels, shared = prepared.preprocessing.target.labels, [shareable_domains(rows)]
+    for nuisance in nuisances:
+        if groups := nuisance_groups(nuisance, prepared.training, rows, labels):
+            rest = np.delete(np.arange(len(rows)), np.concatenate([*groups.values()]))
+            shared.append({str(key): own for key, own in groups.items()} | {"": rest})
+    return scores_by(predicted, columns, LEVEL, {}, shared)
 
 
-def _data_summary(model: Model, prepared: Prepared) -> Json:
-    target = model.preprocessing.target
-    seen = _without_inputs(prepared.training).joined(_without_inputs(prepared.validation))
+def _data_summary(model: Model, prepared: Prepared, predicted: dict[str, Predictions]) -> Json:
+    target, reader = model.preprocessing.target, model.preprocessing.reader
+    seen = prepared.training.with_columns([]).joined(prepared.validation.with_columns([]))
+    are_latents = reader.given_names is not None and model.representation.keeps_columns
+    reliance = model.expectations.reliance if model.expectations else {}
     summary: Json = {
         "rows": prepared.summary.rows,
         "training_rows": len(seen if model.params.predictor.refit else prepared.training),
@@ -144,44 +148,38 @@ def _data_summary(model: Model, prepared: Prepared) -> Json:
         "domains": prepared.training.domains,
         "notes": [*prepared.summary.notes, *model.predictor.notes],
         "weighted": prepared.training.weight is not None,
-        "mostly_missing": _mostly_missing(model, prepared),
+        "mostly_missing": {
+            name: counts
+            for domain in prepared.test.domains
+            for name, counts in _missing_in(prepared, domain).items()
+            if reliance.get(name, 0) >= IMPORTANT
+        },
         "label_copies": label_copies(model, prepared.training),
         "shares_subjects": any(GROUP_ADVICE in note for note in prepared.summary.notes),
-        **_for_advice(model, seen),
-        **class_summary(target, {split: getattr(prepared, split) for split in SPLITS}),
+        "options": _given_options(model.params),
+        "is_table": reader.given_names is not None,
+        "columns": len(reader.fields),
+        "inputs": {field.name: field.kind for field in model.needed_fields() if are_latents},
+        "spare_domain": _spare_domain(seen),
+        **class_summary(target, predicted),
     }
     if target.labels is not None:
-        test = _without_inputs(prepared.test)
         summary["one_class_domains"] = one_class_domains(seen, summary["classes"])
         summary["unseen_domains"] = {
-            name: class_summary(target, {"test": test.take(torch.from_numpy(rows))})
-            for name, rows in Scorer(test, target).shareable_domains().items()
+            name: class_summary(target, {"test": predicted["test"].take(rows)})
+            for name, rows in shareable_domains(prepared.test).items()
         }
     return summary
 
 
-def _without_inputs(rows: Rows) -> Rows:
-    return rows.with_x(rows.x[:, :0])
-
-
-def _for_advice(model: Model, seen: Rows) -> Json:
-    """Record what the report needs to advise only options that would be accepted, but no path."""
-    params, reader = model.params, model.preprocessing.reader
+def _given_options(params: Params) -> dict[str, list[str]]:
+    """Record the `ADVISED` options, the method and any learner that was chosen, but no path."""
     learner = chosen_values(params).get("predictor.learner")
     options = {"method": [params.method], "learner": [learner] if learner else []}
     for name in ADVISED:
         value = getattr(params.data, name)
         options[name] = [value] if isinstance(value, str) else list(value or ())
-    options["nuisance"] = [name for name in options["nuisance"] if not is_file_name(name)]
-    is_table = reader.given_names is not None
-    are_latents = is_table and model.representation.keeps_columns
-    return {
-        "options": options,
-        "is_table": is_table,
-        "columns": len(reader.fields),
-        "inputs": {field.name: field.kind for field in model.needed_fields() if are_latents},
-        "spare_domain": _spare_domain(seen),
-    }
+    return options | {"nuisance": [own for own in options["nuisance"] if not is_file_name(own)]}
 
 
 def _spare_domain(seen: Rows) -> str | None:
@@ -194,15 +192,15 @@ def _spare_domain(seen: Rows) -> str | None:
     return None
 
 
-def class_summary(target: Target, splits: dict[str, Rows]) -> Json:
+def class_summary(target: Target, splits: dict[str, Predictions]) -> Json:
     """Name the classes, with their rows in each split and their shares of its weight."""
     if target.labels is None:
         return {}
     counts, shares, classes = {}, {}, len(target.labels)
     for split, rows in splits.items():
-        counts[split] = rows.y.bincount(minlength=classes).tolist()
-        weights = rows.y.bincount(rows.weight, classes).double()
-        shares[split] = (weights / weights.sum().clamp(min=1e-300)).tolist()
+        counts[split] = np.bincount(rows.y, minlength=classes).tolist()
+        weights = np.bincount(rows.y, rows.weight, classes)
+        shares[split] = (weights / (weights.sum() or 1)).tolist()
     names = [str(label) for label in target.labels]
     found = {"classes": names, "class_counts": counts, "class_shares": shares}
     return found | {"positive_is_known": target.positive_is_known}
@@ -212,17 +210,6 @@ def _missing_in(prepared: Prepared, domain: str) -> dict[str, list[int]]:
     """List the columns that most of a domain's rows lack, each as [missing rows, all rows]."""
     counts = {name: own[domain] for name, own in prepared.summary.missing.items() if domain in own}
     return {name: [empty, rows] for name, (empty, rows) in counts.items() if 2 * empty > rows}
-
-
-def _mostly_missing(model: Model, prepared: Prepared) -> dict[str, list[int]]:
-    """List the important columns that most rows of an unseen domain lack."""
-    reliance = model.expectations.reliance if model.expectations else {}
-    return {
-        name: counts
-        for domain in prepared.test.domains
-        for name, counts in _missing_in(prepared, domain).items()
-        if reliance.get(name, 0) >= IMPORTANT
-    }
 
 
 def _blanket_summary(model: Model) -> Json:

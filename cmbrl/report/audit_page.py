@@ -1,38 +1,19 @@
 """The page of an audit: each finding, with the new rows drawn beside training."""
 
-from typing import NamedTuple
-
 import numpy as np
-from matplotlib.ticker import PercentFormatter
 
 from cmbrl.audit import faults
 from cmbrl.audit.findings import AuditFinding
 from cmbrl.audit.new_rows import NewRows
-from cmbrl.audit.novelty import UNLIKE
 from cmbrl.inputs.dataset import Array, Inputs, take
 from cmbrl.inputs.profile import QUANTILES, ColumnProfile
 from cmbrl.model.trained import Model
-from cmbrl.report.figures import (
-    BLUE,
-    GREY,
-    ORANGE,
-    Picture,
-    new_plot,
-    pixel_pictures,
-    plot_url,
-    thumbnails,
-)
+from cmbrl.report import figures
+from cmbrl.report.figures import BLUE, GREY, ORANGE, new_plot, plot_url
 from cmbrl.report.templates import render
 
 PLOTTED = 24
 SIZE = (5.0, 1.4)
-
-
-class FindingCard(NamedTuple):
-    problem: AuditFinding
-    plot: str | None
-    pictures: list[Picture]
-    texts: list[str]
 
 
 def headline(problems: list[AuditFinding], new: NewRows) -> str:
@@ -51,22 +32,19 @@ def render_audit(
     reader, cards = model.preprocessing.reader, []
     for number, problem in enumerate(problems):
         plot, pictures, texts = None, [], []
-        if problem.fault.problem == UNLIKE:
+        if problem.column in blocks and problem.fault.examples:
             block, rows = blocks[problem.column], np.array(problem.fault.examples)
             distances = block.distances(new.sample.numpy())
             plot = _box_plot("distance from training", block.quantiles.tolist(), distances)
             texts = reader.excerpts(take(x, rows)).get(problem.column, [])
-            pictures = thumbnails(reader.pictures(take(x, rows)) or [])
+            pictures = figures.thumbnails(reader.pictures(take(x, rows)) or [])
             if not pictures and reader.image_shape:
-                pictures = pixel_pictures(model, new.x[rows], new.x[rows])
+                pictures = figures.pixel_pictures(model, new.x[rows], new.x[rows])
         elif number < PLOTTED and problem.column in profiles and problem.field:
             present = new.has(problem.field.columns)
             plot = _column_plot(profiles[problem.column], problem, new) if present else None
-        cards.append(FindingCard(problem, plot, pictures, texts))
-    severe = any(problem.severe for problem in problems)
-    return render(
-        "audit.html", source=source, headline=headline(problems, new), severe=severe, cards=cards
-    )
+        cards.append((problem, plot, pictures, texts))
+    return render("audit.html", source=source, headline=headline(problems, new), cards=cards)
 
 
 def _column_plot(profile: ColumnProfile, problem: AuditFinding, new: NewRows) -> str | None:
@@ -77,8 +55,7 @@ def _column_plot(profile: ColumnProfile, problem: AuditFinding, new: NewRows) ->
         labels = ["new rows", "worst training domain", "training"]
         axes.barh(labels, [fault.share, usual.worst, usual.usual], color=[ORANGE, GREY, BLUE])
         axes.set_xlim(0, 1)
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-        return plot_url(axes)
+        return plot_url(axes, in_percent="x")
     values = new.reading.values[new.rows, profile.field.columns[0]].astype(float)
     if numbers is None or np.isnan(values).all():
         return None

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
@@ -37,7 +38,10 @@ def _data_url(content: bytes, kind: str = "png") -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def plot_url(axes: Axes) -> str:
+def plot_url(axes: Axes, in_percent: str = "") -> str:
+    """Encode the figure of these axes. `in_percent` names the axes, x or y, that show shares."""
+    for name in in_percent:
+        getattr(axes, f"{name}axis").set_major_formatter(PercentFormatter(1))
     assert isinstance(axes.figure, Figure)
     return _data_url(png(axes.figure))
 

@@ -3,12 +3,10 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
 from sklearn.metrics import roc_curve
 
-from cmbrl.evaluation.intervals import Estimate, Range
-from cmbrl.evaluation.metrics import ranked_classes
-from cmbrl.evaluation.scores import Scorer
+from cmbrl.evaluation.intervals import Range
+from cmbrl.evaluation.scores import Predictions, ranked_classes
 from cmbrl.inputs.dataset import Array
 from cmbrl.model.trained import Model
 from cmbrl.report.figures import BLUE, GREY, ORANGE, Picture, new_plot, plot_url
@@ -19,67 +17,58 @@ MAX_BINS, ROWS_PER_BIN, MAX_POINTS, MAX_CURVES = 10, 25, 2_000, 20
 SIZE = (3.6, 3.2)
 
 
-def performance_plots(output: Array, scorer: Scorer, model: Model) -> list[Picture]:
-    p, target = expected(output), model.preprocessing.target
+def performance_plots(rows: Predictions, model: Model) -> list[Picture]:
+    p, target = expected(rows.output), model.preprocessing.target
     if target.classes is None:
-        predicted, observed = (own * target.std + target.mean for own in (p[:, 0], scorer.y))
-        return [_scatter(predicted, observed, scorer)]
-    plots = [_calibration(p, scorer)]
-    if ranked := ranked_classes(scorer.y, target.classes):
-        plots.append(_roc(p, scorer, ranked[:MAX_CURVES]))
+        predicted, observed = (own * target.std + target.mean for own in (p[:, 0], rows.y))
+        axes, step = new_plot(SIZE, "predicted", "observed"), len(p) // MAX_POINTS + 1
+        axes.plot(predicted[::step], observed[::step], ".", color=GREY, markersize=2, alpha=0.5)
+        _binned_means(axes, predicted, observed, rows, "any")
+        caption = (
+            "Each grey dot is a row. Each blue dot is the mean of rows with similar predictions, "
+            "and should lie on the dashed line."
+        )
+        return [Picture(plot_url(axes), caption)]
+    plots = [_calibration(p, rows)]
+    if ranked := ranked_classes(rows.y, target.classes):
+        plots.append(_roc(p, rows, ranked[:MAX_CURVES]))
         if target.classes == 2:
-            plots.append(_decision_curve(p[:, 1], scorer, model.threshold))
+            plots.append(_decision_curve(p[:, 1], rows, model.threshold))
     return plots
 
 
-def _scatter(predicted: Array, observed: Array, scorer: Scorer) -> Picture:
-    axes = new_plot(SIZE, "predicted", "observed")
-    step = len(observed) // MAX_POINTS + 1
-    axes.plot(predicted[::step], observed[::step], ".", color=GREY, markersize=2, alpha=0.5)
-    _binned_means(axes, predicted, observed, scorer, "any")
-    caption = (
-        "Each grey dot is a row. Each blue dot is the mean of rows with similar predictions, and "
-        "should lie on the dashed line."
-    )
-    return Picture(plot_url(axes), caption)
-
-
-def _calibration(p: Array, scorer: Scorer) -> Picture:
+def _calibration(p: Array, rows: Predictions) -> Picture:
     if p.shape[1] == 2:
-        predicted, observed, what = p[:, 1], scorer.y == 1, "positive"
+        predicted, observed, what = p[:, 1], rows.y == 1, "positive"
     else:
-        predicted, observed, what = p.max(1), p.argmax(1) == scorer.y, "classified correctly"
+        predicted, observed, what = p.max(1), p.argmax(1) == rows.y, "classified correctly"
     axes = new_plot(SIZE, "predicted probability", f"share {what}")
-    _binned_means(axes, predicted, observed.astype(float), scorer, "share")
+    _binned_means(axes, predicted, observed, rows, "share")
     axes.plot([0], [0])  # Both axes start at zero.
     caption = (
         f"Calibration: each dot shows how many rows with a similar prediction were {what}. The "
         "dots should lie on the dashed line."
     )
-    return Picture(_in_percent(axes), caption)
+    return Picture(plot_url(axes, in_percent="xy"), caption)
 
 
-def _binned_means(
-    axes: Axes, predicted: Array, observed: Array, scorer: Scorer, kind: Range
-) -> None:
-    """Draw the observed mean in each quantile bin of the prediction that has enough people."""
-    count = int(np.clip(len(predicted) // ROWS_PER_BIN, 3, MAX_BINS))
-    bins = np.ceil(pd.Series(predicted).rank(pct=True).to_numpy() * count)
+def _binned_means(axes: Axes, x: Array, y: Array, rows: Predictions, kind: Range) -> None:
+    """Draw the mean of y in each quantile bin of x that has enough people, and the diagonal."""
+    count = int(np.clip(len(x) // ROWS_PER_BIN, 3, MAX_BINS))
+    bins = np.ceil(pd.Series(x).rank(pct=True).to_numpy() * count)
     parts = {number: np.flatnonzero(bins == number) for number in np.unique(bins)}
-    for number in parts.keys() - too_small(parts, scorer.group):
-        mean = Estimate.mean(observed, kind, bins == number, scorer.weight)
-        x = np.average(predicted[parts[number]], weights=scorer.weight[parts[number]])
-        low, high = mean.interval(scorer.group) or [mean.value] * 2
-        axes.vlines(x, low, high, color=BLUE, linewidth=1)
-        axes.plot(x, mean.value, "o", color=BLUE, markersize=4)
-    ends = [predicted.min(), predicted.max()]
-    axes.plot(ends, ends, "--", color="black", linewidth=1)
+    for number in parts.keys() - too_small(parts, rows.group):
+        place, mean = (rows.mean(values, kind, bins == number) for values in (x, y))
+        low, high = mean.interval(rows.group) or [mean.value] * 2
+        axes.vlines(place.value, low, high, color=BLUE, linewidth=1)
+        axes.plot(place.value, mean.value, "o", color=BLUE, markersize=4)
+    axes.plot([x.min(), x.max()], [x.min(), x.max()], "--", color="black", linewidth=1)
 
 
-def _roc(p: Array, scorer: Scorer, classes: list[int]) -> Picture:
+def _roc(p: Array, rows: Predictions, classes: list[int]) -> Picture:
     axes = new_plot(SIZE, "false alarms (1 - specificity)", "cases found (sensitivity)")
     for k in classes:
-        false_alarms, found, _ = roc_curve(scorer.y == k, p[:, k], sample_weight=scorer.weight)
+        false_alarms, found, _ = roc_curve(rows.y == k, p[:, k], sample_weight=rows.weight)
         axes.plot(false_alarms, found, color=BLUE, linewidth=1.5)
     axes.plot([0, 1], [0, 1], "--", color="black", linewidth=1)
     caption = (
@@ -88,7 +77,7 @@ def _roc(p: Array, scorer: Scorer, classes: list[int]) -> Picture:
     )
     if len(classes) > 1:
         caption += " Each line is one class against the rest."
-    return Picture(_in_percent(axes), caption)
+    return Picture(plot_url(axes, in_percent="xy"), caption)
 
 
 def net_benefit(p: Array, positive: Array, weight: Array, thresholds: Array) -> Array:
@@ -97,9 +86,9 @@ def net_benefit(p: Array, positive: Array, weight: Array, thresholds: Array) -> 
     return np.fromiter(gains, float) / weight.sum()
 
 
-def _decision_curve(p: Array, scorer: Scorer, threshold: float | None) -> Picture:
+def _decision_curve(p: Array, rows: Predictions, threshold: float | None) -> Picture:
     axes = new_plot(SIZE, "threshold probability", "net benefit per row")
-    positive, weight = scorer.y == 1, scorer.weight
+    positive, weight = rows.y == 1, rows.weight
     rate = float(np.average(positive, weights=weight))
     end = min(max(float(np.quantile(p, 0.99)), 2 * rate, 1.2 * (threshold or 0)), 0.95)
     thresholds = np.linspace(0, end, 96)
@@ -115,10 +104,4 @@ def _decision_curve(p: Array, scorer: Scorer, threshold: float | None) -> Pictur
         "Decision curve: the benefit of finding cases, minus the cost of false alarms. The model "
         "is worth using at the thresholds where its line is above both others."
     )
-    return Picture(_in_percent(axes), caption)
-
-
-def _in_percent(axes: Axes) -> str:
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
-    return plot_url(axes)
+    return Picture(plot_url(axes, in_percent="xy"), caption)

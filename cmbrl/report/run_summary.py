@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from cmbrl.errors import listing
-from cmbrl.report.run_verdict import run_verdict
-from cmbrl.report.training import kept_suspects
+from cmbrl.report.run_verdict import UNCHECKED, run_verdict
 from cmbrl.report.wording import METRIC_INFO, format_metric, format_p, percent, with_interval
 from cmbrl.storage.records import Json
 
@@ -12,20 +11,15 @@ CHECK_OUTCOMES = {
     "invariant": "No shortcut was found in the training domains.",
     "corrected": "A shortcut was found and removed.",
     "differs": "The domains differ, and the model is not corrected for it.",
-    "inconclusive": "The model could not be checked for shortcuts.",
+    "inconclusive": UNCHECKED,
 }
 ENCODERS = {"x": "latents of a VAE", "xyu": "latents of the paper's VAE"}
 
 
 def summary_lines(metrics: Json, method: str) -> list[str]:
     data, check = metrics["data"], metrics["invariance"]
-    lines = [
-        f"Task: {data['task']}, on {data['rows']:,} rows ({data['skipped']:,} skipped).",
-        *_score_lines(metrics, method),
-        blanket_line(metrics["blanket"]),
-    ]
-    if "recovery" in metrics:
-        lines.append(recovery_line(metrics["recovery"]))
+    lines = [f"Task: {data['task']}, on {data['rows']:,} rows ({data['skipped']:,} skipped)."]
+    lines += [*_score_lines(metrics, method), blanket_line(metrics)]
     p_value = "" if check["p_value"] is None else f" ({format_p(check['p_value'])})"
     lines.append(f"Invariance: {check['status']}{p_value}. {check_outcome(metrics)}")
     if check["untested"]:
@@ -56,36 +50,32 @@ def _score_lines(metrics: Json, method: str) -> Iterator[str]:
         yield f"Adapted, after seeing {seen}: {title} {with_interval(adapted['test'], name)}."
 
 
-def blanket_line(blanket: Json) -> str:
-    if not blanket["size"]:
-        return "Markov blanket: empty. No input passed the tests, so the prediction is a constant."
+def blanket_line(metrics: Json) -> str:
+    """Describe the blanket and, for simulated data, how close it is to the truth."""
+    blanket = metrics["blanket"]
     of_all = f"of {blanket['candidates']} {ENCODERS.get(blanket['encoder'], 'columns')}"
-    line = (
-        f"Markov blanket: {blanket['tested_size']} {of_all}, selected in {blanket['tests']} tests."
-    )
-    if beyond := blanket["beyond"]:
-        line += f" The model also reads {len(beyond)} more, which may help it."
+    line = f"Markov blanket: {blanket['tested_size']} {of_all}, after {blanket['tests']} tests."
+    if not blanket["size"]:
+        line = "Markov blanket: empty. No input passed the tests, so the prediction is a constant."
+    if blanket["beyond"]:
+        line += f" The model also reads {len(blanket['beyond'])} more, which may help it."
+    if found := metrics.get("recovery"):
+        line += f" Its F1 is {found['blanket_f1']:.2f}, and the latents' mean correlation"
+        line += f" with the true ones is {found['correlation']:.2f}."
     return line
-
-
-def recovery_line(recovery: Json) -> str:
-    return (
-        f"The latents have a mean correlation of {recovery['correlation']:.2f} with the true ones, "
-        f"and the blanket's F1 is {recovery['blanket_f1']:.2f}."
-    )
 
 
 def check_outcome(metrics: Json) -> str:
     """Give the outcome of the invariance check, with the inputs that were left out or kept."""
-    status = metrics["invariance"]["status"]
-    text = CHECK_OUTCOMES[status]
+    text = CHECK_OUTCOMES[status := metrics["invariance"]["status"]]
+    found = [own for own in metrics["shortcuts"] if own["kind"] != "nuisance"]
     if status == "invariant" and not metrics["data"]["searched_for_shortcuts"]:
         text = "The overall check passed, but this method does not search for shortcuts."
-    elif status == "invariant" and kept_suspects(metrics):
+    elif status == "invariant" and not all(own["removed"] for own in found):
         text = "The overall check passed, but the model uses a possible shortcut."
-    inputs = [own for own in metrics["shortcuts"] if own["kind"] not in ("nuisance", "direction")]
     for words, removed in (("Left out", True), ("Suspect, but kept", False)):
-        if names := [own["name"] for own in inputs if own["removed"] == removed]:
+        names = [s["name"] for s in found if s["removed"] == removed and s["kind"] != "direction"]
+        if names:
             text += f" {words}: {listing(names)}."
     return text
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from functools import cache
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -10,7 +9,7 @@ from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator
 
 from cmbrl import __version__
-from cmbrl.report import advice, subgroups, wording
+from cmbrl.report import advice, wording
 from cmbrl.storage.records import Json
 from cmbrl.utils.privacy import MIN_PEOPLE
 
@@ -29,6 +28,12 @@ class Axis(NamedTuple):
         margin = (max(known) - min(known)) / 20 or 0.05
         return cls(min(known) - margin, max(known) + margin)
 
+    def widened(self, ends: list[float]) -> "Axis":
+        """Take in an interval, which may be far wider, but at most treble the axis."""
+        width = self.high - self.low
+        within = (min(max(end, self.low - width), self.high + width) for end in ends)
+        return Axis.of([], "", self.low, self.high, *within)
+
     @property
     def ticks(self) -> list[float]:
         found = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
@@ -45,22 +50,16 @@ def _commands(text: str) -> Markup:
     return Markup().join([first, *(Markup("<code>%s</code>%s") % span for span in spans)])
 
 
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("cmbrl.report", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(vars(wording), advice=advice, by_part=subgroups, Axis=Axis)
-    environment.globals.update(version=__version__, MIN_PEOPLE=MIN_PEOPLE)
-    environment.filters["share"] = "{:.0%}".format
-    environment.filters["count"] = "{:,}".format
-    environment.filters["commands"] = _commands
-    return environment
+_ENVIRONMENT = Environment(
+    loader=PackageLoader("cmbrl.report", "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_ENVIRONMENT.globals.update(vars(wording), Axis=Axis, version=__version__, MIN_PEOPLE=MIN_PEOPLE)
+_ENVIRONMENT.filters.update(share="{:.0%}".format, count="{:,}".format, commands=_commands)
 
 
 def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(**values)
+    return _ENVIRONMENT.get_template(template).render(**values)

@@ -1,4 +1,4 @@
-"""Format figures for a reader, and say what each metric means."""
+"""Format figures for a reader, say what each metric means, and choose the subgroups to show."""
 
 from typing import NamedTuple
 
@@ -52,11 +52,7 @@ REFERENCES = {
     "boosting": "boosting",
     "erm": "an ordinary network (ERM)",
 }
-OUTCOMES = {
-    "better": "clearly better than",
-    "unclear": "not clearly different from",
-    "worse": "clearly worse than",
-}
+SHOWN_PARTS = 50
 
 
 def reference_title(name: str, metric: str) -> str:
@@ -124,3 +120,52 @@ def comparison(difference: Json, metric: str) -> str:
     if low <= 0 <= high:
         return "unclear"
     return "better" if (low > 0) == METRIC_INFO[metric].higher_is_better else "worse"
+
+
+def shown_metrics(parts: Json) -> list[str]:
+    """Choose the metrics to compare the parts by: the usual ones, and any that has drifted."""
+    names = ["accuracy", "auroc", "brier", "mae", "mean_error", "coverage"]
+    if all(own.get("auroc") is None and "mae" not in own for own in parts.values()):
+        names = ["accuracy", "brier"]  # Each part has one class, which the rest would only reflect.
+    names += [name for own in parts.values() for name in own["drift"]]
+    return [n for n in dict.fromkeys(names) if any(p.get(n) is not None for p in parts.values())]
+
+
+def shown_parts(parts: Json, timed: bool) -> Json:
+    """Choose the parts to show: the latest batches in order, or subgroups with the worst first."""
+    if timed:
+        return dict(list(parts.items())[-SHOWN_PARTS:])
+
+    def merit(name: str) -> tuple[float, ...]:
+        own = parts[name]
+        return not own["rows"], own.get("accuracy", 0), -own.get("brier", own.get("mae", 0))
+
+    return {name: parts[name] for name in sorted(parts, key=merit)[:SHOWN_PARTS]}
+
+
+def order_of(parts: Json, timed: bool) -> str:
+    if len(parts) > SHOWN_PARTS:
+        which = "last" if timed else "worst"
+        return f"the {which} {SHOWN_PARTS} of {len(parts):,} (metrics.json has all)"
+    return "in time order" if timed else "worst first"
+
+
+def mostly_wrong(parts: Json, whole: Json) -> list[str]:
+    """Name the subgroups whose accuracy is significantly under 50%, unless the whole's is too."""
+    return [
+        name
+        for name, own in shown_parts(parts, timed=False).items()
+        if (own["intervals"].get("accuracy") or [0, 1])[1] < 0.5 <= whole["accuracy"]
+    ]
+
+
+def format_findings(findings: list[Json]) -> str:
+    return joined([f"{finding['column']!r} ({finding['problem']})" for finding in findings])
+
+
+def problems_of(scores: Json) -> str:
+    """Say what is wrong in a subgroup or a batch, if anything."""
+    unlike = format_findings(scores.get("findings") or [])
+    drifted = joined([METRIC_INFO[metric].title.lower() for metric in scores["drift"]])
+    problems = {"Unlike training": unlike, "Off target": drifted}
+    return " ".join(f"{title}: {names}." for title, names in problems.items() if names)

@@ -27,8 +27,9 @@ def advised(name):
     data, found = metrics["data"], run_verdict(metrics)
     texts = [*found.remarks, *(concern.cure for concern in found.concerns)]
     if name in ("rare, a guess", "reversed latent", "array"):
-        texts += [advice.name_nuisance(data), advice.threshold(data, 0.25)]
-        texts += [advice.strike(own["strike"]) for own in metrics["latents"][:1] if own["strike"]]
+        page = advice.Advice(data)
+        texts += [page.name_nuisance(), page.threshold(0.25)]
+        texts += [page.strike(own["strike"]) for own in metrics["latents"][:1] if own["strike"]]
     return texts
 
 

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from cmbrl.evaluation.next_domain import next_domain
-from cmbrl.evaluation.scores import Scorer
+from cmbrl.evaluation.scores import Predictions, split_scores
 from cmbrl.evaluation.subgroups import scores_by, shareable_rows
 from cmbrl.flows.cli import main
 from cmbrl.flows.training import save_step
 from cmbrl.inputs.target import Target
 from cmbrl.report.sharing import shareable_metrics, shareable_page
 from tests.evaluation import runs
-from tests.evaluation.test_intervals import drawn
+from tests.evaluation.test_intervals import drawn, predictions
 from tests.new_domain.cases import clinic_model, patients
 from tests.support import rows_of
 
@@ -58,7 +58,7 @@ def test_the_parts_cover_all_rows_and_each_has_five_people():
 
 def test_a_domain_of_few_people_is_pooled_however_many_rows_it_has():
     rows = in_domains([30, 2, 20], visits=10)
-    found = Scorer(rows, Target([0, 1])).scores(rows.x)["per_domain"]
+    found = split_scores(rows, Predictions.of(rows, rows.x, Target([0, 1])))["per_domain"]
     assert {name: own["groups"] for name, own in found.items()} == {"a": 30, "b + c": 22}
     forecast = next_domain(rows, True, Target([0, 1]))
     assert (list(forecast["per_domain"]), forecast["domains"]) == (["a", "c"], 2)
@@ -66,8 +66,8 @@ def test_a_domain_of_few_people_is_pooled_however_many_rows_it_has():
     assert (forecast["per_domain"], forecast["domains"]) == ({}, 4)
 
 
-def test_a_column_that_nearly_repeats_the_domains_or_another_stays_local():
-    rows, number = in_domains([100, 100]), np.arange(200)
+def test_a_column_that_nearly_repeats_a_shared_partition_or_another_stays_local():
+    number = np.arange(200)
     columns = {
         "sex": number % 2,
         "town": number < 102,
@@ -76,7 +76,8 @@ def test_a_column_that_nearly_repeats_the_domains_or_another_stays_local():
         "sex by age": number % 6,
     }
     columns = {name: pd.Series(values) for name, values in columns.items()}
-    found = scores_by(Scorer(rows, Target([0, 1])), rows.x.numpy(), None, columns, 0.9)
+    domains = {"a": number[:100], "b": number[100:]}
+    found = scores_by(predictions(*drawn(200, 2)), columns, 0.9, {}, [domains])
     shared = shareable_metrics({"data": {}, "subgroups": {"test": found}})["subgroups"]["test"]
     assert list(found) == list(columns)
     assert list(shared) == ["sex", "age", "sex by age"]
@@ -92,6 +93,15 @@ def test_a_column_that_nearly_repeats_a_nuisance_stays_local(tmp_path):
     metrics = runs.run(tmp_path / "rows.csv", options.split(), False).evaluation.metrics
     assert list(metrics["subgroups"]["test"]) == ["gender", "ward"]
     assert list(shareable_metrics(metrics)["subgroups"]["test"]) == ["ward"]
+
+
+def test_a_column_that_nearly_repeats_the_domains_stays_local(tmp_path):
+    rows = runs.table().assign(town=lambda own: own["site"].mask(own.index == 3, "c"))
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    options = f"{runs.USUAL} --test-domain c --by town --drop town"
+    metrics = runs.run(tmp_path / "rows.csv", options.split(), False).evaluation.metrics
+    assert list(metrics["subgroups"]["test"]) == ["town"]
+    assert shareable_metrics(metrics)["subgroups"]["test"] == {}
 
 
 @pytest.mark.parametrize("people", [4, 5])

@@ -10,14 +10,11 @@ import pytest
 from sklearn import metrics
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError
-from cmbrl.evaluation.scores import Scorer, estimates
 from cmbrl.evaluation.subgroups import as_categories, subgroup_scores
 from cmbrl.flows.cli import main
-from cmbrl.inputs.target import Target
 from cmbrl.model.trained import Model
-from tests.evaluation.test_intervals import drawn
+from tests.evaluation.test_intervals import drawn, estimates, predictions
 from tests.new_domain.cases import PARAMS, clinic_model, flats, patients
-from tests.support import rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 OTHER = {"ill": "well", "well": "ill"}
@@ -115,9 +112,9 @@ def test_the_monitor_is_quiet_until_the_risk_moves_and_then_says_since_when(comm
 def test_small_batches_of_a_rare_outcome_raise_no_false_alarm():
     rng, rows = np.random.default_rng(0), np.arange(6_000)
     logits = np.column_stack([0 * rows, rng.normal(-4.3, 1, len(rows))])
-    scorer = Scorer(rows_of(logits, 1 * (logits[:, 1] > rng.logistic(size=6_000))), Target([0, 1]))
+    whole = predictions(logits, 1 * (logits[:, 1] > rng.logistic(size=6_000)))
     batches = dict(enumerate(np.split(rows, 60)))
-    found = subgroup_scores(scorer, logits, None, batches, 0.9).values()
+    found = subgroup_scores(whole, batches, 0.9).values()
     assert any(own["prevalence"] == 0 for own in found)
     assert not any(own["drift"] for own in found)
 

@@ -7,11 +7,10 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks.own_data.intervals import SIZES, coverage
-from cmbrl.evaluation.comparison import DomainOutputs, compare
+from cmbrl.evaluation.comparison import compare
 from cmbrl.evaluation.intervals import Estimate
-from cmbrl.evaluation.metrics import estimates
 from cmbrl.evaluation.next_domain import next_domain, predict
-from cmbrl.evaluation.scores import Scorer
+from cmbrl.evaluation.scores import Predictions
 from cmbrl.inputs.target import Target
 from tests.support import rows_of
 
@@ -22,6 +21,15 @@ def drawn(rows, classes, seed=0):
     if classes is None:
         return output, output[:, 0] + rng.normal(size=rows)
     return output, (0.6 * output + rng.gumbel(size=output.shape)).argmax(1)
+
+
+def predictions(output, y, unit=1.0, weight=None, group=None):
+    group = np.arange(len(y)) if group is None else group
+    return Predictions(output, y, group, unit, np.ones(len(y)) if weight is None else weight)
+
+
+def estimates(*arguments):
+    return predictions(*arguments).estimates
 
 
 @pytest.mark.parametrize("classes", [2, 3, None])
@@ -38,7 +46,7 @@ def test_a_rows_influence_is_what_leaving_it_out_changes(classes):
 
 def test_the_calibration_slope_and_wilsons_interval_equal_their_textbook_values():
     output, y = drawn(2_000, 2)
-    found = Scorer(rows_of(output, y), Target([0, 1])).scores(torch.tensor(output))
+    found = predictions(output, y).scores()
     slope = LogisticRegression(C=1e9, tol=1e-8).fit(np.diff(output), y).coef_.item()
     assert found["calibration_slope"] == pytest.approx(slope, abs=1e-3)
     wilson = stats.binomtest(round(2_000 * found["accuracy"]), 2_000).proportion_ci(method="wilson")
@@ -48,11 +56,9 @@ def test_the_calibration_slope_and_wilsons_interval_equal_their_textbook_values(
 
 def test_copies_of_a_row_in_one_group_narrow_no_interval():
     output, y = drawn(200, 2)
-    once = Scorer(rows_of(output, y), Target([0, 1])).scores(torch.tensor(output))["intervals"]
-    copies = replace(
-        rows_of(output.repeat(5, 0), y.repeat(5)), group=torch.arange(200).repeat_interleave(5)
-    )
-    for name, ends in Scorer(copies, Target([0, 1])).scores(copies.x)["intervals"].items():
+    once = predictions(output, y).scores()["intervals"]
+    copies = predictions(output.repeat(5, 0), y.repeat(5), group=np.arange(200).repeat(5))
+    for name, ends in copies.scores()["intervals"].items():
         assert ends == pytest.approx(once[name], abs=1e-4)
 
 
@@ -67,13 +73,11 @@ def test_copies_narrow_no_interval_under_unequal_weights(copies):
 
 
 def test_a_perfect_score_on_few_rows_has_a_wide_interval_and_one_group_has_none():
-    rows = rows_of([[1, 0]] * 5 + [[0, 1]] * 5, [0] * 5 + [1] * 5)
-    found = Scorer(rows, Target([0, 1])).scores(rows.x)
+    y = np.repeat([0, 1], 5)
+    found = predictions(np.eye(2)[y], y).scores()
     assert found["intervals"]["auroc"][0] < 0.6
     assert found["calibration_slope"] is None
-    alone = Scorer(replace(rows, group=torch.zeros(10, dtype=torch.long)), Target([0, 1])).scores(
-        rows.x
-    )
+    alone = predictions(np.eye(2)[y], y, group=0 * y).scores()
     assert set(alone["intervals"].values()) == {None}
 
 
@@ -105,8 +109,8 @@ def test_a_sweeps_average_and_difference_cover_with_unequal_groups():
     for _ in range(200):
         results = {
             method: {
-                domain: {0: DomainOutputs(rng.normal(size=(32, 1))[group], 0.0 * group, group, 1.0)}
-                for domain in "ab"
+                u: {0: predictions(rng.normal(size=(32, 1))[group], 0.0 * group, group=group)}
+                for u in "ab"
             }
             for method in ("one", "alike")
         }
@@ -149,7 +153,7 @@ def test_perfect_scores_on_few_rows_do_not_make_a_forecast_certain():
 def test_the_interval_for_a_new_domain_covers_95_of_100(domains):
     rng, covered = np.random.default_rng(0), []
     for *seen, new in rng.normal(0, (0.2**2 + 0.05**2) ** 0.5, (1_000, domains + 1)):
-        low, high = predict(seen, [0.05**2] * domains, "any")[1]
+        low, high = predict([(value, 0.05**2) for value in seen], "any")[1]
         covered.append(low < new < high)
     assert 0.93 < np.mean(covered) < 0.985
 
@@ -159,14 +163,8 @@ def test_methods_are_averaged_over_the_same_domains_and_only_a_real_difference_c
         rng, found = np.random.default_rng(seed), {}
         for number, name in enumerate(domains):
             output, y = drawn(400, None, number)
-            found[name] = {
-                0: DomainOutputs(
-                    output + noise * rng.normal(size=(400, 1)),
-                    y,
-                    np.arange(400),
-                    1 + 9 * (name == "c"),
-                )
-            }
+            noisy = output + noise * rng.normal(size=(400, 1))
+            found[name] = {0: predictions(noisy, y, unit=1 + 9 * (name == "c"))}
         return found
 
     found = compare(

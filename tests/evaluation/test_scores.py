@@ -3,9 +3,13 @@ import pytest
 import torch
 from sklearn import metrics
 
-from cmbrl.evaluation.scores import Scorer
+from cmbrl.evaluation.scores import Predictions
 from cmbrl.inputs.target import Target
 from tests.support import rows_of
+
+
+def scores(rows, output, target):
+    return Predictions.of(rows, output, target).scores()
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -13,10 +17,8 @@ def test_class_scores_equal_scikit_learns(classes):
     rng = np.random.default_rng(0)
     logits = torch.tensor(rng.normal(size=(200, classes)))
     y, p = (logits.numpy() + rng.gumbel(size=logits.shape)).argmax(1), logits.softmax(1).numpy()
-    found, truth = (
-        Scorer(rows_of(logits, y), Target([*range(classes)])).scores(logits),
-        np.eye(classes)[y],
-    )
+    found = scores(rows_of(logits, y), logits, Target([*range(classes)]))
+    truth = np.eye(classes)[y]
     ranked = (y, p[:, 1]) if classes == 2 else (truth, p)
     assert found["auroc"] == pytest.approx(metrics.roc_auc_score(*ranked))
     assert found["average_precision"] == pytest.approx(metrics.average_precision_score(*ranked))
@@ -26,11 +28,7 @@ def test_class_scores_equal_scikit_learns(classes):
 
 
 def test_what_is_undefined_is_none_and_errors_have_the_labels_unit():
-    found = Scorer(rows_of(np.zeros((3, 1)), [2, 2, 2]), Target(["a", "b"])).scores(
-        torch.zeros(3, 2)
-    )
+    found = scores(rows_of(np.zeros((3, 1)), [2, 2, 2]), torch.zeros(3, 2), Target(["a", "b"]))
     assert (found["accuracy"], found["auroc"], found["log_loss"]) == (0, None, None)
-    found = Scorer(rows_of(np.zeros((2, 1)), [1.0, -3.0]), Target(None, 5, 10)).scores(
-        torch.zeros(2, 1)
-    )
+    found = scores(rows_of(np.zeros((2, 1)), [1.0, -3.0]), torch.zeros(2, 1), Target(None, 5, 10))
     assert found["mae"] == 20
