@@ -1,0 +1,3 @@
+from cmbrl.report.verdicts import FEW_ROWS
+
+__all__ = ["FEW_ROWS"]
