@@ -1,5 +1,7 @@
 """How much each of a table's columns matters, and its partial dependence beside the data."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import torch
@@ -44,13 +46,13 @@ class Effects:
         flagged = {i for f in model.predictor.findings if f.kind != "direction" for i in f.latents}
         self.suspects = [name for name, own in self.fields.items() if flagged & {*own.columns}]
         self.others = [n for n in self.importances if n in self.fields and n not in self.suspects]
+        self._dependence = cache(self._partial_dependence)
 
     def direction(self, name: str) -> str:
         """Say how the prediction follows a column."""
         if name not in self.fields:
             return ""
-        bins, categories = self._bins(name)
-        predictions = self._dependence(name, bins)
+        _, categories, predictions = self._dependence(name)
         if len(predictions) < 2 or (categories and len(self.labels) > 2):
             return ""
         if categories:
@@ -68,7 +70,8 @@ class Effects:
 
         Categories are numbered, and the caption names them.
         """
-        (bins, categories), target = self._bins(name), self.model.preprocessing.target
+        bins, categories, predictions = self._dependence(name)
+        target = self.model.preprocessing.target
         y = pd.DataFrame(observed(as_array(self.rows.y), target.classes or 1))
         caption = ", ".join(f"{i}: {own}" for i, own in enumerate(categories, start=1))
         means, shown = y.groupby(bins).mean(), y.shape[1] - 1
@@ -80,7 +83,7 @@ class Effects:
             by_bin = y[shown][self.rows.u.numpy() == u].groupby(bins)
             own = by_bin.mean()[by_bin.size() >= MIN_PEOPLE] * target.std + target.mean
             axes.plot(own, ".-", color=colour, linewidth=1.2)
-        by_model = self._dependence(name, bins)[..., shown].mean(1) * target.std + target.mean
+        by_model = predictions[..., shown].mean(1) * target.std + target.mean
         axes.plot(means.index, by_model, "--", color="black")
         if categories:
             axes.set_xticks(means.index)
@@ -89,15 +92,15 @@ class Effects:
             axes.xaxis.set_major_formatter(ConciseDateFormatter(dates, show_offset=False))
         return Picture(plot_url(axes, in_percent="y" if self.labels else ""), caption)
 
-    def _dependence(self, name: str, bins: pd.Series) -> Array:
-        """Predict some rows with the column at each bin's median, as (bins, rows, outputs)."""
-        columns = self.fields[name].columns
+    def _partial_dependence(self, name: str) -> tuple[pd.Series, list[str], Array]:
+        """Give the `_bins`, and the predictions at each bin's median as (bins, rows, outputs)."""
+        (bins, categories), columns = self._bins(name), self.fields[name].columns
         changed = self.x[:PREDICTED_ROWS].repeat(bins.nunique(), 1, 1)
         for rows, (_, own) in zip(changed, bins.groupby(bins), strict=True):
             values = self.rows.x[:, columns][torch.tensor(own.index)]
             rows[:, columns] = values[values[:, 0].argsort()[len(values) // 2]]
-        outputs = self.model.outputs(changed.flatten(0, 1), "cpu")
-        return expected(as_array(outputs)).reshape(*changed.shape[:2], self.rows.classes or 1)
+        outputs = expected(as_array(self.model.outputs(changed.flatten(0, 1), "cpu")))
+        return bins, categories, outputs.reshape(*changed.shape[:2], self.rows.classes or 1)
 
     def _bins(self, name: str) -> tuple[pd.Series, list[str]]:
         """Give the place of each row's bin on the axis, or NaN, and the names of any categories."""

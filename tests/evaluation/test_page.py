@@ -42,3 +42,18 @@ def test_a_column_rises_or_falls_only_if_it_does_so_in_most_rows(tmp_path):
         "b": "mixed",
         "kind": "highest for 'q'",
     }
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_column_that_tells_only_by_being_missing_is_plotted(classes, tmp_path):
+    rows = runs.table(600)
+    rows["y"] += (classes - 2) * 2 * (rows["b"] > 1) * (1 - rows["y"])
+    is_filled = (rows["y"] == 1) ^ (runs.noise(rows) > 1)
+    rows["dose"] = np.where(is_filled, 7.5, np.nan)
+    rows["day"] = np.where(is_filled, "2024-01-05", "")
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    run = runs.run(tmp_path / "rows.csv", runs.USUAL.split(), False).evaluation
+    effects = Effects(run.model, run.prepared.training)
+    for name in effects.fields:
+        effects.direction(name)
+        assert effects.curve(name).url.startswith("data:image/png")
