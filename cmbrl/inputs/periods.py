@@ -67,7 +67,8 @@ def with_periods(dataset: Dataset, params: DataParams) -> Dataset:
 
 def _with_dates_cut(dataset: Dataset, params: DataParams) -> Dataset:
     """Cut domains that are dates into periods, as data.period asks."""
-    cells, unit = pd.Series(dataset.domain, name=params.domain or "domains"), params.period
+    cells = pd.Series(dataset.domain, name=params.domain or "domains")
+    unit: str = params.period
     if unit == "auto":
         most = min(limits.DOMAINS, len(cells) / MIN_ROWS_PER_DATE)
         if params.time_ordered and not dataset.periods:
