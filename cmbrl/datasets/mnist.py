@@ -9,6 +9,7 @@ import gzip
 import hashlib
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from importlib.resources import as_file, files
@@ -45,34 +46,23 @@ def packaged_digits() -> tuple[Array, Array]:
 
 def all_digits(folder: Path | None) -> tuple[Array, Array]:
     """Read MNIST's training images and digits from a folder, or else download them."""
-    images, labels = (_content(_find(name, folder)) for name in MD5)
-    return (
-        np.frombuffer(images, np.uint8, offset=16).reshape(-1, 28, 28),
-        np.frombuffer(labels, np.uint8, offset=8).astype(np.int64),
-    )
+    images, labels = (np.frombuffer(_content(name, folder), np.uint8) for name in MD5)
+    return images[16:].reshape(-1, 28, 28), labels[8:].astype(np.int64)
 
 
-def _content(path: Path) -> bytes:
-    return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-
-
-def _is_whole(name: str, path: Path) -> bool:
-    try:
-        return hashlib.md5(_content(path), usedforsecurity=False).hexdigest() == MD5[name]
-    except (OSError, EOFError, zlib.error):
-        return False
-
-
-def _find(name: str, folder: Path | None) -> Path:
+def _content(name: str, folder: Path | None) -> bytes:
     if folder is None:
         from torchvision.datasets import MNIST  # Takes seconds to import.
 
         urls = [f"{mirror}{name}.gz" for mirror in MNIST.mirrors]
         checksum = dict(MNIST.resources)[f"{name}.gz"]
-        return download(urls, cache_folder() / "mnist" / f"{name}.gz", f"md5:{checksum}")
+        folder = download(urls, cache_folder() / "mnist" / f"{name}.gz", f"md5:{checksum}").parent
     for path in sorted(folder.rglob(f"{name}*")):
-        if _is_whole(name, path):
-            return path
+        with suppress(OSError, EOFError, zlib.error):
+            content = path.read_bytes()
+            content = gzip.decompress(content) if path.suffix == ".gz" else content
+            if hashlib.md5(content, usedforsecurity=False).hexdigest() == MD5[name]:
+                return content
     raise InputError(f"{folder} holds no {name} or {name}.gz with MNIST's checksum.")
 
 
@@ -80,13 +70,6 @@ def _flip(values: Array, chance: float | Array, classes: int, rng: np.random.Gen
     """Replace each value, with that chance, by one of the other classes."""
     other = (values + rng.integers(1, classes, len(values))) % classes
     return np.where(rng.random(len(values)) < chance, other, values)
-
-
-def _shift_and_halve(images: Array, source: Array, shifts: Array) -> Array:
-    margin = (MAX_SHIFT, MAX_SHIFT)
-    padded = np.pad(images, ((0, 0), margin, margin))
-    windows = sliding_window_view(padded, (28, 28), axis=(1, 2))[..., ::2, ::2]
-    return windows[source, *(shifts + MAX_SHIFT)]
 
 
 def colored_mnist(
@@ -103,7 +86,9 @@ def colored_mnist(
     source = np.concatenate([np.resize(seen, rows), np.resize(unseen, int(UNSEEN_SHARE * rows))])
     shifts = rng.integers(-MAX_SHIFT, MAX_SHIFT + 1, (2, len(source)))
     shifts[:, rows:] = 0
-    small = _shift_and_halve(images, source, shifts)
+    padded = np.pad(images, [(0, 0), (MAX_SHIFT, MAX_SHIFT), (MAX_SHIFT, MAX_SHIFT)])
+    halved = sliding_window_view(padded, (28, 28), axis=(1, 2))[..., ::2, ::2]
+    small = halved[source, *(shifts + MAX_SHIFT)]
     return replace(_coloured(small, digits[source], rows, classes, colour_noise, rng), group=source)
 
 

@@ -1,16 +1,24 @@
 """Load what `data.source` names: a benchmark, a folder of images, a table or an .npz."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from cmbrl.datasets import celeba, mnist, photographs, synthetic
-from cmbrl.datasets.files import npz_dataset, table_dataset
 from cmbrl.errors import InputError, listing, nearest_name, unknown_name
-from cmbrl.inputs.dataset import Dataset
+from cmbrl.inputs import nuisance
+from cmbrl.inputs.dataset import Dataset, ImageFiles, with_checked_weights
 from cmbrl.inputs.images.folders import folder_dataset
-from cmbrl.inputs.nuisance import nuisance_columns, with_nuisance_files
-from cmbrl.inputs.periods import with_periods
-from cmbrl.io import files
+from cmbrl.inputs.periods import category_order, with_periods
+from cmbrl.inputs.roles import one_spelling, read_labels, read_numbers, subgroups_in
+from cmbrl.inputs.target import last_category
+from cmbrl.io.arrays import as_scalars, read_arrays
+from cmbrl.io.cells import MISSING, Names, as_text, keys_of
+from cmbrl.io.files import SUFFIXES, is_table, read_table
+from cmbrl.io.numbers import TableMarks
 from cmbrl.params.schema import BENCHMARKS, DataParams
 
 TABLE_OPTIONS = ("target", "domain", "group", "drop", "categorical", "text", "keep", "image_column")
@@ -23,7 +31,7 @@ def load_dataset(params: DataParams, seed: int, by: Sequence[str] = ()) -> Datas
 
     The seed matters only to a benchmark that draws its rows.
     """
-    return with_nuisance_files(_load(params, seed, by), params)
+    return nuisance.with_nuisance_files(_load(params, seed, by), params)
 
 
 def _load(params: DataParams, seed: int, by: Sequence[str]) -> Dataset:
@@ -34,8 +42,12 @@ def _load(params: DataParams, seed: int, by: Sequence[str]) -> Dataset:
             f"data.folder, data.setting and data.rows are for a benchmark, and {params.source} "
             "is not one."
         )
-    if files.is_table(path):
-        return table_dataset(path, params, by)
+    if is_table(path):
+        notes: list[str] = []
+        roles = _roles(params)
+        verbatim = [*roles, *params.drop, *params.categorical, *params.text, *params.nuisance]
+        table = read_table(path, roles, verbatim=verbatim, training_notes=notes)
+        return _from_table(table, None, params, by, notes)
     if not named and not path.exists():
         siblings = [str(entry) for entry in path.parent.glob("*")]
         raise InputError(
@@ -43,27 +55,94 @@ def _load(params: DataParams, seed: int, by: Sequence[str]) -> Dataset:
             f"{nearest_name(params.source, [*BENCHMARKS, *siblings])}"
         )
     if path.is_file() and path.suffix.lower() != ".npz":
-        raise InputError(
-            f"Cannot read {path}. Save it as one of {listing([*files.SUFFIXES, '.npz'])}."
-        )
+        raise InputError(f"Cannot read {path}. Save it as one of {listing([*SUFFIXES, '.npz'])}.")
     for option in TABLE_OPTIONS:
         if getattr(params, option):
             raise InputError(f"data.{option} names a column, and {params.source} is not a table.")
     if not named and path.is_file():
-        return npz_dataset(path, params, by)
+        return _from_npz(path, params, by)
     if params.weight is not None:
         raise InputError(f"data.weight names a column, and {params.source} is not a table.")
     if params.source != "celeba":
-        nuisance_columns(params.nuisance, [])
-    if named:
-        return _benchmark(params, seed)
-    return with_periods(folder_dataset(path), params)
+        nuisance.nuisance_columns(params.nuisance, [])
+    return _benchmark(params, seed) if named else with_periods(folder_dataset(path), params)
+
+
+def _roles(params: DataParams) -> list[str]:
+    """List the columns that are named as the label, domain, group, weight and image."""
+    given = [params.target, params.domain, params.group, params.weight, params.image_column]
+    return [name for name in given if name is not None]
+
+
+def _from_npz(path: Path, params: DataParams, by: Sequence[str]) -> Dataset:
+    """Read x, and the other arrays as a table: y, any domain and group, and those named."""
+    others = [n for n in params.nuisance if nuisance.is_latent_name(n) or nuisance.is_file_name(n)]
+    named = [name for name in (*by, *_roles(params), *params.nuisance) if name not in others]
+    arrays = read_arrays(path, ["x", "y", *named], ["domain", "group", *others])
+    x = arrays.pop("x")
+    domain, group = (name if name in arrays else None for name in ("domain", "group"))
+    params = replace(params, target="y", domain=domain, group=group)
+    return _from_table(pd.DataFrame(arrays), x, params, by, [])
+
+
+def _from_table(
+    table: pd.DataFrame, array: Any, params: DataParams, by: Sequence[str], notes: list[str]
+) -> Dataset:
+    """Read each column for the part that it plays. An `array` takes the place of the features."""
+    if params.target is None:
+        raise InputError(f"Name the column to predict with --target: {listing(table.columns)}.")
+    columns, marks = Names("column", table.columns), TableMarks(table)
+    roles = list(map(columns.find, _roles(params)))
+    nuisances = nuisance.nuisance_columns(params.nuisance, table.columns)
+    unread = [*roles, *map(columns.find, params.drop), *nuisances]
+    used = {columns.find(name) for name in (*params.text, *params.keep)}
+    twice = {name for name in roles if roles.count(name) > 1} | used.intersection(unread)
+    if twice := twice | {roles[0]}.intersection(nuisances):
+        raise InputError(f"One column cannot play two parts: {listing(sorted(twice))}.")
+
+    def column(name: str) -> pd.Series:
+        values = table[columns.find(name)]
+        if values.dtype == object:
+            as_scalars(values.to_numpy(), f"The column {name!r}")
+        return values
+
+    x = table.drop(columns=unread) if array is None else array
+    if params.image_column is not None:
+        folder = Path(params.source).expanduser().parent
+        x = ImageFiles.from_column(as_text(column(params.image_column)), folder)
+    y = read_labels(column(params.target), params.task, marks, notes)
+    dataset = Dataset(x, y, notes=notes, positive=last_category(column(params.target)))
+    if params.domain is not None:
+        # NA may be North America or Namibia.
+        cells = as_text(column(params.domain), [word for word in MISSING if word != "na"])
+        domain = one_spelling(cells, notes).to_numpy(object)
+        if "NA" in set(domain):
+            notes.append("'NA' is read as the name of a domain, not as a missing one.")
+        periods = category_order(column(params.domain), domain)
+        dataset = replace(dataset, domain=domain, periods=periods)
+    if params.group is not None:
+        dataset = replace(dataset, group=keys_of(as_text(column(params.group))).to_numpy(object))
+    if params.weight is not None:
+        dataset = replace(dataset, weight=read_numbers(column(params.weight), marks))
+    known = nuisance.read_nuisance(table, nuisances, params.categorical, notes)
+
+    # Until they are cut, the subgroups are the table itself, so that it loses the same rows.
+    dataset = replace(dataset, nuisance=known, subgroups=table if by else table[[]])
+    dataset = dataset.skipping(pd.isna(y), "without a label")
+    if dataset.domain is not None:
+        dataset = dataset.skipping(pd.isna(dataset.domain), "without a domain")
+    lines = pd.DataFrame(dataset.subgroups).index
+    dataset = with_checked_weights(dataset, f"The weight {params.weight!r}", lines)
+    dataset = with_periods(dataset, params)
+    subgroups = subgroups_in(dataset.subgroups, by, [*params.categorical, params.domain or ""])
+    if params.domain is not None and (name := columns.find(params.domain)) in subgroups:
+        subgroups[name] = pd.Categorical(dataset.domain)
+    return replace(dataset, subgroups=subgroups if by else None)
 
 
 def _benchmark(params: DataParams, seed: int) -> Dataset:
     """Load a benchmark by its name, with data.folder, data.setting and data.rows."""
-    name = params.source
-    setting = params.setting
+    name, setting = params.source, params.setting
     folder = None if params.folder is None else Path(params.folder).expanduser()
     if folder is not None and not folder.is_dir():
         raise InputError(f"There is no folder {folder}, which data.folder names.")

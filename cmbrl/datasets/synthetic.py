@@ -68,32 +68,23 @@ def planted_table(
     *,
     task: str = "classification",
     rows: int = 2_000,
-    nonlinear: bool = False,
-    binary: bool = False,
     unseen: str = "reversed",
     columns: int = 10,
 ) -> Planted:
     """Simulate three training domains and an unseen one, each of that many rows.
 
     The first five columns cause the label. The shortcut is the label times a strength that differs
-    by domain, plus noise. With `binary` it is the label, flipped at some rate. In the unseen domain
-    it is `reversed` or `absent`. With `noise` it is noise in every domain.
+    by domain, plus noise. In the unseen domain it is `reversed` or `absent`. With `noise` it is
+    noise in every domain.
     """
     rng = np.random.default_rng(seed)
     domain = np.repeat(np.arange(4), rows)
     x = rng.normal(size=(len(domain), columns)) + 0.3 * rng.normal(size=(4, columns))[domain]
     signal = x[:, :5] @ (rng.uniform(0.5, 1, 5) * rng.choice([-1, 1], 5))
-    if nonlinear:
-        signal = x[:, 0] * x[:, 1] + 1.5 * np.sin(1.5 * x[:, 2]) + np.abs(x[:, 3]) + 0.5 * x[:, 4]
     y = (signal - signal.mean()) / signal.std() + 0.55 * rng.normal(size=len(domain))
     signs = {"reversed": [1, 1, 1, -1], "absent": [1, 1, 1, 0], "noise": [0, 0, 0, 0]}[unseen]
-    if binary:
-        agreement = (np.array([0.9, 0.75, 0.6, 0.8]) * signs)[domain]
-        shortcut = np.sign(y) * np.where(rng.random(len(y)) < (1 + agreement) / 2, 1, -1)
-    else:
-        strength = (np.array([2.0, 1.4, 0.8, 1.5]) * signs)[domain]
-        label = y / y.std() if task == "regression" else np.sign(y)
-        shortcut = strength * label + rng.normal(size=len(y))
+    strength = (np.array([2.0, 1.4, 0.8, 1.5]) * signs)[domain]
+    label = y / y.std() if task == "regression" else np.sign(y)
     table = pd.DataFrame(x, columns=[f"x{i}" for i in range(columns)])
-    table[SHORTCUT] = shortcut
+    table[SHORTCUT] = strength * label + rng.normal(size=len(y))
     return Planted(table, y if task == "regression" else (y > 0).astype(int), domain, domain < 3)

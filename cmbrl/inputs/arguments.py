@@ -2,25 +2,20 @@
 
 import os
 import warnings
-from dataclasses import replace
 from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_consistent_length, column_or_1d
+from sklearn.utils.validation import column_or_1d
 
 from cmbrl.errors import InputError
 from cmbrl.inputs.arrays.reader import checked_array
-from cmbrl.inputs.dataset import Array, Dataset, ImageFiles, Inputs, with_checked_weights
-from cmbrl.inputs.nuisance import (
-    given_nuisance,
-    nuisance_columns,
-    read_nuisance,
-    with_nuisance,
-    with_nuisance_files,
-)
+from cmbrl.inputs.dataset import DATA_URL, Array, Dataset, ImageFiles, Inputs, with_checked_weights
+from cmbrl.inputs.images.folders import IMAGE_SUFFIXES, find_images
+from cmbrl.inputs.nuisance import with_given_nuisances
 from cmbrl.inputs.periods import category_order, with_periods
 from cmbrl.inputs.target import last_category
 from cmbrl.io.arrays import as_scalars, as_strings, from_other_libraries, is_sparse
@@ -86,28 +81,27 @@ def as_dataset(
         if getattr(params, key) != getattr(DataParams(), key):
             message = f"data.{key} is for files, and fit ignores it. Use its argument {argument}."
             warnings.warn(message, stacklevel=3)
-    refuse_other_order(
-        X=x, y=y, domains=domains, groups=groups, sample_weight=sample_weight, nuisance=nuisance
-    )
-    positive = last_category(from_other_libraries(y))
-    inputs = _training_inputs(x, params)
-    y = as_column(y, warn=True)
-    given = from_other_libraries(domains)
-    domains = None if domains is None else as_column(given, "domains")
-    groups = None if groups is None else as_column(groups, "groups")
-    check_consistent_length(range(inputs.shape[0]), y, domains, groups)
-    weight = None if sample_weight is None else as_column(sample_weight, "sample_weight")
-    if weight is not None and len(weight) != len(y):
-        raise InputError(f"X has {len(y):,} rows, and sample_weight {len(weight):,}.")
-    if pd.isna(y).any():
-        raise InputError(f"y is NaN or missing in row {pd.isna(y).argmax()}. Leave that row out.")
+    columns = {"y": y, "domains": domains, "groups": groups, "sample_weight": sample_weight}
+    refuse_other_order(X=x, **columns, nuisance=nuisance)
+    inputs = _training_inputs(from_other_libraries(x), params)
+    for name, values in columns.items():
+        if values is not None:
+            columns[name] = as_column(values, name, warn=name == "y")
+            if (rows := len(columns[name])) != inputs.shape[0]:
+                raise InputError(f"X has {inputs.shape[0]:,} rows, and {name} {rows:,}.")
+    if (missing := pd.isna(columns["y"])).any():
+        raise InputError(f"y is NaN or missing in row {missing.argmax()}. Leave that row out.")
     dataset = Dataset(
-        inputs, y, domains, groups, ignored=params.drop, weight=weight, positive=positive
+        inputs,
+        columns["y"],
+        columns["domains"],
+        columns["groups"],
+        weight=columns["sample_weight"],
+        ignored=params.drop,
+        positive=last_category(from_other_libraries(y)),
+        periods=category_order(from_other_libraries(domains), columns["domains"]),
     )
-    dataset = _with_named_nuisance(replace(dataset, periods=category_order(given, domains)), params)
-    if nuisance is not None:
-        dataset = with_nuisance(dataset, given_nuisance(nuisance, len(y)))
-    dataset = with_checked_weights(dataset, "sample_weight")
+    dataset = with_checked_weights(with_given_nuisances(dataset, params, nuisance), "sample_weight")
     if len(dataset.y) < 2:
         raise InputError(f"There is nothing to learn from {len(dataset.y)} sample.")
     return with_periods(dataset, params)
@@ -119,43 +113,30 @@ def _training_inputs(x: Any, params: DataParams) -> Inputs:
     A flat list of strings holds texts if data.text gives them a name, and image paths otherwise.
     An array with words in it, or whose columns the parameters name, is a table of x0, x1 and so on.
     """
-    x = from_other_libraries(x)
-    if isinstance(x, pd.DataFrame):
+    if isinstance(x, pd.DataFrame | ImageFiles):
         return x
-    strings = as_strings(x)
-    if strings is not None and params.text:
-        return strings.to_frame(params.text[0])
-    if strings is not None or isinstance(x, str | os.PathLike | ImageFiles):
-        from cmbrl.inputs.images.folders import may_be_image
-        from cmbrl.inputs.images.reader import image_files
-
-        if strings is not None and strings.dropna().map(may_be_image).mean() < 0.5:
+    if isinstance(x, str | os.PathLike):
+        return find_images(Path(x))
+    if (strings := as_strings(x)) is not None:
+        if params.text:
+            return strings.to_frame(params.text[0])
+        if strings.dropna().map(_may_be_image).mean() < 0.5:
             raise InputError(
                 "X is a list of strings, and most of them are not paths of images. To read them as "
                 'texts, pass params={"data.text": ["text"]}. For categories, pass a DataFrame.'
             )
-        return image_files(x)
-    names_columns = params.drop or params.categorical or params.text or params.keep
-    if not is_sparse(x) and (names_columns or _holds_words(x)) and np.ndim(x) == 2:
-        return pd.DataFrame(x).add_prefix("x")
+        return ImageFiles(strings.fillna("").to_numpy(object))
+    if not is_sparse(x) and (a := np.asarray(x)).ndim == 2:
+        has_words = a.dtype.kind in "OSU" and any(isinstance(cell, str | bytes) for cell in a.flat)
+        if has_words or params.drop or params.categorical or params.text or params.keep:
+            return pd.DataFrame(x).add_prefix("x")
     return checked_array(x)
 
 
-def _holds_words(x: Any) -> bool:
-    values = np.asarray(x)
-    return values.dtype.kind in "OSU" and any(isinstance(cell, str | bytes) for cell in values.flat)
-
-
-def _with_named_nuisance(dataset: Dataset, params: DataParams) -> Dataset:
-    """Read what data.nuisance names. A column of X is then no feature."""
-    if not params.nuisance:
-        return dataset
-    table = pd.DataFrame(dataset.x if isinstance(dataset.x, pd.DataFrame) else None)
-    table = table.rename(columns=str).reset_index(drop=True)
-    names = nuisance_columns(params.nuisance, table.columns)
-    known = read_nuisance(table, names, params.categorical, dataset.notes)
-    dataset = replace(dataset, nuisance=known, ignored=(*dataset.ignored, *names))
-    return with_nuisance_files(dataset, params)
+def _may_be_image(name: str) -> bool:
+    """Tell an image's path, which may be a wrong one, from a text."""
+    has_suffix = name.lower().endswith(IMAGE_SUFFIXES)
+    return has_suffix or name.startswith(DATA_URL) or os.path.isfile(name)
 
 
 def record_features(estimator: BaseEstimator, width: int | None, names: list[str] | None) -> None:

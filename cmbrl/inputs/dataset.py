@@ -97,6 +97,9 @@ class Dataset:
             self, **{n: take(part, rows) for n, part in parts.items() if part is not None}
         )
 
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=[*self.notes, *notes])
+
     def skipping(self, unusable: Array, reason: str) -> Self:
         """Leave out the rows that are true in `unusable`, and note their number and the reason."""
         count = int(unusable.sum())

@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.dataset import Array, Dataset, ImageFiles, Inputs
-from cmbrl.inputs.images.decode import UnreadableImage, file_bytes
+from cmbrl.inputs.dataset import Array, Dataset, ImageFiles
 from cmbrl.inputs.tables.identifiers import is_identifier, is_row_number
 from cmbrl.io.arrays import is_sparse
 from cmbrl.io.cells import Names
@@ -72,7 +71,7 @@ def _row_hashes(x: Any) -> Array:
     if isinstance(x, pd.DataFrame):
         return _number_rows([np.zeros(len(x)), *_columns(x)])  # There may be no column.
     if isinstance(x, ImageFiles):
-        contents: Iterator[bytes] = map(file_bytes, x.paths)
+        contents = _file_contents(x)
     elif is_sparse(x):
         x = x.sorted_indices()
         spans = map(slice, x.indptr[:-1], x.indptr[1:])
@@ -80,6 +79,13 @@ def _row_hashes(x: Any) -> Array:
     else:
         contents = (row.tobytes() for row in x)
     return np.array([hashlib.sha256(content).digest() for content in contents], dtype=object)
+
+
+def _file_contents(x: ImageFiles) -> Iterator[bytes]:
+    from cmbrl.inputs.images.decode import ImageLoader  # Only images need Pillow.
+
+    loader = ImageLoader(list(x.paths))
+    return (loader.content(row) or b"" for row in range(len(x)))
 
 
 def _columns(x: Any) -> list[Any]:
@@ -120,16 +126,10 @@ def digest_of(dataset: Dataset) -> str:
     return digest.hexdigest()
 
 
-def _content(values: Inputs | None) -> Iterator[bytes | memoryview]:
-    if values is None:
-        yield b""
-    elif isinstance(values, ImageFiles):
+def _content(values: Any) -> Iterator[bytes | memoryview]:
+    if isinstance(values, ImageFiles):
         yield repr(values.column).encode()
-        for path in values.paths:
-            try:
-                yield file_bytes(path)
-            except UnreadableImage:
-                yield b""
+        yield from _file_contents(values)
     elif isinstance(values, pd.DataFrame):
         yield repr(values.attrs).encode()
         for name, column in values.items():
@@ -137,8 +137,6 @@ def _content(values: Inputs | None) -> Iterator[bytes | memoryview]:
             rounded = column.dtype.kind in "iu" and column.hasnans  # It would become floats.
             yield from _content(column.to_numpy(object if rounded else None))
     else:
+        values = np.ascontiguousarray(values)
         yield repr((values.shape, values.dtype.name)).encode()
-        if values.dtype.kind in "biuf":
-            yield np.ascontiguousarray(values).data
-        else:
-            yield repr(values.tolist()).encode()
+        yield values.data if values.dtype.kind in "biuf" else repr(values.tolist()).encode()

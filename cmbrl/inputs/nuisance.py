@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 
 from cmbrl.errors import InputError, listing, unknown_name
-from cmbrl.inputs.dataset import Array, Dataset, ImageFiles
-from cmbrl.inputs.images.folders import LISTED_SUFFIXES
+from cmbrl.inputs.dataset import Dataset, ImageFiles
+from cmbrl.inputs.images.folders import IMAGE_SUFFIXES
 from cmbrl.inputs.roles import read_values
 from cmbrl.io.arrays import as_scalars, from_other_libraries
 from cmbrl.io.cells import Names, as_text, quote_first
@@ -63,23 +63,32 @@ def read_nuisance(
     coded = set(map(Names("column", names).get, codes))
     found = {}
     for name in names:
-        values = _with_every_digit(
-            table[name], read_values(table[name], marks, notes, name in coded)
-        )
+        values = read_values(table[name], marks, notes, name in coded)
+        if values.dtype.kind == "f" and (np.abs(values) >= 2**53).any():
+            # Repeated serial numbers stay text if floats would merge some of them.
+            text = table[name].astype(object).map(str).str.strip().mask(np.isnan(values))
+            if pd.Series(values).nunique() < text.nunique() <= text.count() / 2:
+                values = text.to_numpy(object, True, np.nan)
         found[name] = pd.Series(values, dtype=values.dtype)
     return pd.DataFrame(found) if found else None
 
 
-def _with_every_digit(cells: pd.Series, values: Array) -> Array:
-    """Keep repeated serial numbers as text if floats would merge some of them."""
-    if values.dtype.kind != "f" or not (np.abs(values) >= 2**53).any():
-        return values
-    text = cells.astype(object).map(lambda cell: str(cell).strip()).mask(np.isnan(values))
-    are_merged = pd.Series(values).nunique() < text.nunique() <= text.count() / 2
-    return text.to_numpy(object, True, np.nan) if are_merged else values
+def with_given_nuisances(dataset: Dataset, params: DataParams, argument: Any) -> Dataset:
+    """Add the nuisances of `fit`: what data.nuisance names, and its argument `nuisance`.
+
+    A column of X that is named so is then no feature.
+    """
+    table = pd.DataFrame(dataset.x if isinstance(dataset.x, pd.DataFrame) else None)
+    if names := nuisance_columns(params.nuisance, map(str, table.columns)):
+        table = table.rename(columns=str).reset_index(drop=True)
+        known = read_nuisance(table, names, params.categorical, dataset.notes)
+        dataset = replace(dataset, nuisance=known, ignored=(*dataset.ignored, *names))
+    if argument is not None:
+        dataset = _with_nuisance(dataset, _read_argument(argument, len(dataset.y)))
+    return with_nuisance_files(dataset, params)
 
 
-def given_nuisance(values: Any, rows: int) -> pd.DataFrame | None:
+def _read_argument(values: Any, rows: int) -> pd.DataFrame | None:
     """Read the argument `nuisance`: a value for each row, or a frame with a column for each."""
     values = from_other_libraries(values)
     if isinstance(values, pd.Series | pd.Categorical):
@@ -105,16 +114,13 @@ def given_nuisance(values: Any, rows: int) -> pd.DataFrame | None:
     return read_nuisance(table, list(table.columns), [], [])
 
 
-def with_nuisance(dataset: Dataset, more: pd.DataFrame | None) -> Dataset:
+def _with_nuisance(dataset: Dataset, more: pd.DataFrame | None) -> Dataset:
     """Add more nuisances to those that a data set has."""
-    if more is None:
-        return dataset
-    if dataset.nuisance is None:
-        return replace(dataset, nuisance=more)
-    if len(twice := dataset.nuisance.columns.intersection(more.columns)):
-        raise InputError(f"The nuisance {twice[0]!r} is given twice. Rename one.")
-    both = pd.concat([dataset.nuisance.reset_index(drop=True), more], axis=1)
-    return replace(dataset, nuisance=both)
+    if dataset.nuisance is not None:
+        more = pd.concat([dataset.nuisance.reset_index(drop=True), more], axis=1)
+        if len(twice := more.columns[more.columns.duplicated()]):
+            raise InputError(f"The nuisance {twice[0]!r} is given twice. Rename one.")
+    return replace(dataset, nuisance=more)
 
 
 def with_nuisance_files(dataset: Dataset, params: DataParams) -> Dataset:
@@ -124,9 +130,8 @@ def with_nuisance_files(dataset: Dataset, params: DataParams) -> Dataset:
             raise InputError(
                 f"The nuisance {name} is a file, which serves only for images. Name a column."
             )
-        notes = list(dataset.notes)
-        found = _read_image_nuisances(Path(name).expanduser(), dataset.x, params, notes)
-        dataset = with_nuisance(replace(dataset, notes=notes), found)
+        found = _read_image_nuisances(Path(name).expanduser(), dataset.x, params, dataset.notes)
+        dataset = _with_nuisance(dataset, found)
     return dataset
 
 
@@ -135,17 +140,16 @@ def _read_image_nuisances(
 ) -> pd.DataFrame:
     """Read a table of paths and values, and give a row for each of the images."""
     table = read_table(path, [], numeric=[], training_notes=notes)
-    if any(Path(name).suffix.lower() in LISTED_SUFFIXES for name in table.columns):
+    if any(name.lower().endswith(IMAGE_SUFFIXES) for name in table.columns):
         raise InputError(f"{path} needs a first line that names its columns, such as path,marked.")
-    column = max(table.columns, key=lambda name: _count_images(table[name]))
+    is_path = table.apply(lambda cells: as_text(cells).str.lower().str.endswith(IMAGE_SUFFIXES))
+    column = is_path.sum().idxmax()
     names = [name for name in table.columns.drop(column) if not name.startswith("Unnamed: ")]
-    if not (names and _count_images(table[column])):
-        raise InputError(f"{path} needs a column of image paths, and a column of their values.")
-    cells = as_text(table[column])
     values = read_nuisance(table, names, params.categorical, notes)
-    assert values is not None
-    own = list(map(os.path.realpath, images.paths))
-    listed = _resolve_paths(cells.dropna(), _start_folders(path, images, params), set(own), path)
+    if values is None or not is_path[column].any():
+        raise InputError(f"{path} needs a column of image paths, and a column of their values.")
+    cells, own = as_text(table[column]).dropna(), list(map(os.path.realpath, images.paths))
+    listed = _resolve_paths(cells, images, own, path, params)
     by_image = values.set_axis(table.index).groupby(listed)
     if len(twice := listed[listed.map(by_image.nunique().max(axis=1)) > 1]):
         raise InputError(f"{path} gives two values to the image {cells[twice.index[0]]!r}.")
@@ -155,30 +159,20 @@ def _read_image_nuisances(
     return found.astype(values.dtypes).where(found.notna(), np.nan)
 
 
-def _count_images(cells: pd.Series) -> int:
-    return int(as_text(cells).str.lower().str.endswith(tuple(LISTED_SUFFIXES)).sum())
-
-
-def _start_folders(path: Path, images: ImageFiles, params: DataParams) -> list[Path]:
-    """List the folders at which relative paths in that file may start."""
-    source = Path(params.source).expanduser()
-    folders = [path.parent, source.parent if source.is_file() else source]
-    if params.folder:
-        folders.append(Path(params.folder).expanduser())
-    common = os.path.commonpath([os.path.dirname(os.path.abspath(p)) for p in images.paths])
-    return list(dict.fromkeys([*folders, Path(common)]))
-
-
 def _resolve_paths(
-    cells: pd.Series, folders: list[Path], images: set[str], path: Path
+    cells: pd.Series, images: ImageFiles, own: list[str], path: Path, params: DataParams
 ) -> pd.Series:
     """Resolve relative paths from the folder in which most of them are among the images."""
+    source, copy = Path(params.source).expanduser(), Path(params.folder or ".").expanduser()
+    common = os.path.commonpath([os.path.dirname(os.path.abspath(p)) for p in images.paths])
+    folders = [path.parent, source.parent if source.is_file() else source, copy, Path(common)]
+    folders = list(dict.fromkeys([*folders, Path()]))
     readings = [
         pd.Series(ImageFiles.from_column(cells, folder).paths, cells.index).map(os.path.realpath)
-        for folder in [*folders, Path()]
+        for folder in folders
     ]
-    found = max(readings, key=lambda paths: paths.isin(images).sum())
-    if len(absent := cells[~found.map(os.path.isfile)]) or not found.isin(images).any():
+    found = max(readings, key=lambda paths: paths.isin(own).sum())
+    if len(absent := cells[~found.map(os.path.isfile)]) or not found.isin(own).any():
         raise InputError(
             f"{quote_first(absent if len(absent) else cells)} of {path} is not among the images. "
             f"Paths are absolute, or start at one of {listing(folders)}."

@@ -9,25 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from cmbrl.errors import InputError, listing
+from cmbrl.inputs import splits
 from cmbrl.inputs.dataset import Array, Dataset, Inputs, group_numbers, normalised_weights, take
 from cmbrl.inputs.hashing import copy_numbers
 from cmbrl.inputs.inspection import empty_cells, missing_by_domain, training_notes, zero_notes
-from cmbrl.inputs.kinds import READER_KINDS, reader_class, reader_for
 from cmbrl.inputs.periods import in_time_order
-from cmbrl.inputs.preprocessing import Preprocessing
+from cmbrl.inputs.preprocessing import Preprocessing, kind_of, reader_class
 from cmbrl.inputs.profile import PROFILE_CLASSES, ColumnProfile, covering, profile_columns
 from cmbrl.inputs.reader import Reader, Reading, Setup, Unknown
 from cmbrl.inputs.roles import subgroups_in
 from cmbrl.inputs.scaler import Scaler
-from cmbrl.inputs.splits import (
-    Unseen,
-    domain_names,
-    seen_rows,
-    unseen_domains,
-    unseen_rows,
-    validation_rows,
-    without_later_periods,
-)
 from cmbrl.inputs.target import Target, fit_labels, fit_target
 from cmbrl.inputs.wide import WideFeatures, stacked
 from cmbrl.io.cells import Names
@@ -107,17 +98,7 @@ class Prepared:
         return replace(self, **changes)
 
 
-_CLASSES = (
-    Preprocessing,
-    Rows,
-    Hints,
-    WideFeatures,
-    DataSummary,
-    Reading,
-    Unknown,
-    Nuisance,
-    Probe,
-)
+_CLASSES = Preprocessing, Rows, Hints, WideFeatures, DataSummary, Reading, Unknown, Nuisance, Probe
 PREPARED = Record("prepare", Prepared, (*_CLASSES, *PROFILE_CLASSES))
 
 
@@ -132,7 +113,7 @@ class SplitData:
     target: Target
     training: Rows
     validation: Rows
-    unseen: Unseen
+    unseen: splits.Unseen
 
     def inputs_of(self, rows: Rows) -> Inputs:
         return take(self.dataset.x, rows.origin.numpy())
@@ -154,26 +135,30 @@ def prepare(dataset: Dataset, params: Params, backbone: nn.Module | None = None)
 
 def split_data(dataset: Dataset, params: Params, backbone: nn.Module | None = None) -> SplitData:
     """Skip the unusable rows, code the labels, and deal the rows into their sets."""
-    test_domains, in_time = unseen_domains(dataset, params.data), params.data.time_ordered
-    dataset = _with_subgroups(dataset, params)
+    test_domains, in_time = splits.unseen_domains(dataset, params.data), params.data.time_ordered
+    if params.evaluation.by and dataset.subgroups is None:
+        if not isinstance(dataset.x, pd.DataFrame):
+            raise InputError("evaluation.by names a column, and this data is not a table.")
+        subgroups = subgroups_in(dataset.x, params.evaluation.by, params.data.categorical)
+        dataset = replace(dataset, subgroups=subgroups)
     if in_time:
-        dataset = without_later_periods(dataset, test_domains)
+        dataset = splits.without_later_periods(dataset, test_domains)
     # Bad labels are refused before a backbone is loaded.
     fit_target(dataset, test_domains, params.data)
     setup = Setup(_for_features(params, dataset), backbone, dataset.ignored)
-    reader = reader_for(dataset.x).start(dataset.x, setup)
+    reader = reader_class(kind_of(dataset.x)).start(dataset.x, setup)
     dataset = reader.usable(dataset, params.device)
     dataset, target, limits = fit_labels(dataset, test_domains, params.data)
 
     label_range = None if limits is None else target.encode(limits).tolist()
     hints = Hints(label_range=label_range, time_ordered=in_time)
-    seen = _labelled(dataset, seen_rows(dataset, test_domains), target, hints)
+    seen = _labelled(dataset, splits.seen_rows(dataset, test_domains), target, hints)
     copies = copy_numbers(dataset, seen.origin.numpy(), params.data, target.classes is None)
-    unseen = unseen_rows(dataset, seen.origin.numpy(), copies, in_time)
+    unseen = splits.unseen_rows(dataset, seen.origin.numpy(), copies, in_time)
     if dataset.group is None:  # Copies of a row stay in one fold, and count once.
         own = np.where(copies < 0, -1 - np.arange(len(copies)), copies)[seen.origin.numpy()]
         seen = replace(seen, group=torch.tensor(group_numbers(own, len(own))))
-    held = validation_rows(seen, params.data.validation, params.seed)
+    held = splits.validation_rows(seen, params.data.validation, params.seed)
     training, validation = (seen.take(torch.from_numpy(mask)) for mask in (~held, held))
     if len(training.group.unique()) < 2:
         raise InputError("All training rows are in one group, so none can be held out.")
@@ -188,11 +173,8 @@ def read_rows(data: SplitData, weight: Tensor | None = None) -> Prepared:
     dataset, setup, training = data.dataset, data.setup, data.training
     labels = training if weight is None else replace(training, weight=weight)
     reader, reading = data.reader.fit(data.inputs_of(training), labels, setup)
-    hints = replace(
-        reader.hints(reading.values, setup),
-        label_range=training.hints.label_range,
-        time_ordered=training.hints.time_ordered,
-    )
+    hints, split = reader.hints(reading.values, setup), training.hints
+    hints = replace(hints, label_range=split.label_range, time_ordered=split.time_ordered)
     scaler, codes = Scaler.fit(reading.values, hints.channels is not None, training.group.numpy())
     preprocessing = Preprocessing(reader, scaler, data.target)
     training = replace(training, x=scaler(reading.values), hints=hints)
@@ -219,8 +201,24 @@ def read_rows(data: SplitData, weight: Tensor | None = None) -> Prepared:
             remarks.setdefault(topic, note)
         empty.append(empty_cells(reader, own, rows))
 
-    notes = [*dataset.notes, *_idle_options(reader, setup), *remarks.values(), *column_notes]
-    columns = covering(columns, validation_reading)
+    notes = [*dataset.notes, *_idle_params(reader, setup.params), *remarks.values(), *column_notes]
+    if len(training.domains) == 1 and dataset.nuisance is None:
+        notes.append(ONE_DOMAIN_WARNING)
+    if test.classes and (new := int((test.y >= test.classes).sum())):
+        notes.append(f"{new:,} unseen rows have a class that training lacks. They count as errors.")
+    subgroups = dict(pd.DataFrame(dataset.subgroups).astype("category").items())
+    summary = DataSummary(
+        rows=len(dataset.y),
+        skipped=dataset.skipped,
+        notes=notes,
+        paths=reader.pictures(dataset.x),
+        missing=missing_by_domain(empty),
+        texts=reader.excerpts(take(dataset.x, training.origin[excerpt_rows(training)].numpy())),
+        subgroups={name: cells.tolist() for name, cells in subgroups.items()},
+        subgroup_order={name: list(cells.cat.categories) for name, cells in subgroups.items()},
+        set_aside=data.unseen.set_aside,
+        test_has_returning=data.unseen.has_returning,
+    )
     truth = None
     if dataset.truth is not None and dataset.true_blanket:
         truth = torch.tensor(dataset.truth[training.origin.numpy()], dtype=torch.float32)
@@ -231,8 +229,8 @@ def read_rows(data: SplitData, weight: Tensor | None = None) -> Prepared:
         test,
         returning,
         wide=[_scaled_topics(stacked(parts), scaler) for parts in zip(*wide, strict=True)],
-        summary=_summary(data, reader, notes + _label_notes(data, test), missing_by_domain(empty)),
-        columns=columns,
+        summary=summary,
+        columns=covering(columns, validation_reading),
         test_reading=test_reading.take(np.arange(len(test))) if columns else None,
         truth=truth,
         true_blanket=list(dataset.true_blanket),
@@ -250,47 +248,6 @@ def _scaled_topics(wide: WideFeatures, scaler: Scaler) -> WideFeatures:
     return replace(wide, topic_weights=wide.topic_weights * scaler.factor.numpy()[wide.topics])
 
 
-def _label_notes(data: SplitData, test: Rows) -> list[str]:
-    notes, classes = [], data.target.classes
-    if len(data.training.domains) == 1 and data.dataset.nuisance is None:
-        notes.append(ONE_DOMAIN_WARNING)
-    if classes and (new := int((test.y >= classes).sum())):
-        notes.append(f"{new:,} unseen rows have a class that training lacks. They count as errors.")
-    return notes
-
-
-def _summary(
-    data: SplitData, reader: Reader, notes: list[str], missing: dict[str, dict[str, list[int]]]
-) -> DataSummary:
-    dataset = data.dataset
-    quoted = data.training.origin[excerpt_rows(data.training)].numpy()
-    subgroups = {} if dataset.subgroups is None else dict(dataset.subgroups.items())
-    return DataSummary(
-        rows=len(dataset.y),
-        skipped=dataset.skipped,
-        notes=notes,
-        paths=reader.pictures(dataset.x),
-        missing=missing,
-        texts=reader.excerpts(take(dataset.x, quoted)),
-        subgroups={name: cells.tolist() for name, cells in subgroups.items()},
-        subgroup_order={
-            name: list(pd.Categorical(cells).categories) for name, cells in subgroups.items()
-        },
-        set_aside=data.unseen.set_aside,
-        test_has_returning=data.unseen.has_returning,
-    )
-
-
-def _with_subgroups(dataset: Dataset, params: Params) -> Dataset:
-    """Find the subgroups among a frame's own columns, unless they came with the file."""
-    if not params.evaluation.by or dataset.subgroups is not None:
-        return dataset
-    if not isinstance(dataset.x, pd.DataFrame):
-        raise InputError("evaluation.by names a column, and this data is not a table.")
-    found = subgroups_in(dataset.x, params.evaluation.by, params.data.categorical)
-    return replace(dataset, subgroups=found)
-
-
 def _for_features(params: Params, dataset: Dataset) -> Params:
     """Take the nuisances out of data.categorical, since no reader is given their columns."""
     nuisance = Names("column", [] if dataset.nuisance is None else dataset.nuisance.columns)
@@ -302,7 +259,7 @@ def _for_features(params: Params, dataset: Dataset) -> Params:
 
 def _labelled(dataset: Dataset, origin: Array, target: Target, hints: Hints) -> Rows:
     """Take those rows of the data set, as yet without their inputs."""
-    names = domain_names(dataset)
+    names = splits.domain_names(dataset)
     order = in_time_order(names, dataset.periods) if hints.time_ordered else sorted(set(names))
     present = set(names[origin])
     domains = [name for name in order if name in present]
@@ -321,11 +278,11 @@ def _labelled(dataset: Dataset, origin: Array, target: Target, hints: Hints) -> 
     )
 
 
-def _idle_options(reader: Reader, setup: Setup) -> list[str]:
+def _idle_params(reader: Reader, params: Params) -> list[str]:
     """Name the parameters that were set for another kind of input."""
-    given, defaults = flatten(setup.params), flatten(Params())
-    options = {key for kind in READER_KINDS for key in reader_class(kind).options}
-    idle = sorted(key for key in options - {*reader.options} if given[key] != defaults[key])
-    if setup.ignored and reader.given_names is None:
-        idle.append("data.drop")
+    given, defaults = flatten(params), flatten(Params())
+    others = [key for key in given if key.startswith("images.") and reader.kind != "images"]
+    if reader.kind != "table":
+        others += ["data.categorical", "data.drop", "data.keep", "data.text", "data.text_backbone"]
+    idle = sorted(key for key in others if given[key] != defaults[key])
     return [f"These have no effect on this kind of input: {listing(idle)}."] if idle else []

@@ -5,19 +5,41 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cmbrl.inputs.dataset import Inputs
-from cmbrl.inputs.kinds import reader_class
+from cmbrl.inputs.arrays.reader import ArrayReader, SparseReader
+from cmbrl.inputs.dataset import ImageFiles, Inputs
 from cmbrl.inputs.reader import Reader, Reading, Wanted
 from cmbrl.inputs.scaler import Scaler
+from cmbrl.inputs.tables.reader import TableReader
 from cmbrl.inputs.target import Target
 from cmbrl.inputs.wide import LinearMap
+from cmbrl.io.arrays import is_sparse
 from cmbrl.storage.records import Json, Trust, read_record, write_record
+from cmbrl.utils import limits
 
 RECORD = "coding"
+MAX_DENSE_VALUES = 2**28
+
+
+def kind_of(x: Inputs) -> str:
+    """Choose the kind of reader for these training inputs."""
+    if isinstance(x, pd.DataFrame | ImageFiles):
+        return "table" if isinstance(x, pd.DataFrame) else "images"
+    is_large = x.shape[1] > limits.TESTED_LATENTS or x.shape[0] * x.shape[1] > MAX_DENSE_VALUES
+    return "sparse" if is_sparse(x) and is_large else "array"
+
+
+def reader_class(kind: str) -> type[Reader]:
+    if kind == "images":
+        from cmbrl.inputs.images.reader import ImageReader  # Only images need Pillow.
+
+        return ImageReader
+    readers: list[type[Reader]] = [ArrayReader, SparseReader, TableReader]
+    return {reader.kind: reader for reader in readers}[kind]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Dataset, Inputs
 from cmbrl.inputs.wide import LinearMap, WideFeatures
 from cmbrl.params.schema import Params
@@ -97,8 +98,6 @@ class Reading:
 class Reader(ABC):
     kind: ClassVar[str]
     """Names the class in a stored model."""
-    options: ClassVar[tuple[str, ...]] = ()
-    """The parameters that only this kind of input uses."""
     fine_tuned = False
     """Whether `fit` trains a backbone on the labels, so that no training row is truly held out."""
 
@@ -126,18 +125,20 @@ class Reader(ABC):
 
     @abstractmethod
     def accept(self, x: Any) -> Inputs:
-        """Check and convert new inputs that came through Python."""
+        """Check and convert new inputs."""
 
-    @abstractmethod
-    def open(self, path: Path, wanted: Wanted = None, notes: list[str] | None = None) -> Inputs:
-        """Load new inputs from a file or folder, with a row for each that it holds.
+    def read_file(
+        self, path: Path, wanted: Wanted, others: Sequence[str], notes: list[str] | None
+    ) -> pd.DataFrame:
+        """Read a table of new inputs for `accept`. The columns `others` stay as written.
 
-        With `notes`, a table's empty rows, totals and footnotes are passed over, and noted there.
+        With `notes`, empty rows, totals and footnotes are passed over, and noted there.
         """
+        raise InputError("This model was trained on an array. Give it an .npz with x.")
 
     @abstractmethod
     def read(self, x: Any, device: str, wanted: Wanted = None) -> Reading:
-        """Compute the values of what `accept` or `open` gave. Unwanted ones may be left unknown."""
+        """Compute the values of what `accept` gave. Unwanted ones may be left unknown."""
 
     @property
     @abstractmethod
@@ -202,10 +203,10 @@ class Reader(ABC):
         The inputs have a `shape` and a `dtype`, or `columns`, each a name and whether it is needed.
         """
 
-    @abstractmethod
     def save(self, folder: Path) -> Json:
         """Write any files of its own, and return the fields that `load` takes."""
+        return vars(self)
 
     @classmethod
-    @abstractmethod
-    def load(cls, folder: Path, fields: Json, trust: Trust) -> Self: ...
+    def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
+        return cls(**fields)

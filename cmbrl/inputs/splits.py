@@ -1,7 +1,7 @@
 """Split a data set's rows into training, validation and test rows, by domain and by person."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -64,8 +64,7 @@ def without_later_periods(dataset: Dataset, unseen: Sequence[str]) -> Dataset:
     if not first:
         raise InputError(f"No period comes before the test domain {order[0]!r}. {note}")
     later = np.isin(names, [name for name in order[first:] if name not in unseen])
-    dataset = replace(dataset, notes=[*dataset.notes, note])
-    return dataset.skipping(later, "of periods after a test domain")
+    return dataset.noting(note).skipping(later, "of periods after a test domain")
 
 
 def seen_rows(dataset: Dataset, unseen: Sequence[str] = ()) -> Array:
@@ -127,25 +126,21 @@ def unseen_rows(dataset: Dataset, seen: Array, copies: Array, in_time: bool) -> 
     has_returning = bool(in_time and returns.any() and new_people.min() < MIN_PEOPLE)
     returns &= not has_returning
     scored = ~returns & ~is_copy
-    if emptied := sorted(set(domain) - set(domain[scored])):
-        raise InputError(_nothing_unseen(emptied[0], by_people=returns[domain == emptied[0]].any()))
+    if empty := min(set(domain) - set(domain[scored]), default=None):
+        if not returns[domain == empty].any():
+            raise InputError(
+                f"Every row of the test domain {empty!r} is a copy of a training row, so its score "
+                "would say nothing about new rows. Remove the copies, or test on another domain."
+            )
+        raise InputError(
+            f"Every group of the test domain {empty!r} is in the training domains too, so its "
+            "score would say nothing about new people. Keep each group in one domain. If each "
+            "domain numbers its own people, put the domain's name before the number. If the "
+            "domains are periods, add --time-ordered."
+        )
     counts = {
         "copies": int(is_copy.sum()),
         "returning": int(returns.sum()),
         "people": len(np.unique(person[rows][returns])),
     }
     return Unseen(rows[scored], rows[returns & in_time], counts, has_returning)
-
-
-def _nothing_unseen(domain: str, by_people: bool) -> str:
-    if not by_people:
-        return (
-            f"Every row of the test domain {domain!r} is a copy of a training row, so its score "
-            "would say nothing about new rows. Remove the copies, or test on another domain."
-        )
-    return (
-        f"Every group of the test domain {domain!r} is in the training domains too, so its score "
-        "would say nothing about new people. Keep each group in one domain. If each domain "
-        "numbers its own people, put the domain's name before the number. If the domains are "
-        "periods, add --time-ordered."
-    )

@@ -13,8 +13,7 @@ from torch import nn
 
 from cmbrl import CMBRLClassifier, InputError, load
 from cmbrl.inputs.hub import model_folder
-from cmbrl.inputs.images.backbone import ImageBackbone
-from cmbrl.inputs.images.pretrained import backbone_of, load_backbone
+from cmbrl.inputs.images.backbone import ImageBackbone, load_backbone
 from cmbrl.utils.runtime import CPU, fast_bfloat16
 from tests.support import QUICK, write_images
 
@@ -84,13 +83,13 @@ def test_a_pooler_is_read_only_if_it_was_trained(tmp_path):
     classifier.save_pretrained(tmp_path / "classifier")
     module = transformers.AutoModel.from_pretrained(tmp_path / "classifier")
     wanted = load_backbone(str(tmp_path / "classifier"))(images)
-    assert backbone_of(module)(images).equal(wanted)
+    assert load_backbone(module)(images).equal(wanted)
 
     nn.init.ones_(module.layernorm.bias)  # As if all but the pooler had been trained further.
     module.save_pretrained(tmp_path / "saved again")
     assert_alike(load_backbone(str(tmp_path / "saved again"))(images), wanted + 1)
     nn.init.ones_(module.pooler.dense.bias)
-    assert_alike(backbone_of(module)(images), module.pooler((wanted + 1)[:, None]))
+    assert_alike(load_backbone(module)(images), module.pooler((wanted + 1)[:, None]))
 
 
 @pytest.mark.parametrize("library", ["module", "transformers", "timm"])
@@ -104,11 +103,11 @@ def test_a_backbone_with_shared_layers_is_stored(library, tmp_path):
         module = transformers.ViTModel(transformers.ViTConfig(**VISION | {"num_hidden_layers": 2}))
         blocks = next(part for part in module.modules() if isinstance(part, nn.ModuleList))
         blocks[1] = blocks[0]
-        backbone = backbone_of(module)
+        backbone = load_backbone(module)
     else:
         first, second = nn.Conv2d(3, 3, 3), nn.Conv2d(3, 3, 3)
         second.weight = first.weight
-        backbone = backbone_of(nn.Sequential(first, second, first), 16)
+        backbone = load_backbone(nn.Sequential(first, second, first), 16)
     backbone.save(tmp_path / "stored")
     loaded, images = ImageBackbone.load(tmp_path / "stored", ()), torch.rand(2, 3, *backbone.size)
     assert loaded(images).equal(backbone(images))

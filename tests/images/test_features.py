@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from cmbrl import InputError
+from cmbrl.inputs.images.backbone import load_backbone
 from cmbrl.inputs.images.decode import ImageLoader, decode, file_bytes
 from cmbrl.inputs.images.folders import find_images
-from cmbrl.inputs.images.pretrained import load_backbone
 from cmbrl.utils.runtime import CPU, fast_bfloat16
 from tests.support import write_images
 

@@ -4,9 +4,9 @@ import torch
 from PIL import Image
 
 from cmbrl.inputs.images import finetune
+from cmbrl.inputs.images.backbone import load_backbone
 from cmbrl.inputs.images.finetune import AugmentedBatches
 from cmbrl.inputs.images.folders import find_images
-from cmbrl.inputs.images.pretrained import load_backbone
 from cmbrl.nn import checkpoint
 from cmbrl.params.schema import ImageParams
 from cmbrl.utils.rows import Rows

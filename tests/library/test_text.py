@@ -15,11 +15,9 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel, BertConfig, BertModel, BertTokenizerFast, T5Config, T5Model
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, MarkovBlanketSelector, load
-from cmbrl.inputs.arrays.sparse import SparseReader
+from cmbrl.inputs.arrays.reader import SparseReader
 from cmbrl.inputs.reader import Setup
-from cmbrl.inputs.text.encoder import SentenceEncoder
-from cmbrl.inputs.text.reader import TextColumns
-from cmbrl.inputs.text.words import word_counts
+from cmbrl.inputs.text.reader import SentenceEncoder, TextColumns, word_counts
 from cmbrl.inputs.wide import fit_topics
 from cmbrl.params.methods import apply_method
 from cmbrl.predictor.scores import LabelScorer
@@ -102,7 +100,7 @@ def with_files(folder, target, files):
 
 
 def vectors_of(folder, texts=("cough", "COUGH fever wordb", "calm " * 99)):
-    return SentenceEncoder.named(str(folder)).embed(texts, CPU)
+    return SentenceEncoder.of(str(folder)).embed(texts, CPU)
 
 
 @pytest.fixture(scope="module")
@@ -123,9 +121,7 @@ def layered(encoder, tmp_path_factory):
 def test_an_encoder_gives_what_its_own_library_does_and_stores_no_path(given, layered, tmp_path):
     texts, own = ["cough", "COUGH", " calm wordb", "calm " * 99], SentenceTransformer(str(layered))
     wanted = own.encode(texts, normalize_embeddings=True, convert_to_tensor=True)
-    found = (
-        SentenceEncoder.of_module(own) if given == "module" else SentenceEncoder.named(str(layered))
-    )
+    found = SentenceEncoder.of(own) if given == "module" else SentenceEncoder.of(str(layered))
     found.save(tmp_path)
     for encoder in (found, SentenceEncoder.load(tmp_path, ())):
         torch.testing.assert_close(encoder.embed(texts, CPU), wanted)
@@ -141,7 +137,7 @@ def test_t5_is_read_by_its_encoder(encoder, tmp_path):
         part.save_pretrained(tmp_path)
     wanted = network.encoder(torch.tensor([tokenizer.encode("cough")])).last_hidden_state.mean(1)
     torch.testing.assert_close(vectors_of(tmp_path)[:1], wanted / wanted.norm())
-    SentenceEncoder.named(str(tmp_path)).save(tmp_path / "stored")
+    SentenceEncoder.of(str(tmp_path)).save(tmp_path / "stored")
     found = SentenceEncoder.load(tmp_path / "stored", ()).embed(["cough"], CPU)
     torch.testing.assert_close(found, wanted / wanted.norm())
 
@@ -152,13 +148,13 @@ def test_an_encoder_with_shared_layers_is_stored(given, encoder, tmp_path):
     attention = own[0].model.encoder.layer[0].attention.self
     attention.key, attention.value.weight = attention.query, attention.query.weight
     wanted = own.encode(["cough fever"], normalize_embeddings=True, convert_to_tensor=True)
-    SentenceEncoder.of_module(own[0].model if given == "transformers" else own).save(tmp_path)
+    SentenceEncoder.of(own[0].model if given == "transformers" else own).save(tmp_path)
     found = SentenceEncoder.load(tmp_path, ()).embed(["cough fever"], CPU)
     torch.testing.assert_close(found, wanted)
 
 
 def test_vectors_are_cached_until_a_setting_changes(encoder, tmp_path):
-    texts, again = list(TABLE["notes"][:20]), SentenceEncoder.named(str(encoder))
+    texts, again = list(TABLE["notes"][:20]), SentenceEncoder.of(str(encoder))
     vectors = vectors_of(encoder, texts)
     again.network[0].register_forward_pre_hook(lambda *_: pytest.fail("not cached"))
     assert again.embed(texts, CPU).equal(vectors)

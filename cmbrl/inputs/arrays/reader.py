@@ -1,7 +1,8 @@
-"""The reader of arrays and tensors: rows of features, or small images."""
+"""The readers of arrays and tensors: rows of features, small images, and sparse matrices."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -10,9 +11,12 @@ import numpy as np
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
-from cmbrl.io.arrays import as_strings, from_other_libraries, is_sparse, read_new_rows
+from cmbrl.inputs.wide import LinearMap, Matrix, WideFeatures, common_columns, fit_topics, people_of
+from cmbrl.io.arrays import as_strings, from_other_libraries, is_sparse
+from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits
+from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.rows import Hints, Rows
 
 MAX_CHANNELS = 16
@@ -33,11 +37,6 @@ def checked_array(x: Any) -> Inputs:
         raise InputError("This model was trained on an array, and cannot read paths or text.")
     x = check_array(x, "csr", allow_nd=True, ensure_all_finite="allow-nan", input_name="X")
     return sparse.csr_array(x) if is_sparse(x) else x
-
-
-def wrong_width(found: int, needed: int) -> InputError:
-    """Make the error for a wrong number of columns, in scikit-learn's words."""
-    return InputError(f"X has {found} features, but cmbrl is expecting {needed} features as input.")
 
 
 @dataclass(frozen=True)
@@ -62,16 +61,16 @@ class ArrayReader(Reader):
     def accept(self, x: Any) -> Inputs:
         return checked_array(x)
 
-    def open(self, path: Path, wanted: Wanted = None, notes: list[str] | None = None) -> Inputs:
-        return read_new_rows(path)
+    def check_shape(self, x: Any) -> None:
+        """Refuse rows of another shape, in the words that scikit-learn's checks expect."""
+        if list(x.shape[1:]) not in (self.shape, [math.prod(self.shape)]):
+            has, needs = (" x ".join(map(str, shape)) for shape in (x.shape[1:], self.shape))
+            raise InputError(
+                f"X has {has} features, but cmbrl is expecting {needs} features as input."
+            )
 
     def read(self, x: Any, device: str, wanted: Wanted = None) -> Reading:
-        if list(x.shape[1:]) not in (self.shape, [math.prod(self.shape)]):
-            if x.ndim == 2 and len(self.shape) == 1:
-                raise wrong_width(x.shape[1], self.shape[0])
-            raise InputError(
-                f"A row has the shape {x.shape[1:]}, and the model needs {tuple(self.shape)}."
-            )
+        self.check_shape(x)
         values = x.toarray() if is_sparse(x) else x
         if values.dtype.kind not in "biuf":
             try:
@@ -116,14 +115,82 @@ class ArrayReader(Reader):
         return super().hints(values, setup)
 
     def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
-        return {"inputs": asdict(self), "outputs": outputs}
+        return {"inputs": {"shape": self.shape, "dtype": self.dtype}, "outputs": outputs}
+
+
+@dataclass(frozen=True)
+class SparseReader(ArrayReader):
+    """Reads the main directions of a matrix that is too large to make dense.
+
+    In a trained model, it reads the matrix's label scores too.
+    """
+
+    kind: ClassVar = "sparse"
+    columns: Array = field(default_factory=lambda: np.empty(0))
+    """Those that are read: `MIN_PEOPLE` people or more used each in training."""
+    factor: Array = field(default_factory=lambda: np.empty(0))
+    """One over the root mean square of each one's values other than zero."""
+    maps: list[LinearMap] = field(default_factory=list)
+
+    @classmethod
+    def start(cls, x: Matrix, setup: Setup) -> Self:
+        cure = "Use fewer features or hash buckets."
+        limits.refuse_above(limits.SPARSE_COLUMNS, x.shape[1], "columns in the sparse matrix", cure)
+        return cls([x.shape[1]])
+
+    def fit(self, x: Matrix, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
+        x, seed = _filled(x), setup.params.seed
+        person = people_of(x, labels)
+        if not len(columns := common_columns(x, person)):
+            raise InputError(
+                f"No column of the sparse matrix is used by {MIN_PEOPLE} people or more (groups, "
+                "or else different rows), and a model stores no rarer one. Give more rows."
+            )
+        used = x[:, columns]
+        size = np.sqrt((used * used).sum(axis=0) / (used != 0).sum(axis=0))
+        factor = 1 / size.clip(1e-12)
+        directions = fit_topics("direction", 0, _filled(used * factor), labels, person, seed)
+        reader = replace(self, columns=columns, factor=factor, maps=[directions])
+        return reader, reader.read(x, setup.params.device)
+
+    def read(self, x: Any, device: str, wanted: Wanted = None) -> Reading:
+        self.check_shape(x)
+        matrix = _filled(_filled(x)[:, self.columns] * self.factor)
+        values = np.hstack([linear(matrix) for linear in self.maps])
+        wide = WideFeatures("score", 0, matrix, [*range(-values.shape[1], 0)], self.maps[0].weights)
+        return Reading(values, wide=[wide])
+
+    @property
+    def linear_maps(self) -> list[LinearMap]:
+        return self.maps
+
+    def with_scores(self, maps: Sequence[LinearMap]) -> Self:
+        return replace(self, maps=[*self.maps, *maps])
+
+    @property
+    def names(self) -> list[str]:
+        return [name for linear in self.maps for name in linear.names]
+
+    @property
+    def sources(self) -> None:
+        return None
 
     def save(self, folder: Path) -> Json:
-        return asdict(self)
+        save_parts(folder, "sparse", columns=self.columns, factor=self.factor, maps=self.maps)
+        return {"given": self.width}
 
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
-        return cls(**fields)
+        return cls([fields["given"]], **load_parts(folder, "sparse", [LinearMap], required=True))
+
+
+def _filled(values: Any) -> Matrix:
+    """Copy to a CSR array of floats, in which a missing value counts as zero."""
+    from scipy.sparse import csr_array
+
+    matrix = csr_array(values).astype(float)
+    matrix.data = np.nan_to_num(matrix.data)
+    return matrix
 
 
 def looks_like_pixels(values: Array, positions: list[int] | None = None) -> bool:
@@ -140,19 +207,16 @@ def looks_like_pixels(values: Array, positions: list[int] | None = None) -> bool
     are_bytes = 128 <= sample.max() <= 255 and not (sample % 1).any()
     if sample.max() > 1 and not are_bytes:
         return False
-    distance = _variogram(sample, positions or list(range(sample.shape[1])))
-    width = np.arange(MIN_SIDE, len(distance) // MIN_SIDE + 1)
-    diagonal = np.minimum(distance[width - 1], distance[width + 1])
-    near = np.maximum(distance[1], np.maximum(distance[width], diagonal))
-    return bool((near < MAX_NEIGHBOUR_RATIO * distance[width // 2]).any())
-
-
-def _variogram(sample: Array, positions: list[int]) -> Array:
-    """Compute, for each k, half the mean squared difference of centred columns that are k apart."""
+    # The variogram: half the mean squared difference of centred columns that are k apart.
+    positions = positions or list(range(sample.shape[1]))
     count = max(positions) + 1
     power, centred = np.zeros(count + 1), np.zeros(count)
     for row in sample - sample.mean(0):
         centred[positions] = row
         power += np.abs(np.fft.rfft(centred, 2 * count)) ** 2
     covariance = np.fft.irfft(power)[:count] / np.arange(count, 0, -1) / len(sample)
-    return np.asarray(covariance[0] - covariance)
+    distance = covariance[0] - covariance
+    width = np.arange(MIN_SIDE, len(distance) // MIN_SIDE + 1)
+    diagonal = np.minimum(distance[width - 1], distance[width + 1])
+    near = np.maximum(distance[1], np.maximum(distance[width], diagonal))
+    return bool((near < MAX_NEIGHBOUR_RATIO * distance[width // 2]).any())

@@ -1,40 +1,26 @@
-"""Decode image files to upright RGB tensors. Pillow is imported on first use."""
+"""Decode image files to upright RGB tensors."""
 
 import base64
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base
 from torch import Tensor
 
 from cmbrl.inputs.dataset import DATA_URL
 from cmbrl.utils.progress import progress
 
-if TYPE_CHECKING:
-    from PIL import Image
-
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 """Pillow knows more, some of which it hands to an external interpreter."""
-SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-    | {".ppm", ".pgm", ".pbm"}
-)
 MAX_FILE_BYTES = 2**30
-TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
-"""What makes an image upright, by its EXIF orientation."""
 
 Size = tuple[int, int]
 """Width and height."""
@@ -54,28 +40,22 @@ def file_bytes(path: str) -> bytes:
         if Path(path).stat().st_size > MAX_FILE_BYTES:
             raise UnreadableImage("the file is larger than 1 GiB")
         return Path(path).read_bytes()
-    except OSError as error:
-        raise UnreadableImage(error.strerror) from None
-    except ValueError as error:
-        raise UnreadableImage(str(error)) from None
+    except (OSError, ValueError) as error:
+        raise UnreadableImage(getattr(error, "strerror", error)) from None
 
 
-def open_image(content: bytes, wanted: Size | None = None, tiff_tags: bool = True) -> "Image.Image":
+def open_image(content: bytes, wanted: Size | None = None, tiff_tags: bool = True) -> Image.Image:
     """Decode an upright image in mode RGB, or in mode F from 0 to 1 for more than 8 bits of grey.
 
     A JPEG far larger than `wanted` is decoded at a fraction of its size, which is much faster.
     `tiff_tags` scales such grey values by the depth and polarity that a TIFF states.
     """
-    from PIL import Image, UnidentifiedImageError
-    from PIL.ExifTags import Base
-
     try:
         image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
         if wanted:
             image.draft(None, (2 * max(wanted),) * 2)
         image.load()  # Pillow turns a TIFF here, and drops its orientation.
-        # ImageOps.exif_transpose would write the tags anew, and fails on a malformed one.
-        turn = TURNS.get(image.getexif().get(Base.Orientation, 1))
+        orientation = image.getexif().get(Base.Orientation, 1)
         if image.mode == "F" or image.mode.startswith("I"):
             image = _unit_grey(image, getattr(image, "tag_v2", {}) if tiff_tags else {})
         elif image.has_transparency_data:
@@ -83,18 +63,18 @@ def open_image(content: bytes, wanted: Size | None = None, tiff_tags: bool = Tru
             image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
         else:
             image = image.convert("RGB")
-        return image if turn is None else image.transpose(Image.Transpose[turn])
+        image.info.clear()  # exif_transpose writes all tags anew, and fails on a malformed one.
+        image.getexif()[Base.Orientation] = orientation
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
     except UnidentifiedImageError:
         raise UnreadableImage("it is not an image in a known format") from None
     except Exception as error:  # A damaged file can make Pillow raise almost anything.
         raise UnreadableImage(str(error) or type(error).__name__) from None
 
 
-def _unit_grey(image: "Image.Image", tags: Mapping[int, Any]) -> "Image.Image":
+def _unit_grey(image: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
     """Scale grey values of more than 8 bits to between 0 and 1, which Pillow does not do."""
-    from PIL import Image
-    from PIL.ExifTags import Base
-
     values = np.asarray(image, dtype=np.float32)
     white = 1
     if image.mode != "F":
@@ -108,21 +88,8 @@ def _unit_grey(image: "Image.Image", tags: Mapping[int, Any]) -> "Image.Image":
     return Image.fromarray(1 - values if tags.get(Base.PhotometricInterpretation) == 0 else values)
 
 
-def _has_more_pages(content: bytes) -> bool:
-    """Whether a file is a stack or an animation. A phone's JPEG with a depth map is neither."""
-    from PIL import Image
-
-    try:
-        with Image.open(io.BytesIO(content), formats=FORMATS) as image:
-            return image.format != "MPO" and getattr(image, "is_animated", False)
-    except Exception:  # Decoding it will give the reason.
-        return False
-
-
 def decode(content: bytes, size: Size, tiff_tags: bool = True) -> Tensor:
     """Decode to (3, height, width), from 0 to 1. The whole image is resized, and not cropped."""
-    from PIL import Image
-
     image = open_image(content, size, tiff_tags).resize(size, Image.Resampling.BICUBIC)
     values = torch.from_numpy(np.array(image))
     if image.mode == "F":
@@ -147,8 +114,10 @@ class ImageLoader:
         except UnreadableImage as error:
             self.problems[row] = str(error)
             return None
-        if _has_more_pages(content):
-            self.stacks.add(row)
+        # Decoding reports a damaged file. A phone's JPEG with a depth map, an MPO, is no stack.
+        with suppress(Exception), Image.open(io.BytesIO(content), formats=FORMATS) as image:
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                self.stacks.add(row)
         return content
 
     def batches(

@@ -9,12 +9,11 @@ import math
 import multiprocessing
 import sys
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from joblib import cpu_count
-from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
@@ -55,9 +54,7 @@ def finetune(
     held_out_images = [decode(file_bytes(paths[row]), backbone.size) for row in held_out.tolist()]
     trains = ~torch.isin(labels.group, labels.group[held_out])
     by_domain = [(trains & (labels.u == u)).nonzero()[:, 0] for u in labels.u[trains].unique()]
-    batches = AugmentedBatches(
-        paths, by_domain, params.finetune_batch_size, backbone.spec.side, seed
-    )
+    batches = AugmentedBatches(paths, by_domain, params.finetune_batch_size, backbone.size[0], seed)
     labels = labels.to(device)
 
     head = MLP([backbone.features, labels.classes or 1], torch.Generator(), zero_output=True)
@@ -103,6 +100,7 @@ def finetune(
     network.requires_grad_(False)
 
 
+@dataclass
 class AugmentedBatches(Dataset[tuple[Tensor, Tensor]]):
     """Maps a step's number to its images and their row numbers, the same in every process.
 
@@ -110,16 +108,11 @@ class AugmentedBatches(Dataset[tuple[Tensor, Tensor]]):
     ten no colour.
     """
 
-    def __init__(
-        self, paths: Sequence[str], by_domain: list[Tensor], size: int, side: int, seed: int
-    ) -> None:
-        self.paths = paths
-        self.by_domain = by_domain
-        self.size = size
-        self.side = side
-        self.seed = seed
-        self.reshape = v2.Compose([v2.RandomResizedCrop(side, (0.7, 1)), v2.RandomHorizontalFlip()])
-        self.recolour = v2.Compose([v2.ColorJitter(0.3, 0.3, 0.3, 0.3), v2.RandomGrayscale(0.1)])
+    paths: Sequence[str]
+    by_domain: list[Tensor]
+    size: int
+    side: int
+    seed: int
 
     def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
         rng = numpy_generator(self.seed, "fine-tuning batch", step)
@@ -134,12 +127,12 @@ class AugmentedBatches(Dataset[tuple[Tensor, Tensor]]):
 
     def _augmented(self, path: str) -> Tensor:
         """Return uint8, which is quicker to move than floats, unless the image has more bits."""
-        image: Image.Image = self.reshape(open_image(file_bytes(path), (self.side, self.side)))
+        reshape = v2.Compose([v2.RandomResizedCrop(self.side, (0.7, 1)), v2.RandomHorizontalFlip()])
+        recolour = v2.Compose([v2.ColorJitter(0.3, 0.3, 0.3, 0.3), v2.RandomGrayscale(0.1)])
+        image = reshape(open_image(file_bytes(path), (self.side, self.side)))
         if image.mode == "F":
-            grey: Tensor = self.recolour(v2.functional.pil_to_tensor(image).clamp(0, 1))
-            return grey.expand(3, -1, -1)
-        colour: Tensor = v2.functional.pil_to_tensor(self.recolour(image))
-        return colour
+            return recolour(v2.functional.pil_to_tensor(image).clamp(0, 1)).expand(3, -1, -1)
+        return v2.functional.pil_to_tensor(recolour(image))
 
     def load(self, steps: range, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each step's images, from 0 to 1, and row numbers. Other processes work ahead."""
@@ -161,22 +154,13 @@ class AugmentedBatches(Dataset[tuple[Tensor, Tensor]]):
             yield v2.functional.to_dtype(on_device, scale=True), rows.to(device, non_blocking=True)
 
 
-class Valley(NamedTuple):
-    """The range of held-out losses whose steps SWAD averages."""
-
-    start: int
-    stop: int
-    closed: bool
-    """Whether no later loss can change it."""
-
-
 def valley(
     losses: Sequence[float], start_patience: int = 3, end_patience: int = 6, tolerance: float = 1.3
-) -> Valley:
-    """Find the valley. The arguments are the paper's N_s, N_e and r, with its defaults.
+) -> tuple[int, int, bool]:
+    """Find the range of losses whose steps SWAD averages, and whether no later loss can change it.
 
     It starts at the first loss that the next two do not beat. It ends before six losses in a row
-    that are over 1.3 times the mean of its first three.
+    that are over 1.3 times the mean of its first three. Those are the paper's N_s, N_e and r.
     """
     start = next(i for i, loss in enumerate(losses) if loss <= min(losses[i : i + start_patience]))
     opening = losses[start : start + start_patience]
@@ -186,8 +170,8 @@ def valley(
         if losses[i] <= high:
             stop = i + 1
         elif i + 1 - stop == end_patience:
-            return Valley(start, stop, closed=True)
-    return Valley(start, stop, closed=False)
+            return start, stop, True
+    return start, stop, False
 
 
 class SWAD(nn.Module):
@@ -218,14 +202,14 @@ class SWAD(nn.Module):
         """Record a held-out loss, and return whether the valley has ended."""
         number = int(self.losses.isfinite().sum())
         self.losses[number] = loss
-        found = valley(self.losses[: number + 1].tolist())
-        if found.stop == number + 1:
+        start, stop, has_ended = valley(self.losses[: number + 1].tolist())
+        if stop == number + 1:
             for pair in (self.sums, self.counts):
-                if found.start == number:
+                if start == number:
                     pair[0].zero_()
                 pair[0].add_(pair[1])
                 pair[1].zero_()
-        return found.closed
+        return has_ended
 
     @torch.no_grad()
     def set_weights(self) -> None:

@@ -7,14 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from cmbrl.errors import InputError, listing
-from cmbrl.inputs.dataset import DATA_URL, Array, Dataset, ImageFiles
-from cmbrl.inputs.images.decode import SUFFIXES
-from cmbrl.io.cells import key_of
+from cmbrl.inputs.dataset import Array, Dataset, ImageFiles
+from cmbrl.inputs.roles import one_spelling
+from cmbrl.io.cells import key_of, keys_of
 
-LISTED_SUFFIXES = SUFFIXES | {".heic", ".heif", ".dcm"}
-"""Pictures that cannot be decoded are listed too, so that they are reported and not overlooked."""
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".heic", ".heif", ".dcm"),
+)
+"""The last three cannot be decoded. They are listed so that they are reported, not overlooked."""
 _SPLIT = (
     r"(?:.*[-_ ])?(?:train(?:ing|val)?|test(?:ing)?|(?:cross|e)?val|valid(?:ation)?|dev|holdout)"
     r"(?:[-_ ]?(?:set|data|images|[0-9]+))?|images|imgs"
@@ -37,14 +41,8 @@ def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
             continue
         if entry.is_dir():
             yield from _walk(folder / entry.name, above | {real})
-        elif Path(entry.name).suffix.lower() in LISTED_SUFFIXES:
+        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
             yield folder / entry.name
-
-
-def may_be_image(name: str) -> bool:
-    """Tell an image's path, which may be a wrong one, from a text."""
-    has_suffix = Path(name).suffix.lower() in LISTED_SUFFIXES
-    return has_suffix or name.startswith(DATA_URL) or os.path.isfile(name)
 
 
 def find_images(path: Path) -> ImageFiles:
@@ -63,16 +61,13 @@ def folder_labels(places: Sequence[Place], classes: Iterable[object]) -> Array:
     """Label images by the level of folders that names most of a model's classes, or the last."""
     known = set(map(key_of, classes))
 
-    def at(level: int) -> list[str | None]:
-        return [place[level] if -len(place) <= level < len(place) else None for place in places]
+    def matches(names: pd.Series) -> tuple[int, int]:
+        classes = names[keys_of(names).isin(known)]
+        return len(classes), classes.nunique()
 
-    def matches(names: list[str | None]) -> tuple[int, int]:
-        counts = [n for name, n in Counter(filter(None, names)).items() if key_of(name) in known]
-        return sum(counts), len(counts)
-
-    depth = max(1, *map(len, places))
-    levels = [*range(-1, -depth - 1, -1), *range(depth)]
-    return np.array(max(map(at, levels), key=matches), dtype=object)
+    from_last = pd.DataFrame([place[::-1] or [None] for place in places], dtype=object)
+    levels = pd.concat([from_last, pd.DataFrame(places, dtype=object)], axis=1)
+    return max((names for _, names in levels.items()), key=matches).to_numpy()
 
 
 def _are_splits(names: Iterable[str]) -> bool:
@@ -128,17 +123,13 @@ def folder_dataset(folder: Path) -> Dataset:
             f"The classes could be {listing(sorted(set(y[placed])))}, or the folders "
             f"{listing(shared)} that recur inside those. {_CURE}"
         )
-    usual = {key_of(name): name for name, _ in reversed(Counter(y).most_common())}
-    notes = [
-        f"Read the class {name!r} as {usual[key_of(name)]!r}."
-        for name in sorted(set(y) - set(usual.values()))
-    ]
+    notes: list[str] = []
+    y = one_spelling(pd.Series(y, name="folder"), notes).to_numpy(object)
     pooled = {name for old, new in zip(found, places, strict=True) for name in {*old} - {*new}}
     if pooled:
         notes.append(
             f"The folders {listing(sorted(pooled))} are neither domains nor classes, so their "
             "images are used alike. --test-domain names the domain to test on."
         )
-    y = np.array([usual[key_of(name)] for name in y], dtype=object)
     dataset = Dataset(files, y, domain, notes=notes)
     return dataset.skipping(~placed, "for an image outside any domain/class folder")

@@ -1,6 +1,7 @@
 """The reader of image files, which gives a backbone's features or raw pixels."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -11,15 +12,15 @@ import torch
 from torch import nn
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.dataset import Array, Dataset, ImageFiles, Inputs
-from cmbrl.inputs.images.backbone import ImageBackbone
+from cmbrl.inputs.dataset import Dataset, ImageFiles, Inputs
+from cmbrl.inputs.hub import chosen_backbone
+from cmbrl.inputs.images.backbone import ImageBackbone, load_backbone
 from cmbrl.inputs.images.decode import ImageLoader, file_bytes, open_image
 from cmbrl.inputs.images.folders import find_images
 from cmbrl.inputs.reader import Reader, Reading, Setup, Wanted
-from cmbrl.io import files
 from cmbrl.io.arrays import as_strings, from_other_libraries
 from cmbrl.io.cells import Names, as_text
-from cmbrl.params.parse import SPECS
+from cmbrl.io.files import read_table
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits
 from cmbrl.utils.rows import Rows
@@ -31,28 +32,9 @@ PATH_COLUMN = "path"
 NAMED_PROBLEMS = 20
 
 
-def image_files(x: Any) -> ImageFiles:
-    """Take a folder, one image's path, or a list of paths."""
-    if isinstance(x, ImageFiles):
-        return x
-    if isinstance(x, str | os.PathLike):
-        return find_images(Path(x))
-    if (paths := as_strings(x)) is None:
-        raise InputError("This model reads image files. Give it their paths or their folder.")
-    return ImageFiles(paths.fillna("").to_numpy(object))
-
-
-def _median_size(paths: Array, side: int) -> list[int]:
-    """Find the median width and height of about 50 of the images, shrunk to fit in `side`."""
-    sample = paths[:: max(len(paths) // 50, 1)]
-    sizes = torch.tensor([open_image(file_bytes(path)).size for path in sample]).median(0).values
-    return (sizes * min(side / int(sizes.max()), 1)).round().clamp(min=1).int().tolist()
-
-
 @dataclass(frozen=True)
 class ImageReader(Reader):
     kind: ClassVar = "images"
-    options: ClassVar = tuple(key for key in SPECS if key.startswith("images."))
     backbone: ImageBackbone | None
     size: list[int]
     """The width and height that every image is resized to."""
@@ -68,44 +50,38 @@ class ImageReader(Reader):
     @classmethod
     def start(cls, x: ImageFiles, setup: Setup) -> Self:
         params = setup.params.images
-        side = None if params.side == "auto" else params.side
-        if setup.backbone is None and params.backbone.strip().lower() == "none":
-            if params.finetune_steps:
-                raise InputError("images.finetune_steps needs a backbone, and it is 'none'.")
-            side = side or DEFAULT_PIXEL_SIDE
-            limits.refuse_above(MAX_PIXEL_SIDE, side, "pixels in images.side", "Use a backbone.")
-            return cls(None, [side] * 2, x.column, cached=False)
-        from cmbrl.inputs.images import pretrained  # Keeps Pillow out of `import cmbrl`.
-
-        if setup.backbone is None:
-            backbone = pretrained.load_backbone(params.backbone, side)
-        else:
-            backbone = pretrained.backbone_of(setup.backbone, side)
-        cached = backbone.from_library and not params.finetune_steps
-        return cls(
-            backbone, list(backbone.size), x.column, cached, fine_tuned=params.finetune_steps > 0
-        )
+        side, tuned = None if params.side == "auto" else params.side, params.finetune_steps > 0
+        if (given := chosen_backbone(setup.backbone, params.backbone)) is not None:
+            backbone = load_backbone(given, side)
+            cached = backbone.from_library and not tuned
+            return cls(backbone, list(backbone.size), x.column, cached, fine_tuned=tuned)
+        if tuned:
+            raise InputError("images.finetune_steps needs a backbone, and it is 'none'.")
+        side = side or DEFAULT_PIXEL_SIDE
+        limits.refuse_above(MAX_PIXEL_SIDE, side, "pixels in images.side", "Use a backbone.")
+        return cls(None, [side, side], x.column, cached=False)
 
     def usable(self, dataset: Dataset, device: str) -> Dataset:
         """Skip the files that cannot be decoded, and name them.
 
         A cached backbone finds them as it fills the cache, so that no file is decoded twice.
         """
-        paths = image_files(dataset.x).paths
+        paths = self.pictures(dataset.x)
         reader = self if self.cached else replace(self, backbone=None, size=[1, 1])
-        found = reader.read(dataset.x, device)
-        unreadable = np.isin(np.arange(len(paths)), list(found.problems))
+        problems = reader.read(dataset.x, device).problems
+        unreadable = np.isin(np.arange(len(paths)), list(problems))
         dataset = dataset.skipping(unreadable, "whose image cannot be read")
-        named = sorted(found.problems.items())[:NAMED_PROBLEMS]
-        reasons = [f"Cannot read {paths[row]}: {reason}." for row, reason in named]
-        return replace(dataset, notes=dataset.notes + reasons)
+        named = sorted(problems)[:NAMED_PROBLEMS]
+        return dataset.noting(*(f"Cannot read {paths[row]}: {problems[row]}." for row in named))
 
     def fit(self, x: ImageFiles, labels: Rows, setup: Setup) -> tuple[Self, Reading]:
-        reader = self
-        params = setup.params
-        if self.backbone is None:
-            reader = replace(self, size=_median_size(x.paths, self.size[0]))
-        elif params.images.finetune_steps:
+        reader, params = self, setup.params
+        if self.backbone is None:  # The median size of about 50 images, shrunk to fit the side.
+            sample = x.paths[:: max(len(x) // 50, 1)]
+            size = torch.tensor([open_image(file_bytes(path)).size for path in sample]).median(0)[0]
+            size = size * min(self.size[0] / int(size.max()), 1)
+            reader = replace(self, size=size.round().clamp(min=1).int().tolist())
+        elif self.fine_tuned:
             from cmbrl.inputs.images.finetune import finetune  # torchvision is slow to import.
 
             device = resolve_device(params.device)
@@ -113,22 +89,25 @@ class ImageReader(Reader):
         return reader, reader.read(x, params.device)
 
     def accept(self, x: Any) -> Inputs:
+        """Take a folder, one image's path, a list of paths, or a frame with a column of them."""
         x = from_other_libraries(x)
-        return self._column_of(x, Path()) if isinstance(x, pd.DataFrame) else image_files(x)
+        if isinstance(x, pd.DataFrame):
+            x = x.rename(columns=str)
+            name = x.columns[0] if x.shape[1] == 1 else self.column or PATH_COLUMN
+            return ImageFiles.from_column(as_text(x[Names("column", x.columns).find(name)]), Path())
+        if isinstance(x, str | os.PathLike):
+            return find_images(Path(x))
+        if isinstance(x, ImageFiles):
+            return x
+        if (paths := as_strings(x)) is None:
+            raise InputError("This model reads image files. Give it their paths or their folder.")
+        return ImageFiles(paths.fillna("").to_numpy(object))
 
-    def open(self, path: Path, wanted: Wanted = None, notes: list[str] | None = None) -> Inputs:
-        if not files.is_table(path):
-            return image_files(None if path.suffix.lower() == ".npz" else path)
-        table = files.read_table(
-            path, [self.column or PATH_COLUMN], numeric=[], training_notes=notes
-        )
-        return self._column_of(table, path.parent)
-
-    def _column_of(self, table: pd.DataFrame, folder: Path) -> ImageFiles:
-        table = table.rename(columns=str)
-        wanted = table.columns[0] if table.shape[1] == 1 else self.column or PATH_COLUMN
-        paths = table[Names("column", table.columns).find(wanted)]
-        return ImageFiles.from_column(as_text(paths), folder)
+    def read_file(
+        self, path: Path, wanted: Wanted, others: Sequence[str], notes: list[str] | None
+    ) -> pd.DataFrame:
+        names = [self.column or PATH_COLUMN]
+        return read_table(path, names, numeric=[], verbatim=others, training_notes=notes)
 
     def read(self, x: Any, device: str, wanted: Wanted = None) -> Reading:
         loader = ImageLoader(list(x.paths), self.tiff_tags)
@@ -157,7 +136,7 @@ class ImageReader(Reader):
     def user_module(self) -> nn.Module | None:
         return None if self.backbone is None else self.backbone.user_module
 
-    def pictures(self, x: ImageFiles) -> list[str]:
+    def pictures(self, x: Any) -> list[str]:
         return list(x.paths)
 
     def annotate(self, predictions: pd.DataFrame, x: ImageFiles, reading: Reading) -> pd.DataFrame:
