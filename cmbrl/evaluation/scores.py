@@ -57,8 +57,8 @@ class Predictions:
         return cls(as_array(output), y, group, target.std, weight, threshold, regions=regions)
 
     def take(self, rows: Array) -> Self:
-        fields = vars(self).items()
-        return replace(self, **{name: v[rows] for name, v in fields if isinstance(v, np.ndarray)})
+        taken: Json = {k: v[rows] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **taken)
 
     def mean(self, values: Array, kind: Range, among: Array | None = None) -> Estimate:
         return Estimate.mean(values, kind, among, self.weight)
