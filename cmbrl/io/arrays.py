@@ -43,15 +43,6 @@ def read_arrays(path: Path, required: list[str], optional: list[str]) -> dict[st
     return {"x": x} | arrays
 
 
-def read_new_rows(path: Path) -> np.ndarray:
-    """Read the inputs of a model that was trained on an array."""
-    if path.suffix.lower() != ".npz":
-        raise InputError(
-            "This model was trained on an array without names. Give it an .npz with x."
-        )
-    return read_arrays(path, ["x"], [])["x"]
-
-
 def from_other_libraries(values: Any) -> Any:
     """Convert a tensor to an array, and a polars or pyarrow frame to one of pandas."""
     if isinstance(values, Tensor):

@@ -18,10 +18,10 @@ from cmbrl.inputs.tables.columns import Column, ColumnFitter, LeftOut, NumberCol
 from cmbrl.inputs.tables.identifiers import identifies_subjects, people_of
 from cmbrl.inputs.text.reader import TextColumns
 from cmbrl.inputs.wide import LinearMap
-from cmbrl.io.arrays import as_strings, from_other_libraries, is_sparse, read_new_rows
+from cmbrl.io.arrays import as_strings, from_other_libraries, is_sparse
 from cmbrl.io.cells import Names, as_text
 from cmbrl.io.dates import DateFormat
-from cmbrl.io.files import is_table, read_table
+from cmbrl.io.files import read_table
 from cmbrl.io.numbers import TableMarks
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits
@@ -41,7 +41,6 @@ class TableReader(Reader):
     """
 
     kind: ClassVar = "table"
-    options: ClassVar = ("data.text_backbone", "data.text", "data.keep", "data.categorical")
     given: list[str]
     """The columns that training was given, in order."""
     columns: list[Column] = field(default_factory=list)
@@ -117,12 +116,6 @@ class TableReader(Reader):
         if values.shape[1:] != (len(self.given),):
             raise InputError(f"This model needs a table with the columns {listing(self.given)}.")
         return pd.DataFrame(values, columns=self.given)
-
-    def open(self, path: Path, wanted: Wanted = None, notes: list[str] | None = None) -> Inputs:
-        if not is_table(path):
-            is_array = path.suffix.lower() == ".npz"
-            return self.accept(read_new_rows(path) if is_array else None)
-        return self.read_file(path, wanted, [], notes)
 
     def read_file(
         self, path: Path, wanted: Wanted, others: Sequence[str], notes: list[str] | None
