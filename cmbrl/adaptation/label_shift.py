@@ -11,14 +11,44 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy import special
 
-from cmbrl.adaptation.levels import ClassLevels
-from cmbrl.adaptation.step import SIGNIFICANCE, PredictedRows, Proposal, too_few_rows
+from cmbrl.adaptation.step import SIGNIFICANCE, PredictedRows, Proposal, log_likelihood_ratio
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.profile import CLIP
+from cmbrl.utils.calibration import fit_line
 from cmbrl.utils.outputs import observed
 from cmbrl.utils.privacy import MIN_PEOPLE
 
 MAX_COLUMNS = 16
+WIDE_PRIOR = np.full(2, 3.0)
+
+
+@dataclass(frozen=True)
+class ClassLevels:
+    """Calibrated class probabilities: softmax(slope * logits + intercept)."""
+
+    slope: float
+    intercept: Array
+
+    @classmethod
+    def fit(cls, output: Array, y: Array) -> Self:
+        line = fit_line(output, y, WIDE_PRIOR).line
+        return cls(1 + line.slope, line.intercept)
+
+    @property
+    def codes(self) -> Array:
+        """The matrix that turns a score for each output into one for each level."""
+        return np.eye(len(self.intercept))
+
+    def probabilities(self, output: Array) -> Array:
+        return special.softmax(self.slope * output + self.intercept, axis=1)
+
+    def of_labels(self, y: Array) -> Array:
+        """Give the probabilities of the levels for rows whose label is known."""
+        return self.codes[y]
+
+    def updated(self, output: Array, evidence: Array) -> Array:
+        """Compute the outputs, given each level's log-likelihood ratio."""
+        return self.slope * output + self.intercept + evidence
 
 
 def rate_shift(p: Array, usual: Array, weight: Array, prior_rows: int = 5) -> Array:
@@ -68,19 +98,20 @@ class LabelShift:
         return cls(levels, columns, means, np.linalg.inv(covariance), counts)
 
     def fit(self, rows: PredictedRows) -> Proposal | str:
-        if reason := too_few_rows(rows):
+        if reason := rows.too_few_rows():
             return reason
         usual = self.counts / self.counts.sum()
         moments = _moments(rows.inputs[:, self.columns])
         weight = rows.design.counts(moments, rows.output)
         shift = rate_shift(self.levels.probabilities(rows.output), usual, weight)
-        if self.levels.slope > 0 and self._is_mixture(moments, weight, usual * np.exp(shift)):
-            return Proposal(replace(self, shift=shift / self.levels.slope))
-        return "The rows do not show a change of the class rates alone."
+        if self.levels.slope <= 0 or not self._is_mixture(moments, weight, usual * np.exp(shift)):
+            return "The rows do not show a change of the class rates alone."
+        step = replace(self, shift=shift / self.levels.slope)
+        return Proposal(step, step(rows), log_likelihood_ratio(step(rows), rows))
 
     def __call__(self, rows: PredictedRows) -> PredictedRows:
         assert self.shift is not None
-        return rows.with_output(rows.output + self.shift)
+        return replace(rows, output=rows.output + self.shift)
 
     def _is_mixture(self, moments: Array, weight: Array, rates: Array) -> bool:
         """Test whether the classes at these rates explain the inputs' moments.

@@ -2,7 +2,7 @@
 
 The kernel is a linear one plus a Gaussian one in random Fourier features. The fits for several
 penalties are averaged by their errors when one person is left out at a time. For classes, the
-regression is one Newton step on the log loss.
+regression is one Newton step on the log loss, with the same curvature for all rows.
 """
 
 from dataclasses import dataclass, field, replace
@@ -12,10 +12,10 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy import special
 
-from cmbrl.adaptation.step import PRIOR_ODDS, PredictedRows, Proposal, too_few_labels
+from cmbrl.adaptation.step import PRIOR_ODDS, PredictedRows, Proposal
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.design import Design
-from cmbrl.utils.outputs import expected, observed, row_errors
+from cmbrl.utils.outputs import expected, observed
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.runtime import numpy_generator
 
@@ -39,23 +39,28 @@ class Refinement:
 
     def fit(self, rows: PredictedRows) -> Proposal | str:
         seen = rows.head(min(len(rows.y), MAX_LABELS))
-        if reason := too_few_labels(seen):
+        if reason := seen.too_few_labels():
             return reason
         design = Design(seen.design.person, seen.label_counts)
         step = self._scaled_for(seen.inputs, design)
-        errors, weight = _working_errors(seen.output, seen.y, design.weight)
+        p, weight = expected(seen.output), design.weight
+        errors = observed(seen.y, p.shape[1]) - p
+        if p.shape[1] > 1:
+            # The curvature is averaged with the errors' variance, since the model may be too sure.
+            curvature = (p * (1 - p)).max(1) + np.square(errors).sum(1) / 2
+            variance = np.average(curvature, weights=weight) + 1e-6
+            errors, weight = errors / variance, 2 * variance * weight
         weights, changes = ridge_path(step.features(seen.inputs), errors, weight, design.index)
-        gains = [_gain(seen.output, seen.output + change, seen.y, design) for change in changes]
+        gains = [_gain(seen, change, design) for change in changes]
         # Changing nothing takes its share of the average too.
         shares = special.softmax([np.log(PRIOR_ODDS), *gains])[1:]
         step = replace(step, weights=np.tensordot(shares, weights, 1))
-        held_out = step(rows.labelled).output
-        held_out[: len(seen.y)] = seen.output + np.tensordot(shares, changes, 1)
-        evidence = float(np.logaddexp.reduce(gains) - np.log(len(gains)))
-        return Proposal(step, evidence=evidence, held_out=held_out)
+        after = step(rows)
+        after.output[: len(seen.y)] = seen.output + np.tensordot(shares, changes, 1)
+        return Proposal(step, after, special.logsumexp(gains) - np.log(len(gains)))
 
     def __call__(self, rows: PredictedRows) -> PredictedRows:
-        return rows.with_output(rows.output + self.features(rows.inputs) @ self.weights)
+        return replace(rows, output=rows.output + self.features(rows.inputs) @ self.weights)
 
     def features(self, z: Array) -> Array:
         x = (z - self.centre).clip(-self.reach, self.reach) * self.scale
@@ -74,19 +79,6 @@ class Refinement:
         scale /= max(np.linalg.norm(scale * sd), 1e-3)
         frequencies = numpy_generator(0, "refinement").normal(size=(len(scale), FREQUENCIES))
         return cls(centre * shared, 4 * sd, scale, frequencies * np.resize([1, 2.5], FREQUENCIES))
-
-
-def _working_errors(output: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    """Give the targets and the weights of the regression, as in a step of IRLS for classes."""
-    p = expected(output)
-    errors = observed(y, output.shape[1]) - p
-    if output.shape[1] == 1:
-        return errors, weight
-    # A row's own variance is mixed with the mean one, since a confident row may be wrong.
-    variance = 2 * (p * (1 - p)).max(1)
-    mean = np.average(variance + np.square(errors).sum(1), weights=weight)
-    variance = (variance + mean) / 3 + 1e-6
-    return errors / variance[:, None], 2 * weight * variance
 
 
 def ridge_path(x: Array, y: Array, weight: Array, person: Array) -> tuple[Array, Array]:
@@ -112,19 +104,14 @@ def ridge_path(x: Array, y: Array, weight: Array, person: Array) -> tuple[Array,
     return v.T @ (factors[:, :, None] * projected), y - errors / root
 
 
-def _gain(before: Array, after: Array, y: Array, design: Design) -> float:
-    """Compute the log-likelihood that the new outputs gain, less its standard error."""
-    counts, size = design.weight, design.weight.sum()
-    loss = _losses(before, y)
-    gains = loss - _losses(after, y)
-    total = counts @ gains
-    total -= np.linalg.norm(design.totals(counts * (gains - total / size)))
-    if before.shape[1] > 1:
-        return float(total)
-    return float(-size / 2 * np.log1p(-min(total / (counts @ loss + 1e-12), 0.999)))
-
-
-def _losses(output: Array, y: Array) -> Array:
-    if output.shape[1] == 1:
-        return row_errors(output, y)
-    return np.logaddexp.reduce(output, 1) - output[np.arange(len(y)), y]
+def _gain(rows: PredictedRows, change: Array, design: Design) -> float:
+    """Compute the log-likelihood that a change of the outputs gains, less its standard error."""
+    both, counts = np.stack([rows.output, rows.output + change]), design.weight
+    if change.shape[1] > 1:
+        log_likelihood = special.log_softmax(both, 2)[:, np.arange(len(rows.y)), rows.y]
+    else:  # That of Gaussian errors, whose variance lies between those before and after.
+        squares = np.square(both[..., 0] - rows.y)
+        log_likelihood = -squares / (np.average(squares, 1, counts).sum() + 1e-12)
+    gains = log_likelihood[1] - log_likelihood[0]
+    deviations = counts * (gains - np.average(gains, weights=counts))
+    return float(counts @ gains - np.linalg.norm(design.totals(deviations)))

@@ -1,26 +1,40 @@
 """What a model stores for a new domain: the audit's summaries, and the steps of adaptation."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from cmbrl.adaptation.label_shift import LabelShift
-from cmbrl.adaptation.levels import ClassLevels, NumberLevels
-from cmbrl.adaptation.recalibration import Recalibration
+import torch
+from torch import Tensor
+
+from cmbrl.adaptation.label_shift import ClassLevels, LabelShift
 from cmbrl.adaptation.refinement import Refinement
-from cmbrl.adaptation.relearning import LikelihoodRatio, Relearning
-from cmbrl.adaptation.repairs import Repair
-from cmbrl.adaptation.shortcut import ShortcutModel, SuspectCorrelations
-from cmbrl.adaptation.step import Step
-from cmbrl.adaptation.validation import AdaptationValidation, ValidatedStep
-from cmbrl.audit.expectations import Expectations
-from cmbrl.audit.novelty import Novelty
+from cmbrl.adaptation.relearning import NumberLevels, Relearning, ShortcutModel, SuspectCorrelations
+from cmbrl.adaptation.step import Recalibration, Step
+from cmbrl.adaptation.validation import ValidatedStep
+from cmbrl.audit.expectations import Expectations, Novelty
+from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.profile import PROFILE_CLASSES
 from cmbrl.learners.base import Networks
 from cmbrl.learners.boosting import Trees
 from cmbrl.nn.mlp import MLP
-from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.utils.calibration import Line
+
+
+@dataclass(frozen=True)
+class Repair:
+    """Reads a broken column, or those of its cells that hold a code, as empty."""
+
+    columns: list[int]
+    code: float | None = None
+    """The scaled value of the cells that are broken. None if all are."""
+    weights: Array | None = None
+    """(all columns, these): imputes the cells from the other columns. None takes their mean."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        own = x[:, self.columns]
+        filled = own * 0 if self.weights is None else x @ torch.from_numpy(self.weights)
+        if self.code is not None:
+            filled = torch.where(own[:, :1] == self.code, filled, own)
+        return x.index_copy(1, torch.tensor(self.columns), filled)
 
 
 @dataclass(frozen=True)
@@ -59,16 +73,7 @@ class Adaptation:
 
 STORED_CLASSES = (
     *(Expectations, Novelty, *PROFILE_CLASSES),
-    *(AdaptationValidation, ValidatedStep, Adaptation, StepDecision),
-    *(Repair, LabelShift, Relearning, Recalibration, Refinement, Line, LikelihoodRatio),
+    *(ValidatedStep, Adaptation, StepDecision),
+    *(Repair, LabelShift, Relearning, Recalibration, Refinement, Line),
     *(ClassLevels, NumberLevels, ShortcutModel, SuspectCorrelations, Trees, Networks, MLP),
 )
-
-
-def save_deployment(folder: Path, **parts: Any) -> None:
-    save_parts(folder, "deployment", **parts)
-
-
-def load_deployment(folder: Path) -> dict[str, Any]:
-    """Read the parts by their names."""
-    return load_parts(folder, "deployment", STORED_CLASSES)

@@ -106,14 +106,27 @@ def _lowest_after(missed: float, p: Array, weight: Array) -> float:
     return float(p[order[np.searchsorted(weight[order].cumsum()[:-1], missed, "right")]])
 
 
-def yields(threshold: float, p: Array, y: Array, weight: Array) -> dict[str, float | None]:
-    """Compute the sensitivity, specificity and predictive values. `y` may hold probabilities."""
+def describe_yields(
+    threshold: float, p: Array, held_out: Array, y: Array, design: Design
+) -> tuple[dict[str, float | None], str]:
+    """Compute the sensitivity, specificity and predictive values, and put them in words.
+
+    The arguments are those of `choose_threshold`. With too few labels, `p` stands in for them.
+    """
+    text = f"It flags {np.average(p >= threshold, weights=design.weight):.0%} of these rows."
+    labelled = design[: len(y)]
+    if min(labelled[y == label].people for label in (0, 1)) >= MIN_PEOPLE:
+        source, p, weight = f"On the {len(y):,} labels", held_out, labelled.weight
+    else:
+        source, y, weight = "By the model's own probabilities", p, design.weight
     flagged, positives, negatives = p >= threshold, weight * y, weight * (1 - y)
     hits, cleared = positives @ flagged, negatives @ ~flagged
-    ratios = {
-        "sensitivity": (hits, positives.sum()),
-        "specificity": (cleared, negatives.sum()),
-        "ppv": (hits, weight @ flagged),
-        "npv": (cleared, weight @ ~flagged),
-    }
-    return {name: float(part / whole) if whole else None for name, (part, whole) in ratios.items()}
+    ratios = [
+        ("sensitivity", "sensitivity", hits, positives.sum()),
+        ("specificity", "specificity", cleared, negatives.sum()),
+        ("ppv", "positive predictive value", hits, weight @ flagged),
+        ("npv", "negative predictive value", cleared, weight @ ~flagged),
+    ]
+    yields = {key: float(part / whole) if whole else None for key, _, part, whole in ratios}
+    figures = ", ".join(f"{name} {part / whole:.0%}" for _, name, part, whole in ratios if whole)
+    return yields, f"{text} {source} it yields: {figures}."

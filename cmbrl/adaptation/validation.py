@@ -5,22 +5,18 @@ squared error or Brier score, on people whose labels it did not see.
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 import pandas as pd
 import torch
 
 from cmbrl.adaptation.label_shift import LabelShift
-from cmbrl.adaptation.recalibration import Recalibration
 from cmbrl.adaptation.refinement import Refinement
-from cmbrl.adaptation.relearning import Relearning
-from cmbrl.adaptation.shortcut import ShortcutModel
-from cmbrl.adaptation.step import MIN_ROWS, PredictedRows, Step, try_step
+from cmbrl.adaptation.relearning import Relearning, ShortcutModel
+from cmbrl.adaptation.step import MIN_ROWS, PredictedRows, Recalibration, Step, is_taken
 from cmbrl.inputs import profile
 from cmbrl.inputs.dataset import Array
-from cmbrl.predictor.held_out import HeldOut
-from cmbrl.predictor.phase import Fitted
+from cmbrl.predictor.phase import Fitted, HeldOut
 from cmbrl.predictor.predictor import Predictor
 from cmbrl.utils.design import Design
 from cmbrl.utils.outputs import as_array, row_errors
@@ -56,24 +52,9 @@ class ValidatedStep:
         return gain > MIN_GAIN and min(self.gains) > -max(MAX_HARM, gain)
 
 
-@dataclass(frozen=True)
-class AdaptationValidation:
-    """The steps that `adapt` may take, in order, with their gains on the training domains."""
-
-    steps: list[ValidatedStep]
-
-    @classmethod
-    def without_training(cls) -> Self:
-        """Give the steps that need nothing from training."""
-        return cls([ValidatedStep(Recalibration(), []), ValidatedStep(Refinement(), [])])
-
-    @property
-    def recalibration(self) -> Recalibration:
-        return next(own.step for own in self.steps if isinstance(own.step, Recalibration))
-
-    @property
-    def shortcuts(self) -> list[ShortcutModel]:
-        return [own.step.shortcut for own in self.steps if isinstance(own.step, Relearning)]
+AdaptationValidation = list[ValidatedStep]
+"""The steps that `adapt` may take, in order, with their gains on the training domains."""
+WITHOUT_TRAINING = [ValidatedStep(Recalibration(), []), ValidatedStep(Refinement(), [])]
 
 
 def validate_adaptation(fitted: Fitted, seed: int) -> AdaptationValidation:
@@ -81,43 +62,33 @@ def validate_adaptation(fitted: Fitted, seed: int) -> AdaptationValidation:
     predictor, within, across = fitted.predictor, fitted.within, fitted.across
     rng, person = numpy_generator(seed, "adaptation"), within.rows.group.numpy()
     classes = within.rows.classes or 1
-    suspects = _suspects(predictor) if classes <= MAX_CLASSES_TO_RELEARN else []
+    # A marker of the domain says nothing within a domain, so it is not relearnt.
+    found = {i: own.removed for i, own in enumerate(predictor.findings) if own.kind != "marker"}
+    found = found if classes <= MAX_CLASSES_TO_RELEARN else {}
     # The shortcuts' features are learnt from a third of the people, who take no other part.
-    reserved = rng.permutation(np.unique(person))[::3] if suspects else person[:0]
+    reserved = rng.permutation(np.unique(person))[::3] if found else person[:0]
     drawn, tried = _drawn_by_weight(within.rows, rng), _drawn_by_weight(across.rows, rng)
     is_reserved = np.isin(person[drawn], reserved)
     for_features, others = drawn[is_reserved][:MAX_ROWS], drawn[~is_reserved][:MAX_ROWS]
     tried = tried[~np.isin(across.rows.group.numpy()[tried], reserved)]
     domains = _largest_domains(predictor, across, tried, MAX_DOMAINS)
     if not domains or len(np.unique(person[others])) < MIN_PEOPLE or classes > MAX_CLASSES:
-        return AdaptationValidation.without_training()
+        return WITHOUT_TRAINING
 
     pooled = _predicted(predictor, within, others)
     label_shift = LabelShift.from_training(pooled)
     steps: list[Step] = [label_shift] if label_shift else []
-    for findings in suspects:
+    for removed in sorted(set(found.values())):
+        findings = [i for i in found if found[i] == removed]
         rows = replace(within.rows.take(torch.from_numpy(for_features)), weight=None)
         if shortcut := ShortcutModel.fit(predictor, findings, rows, pooled, seed):
-            unweighted = numpy_generator(seed, "audited").permutation(len(person))
+            unweighted = rng.permutation(len(person))
             audited = _largest_domains(predictor, within, unweighted, profile.MAX_DOMAINS)
             steps.append(Relearning(shortcut.measured_in(audited or [pooled])))
-    recalibration = Recalibration.from_training(domains, across.by_domain)
-    steps += [recalibration, Refinement()]
-
-    gains = [_gains(steps, recalibration, domain, _labelled_rows(domain)) for domain in domains]
-    return AdaptationValidation(
-        [ValidatedStep(step, [own[i] for own in gains if i in own]) for i, step in enumerate(steps)]
-    )
-
-
-def _suspects(predictor: Predictor) -> list[list[int]]:
-    """List the positions of the findings that were kept, and apart those that were removed.
-
-    A marker of the domain says nothing within a domain, so it is in neither list.
-    """
-    found = {i: own.removed for i, own in enumerate(predictor.findings) if own.kind != "marker"}
-    kept, removed = [i for i in found if not found[i]], [i for i in found if found[i]]
-    return [positions for positions in (kept, removed) if positions]
+    validated = [ValidatedStep(step, []) for step in [*steps, Recalibration(), Refinement()]]
+    for domain in domains:
+        _record_gains(validated, domain)
+    return validated
 
 
 def _drawn_by_weight(rows: Rows, rng: np.random.Generator) -> Array:
@@ -141,7 +112,7 @@ def _predicted(predictor: Predictor, held: HeldOut, index: Array) -> PredictedRo
     person = held.rows.group.numpy()[index]
     # A domain of one person is adapted to for that person's later rows, so its rows count.
     design = Design.of(len(index), person if np.ptp(person) else None)
-    return PredictedRows(as_array(z), as_array(inputs), as_array(output), as_array(y), None, design)
+    return PredictedRows(as_array(z), as_array(inputs), as_array(output), as_array(y), design)
 
 
 def _largest_domains(
@@ -158,26 +129,18 @@ def _largest_domains(
     return domains
 
 
-def _labelled_rows(domain: PredictedRows) -> int:
-    """Count the rows of the first people, whose labels the steps get: half of them at most."""
+def _record_gains(steps: list[ValidatedStep], domain: PredictedRows) -> None:
+    """Adapt to a domain with the labels of its first people, and score each step on the others."""
     people = min(MIN_ROWS, domain.design.people // 2)
-    return int((pd.factorize(domain.design.person)[0] < people).sum())
-
-
-def _gains(
-    steps: list[Step], recalibration: Recalibration, domain: PredictedRows, labels: int
-) -> dict[int, float]:
-    """Adapt to a domain with its first labels, and score each proposal on the other rows."""
+    labels = np.count_nonzero(pd.factorize(domain.design.person)[0] < people)
 
     def error(rows: PredictedRows) -> float:
         return float(row_errors(rows.output[labels:], domain.y[labels:]).mean()) + 1e-9
 
-    rows, gains = replace(domain, y=domain.y[:labels]), {}
-    for position, step in enumerate(steps):
-        outcome = try_step(step, rows, True, recalibration)
-        if outcome.proposal:
-            adapted = outcome.proposal.step(rows)
-            gains[position] = 1 - error(adapted) / error(rows)
-            if outcome.taken:
-                rows = adapted
-    return gains
+    rows = replace(domain, y=domain.y[:labels])
+    for validated in steps:
+        proposal = validated.step.fit(rows)
+        if not isinstance(proposal, str):
+            validated.gains.append(1 - error(proposal.rows) / error(rows))
+            if is_taken(proposal.evidence, proposal.doubt):
+                rows = proposal.rows

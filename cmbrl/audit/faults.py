@@ -4,8 +4,8 @@ Every check has one form: a statistic of the new rows against its range over the
 `Share.is_exceeded` tests a share of the rows, and `Span.excludes` any other statistic.
 """
 
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from cmbrl.inputs.profile import (
     ColumnProfile,
     Numbers,
     Share,
-    Span,
     log_size,
     nonzero,
     outside,
@@ -29,12 +28,12 @@ from cmbrl.utils.privacy import MIN_PEOPLE
 
 ABSENT, EMPTY, EMPTY_ROW, UNKNOWN = "absent", "empty", "empty row", "unknown categories"
 CODE, SCALE, RANGE = "code for missing", "unit or scale", "out of range"
-SHIFT, SWAPPED, SHORTCUT = "shifted", "swapped", "shortcut changed"
+SHIFT, SWAPPED, SHORTCUT, UNLIKE = "shifted", "swapped", "shortcut changed", "unlike training"
 
 SMALL_SHARE, LARGE_SHARE = 0.05, 0.3
 """The least rise in the share of values that should not occur, and of those that ordinarily do."""
 MIN_CHANGE = 0.2
-"""The least change of a standardised mean or of a correlation."""
+"""The least change of a standardised mean."""
 MIN_FACTOR, SURE_FACTOR = 1.7, 4
 """A change of scale is reported from the first factor, and is extreme from the second."""
 MIN_ROWS = 50
@@ -56,7 +55,7 @@ class Fault:
     """Marks the rows whose value is in doubt. None if the model reads no value there."""
     sentinel: bool = False
     """Whether those cells hold a code like -999 that no measurement of this column can be."""
-    examples: list[int] = field(default_factory=list)
+    examples: Sequence[int] = ()
     """The positions of some rows that show it."""
 
 
@@ -78,10 +77,10 @@ def column_faults(profile: ColumnProfile, new: NewRows, design_effect: float) ->
     return [fault for fault in found if fault]
 
 
-def swapped(profiles: list[ColumnProfile], faulty: list[str], new: NewRows) -> dict[str, str]:
-    """Pair faulty columns with others, where each has the other's training quantiles."""
+def swapped(profiles: list[ColumnProfile], new: NewRows) -> dict[str, str]:
+    """Pair the columns of which each has the other's training quantiles."""
     names, now, before = [], [], []
-    for profile in profiles if faulty else []:
+    for profile in profiles:
         values = new.values_of(profile.field)
         if profile.numbers and np.count_nonzero(~np.isnan(values)) >= MIN_ROWS:
             names.append(profile.field.name)
@@ -90,14 +89,9 @@ def swapped(profiles: list[ColumnProfile], faulty: list[str], new: NewRows) -> d
     if not names:
         return {}
     distances = np.abs(np.array(now)[:, None] - before).sum(2)
-    nearest = distances.argmin(1)
-    resembles_another = 4 * distances.min(1) < distances.diagonal()
-    pairs = {}
-    for i, j in enumerate(nearest):
-        if names[i] in faulty and nearest[j] == i and resembles_another[[i, j]].all():
-            pairs[names[i]] = names[j]
-            pairs[names[j]] = names[i]
-    return pairs
+    resembles_another = np.flatnonzero(4 * distances.min(1) < distances.diagonal())
+    nearest = {i: distances[i].argmin() for i in resembles_another}
+    return {names[i]: names[j] for i, j in nearest.items() if nearest.get(j) == i}
 
 
 def _in_training(share: Share) -> str:
@@ -110,8 +104,7 @@ def _empty(profile: ColumnProfile, empty: Array) -> Fault | None:
     if empty.sum() < MIN_PEOPLE or not profile.empty.pooled.is_exceeded(empty, LARGE_SHARE):
         return None
     evidence = f"It is empty in {empty.mean():.0%} of the rows. {_in_training(profile.empty)}"
-    extreme = profile.empty.is_exceeded(empty, LARGE_SHARE)
-    return Fault(EMPTY, float(empty.mean()), extreme, evidence)
+    return Fault(EMPTY, empty.mean(), profile.empty.is_exceeded(empty, LARGE_SHARE), evidence)
 
 
 def _unknown(profile: ColumnProfile, unknown: Array, new: NewRows) -> Fault | None:
@@ -123,17 +116,17 @@ def _unknown(profile: ColumnProfile, unknown: Array, new: NewRows) -> Fault | No
         what += f", such as {examples}"
     evidence = f"{unknown.mean():.0%} of the rows hold {what}. The model reads them as missing."
     extreme = profile.unknown.is_exceeded(unknown, SMALL_SHARE)
-    return Fault(UNKNOWN, float(unknown.mean()), extreme, evidence)
+    return Fault(UNKNOWN, unknown.mean(), extreme, evidence)
 
 
 def _code(numbers: Numbers, values: Array) -> Fault | None:
-    """Find a value like -999 or 0 that lies apart from the rest, is a new spike, or is all."""
+    """Find the commonest value like -999 or 0 that lies apart, is a new spike, or is all."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    found = []
-    for code in possible_codes(distinct, counts):
+    codes = possible_codes(distinct, counts)
+    ordinary = np.append(distinct[~np.isin(distinct, codes)], numbers.quantiles)
+    for code in sorted(codes, key=lambda code: -counts[distinct.searchsorted(code)]):
         cells, usual = values == code, numbers.codes.get(repr(code), Share())
-        others = np.append(distinct[distinct != code], numbers.quantiles)
-        has_gap = np.abs(others - code).min() > 0.1 * np.ptp(others)
+        has_gap = np.abs(ordinary - code).min() > 0.1 * np.ptp(ordinary)
         apart = bool(has_gap and not numbers.bounds[0] <= code <= numbers.bounds[1])
         neighbours = max(counts[np.abs(distinct - code).argsort()[1:3]], default=0)
         spike = numbers.graded and cells.sum() >= max(MIN_PEOPLE, 2 * neighbours)
@@ -146,15 +139,10 @@ def _code(numbers: Numbers, values: Array) -> Fault | None:
                 f"for 'missing'. {_in_training(usual)} The model reads it as a number."
             )
             extreme = apart or usual.is_exceeded(cells, SMALL_SHARE)
-            sentinel = apart and looks_like_code(code) and _is_beyond(code, others)
-            found.append(Fault(CODE, float(cells.mean()), extreme, evidence, cells, sentinel))
-    return max(found, key=lambda fault: fault.share, default=None)
-
-
-def _is_beyond(code: float, others: Array) -> bool:
-    """Whether a code lies below or above all the values that are no codes themselves."""
-    ordinary = [value for value in others if not looks_like_code(value)]
-    return not min(ordinary, default=code) < code < max(ordinary, default=code)
+            is_outermost = not ordinary.min() < code < ordinary.max()
+            sentinel = apart and is_outermost and looks_like_code(code)
+            return Fault(CODE, cells.mean(), extreme, evidence, cells, sentinel)
+    return None
 
 
 def _unusual_values(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:
@@ -174,10 +162,9 @@ def _scale(numbers: Numbers, values: Array, design_effect: float) -> Fault | Non
     size = log_size(known)
     if size is None or numbers.size is None:
         return None
-    if numbers.whole and not (known % 1).any():
-        unheard_of = outside(known, numbers.quantiles[0], numbers.quantiles[-1])
-        if unheard_of.mean() < LARGE_SHARE:
-            return None  # Whole numbers that training had too, such as those of one month.
+    unheard_of = outside(known, numbers.quantiles[0], numbers.quantiles[-1])
+    if numbers.whole and not (known % 1).any() and unheard_of.mean() < LARGE_SHARE:
+        return None  # Whole numbers that training had too, such as those of one month.
     standard_error = numbers.size_deviation / max(len(known) / design_effect, 1) ** 0.5
     factor = float(np.exp(abs(size - numbers.size.usual)))
     if factor < MIN_FACTOR or not numbers.size.excludes(size, standard_error):
@@ -187,7 +174,7 @@ def _scale(numbers: Numbers, values: Array, design_effect: float) -> Fault | Non
         f"{'larger' if size > numbers.size.usual else 'smaller'} than in training. "
         f"{_medians(numbers, values)}Some or all may be in another unit."
     )
-    return Fault(SCALE, float(cells.mean()), factor > SURE_FACTOR, evidence, cells)
+    return Fault(SCALE, cells.mean(), factor > SURE_FACTOR, evidence, cells)
 
 
 def _range(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:
@@ -208,7 +195,7 @@ def _range(numbers: Numbers, values: Array, design_effect: float) -> Fault | Non
     middle = numbers.quantiles[-2] - numbers.quantiles[1]
     if middle and not numbers.outside.usual:
         extreme |= bool(outside(furthest, low, high, margin=(high - low) / middle))
-    return Fault(RANGE, float(cells.mean()), extreme, evidence, cells)
+    return Fault(RANGE, cells.mean(), extreme, evidence, cells)
 
 
 def _tails(numbers: Numbers, values: Array, design_effect: float) -> Fault | None:
@@ -222,7 +209,7 @@ def _tails(numbers: Numbers, values: Array, design_effect: float) -> Fault | Non
         if varied and usual.at_least(TAIL).is_exceeded(cells, LARGE_SHARE / 2, design_effect):
             evidence = f"{cells.mean():.0%} of the rows lie {where}, where training had hardly any."
             evidence = f"{evidence} {_medians(numbers, values)}".strip()
-            return Fault(SHIFT, float(cells.mean()), True, evidence, cells)
+            return Fault(SHIFT, cells.mean(), True, evidence, cells)
     return None
 
 
@@ -239,38 +226,3 @@ def _shifted_mean(profile: ColumnProfile, x: Array, design_effect: float) -> Fau
             evidence = "Its values differ from training by more than the training domains differ."
             return Fault(SHIFT, 1.0, False, evidence)
     return None
-
-
-class CorrelationChange(NamedTuple):
-    """A suspected shortcut's correlation with the rest of the prediction, in training and now."""
-
-    before: list[float]
-    """In each training domain."""
-    now: float
-    rows: float
-    """The effective number of new rows."""
-
-    @property
-    def span(self) -> Span:
-        return Span(float(np.mean(self.before)), min(self.before), max(self.before))
-
-    @property
-    def is_significant(self) -> bool:
-        return self.span.excludes(self.now, self.rows**-0.5, MIN_CHANGE / 2)
-
-    @property
-    def is_reversed(self) -> bool:
-        usual = self.span.usual
-        both_clear = min(abs(usual), abs(self.now)) > MIN_CHANGE / 2
-        return self.is_significant and both_clear and self.now * usual < 0
-
-    def fault(self, used: bool) -> Fault:
-        """Describe the change. It is extreme if the correlation has reversed or nearly gone."""
-        span = self.span
-        gone = abs(span.usual) > MIN_CHANGE and abs(self.now) < abs(span.usual) / 4
-        was = " to ".join(dict.fromkeys([f"{span.low:.2f}", f"{span.high:.2f}"]))
-        evidence = (
-            f"Its correlation with the rest of the prediction was {was}, and is {self.now:.2f}. "
-            f"The model {'uses' if used else 'ignores'} it. Adapting may learn what it means here."
-        )
-        return Fault(SHORTCUT, 1.0, self.is_reversed or gone, evidence)

@@ -4,7 +4,7 @@ A finding is severe if it goes well beyond the differences between the training 
 the predictions of the rows that have it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -14,9 +14,10 @@ import torch
 
 from cmbrl.audit import faults
 from cmbrl.audit.expectations import ALL_INPUTS, Expectations
-from cmbrl.audit.faults import CorrelationChange, Fault
+from cmbrl.audit.faults import Fault
 from cmbrl.audit.new_rows import NewRows
 from cmbrl.errors import InputError
+from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.reader import Field
 from cmbrl.utils.outputs import blanking_effects, expected
 from cmbrl.utils.runtime import one_thread
@@ -97,8 +98,8 @@ def empty_rows(model: "Model", new: NewRows, usual: float = 0.0) -> list[AuditFi
     return [AuditFinding(ALL_INPUTS, fault, fault.extreme, len(rows), 1.0)]
 
 
-def _first(rows: Iterable[int]) -> str:
-    return ", ".join(map(str, list(rows)[:3]))
+def _first(rows: Array) -> str:
+    return ", ".join(map(str, rows[:3]))
 
 
 def _of_columns(
@@ -118,8 +119,8 @@ def _of_columns(
         name: faults.column_faults(profile, new, expectations.design_effect(name, new))
         for name, profile in profiles.items()
     }
-    faulty = [name for name in found if found[name]]
-    for name, other in faults.swapped(list(profiles.values()), faulty, new).items():
+    pairs = faults.swapped(list(profiles.values()), new) if any(found.values()) else {}
+    for name, other in pairs.items():
         # `predict` reads only the columns that it needs, and must come to the same verdict.
         extreme = other in needed or any(fault.extreme for fault in found[name])
         evidence = f"Its values are those that {other!r} had in training, and the reverse."
@@ -139,27 +140,22 @@ def _judged(
     if fault.extreme and expectations.is_confirmed(field, fault.problem, new.sample):
         evidence = f"{fault.evidence} Labels showed such values to be real."
         fault = replace(fault, extreme=False, evidence=evidence)
-    impact = _impact(model, expectations, new, field, fault) if used else 0.0
+    # The impact is what the rows lose without the column, or how far the cells move them if more.
+    impact = expectations.reliance.get(field.name, 0.0) if used else 0.0
+    if used and fault.extreme and fault.cells is not None:
+        x = _thinned(new.sample[torch.from_numpy(fault.cells)])
+        moved = blanking_effects(
+            lambda x: expected(model.outputs(x, new.device)), x, [field.columns]
+        )
+        impact = max(impact, float(moved.square().sum(2).mean()) / expectations.variance)
+        if (model.repaired(x) != x)[:, field.columns[0]].all():
+            impact = 0.0
     if not impact:
         fault = replace(fault, evidence=f"{fault.evidence} It does not affect this model.")
     # One value in every row moves all the predictions the same way, so less of it matters.
     is_constant = fault.problem == faults.CODE and fault.share == 1
     severe = fault.extreme and impact >= (MIN_IMPACT / 10 if is_constant else MIN_IMPACT)
     return AuditFinding(field.name, fault, severe, round(fault.share * len(new.x)), impact, field)
-
-
-def _impact(
-    model: "Model", expectations: Expectations, new: NewRows, field: Field, fault: Fault
-) -> float:
-    """Measure what the rows lose with those cells, or how far the cells move them if more."""
-    lost = expectations.reliance.get(field.name, 0.0)
-    if fault.cells is None or not fault.extreme:
-        return lost
-    x = _thinned(new.sample[torch.from_numpy(fault.cells)])
-    if (model.repaired(x) != x)[:, field.columns[0]].all():
-        return 0.0
-    moved = blanking_effects(lambda x: expected(model.outputs(x, new.device)), x, [field.columns])
-    return max(lost, float(moved.square().sum(2).mean()) / expectations.variance)
 
 
 def _thinned(x: torch.Tensor) -> torch.Tensor:
@@ -170,9 +166,9 @@ def _of_novelty(expectations: Expectations, new: NewRows) -> Iterator[AuditFindi
     for block in expectations.blocks:
         if block.columns is None or new.has(block.columns):
             fault = block.compare(new.sample.numpy(), expectations.design_effect(block.name, new))
-            examples = new.rows[fault.examples].tolist()
+            examples = new.rows[list(fault.examples)]
             evidence = f"{fault.evidence} The most unusual, counting from 0: {_first(examples)}."
-            fault = replace(fault, evidence=evidence, examples=examples)
+            fault = replace(fault, evidence=evidence, examples=examples.tolist())
             impact = expectations.reliance.get(block.name, float(block.columns is None))
             severe = fault.extreme and impact >= MIN_IMPACT
             yield AuditFinding(block.name, fault, severe, round(fault.share * len(new.x)), impact)
@@ -182,24 +178,27 @@ def _of_shortcuts(
     model: "Model", expectations: Expectations, new: NewRows, used_only: bool
 ) -> Iterator[AuditFinding]:
     """Check each suspect's correlation against training or, if it was relearnt, that domain."""
-    validation = model.adaptation_validation
-    if validation is None or len(new.rows) < MIN_SHORTCUT_ROWS:
+    if len(new.rows) < MIN_SHORTCUT_ROWS:
         return
-    relearnt = model.adaptation.relearnt if model.adaptation else []
-    latest = {own.suspects[0].finding: own for own in [*validation.shortcuts, *relearnt]}
     x = _thinned(new.sample)
     rows = min(len(x), len(new.rows) / expectations.design_effect(ALL_INPUTS, new))
-    for shortcut in latest.values():
+    for shortcut in model.shortcut_models():
         findings = [model.predictor.findings[suspect.finding] for suspect in shortcut.suspects]
         if used_only and all(map(model.ignores, findings)):
             continue
-        correlations = shortcut.correlations(model.predicted_rows(model.repaired(x), new.device))
+        correlations = shortcut.correlations(model.predicted_rows(model.all_latents(x, new.device)))
         for suspect, finding, now in zip(shortcut.suspects, findings, correlations, strict=True):
-            change = CorrelationChange(suspect.correlations, now, rows)
             is_read = not model.representation.keeps_columns or new.has(finding.latents)
-            if is_read and change.is_significant:
-                name, used = model.name_of(finding), not model.ignores(finding)
-                fault = change.fault(used)
-                impact = expectations.reliance.get(name, 1.0) if used else 0.0
-                severe = fault.extreme and impact >= MIN_IMPACT
-                yield AuditFinding(name, fault, severe, len(new.x), impact)
+            if not (is_read and suspect.has_changed(now, rows)):
+                continue
+            name, used = model.name_of(finding), not model.ignores(finding)
+            ends = (f"{end(suspect.correlations):.2f}" for end in (min, max))
+            evidence = (
+                f"Its correlation with the rest of the prediction was "
+                f"{' to '.join(dict.fromkeys(ends))}, and is {now:.2f}. The model "
+                f"{'uses' if used else 'ignores'} it. Adapting may learn what it means here."
+            )
+            fault = Fault(faults.SHORTCUT, 1.0, suspect.remaining(now) < 1 / 4, evidence)
+            impact = expectations.reliance.get(name, 1.0) if used else 0.0
+            severe = fault.extreme and impact >= MIN_IMPACT
+            yield AuditFinding(name, fault, severe, len(new.x), impact)

@@ -1,40 +1,34 @@
 """Adapt a model to the rows of a new domain. This sees that domain, and `fit` does not."""
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from cmbrl.adaptation.relearning import Relearning
-from cmbrl.adaptation.repairs import Repair
-from cmbrl.adaptation.step import MIN_LABELS, Outcome, PredictedRows, Step, try_step
-from cmbrl.adaptation.storage import Adaptation, StepDecision
-from cmbrl.adaptation.threshold import MIN_THRESHOLD_PEOPLE, Goal
-from cmbrl.adaptation.validation import AdaptationValidation
-from cmbrl.audit.faults import ABSENT
+from cmbrl.adaptation.step import MIN_LABELS, PredictedRows, is_taken, log_likelihood_ratio
+from cmbrl.adaptation.storage import Adaptation, Repair, StepDecision
+from cmbrl.adaptation.threshold import MIN_THRESHOLD_PEOPLE, Goal, choose_threshold, describe_yields
+from cmbrl.adaptation.validation import WITHOUT_TRAINING, ValidatedStep
+from cmbrl.audit.faults import ABSENT, CODE, EMPTY
 from cmbrl.audit.findings import TRAIN_AGAIN, AuditFinding, audit
 from cmbrl.audit.new_rows import MAX_ROWS, NewRows
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
-from cmbrl.model.calibrating import with_new_threshold
+from cmbrl.inputs.reader import Field
 from cmbrl.model.trained import Model
 from cmbrl.utils.design import Design
 from cmbrl.utils.outputs import expected, normal_scores
+from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.runtime import numpy_generator, one_thread
 
-
-class _PlannedStep(NamedTuple):
-    name: str
-    step: Step | str
-    """The step, or why it cannot be tried."""
-    subject: str = ""
-    """The columns that it is about, with which its reason begins."""
-    gain: float | None = None
-    trusted: bool = True
-    finding: AuditFinding | None = None
-    """The one that it would repair."""
+UNTRUSTED = "It did not reliably help on the training domains."
+UNDECIDED = (
+    "Without labels a real difference cannot be told from a fault, so it is read as it is. If it "
+    "is a fault, mend the column or empty it. Labels would decide it too."
+)
 
 
 @one_thread()
@@ -59,44 +53,24 @@ def adapt(
         )
     for note in new.reading.warnings:
         warnings.warn(note, stacklevel=2)
-    new, y, design = _usable_rows(new, y, weight)
-    rows = _predicted(model, new, model.preprocessing.target.clipped(y), design)
+    y = np.full(len(new.x), np.nan) if y is None else y
+    weight = np.ones(len(y)) if weight is None else weight
+    kept = np.intersect1d(weight.nonzero()[0], new.readable)
+    if not len(kept):
+        raise InputError("No row that can be read has a weight above zero.")
+    adapter = _Adapter(model, new if len(kept) == len(y) else new.take(kept), y[kept], weight[kept])
     if not hidden_at_random:
-        _refuse_unmarked_class(model, rows)
+        _refuse_unmarked_class(model, adapter.rows)
     sets_threshold = goal is not None and goal.name == "threshold"
-    if model.adaptation_validation is None and not len(rows.y) and not sets_threshold:
+    if model.adaptation_validation is None and not len(adapter.rows.y) and not sets_threshold:
         raise InputError(TRAIN_AGAIN.format("adapt it without labels"))
 
-    validation = model.adaptation_validation or AdaptationValidation.without_training()
-    decisions, taken, held_out = [], [], rows.labelled.output
-    for planned in [*_planned_repairs(model, new), *_planned_steps(model, validation, new)]:
-        if isinstance(planned.step, str):
-            outcome = Outcome(None, False, planned.step)
-        else:
-            outcome = try_step(planned.step, rows, planned.trusted, validation.recalibration)
-        reason = planned.subject + outcome.reason
-        decisions.append(StepDecision(planned.name, outcome.taken, planned.gain, reason))
-        if outcome.proposal and outcome.taken:
-            step, _, _, cross_validated = outcome.proposal
-            taken.append(step)
-            rows = step(rows)
-            held_out = rows.labelled.output if cross_validated is None else cross_validated
-        if outcome.refuted and planned.finding:
-            model = _with_confirmed(model, planned.finding, new)
-
-    if model.conformal and rows.labelled_people >= MIN_LABELS:
-        model = replace(model, conformal=model.conformal.recalibrated(rows.labelled, held_out))
-    if goal is None and rows.design.people >= MIN_THRESHOLD_PEOPLE:
-        goal = Goal.in_params(model.params.evaluation, model.preprocessing.target)
-    yields = None
-    if goal is not None:
-        model, reason, yields = with_new_threshold(model, goal, rows, held_out)
-        decisions.append(StepDecision("threshold", True, None, reason))
-
-    repairs = [step for step in taken if isinstance(step, Repair)]
-    steps = [step for step in taken if not isinstance(step, Repair)]
-    labels = int((~np.isnan(y)).sum())
-    model = replace(model, adaptation=Adaptation(len(y), labels, decisions, repairs, steps, yields))
+    for finding in audit(model, adapter.new, severe_only=True) if model.expectations else []:
+        if finding.field and (len(kept) >= MIN_LABELS or finding.fault.problem == ABSENT):
+            adapter.try_repair(finding, finding.field)
+    for validated in model.adaptation_validation or WITHOUT_TRAINING:
+        adapter.try_step(validated)
+    model = adapter.calibrated(goal)
     if absent := [field.name for field in model.needed_fields() if not new.has(field.columns)]:
         raise InputError(f"The model needs the column {absent[0]!r}, which the table lacks.")
     return model
@@ -109,26 +83,108 @@ def unchanged(model: Model) -> str:
     return "Nothing was changed."
 
 
-def _usable_rows(
-    new: NewRows, y: Array | None, weight: Array | None
-) -> tuple[NewRows, Array, Design]:
-    """Leave out the rows that could not be read, and those of weight zero."""
-    y = np.full(len(new.x), np.nan) if y is None else y
-    weight = np.ones(len(y)) if weight is None else weight
-    kept = np.intersect1d(weight.nonzero()[0], new.readable)
-    if not len(kept):
-        raise InputError("No row that can be read has a weight above zero.")
-    if len(kept) < len(y):
-        new = new.take(kept)
-    return new, y[kept], Design.of(len(kept), new.person, weight[kept])
+def warnings_about(model: Model) -> list[str]:
+    """Say why an adapted model has not changed, or which of its columns may still be broken."""
+    decisions = model.adaptation.decisions if model.adaptation else []
+    if any(decision.taken for decision in decisions):
+        return [own.reason for own in decisions if own.reason.endswith(UNDECIDED)]
+    reasons = " ".join(f"{own.step.capitalize()}: {own.reason}" for own in decisions)
+    return [f"{unchanged(model)} {reasons}"]
 
 
-def _predicted(model: Model, new: NewRows, y: Array, design: Design) -> PredictedRows:
-    """Predict the labelled rows, and after them a sample of the unlabelled ones."""
-    labelled = numpy_generator(0, "labels").permutation(np.flatnonzero(~np.isnan(y)))[:MAX_ROWS]
-    order = np.concatenate([labelled, new.rows[np.isnan(y[new.rows])]])
-    labels = y[labelled].astype(float if model.preprocessing.target.classes is None else int)
-    return replace(model.predicted_rows(new.x[order], new.device), y=labels, sampling=design[order])
+class _Adapter:
+    """Tries steps in turn on the labelled rows and a sample of the others."""
+
+    def __init__(self, model: Model, new: NewRows, y: Array, weight: Array) -> None:
+        self.model, self.new = model, new
+        known, target = np.flatnonzero(~np.isnan(y)), model.preprocessing.target
+        self.adaptation = Adaptation(len(y), len(known), decisions=[], repairs=[], steps=[])
+        labelled = numpy_generator(0, "labels").permutation(known)[:MAX_ROWS]
+        order = np.concatenate([labelled, new.rows[np.isnan(y[new.rows])]])
+        self.labels = target.clipped(y[labelled]).astype(int if target.classes else float)
+        self.x, self.design = new.x[order], Design.of(len(y), new.person, weight)[order]
+        # `rows` gets cross-validated outputs, and `final` those that the adapted model will give.
+        self.rows = self.final = self._predicted(self.x)
+
+    def _predicted(self, x: Tensor) -> PredictedRows:
+        rows = self.model.predicted_rows(self.model.all_latents(x, self.new.device))
+        return replace(rows, y=self.labels, design=self.design)
+
+    def try_repair(self, finding: AuditFinding, field: Field) -> None:
+        """Do without a column that has a severe finding, or without its cells that hold a code.
+
+        There is no doubt about a column that the user left out or emptied, or about a code like
+        -999. Anything else may be a real difference.
+        """
+        fault, new, code, doubt = finding.fault, self.new, None, UNDECIDED
+        record = partial(self._record, "broken column", None, f"{field.name!r}, {fault.problem}. ")
+        if fault.problem in (ABSENT, EMPTY) and fault.share == 1:
+            doubt = ""
+        elif fault.cells is None:
+            record(False, "Those cells are read as missing, as before.")
+            return
+        elif fault.problem == CODE and new.design[fault.cells].people >= MIN_PEOPLE:
+            code = float(new.sample[int(fault.cells.argmax()), field.columns[0]])
+            doubt = "" if fault.sentinel else UNDECIDED
+        repair = Repair(field.columns, code)
+        after = self._predicted(repair(self.x))
+        evidence = log_likelihood_ratio(after, self.rows)
+        effect = "It is no longer read." if code is None else "Those cells are no longer read."
+        record(*self._decide(evidence, doubt, effect))
+        if is_taken(evidence, doubt):
+            self.adaptation.repairs.append(repair)
+            self.x, self.rows, self.final = repair(self.x), after, after
+        elif self.model.expectations and not is_taken(evidence, doubt=""):  # It is a real change.
+            confirmed = self.model.expectations.confirming(field, fault.problem, new.sample)
+            self.model = replace(self.model, expectations=confirmed)
+
+    def try_step(self, validated: ValidatedStep) -> None:
+        model, step, subject, obstacle = self.model, validated.step, "", ""
+        if isinstance(step, Relearning):
+            findings = [own for own in model.predictor.findings if step.shortcut.covers(own)]
+            subject = ", ".join(repr(model.name_of(finding)) for finding in findings) + ". "
+            if model.representation.keeps_columns and not self.new.has(step.shortcut.latents):
+                obstacle = "The table lacks columns that it needs. Add them to relearn it."
+            step = replace(step, kept=not all(finding.removed for finding in findings))
+        record = partial(self._record, step.name, validated.gain, subject)
+        if isinstance(proposal := obstacle or step.fit(self.rows), str):
+            record(False, proposal)
+            return
+        doubt = proposal.doubt or ("" if validated.trusted else UNTRUSTED)
+        record(*self._decide(proposal.evidence, doubt, step.effect))
+        if is_taken(proposal.evidence, doubt):
+            self.adaptation.steps.append(proposal.step)
+            self.rows, self.final = proposal.rows, proposal.step(self.final)
+
+    def _decide(self, evidence: float, doubt: str, effect: str) -> tuple[bool, str]:
+        if is_taken(evidence, doubt):
+            return True, f"{effect} The labels support that." if doubt else effect
+        if self.rows.too_few_labels():
+            return False, doubt
+        return False, f"The {len(self.rows.y):,} labels do not call for a change."
+
+    def _record(self, step: str, gain: float | None, subject: str, taken: bool, why: str) -> None:
+        self.adaptation.decisions.append(StepDecision(step, taken, gain, subject + why))
+
+    def calibrated(self, goal: Goal | None) -> Model:
+        """Give the adapted model, with its intervals or sets and its threshold set again."""
+        model, rows, held_out = self.model, self.final, self.rows.labelled.output
+        target, yields = model.preprocessing.target, None
+        if model.conformal and not rows.too_few_labels():
+            model = replace(model, conformal=model.conformal.recalibrated(rows.labelled, held_out))
+        if goal is None and rows.design.people >= MIN_THRESHOLD_PEOPLE:
+            goal = Goal.in_params(model.params.evaluation, target)
+        if goal is not None:
+            given = expected(rows.output)[:, 1], expected(held_out)[:, 1], rows.y, rows.design
+            threshold, basis = choose_threshold(goal, *given)
+            yields, description = describe_yields(threshold, *given)
+            reason = (
+                f"The positive class is {str(target.label_array()[1])!r}, and the threshold is "
+                f"{threshold:.3g}, {basis}. {description}"
+            )
+            self.adaptation.decisions.append(StepDecision("threshold", True, None, reason))
+            model = model.with_threshold(threshold, goal)
+        return replace(model, adaptation=replace(self.adaptation, yields=yields))
 
 
 def _refuse_unmarked_class(model: Model, rows: PredictedRows) -> None:
@@ -160,40 +216,3 @@ def _refuse_unmarked_class(model: Model, rows: PredictedRows) -> None:
             f"No row is labelled {listing(target.label_array()[absent])}, and the blank rows "
             f"look like that, so a blank may stand for it. {advice}"
         )
-
-
-def _planned_repairs(model: Model, new: NewRows) -> Iterator[_PlannedStep]:
-    if model.expectations is None:
-        return
-    for finding in audit(model, new, severe_only=True):
-        if finding.field and (len(new.rows) >= MIN_LABELS or finding.fault.problem == ABSENT):
-            repair = Repair.of(finding, new) or "Those cells are read as missing, as before."
-            subject = f"{finding.column!r}, {finding.fault.problem}. "
-            yield _PlannedStep(Repair.name, repair, subject, finding=finding)
-
-
-def _planned_steps(
-    model: Model, validation: AdaptationValidation, new: NewRows
-) -> Iterator[_PlannedStep]:
-    for validated in validation.steps:
-        step = validated.step
-        planned = _PlannedStep(step.name, step, "", validated.gain, validated.trusted)
-        if not isinstance(step, Relearning):
-            yield planned
-            continue
-        findings = [own for own in model.predictor.findings if step.shortcut.covers(own)]
-        names = ", ".join(repr(model.name_of(finding)) for finding in findings)
-        if model.representation.keeps_columns and not new.has(step.shortcut.latents):
-            reason = f"The table lacks columns that it needs. Add them to relearn {names}."
-            yield planned._replace(step=reason)
-        else:
-            kept = not all(finding.removed for finding in findings)
-            yield planned._replace(step=replace(step, kept=kept), subject=f"{names}. ")
-
-
-def _with_confirmed(model: Model, finding: AuditFinding, new: NewRows) -> Model:
-    """Stop warning of a finding that the labels showed to be a real difference."""
-    assert model.expectations is not None
-    assert finding.field is not None
-    confirmed = model.expectations.confirming(finding.field, finding.fault.problem, new.sample)
-    return replace(model, expectations=confirmed)

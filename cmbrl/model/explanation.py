@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cmbrl.adaptation.label_shift import LabelShift
-from cmbrl.adaptation.recalibration import Recalibration
+from cmbrl.adaptation.step import Recalibration
 from cmbrl.learners.base import Networks
 from cmbrl.model.trained import Model
 from cmbrl.utils.outputs import as_array
@@ -31,7 +31,7 @@ def contributions(model: Model, x: Tensor, device: str) -> pd.DataFrame:
     else:
         latents = model.latent_names()
         parts = {latents[i]: [i] for i in model.selected}
-        z = model.all_latents(model.repaired(x), device)
+        z = model.all_latents(x, device)
         names, values = list(parts), _shapley(model.outputs_of_latents, z, list(parts.values()))
     table = pd.DataFrame(
         values.double().numpy() * model.preprocessing.target.std, columns=list(parts)

@@ -74,11 +74,11 @@ def latent_table(model: Model) -> pd.DataFrame:
 
 
 @one_thread()
-def without_shortcuts(model: Model, z: Tensor) -> Tensor:
+def without_shortcuts(model: Model, x: Tensor, device: str) -> Tensor:
     """Give the latents that the model uses, less its shortcuts, unless `adapt` put those to use."""
     predictor, selected = model.predictor, model.selected
+    z = model.all_latents(x, device).clone()
     if all(model.ignores(finding) for finding in predictor.findings if finding.removed):
-        z = z.clone()
         z[:, selected] = predictor.without_shortcuts(z[:, selected])
     return z[:, model.used]
 

@@ -11,15 +11,11 @@ from cmbrl.audit.faults import UNKNOWN
 from cmbrl.audit.findings import audit, empty_rows
 from cmbrl.audit.new_rows import NewRows
 from cmbrl.errors import InputError
-from cmbrl.inputs.dataset import Array, Inputs
+from cmbrl.inputs.dataset import Inputs
 from cmbrl.inputs.reader import Reading
 from cmbrl.model.conformal import MIN_CALIBRATION_PEOPLE
 from cmbrl.model.explanation import contributions
 from cmbrl.model.trained import Model
-
-
-def probabilities(logits: Tensor) -> Array:
-    return logits.double().softmax(1).numpy()
 
 
 def _warn(message: str) -> None:
@@ -76,7 +72,7 @@ def prediction_table(
     table = pd.DataFrame({"prediction": model.decode(output)})
     if target.labels is not None:
         names = [f"probability_{label}" for label in target.labels]
-        table = table.join(pd.DataFrame(probabilities(output), columns=names))
+        table = table.join(pd.DataFrame(output.double().softmax(1).numpy(), columns=names))
     if regions is not None and target.labels is None:
         table[["lower", "upper"]] = regions * target.std + target.mean
     elif regions is not None:

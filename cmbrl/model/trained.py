@@ -1,15 +1,17 @@
 """A trained model: its preprocessing, and the results of the three phases."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from cmbrl.adaptation.relearning import Relearning, ShortcutModel
 from cmbrl.adaptation.step import PredictedRows
-from cmbrl.adaptation.storage import Adaptation, load_deployment, save_deployment
+from cmbrl.adaptation.storage import STORED_CLASSES as DEPLOYMENT_CLASSES
+from cmbrl.adaptation.storage import Adaptation
 from cmbrl.adaptation.threshold import GOALS, Goal
 from cmbrl.adaptation.validation import AdaptationValidation
 from cmbrl.audit.expectations import Expectations
@@ -36,6 +38,7 @@ from cmbrl.storage.records import (
     write_record,
 )
 from cmbrl.storage.upgrades.outputs import mixes_versions
+from cmbrl.utils.design import Design
 from cmbrl.utils.outputs import as_array
 from cmbrl.utils.runtime import one_thread, resolve_device
 
@@ -102,6 +105,13 @@ class Model:
         relearnt = self.adaptation.relearnt if self.adaptation else []
         return finding.removed and not any(shortcut.covers(finding) for shortcut in relearnt)
 
+    def shortcut_models(self) -> list[ShortcutModel]:
+        """List the models of the suspects, each as it was relearnt or else as it was trained."""
+        steps = [validated.step for validated in self.adaptation_validation or []]
+        steps += self.adaptation.steps if self.adaptation else []
+        found = [step.shortcut for step in steps if isinstance(step, Relearning)]
+        return list({own.suspects[0].finding: own for own in found}.values())
+
     @property
     def wanted(self) -> list[int] | None:
         """The columns of the reader's values that the model reads. None stands for all."""
@@ -128,14 +138,14 @@ class Model:
     @one_thread()
     def outputs(self, x: Tensor, device: str) -> Tensor:
         """Compute logits, or a standardised y, for scaled inputs."""
-        return self.outputs_of_latents(self.all_latents(self.repaired(x), device))
+        return self.outputs_of_latents(self.all_latents(x, device))
 
     @one_thread()
     def outputs_and_regions(
         self, x: Tensor, device: str, level: float
     ) -> tuple[Tensor, Array | None]:
         """Compute the outputs, and their prediction intervals or sets if it is calibrated."""
-        z = self.all_latents(self.repaired(x), device)
+        z = self.all_latents(x, device)
         output = self.outputs_of_latents(z)
         return output, self.regions(z, output, level)
 
@@ -149,29 +159,26 @@ class Model:
     def repaired(self, x: Tensor) -> Tensor:
         """Mend the columns that adaptation found to be broken in the new domain."""
         for repair in self.adaptation.repairs if self.adaptation else []:
-            x = repair.repaired(x)
+            x = repair(x)
         return x
 
     def outputs_of_latents(self, z: Tensor) -> Tensor:
         if not (self.adaptation and self.adaptation.steps):
             return self.predictor.outputs(z[:, self.selected])
-        rows = self._rows_of_latents(z)
+        rows = self.predicted_rows(z)
         for step in self.adaptation.steps:
             rows = step(rows)
         return torch.from_numpy(rows.output).float()
 
-    def predicted_rows(self, x: Tensor, device: str) -> PredictedRows:
-        """Predict scaled inputs as the model was trained, for the steps of adaptation."""
-        rows = self._rows_of_latents(self.all_latents(x, device))
-        return replace(rows, source=(x, partial(self.predicted_rows, device=device)))
-
-    def _rows_of_latents(self, z: Tensor) -> PredictedRows:
+    def predicted_rows(self, z: Tensor) -> PredictedRows:
+        """Predict from all the latents as the model was trained, for the steps of adaptation."""
         own = z[:, self.selected]
-        inputs, output = self.predictor.inputs(own), self.predictor.outputs(own)
-        return PredictedRows(as_array(z), as_array(inputs), as_array(output))
+        inputs, output = as_array(self.predictor.inputs(own)), as_array(self.predictor.outputs(own))
+        return PredictedRows(as_array(z), inputs, output, np.empty(0), Design.of(len(z)))
 
     def all_latents(self, x: Tensor, device: str) -> Tensor:
         """Compute a column for every latent. Those of a VAE that are outside the blanket stay 0."""
+        x = self.repaired(x)
         if self.representation.keeps_columns:
             return x
         z = x.new_zeros(len(x), self.latent_count)
@@ -220,7 +227,7 @@ class Model:
             save_parts(new, "representation", representation=self.representation)
             BLANKET.save(self.blanket, new)
             PREDICTOR.save(self.predictor, new)
-            save_deployment(new, **{name: getattr(self, name) for name in _DEPLOYMENT})
+            save_parts(new, "deployment", **{name: getattr(self, name) for name in _DEPLOYMENT})
             if self.conformal:
                 CONFORMAL.save(self.conformal, new)
             fields: Json = {"params": without_folders(self.params), "validation": self.validation}
@@ -238,6 +245,7 @@ class Model:
             raise InputError(f"{folder} holds files of two models. Copy the whole folder again.")
         try:
             phase_1 = load_parts(folder, "representation", STORED_CLASSES, required=True)
+            deployment = load_parts(folder, "deployment", DEPLOYMENT_CLASSES) if recorded else {}
             return cls(
                 apply_method(override(Params(), fields["params"])),
                 Preprocessing.load(folder, trust),
@@ -245,7 +253,7 @@ class Model:
                 BLANKET.load(folder),
                 PREDICTOR.load(folder, trust),
                 fields["validation"],
-                **(load_deployment(folder) if "checksums" in fields else {}),
+                **deployment,
                 conformal=CONFORMAL.load(folder) if "conformal.json" in recorded else None,
                 importances=fields.get("importances"),
             )

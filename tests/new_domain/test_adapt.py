@@ -36,10 +36,10 @@ def test_a_known_likelihood_ratio_is_recovered_from_noisy_labels():
     rng = np.random.default_rng(0)
     p = rng.choice([0.25, 0.75], 50_000)
     s = rng.normal(np.where(rng.random(len(p)) < p, -0.8, 0.8))
-    ratio = fit_likelihood_ratio(
+    weights, bias, _ = fit_likelihood_ratio(
         s[:, None], np.column_stack([1 - p, p]), np.eye(2), np.ones(1), np.ones(len(p))
     )
-    assert np.diff(ratio(np.array([[0.0], [1.0]]))).ravel() == pytest.approx([0, -1.6], abs=0.12)
+    assert np.diff([bias, weights[0] + bias]).ravel() == pytest.approx([0, -1.6], abs=0.12)
 
 
 def test_a_known_class_rate_and_a_known_line_are_recovered():
@@ -375,5 +375,5 @@ def test_validation_learns_from_the_population_that_the_weights_stand_for(tmp_pa
     x, y = patients(4_000, 0)
     model = CMBRLClassifier("linear", random_state=0)
     model.fit(x, y, sample_weight=np.where(y == "ill", 1, 4)).save(tmp_path)
-    counts = Model.load(tmp_path).adaptation_validation.steps[0].step.counts
+    counts = Model.load(tmp_path).adaptation_validation[0].step.counts
     assert counts[0] / counts.sum() == pytest.approx(0.2, abs=0.03)

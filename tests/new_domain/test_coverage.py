@@ -57,7 +57,7 @@ def test_unequal_weights_and_groups_keep_the_level_in_training_and_after_adaptin
     trained = fitted(*drawn(case, 1_000, classes, rng))
     for _ in range(60):
         output, y, design = drawn(case, 80, classes, rng)
-        labelled = PredictedRows(output, output[:, :0], output, y, sampling=design)
+        labelled = PredictedRows(output, output[:, :0], output, y, design)
         both = fitted(output, y, design), trained.recalibrated(labelled, output)
         found.append([holds(own.regions(new[:, :0], new, 0.9), truth) for own in both])
     for coverage in np.average(np.mean(found, 0), 1, population.weight):

@@ -4,6 +4,7 @@ import numpy as np
 
 from cmbrl.adaptation.refinement import Refinement
 from cmbrl.adaptation.step import PredictedRows
+from cmbrl.utils.design import Design
 
 
 def test_two_neighbouring_mistakes_in_fifty_move_no_log_odds_by_one():
@@ -13,7 +14,7 @@ def test_two_neighbouring_mistakes_in_fifty_move_no_log_odds_by_one():
         z = np.random.default_rng(seed).normal(size=(500, 2))
         output, y = np.sign(z[:, :1]) * np.log(49) * [-0.5, 0.5], 1 * (z[:50, 0] > 0)
         y[np.linalg.norm(z[:50] - z[0], axis=1).argsort()[:2]] ^= 1
-        batch = PredictedRows(z, z, output, y)
+        batch = PredictedRows(z, z, output, y, Design.of(500))
         refined = Refinement().fit(batch).step(batch).output
         changes.append(np.abs(np.diff(refined - output)).max())
     assert max(changes) < 1

@@ -40,8 +40,8 @@ def _rehearsal(old: Json) -> Json:
         steps.append((rate, [old["mixing"]]))
     if old["shortcut"]:
         steps.append((_object("Relearning", shortcut=old["shortcut"]), [old["relearning"]]))
-    recalibration = _object("Recalibration", spread=old["spread"], centre=old["centre"])
-    steps += [(recalibration, old["recalibrating"]), (_object("Refinement"), old["refining"])]
+    steps.append((_object("Recalibration"), old["recalibrating"]))
+    steps.append((_object("Refinement"), old["refining"]))
     rehearsed = [
         _object("Rehearsed", step=step, gains=[g for own in gains for g in own["fields"]["each"]])
         for step, gains in steps
@@ -62,8 +62,6 @@ def _adaptation(old: Json, shortcut: Json | None) -> Json:
     for decision in decisions:
         if decision["step"] == "broken column":  # What follows the colon quotes cells.
             decision["reason"] = decision["reason"].partition(": ")[0] + "."
-    for repair in old["repairs"]:
-        del repair["fields"]["name"]
     return _object(
         "Adaptation",
         rows=old["rows"],
@@ -90,19 +88,18 @@ def _profile(fields: Json, tensors: dict[str, Tensor], version: int) -> None:
 
 
 RENAMED_CLASSES = {
-    "Rehearsal": "AdaptationValidation",
     "Rehearsed": "ValidatedStep",
     "Decision": "StepDecision",
     "ClassRate": "LabelShift",
     "Suspect": "SuspectCorrelations",
-    "Tilt": "LikelihoodRatio",
 }
-RENAMED_FIELDS = {
-    "Suspect": {"relations": "correlations"},
-    "Relearning": {"tilt": "ratio"},
-    "Recalibration": {"spread": "prior_sd"},
+REMOVED_FIELDS = {
+    "ColumnProfile": ["rows"],
+    "Numbers": ["spread"],
+    "Recalibration": ["spread", "centre"],
+    "Relearning": ["tilt"],
+    "Repair": ["name", "doubt"],
 }
-REMOVED_FIELDS = {"ColumnProfile": "rows", "Numbers": "spread"}
 
 
 def _rename(value: Any) -> None:
@@ -111,8 +108,12 @@ def _rename(value: Any) -> None:
         if "class" in value:
             kind, fields = value["class"], value["fields"]
             value["class"] = RENAMED_CLASSES.get(kind, kind)
-            value["fields"] = {RENAMED_FIELDS.get(kind, {}).get(k, k): v for k, v in fields.items()}
-            value["fields"].pop(REMOVED_FIELDS.get(kind), None)
+            if kind == "Suspect":
+                fields["correlations"] = fields.pop("relations")
+            if kind == "Relearning" and (tilt := fields.get("tilt")):
+                fields.update(weights=tilt["fields"]["weights"], bias=tilt["fields"]["bias"])
+            for name in REMOVED_FIELDS.get(kind, []):
+                fields.pop(name, None)
         value = list(value.values())
     if isinstance(value, list):
         for item in value:
@@ -121,7 +122,8 @@ def _rename(value: Any) -> None:
 
 def _to_version_4(fields: Json, tensors: dict[str, Tensor], version: int) -> None:
     if "rehearsal" in fields:
-        fields["adaptation_validation"] = fields.pop("rehearsal")
+        rehearsal = fields.pop("rehearsal")
+        fields["adaptation_validation"] = rehearsal and rehearsal["fields"]["steps"]
     _rename(fields)
 
 
