@@ -77,10 +77,10 @@ def column_faults(profile: ColumnProfile, new: NewRows, design_effect: float) ->
     return [fault for fault in found if fault]
 
 
-def swapped(profiles: list[ColumnProfile], new: NewRows) -> dict[str, str]:
-    """Pair the columns of which each has the other's training quantiles."""
+def swapped(profiles: list[ColumnProfile], faulty: set[str], new: NewRows) -> dict[str, str]:
+    """Pair faulty columns with others, where each has the other's training quantiles."""
     names, now, before = [], [], []
-    for profile in profiles:
+    for profile in profiles if faulty else []:
         values = new.values_of(profile.field)
         if profile.numbers and np.count_nonzero(~np.isnan(values)) >= MIN_ROWS:
             names.append(profile.field.name)
@@ -91,7 +91,8 @@ def swapped(profiles: list[ColumnProfile], new: NewRows) -> dict[str, str]:
     distances = np.abs(np.array(now)[:, None] - before).sum(2)
     resembles_another = np.flatnonzero(4 * distances.min(1) < distances.diagonal())
     nearest = {i: distances[i].argmin() for i in resembles_another}
-    return {names[i]: names[j] for i, j in nearest.items() if nearest.get(j) == i}
+    pairs = [(names[i], names[j]) for i, j in nearest.items() if nearest.get(j) == i]
+    return dict(pair for pair in pairs if faulty.intersection(pair))
 
 
 def _in_training(share: Share) -> str:

@@ -119,8 +119,8 @@ def _of_columns(
         name: faults.column_faults(profile, new, expectations.design_effect(name, new))
         for name, profile in profiles.items()
     }
-    pairs = faults.swapped(list(profiles.values()), new) if any(found.values()) else {}
-    for name, other in pairs.items():
+    faulty = {name for name in found if found[name]}
+    for name, other in faults.swapped(list(profiles.values()), faulty, new).items():
         # `predict` reads only the columns that it needs, and must come to the same verdict.
         extreme = other in needed or any(fault.extreme for fault in found[name])
         evidence = f"Its values are those that {other!r} had in training, and the reverse."

@@ -78,7 +78,14 @@ def coefficients(model: Model) -> pd.DataFrame | None:
     Numbers have a `coefficient`. Two classes have one in log-odds of the positive, and its
     `odds_ratio`. More have one for each class, in its logit.
     """
-    if not _is_linear(model):
+    ensemble, steps = model.predictor.ensemble, model.adaptation.steps if model.adaptation else []
+    if not (
+        model.representation.keeps_columns
+        and model.preprocessing.reader.fields
+        and isinstance(ensemble, Networks)
+        and len(ensemble.network.weights) == 1
+        and all(isinstance(step, Recalibration | LabelShift) for step in steps)
+    ):
         return None
     used, scaler, target = model.used, model.preprocessing.scaler, model.preprocessing.target
     probes = torch.zeros(len(used) + 1, model.latent_count)
@@ -95,15 +102,3 @@ def coefficients(model: Model) -> pd.DataFrame | None:
         return pd.DataFrame(values - values.mean(1, keepdims=True), terms, columns)
     odds = values[:, 1] - values[:, 0]
     return pd.DataFrame({"coefficient": odds, "odds_ratio": np.exp(odds.clip(max=700))}, terms)
-
-
-def _is_linear(model: Model) -> bool:
-    ensemble = model.predictor.ensemble
-    steps = model.adaptation.steps if model.adaptation else []
-    return (
-        model.representation.keeps_columns
-        and bool(model.preprocessing.reader.fields)
-        and isinstance(ensemble, Networks)
-        and len(ensemble.network.weights) == 1
-        and all(isinstance(step, Recalibration | LabelShift) for step in steps)
-    )

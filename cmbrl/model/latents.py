@@ -86,22 +86,17 @@ def without_shortcuts(model: Model, x: Tensor, device: str) -> Tensor:
 @one_thread()
 def decoded(model: Model, latents: pd.DataFrame | Array) -> Array:
     """Decode latents into the values that the reader gave the VAE."""
-    z = _ordered(model, latents)
-    values = model.preprocessing.scaler.undo(model.representation.decode(z, CPU))
-    shape = model.preprocessing.reader.image_shape or values.shape[1:]
-    return values.reshape(len(z), *shape).double().numpy()
-
-
-def _ordered(model: Model, latents: pd.DataFrame | Array) -> Tensor:
     names = model.latent_names()
     if isinstance(latents, pd.DataFrame):
         if absent := [name for name in names if name not in latents]:
             raise InputError(f"Z lacks the latents {listing(absent)}. Start from `encode`.")
         latents = latents[names]
     try:
-        z = np.asarray(latents, dtype=np.float32)
+        z = torch.tensor(np.asarray(latents, dtype=np.float32))
     except (TypeError, ValueError):
         raise InputError("Z must hold numbers. Start from `encode`.") from None
-    if z.ndim != 2 or z.shape[1] != len(names) or not np.isfinite(z).all():
+    if z.ndim != 2 or z.shape[1] != len(names) or not z.isfinite().all():
         raise InputError(f"Z must have a finite number for each of {len(names)} latents in a row.")
-    return torch.tensor(z)
+    values = model.preprocessing.scaler.undo(model.representation.decode(z, CPU))
+    shape = model.preprocessing.reader.image_shape or values.shape[1:]
+    return values.reshape(len(z), *shape).double().numpy()

@@ -18,12 +18,8 @@ from cmbrl.model.explanation import contributions
 from cmbrl.model.trained import Model
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
-
-
 def scaled_inputs(
-    model: Model, x: Inputs, device: str, warn: Callable[[str], None] = _warn
+    model: Model, x: Inputs, device: str, warn: Callable[[str], None] = warnings.warn
 ) -> tuple[Tensor, Reading]:
     """Read and scale the columns that the model uses, and warn of what is wrong with them.
 
@@ -56,7 +52,7 @@ def prediction_table(
     model: Model,
     x: Inputs,
     device: str,
-    warn: Callable[[str], None] = _warn,
+    warn: Callable[[str], None] = warnings.warn,
     explain: bool = False,
     level: float | None = None,
 ) -> pd.DataFrame:
