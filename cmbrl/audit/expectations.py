@@ -58,13 +58,13 @@ class Novelty:
     """The most that a training domain showed when it was left out."""
 
     @classmethod
-    def fit(cls, name: str, columns: list[int] | None, rows: Rows) -> Self:
+    def fit(cls, name: str, columns: list[int] | None, rows: Rows) -> "Novelty":
         """Measure each training domain against the others. One domain is split at random."""
         from sklearn.utils.extmath import randomized_svd
 
         x, u, person = rows.x.numpy(), rows.u.numpy(), rows.group.numpy()
 
-        def pca(part: Array) -> Self:
+        def pca(part: Array) -> Novelty:
             part = part if columns is None else part[:, columns]
             centred = part - part.mean(0)
             most = min(len(part), count_people(person)) // MIN_PEOPLE
