@@ -13,11 +13,12 @@ from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.learners.wrapped import WrappedLearner
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params, PredictorParams
-from cmbrl.predictor.blend.stacking import Stacking
+from cmbrl.predictor.tuning import Stacking
 from cmbrl.utils.plugins import import_object, is_import_path, one_line
 
 _BUILT_IN: dict[str, Any] = {"boosting": BoostingLearner, "linear": LinearLearner}
 _NETWORK_OPTIONS = ("hidden", "max_steps", "batch_size", "learning_rate", "weight_decay")
+"""They are also keys of `predictor`."""
 
 
 def choose_learner(params: PredictorParams, task: str, given: Any = None) -> Learner | Stacking:
@@ -26,29 +27,23 @@ def choose_learner(params: PredictorParams, task: str, given: Any = None) -> Lea
     if given is None and is_import_path(name):
         given = import_object(name)
     is_objective = isinstance(given, type) and issubclass(given, Objective)
-    if is_objective or (given is None and name in ("auto", "network")):
-        return NetworkLearner(_with_options(params, "network"), _objective(params.objective, given))
-    if params.objective not in ("auto", "erm"):
+    is_network = is_objective or (given is None and name in ("auto", "network"))
+    if is_network:
+        name = "network"
+    elif params.objective not in ("auto", "erm"):
         raise InputError(f"The objective {params.objective} trains the network, and not {name}.")
-    if given is None and name == "blend":
-        return Stacking(_with_options(params, name))
-    if given is None:
-        _check_options(options, [field.name for field in fields(_BUILT_IN[name])], name)
+    elif given is not None:
+        return WrappedLearner(_estimator(given, options, name), task)
+
+    known = [own.name for own in fields(_BUILT_IN[name])] if name in _BUILT_IN else _NETWORK_OPTIONS
+    if unknown := [option for option in options if option not in known]:
+        raise unknown_name(f"option of the learner {name!r} named", unknown[0], known)
+    if name in _BUILT_IN:
         return _BUILT_IN[name](**options)
-    return WrappedLearner(_estimator(given, options, name), task)
-
-
-def _with_options(params: PredictorParams, learner: str) -> PredictorParams:
-    """Apply the network's options, which are also keys of `predictor`."""
-    options = dict(params.options)
-    _check_options(options, _NETWORK_OPTIONS, learner)
-    return override(Params(predictor=params), {"predictor": options}).predictor
-
-
-def _check_options(options: dict[str, Any], known: Any, learner: str) -> None:
-    for option in options:
-        if option not in known:
-            raise unknown_name(f"option of the learner {learner!r} named", option, known)
+    params = override(Params(predictor=params), {"predictor": options}).predictor
+    if is_network:
+        return NetworkLearner(params, _objective(params.objective, given))
+    return Stacking(params)
 
 
 def _objective(name: str, given: Any) -> type[Objective] | None:

@@ -1,41 +1,51 @@
-"""Phase III as a whole.
-
-1. Find the remedy for the nuisances and shortcuts, with quick fits.
-2. Learn the label scores under the remedy's weights.
-3. Tune the learner and prune its latents, on left-out domains if possible.
-4. Cross-validate it, which gives the validation scores and the verdict.
-5. Fit the final model.
+"""Phase III as a whole, in the five steps of `fit_predictor`.
 
 Only the training rows choose anything. The validation rows join the last step alone.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
+from typing import NamedTuple
 
-from cmbrl.learners.base import CrossValidated, Learner, cross_validate, refit
+from torch import Tensor
+
+from cmbrl.learners.base import CrossValidated, Learner, cross_validate, out_of_fold, refit
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.assembly import assembled, with_remains, with_verdict
-from cmbrl.predictor.blend.stacking import Stacking, Tuned
-from cmbrl.predictor.held_out import HeldOut, LeftOutDomains
-from cmbrl.predictor.predictor import Predictor
-from cmbrl.predictor.pruning import smallest_harmless, whole_columns
+from cmbrl.predictor.predictor import Predictor, Status
 from cmbrl.predictor.scores import LabelScorer, LabelScores
-from cmbrl.shortcuts.attempts import Fitter, restoring
-from cmbrl.shortcuts.remedy import Remedy
+from cmbrl.predictor.tuning import Stacking, prune, trial_sample
+from cmbrl.shortcuts.reliance import fit_erasure, measure_reliance
+from cmbrl.shortcuts.remedy import Fitter, Remedy, restoring
 from cmbrl.shortcuts.search import Removal, remove_shortcuts
-from cmbrl.utils.folds import Folds
+from cmbrl.shortcuts.slopes import compare_slopes
+from cmbrl.utils.folds import DomainFolds, Folds, domain_folds
 from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
 
-SEARCH_ROWS, TRIAL_ROWS, CROSS_VALIDATION_ROWS = 30_000, 50_000, 100_000
-"""The most rows for steps 1, 3 and 4."""
+SEARCH_ROWS, CROSS_VALIDATION_ROWS = 30_000, 100_000
+"""The most rows for steps 1 and 4."""
 ONE_DOMAIN = "This method compares domains, and there is only one, so it is ordinary training."
 READS_BATCH = (
     "This method reads the unseen domain's inputs: each prediction depends on the other rows that "
     "are predicted with it. Predict one domain at a time, with many rows."
 )
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Training rows, each with the outputs of a model that did not train on it."""
+
+    rows: Rows
+    """With their own weights, and all the latents as x."""
+    outputs: Tensor
+    by_domain: bool
+    """Whether a row's model saw nothing of its domain. Otherwise it saw the domain's other rows."""
+
+    def predictions(self) -> Rows:
+        """Give the rows with their outputs as x."""
+        return self.rows.with_x(self.outputs)
 
 
 @dataclass(frozen=True)
@@ -70,53 +80,77 @@ def fit_predictor(
     scorer = scorer or LabelScorer([], latents.origin, latents, seed)
     rows, nuisances = scorer.rows, nuisances or []
     selections = selections or [list(range(latents.x.shape[1]))]
-    selections = [whole_columns([*own, *scorer.useful], rows) for own in selections]
+    selections = [_whole_columns({*own, *scorer.useful}, rows) for own in selections]
     if isinstance(learner, NetworkLearner):
         learner = _limited_by_all_latents(learner, rows, selections[0], seed)
     # The blend's ordinary folds choose nothing, so before a refit two will do.
     count = 2 if isinstance(learner, Stacking) and params.refit else params.folds
 
+    # 1. Find the remedy for the nuisances and shortcuts, with quick fits.
     removal = None
     if nuisances or (params.correction and len(rows.domains) > 1):
-        fitter = _fitter(rows, learner, selections[-1], count, seed, scorer)
+        fitter = _fitter(learner, scorer, selections[-1], count, seed)
         removal = remove_shortcuts(fitter, nuisances, params)
     remedy = removal.remedy if removal else Remedy()
+    selections = [sorted({*own} - {*remedy.dropped}) for own in selections]
 
+    # 2. Learn the label scores under the remedy's weights.
     scores = scorer.fit(remedy(rows))
     cleaned = remedy(rows, scores.added_to)
 
-    domains = None
+    # 3. Tune the learner and prune its latents, on left-out domains if possible.
+    domains, final_rows = None, len(rows) + len(validation or ())
     if isinstance(learner, Stacking) or rows.hints.time_ordered:
-        domains = LeftOutDomains.of(_trial_rows(rows, seed), remedy, scorer, params.folds, seed)
-    selections = [sorted({*own} - {*remedy.dropped}) for own in selections]
-    if isinstance(learner, Stacking):
-        trial_domains = None if _is_alike_everywhere(removal, rows) else domains
-        final_rows = len(rows) + len(validation or ())
-        tuned = _tune_blend(learner, cleaned, trial_domains, selections, final_rows, seed)
+        domains = leave_domains_out(trial_sample(rows, seed), remedy, scorer, params.folds, seed)
+    if not isinstance(learner, Stacking):
+        searched = removal.result if removal else None
+        tuned = prune(learner, cleaned, selections, searched, params.folds, seed)
+    elif domains is None or _is_alike_everywhere(removal, rows):
+        tuned = learner.tune(cleaned, None, selections, final_rows, seed)
     else:
-        tuned = _prune(learner, cleaned, selections, removal, params.folds, seed)
+        tuned = learner.tune(domains.rows, domains.folds, selections, final_rows, seed)
+    reads, learner, tried, left_out = tuned
 
-    # Held-out rows keep their own weights, and the predictor does their projection.
-    scored, tried = scores.added_to(rows), tuned.tried
+    # 4. Cross-validate it, which gives the validation scores and the verdict.
+    scored, intercept = scores.added_to(rows), restoring(rows, cleaned)
     if tried is None or len(tried.out_of_fold) < len(rows):
         limit = CROSS_VALIDATION_ROWS if params.refit else len(rows)
         scored = scored.sample(limit, torch_generator(seed, "scored"))
-        seen = cleaned.sample(limit, torch_generator(seed, "scored")).with_columns(tuned.reads)
-        tried = cross_validate(tuned.learner, seen, Folds(scored, count, seed), seed)
-    predictor = assembled(tuned.reads, tried, remedy, restoring(rows, cleaned))
-    predictor = replace(predictor, notes=_notes(learner, tried, rows))
-    predictor = with_verdict(predictor, removal, tried, scored, params.check_level)
-    within = HeldOut.of(predictor, tried.ensemble.outputs, scored, tried.folds.fold, False)
-    if removal is not None:
-        predictor = with_remains(predictor, removal, nuisances, within.predictions(), cleaned, seed)
-    across = _across_domains(predictor, tuned, domains, seed) if domains and tuned.reads else within
+        seen = cleaned.sample(limit, torch_generator(seed, "scored")).with_columns(reads)
+        tried = cross_validate(learner, seen, Folds(scored, count, seed), seed)
+    within = across = HeldOut(scored.to(CPU), tried.out_of_fold + intercept, by_domain=False)
+    if domains and reads:  # For the prediction intervals and the forecast.
+        if left_out is None:
+            seen = domains.rows.with_columns(reads)
+            ensemble = learner.fit(seen, domains.folds, seed).ensemble
+            left_out = out_of_fold(ensemble, seen, domains.folds)
+        across = HeldOut(domains.scored.to(CPU), left_out + intercept, by_domain=True)
 
+    predictor = Predictor.of(tried, reads, remedy, intercept)
+    if learner.needs_domains and len(rows.domains) < 2:
+        predictor.notes.append(ONE_DOMAIN)
+    if tried.ensemble.reads_batch:
+        predictor.notes.append(READS_BATCH)
+    predictor = _with_verdict(predictor, removal, tried, scored, params.check_level)
+    held_out = within.predictions()
+    if removal is not None:
+        predictor = _with_findings(predictor, removal, nuisances, held_out)
+    if remedy.reweights:
+        erasure = fit_erasure(remedy, nuisances, held_out, cleaned, predictor.blanket, seed)
+        predictor = replace(predictor, erasure=erasure)
+
+    # 5. Fit the final model.
     final = predictor
     if params.refit:
         labelled = rows.joined(scorer.fit(rows).added_to(validation)) if validation else rows
-        seen = remedy(labelled, scores.added_to).with_columns(tuned.reads)
-        final = replace(predictor, ensemble=refit(tuned.learner, tried, seen, seed))
+        seen = remedy(labelled, scores.added_to).with_columns(reads)
+        final = replace(predictor, ensemble=refit(learner, tried, seen, seed))
     return Fitted(final, predictor, scores, within, across, removal)
+
+
+def _whole_columns(latents: set[int], rows: Rows) -> list[int]:
+    """Add the rest of each of the user's columns, so that no two of its categories look alike."""
+    return sorted(i for source in rows.by_source() if latents.intersection(source) for i in source)
 
 
 def _limited_by_all_latents(
@@ -132,22 +166,33 @@ def _limited_by_all_latents(
 
 
 def _fitter(
-    rows: Rows,
-    learner: Learner | Stacking,
-    reads: list[int],
-    count: int,
-    seed: int,
-    scorer: LabelScorer,
+    learner: Learner | Stacking, scorer: LabelScorer, reads: list[int], count: int, seed: int
 ) -> Fitter:
     """Set up the quick fits of the search, on every latent that the model may read."""
-    rows = rows.sample(SEARCH_ROWS, torch_generator(seed, "search rows"))
+    rows = scorer.rows.sample(SEARCH_ROWS, torch_generator(seed, "search rows"))
     fit = learner.quick_fit if isinstance(learner, Stacking) else partial(cross_validate, learner)
-    folds = Folds(rows, count, seed)
-    return Fitter(rows, partial(fit, seed=seed), reads, folds, seed, scorer.with_scores)
+    return Fitter(rows, fit, reads, Folds(rows, count, seed), seed, scorer.with_scores)
 
 
-def _trial_rows(rows: Rows, seed: int) -> Rows:
-    return rows.sample(TRIAL_ROWS, torch_generator(seed, "trial rows"))
+class LeftOutDomains(NamedTuple):
+    """Folds of whole domains. Each has label scores that were learnt without its domains."""
+
+    rows: Rows
+    """As a learner must see them."""
+    folds: DomainFolds
+    scored: Rows
+    """The rows that a fold leaves out, with their own weights and without a projection."""
+
+
+def leave_domains_out(
+    rows: Rows, remedy: Remedy, scorer: LabelScorer, count: int, seed: int
+) -> LeftOutDomains | None:
+    """Make at most `count` folds. None if no domain can be left out."""
+    if (folds := domain_folds(rows, count, seed)) is None:
+        return None
+    seen, folds = scorer.in_folds(replace(rows, weight=remedy(rows).weight), folds)
+    scored = rows.take(folds.scored).with_x(seen.x[folds.scored])
+    return LeftOutDomains(remedy.projected(seen), folds, scored)
 
 
 def _is_alike_everywhere(removal: Removal | None, rows: Rows) -> bool:
@@ -161,59 +206,42 @@ def _is_alike_everywhere(removal: Removal | None, rows: Rows) -> bool:
     return removal.remedy.reweights or has_marker
 
 
-def _tune_blend(
-    blend: Stacking,
-    rows: Rows,
-    domains: LeftOutDomains | None,
-    selections: list[list[int]],
-    final_rows: int,
-    seed: int,
-) -> Tuned:
-    if domains is not None:
-        return blend.tune(domains.rows, domains.folds, selections, final_rows, seed)
-    rows = _trial_rows(rows, seed)
-    folds = Folds(rows, 2 if len(rows) > TRIAL_ROWS / 2 else blend.params.folds, seed)
-    return blend.tune(rows, folds, selections, final_rows, seed)
+def _with_verdict(
+    predictor: Predictor, removal: Removal | None, tried: CrossValidated, rows: Rows, level: float
+) -> Predictor:
+    """Add what the check and the search found. `tried` holds the held-out outputs of `rows`."""
+    p_value, after = 1.0, None
+    if removal and removal.p_value is not None:  # The check is then of the search's first fit.
+        tried, rows, p_value = removal.start.fit, removal.start.rows, removal.p_value
+    if (before := compare_slopes(tried.out_of_fold, rows)) is None:
+        return predictor
+    p_value = min(before.p_value, p_value)
+    status: Status = "invariant" if p_value >= level else "differs"
+    if removal and removal.result is not removal.start:
+        status = "corrected"
+        after = compare_slopes(removal.result.fit.out_of_fold, removal.result.rows)
+    untested = [name for name in rows.domains if name not in before.slopes]
+    return replace(
+        predictor, status=status, p_value=p_value, before=before, after=after, untested=untested
+    )
 
 
-def _prune(
-    learner: Learner,
-    rows: Rows,
-    selections: list[list[int]],
-    removal: Removal | None,
-    count: int,
-    seed: int,
-) -> Tuned:
-    """Choose the smallest selection that costs the learner nothing, on `count` folds."""
-    sample = _trial_rows(rows, seed)
-    folds = Folds(sample, count, seed)
+def _with_findings(
+    predictor: Predictor, removal: Removal, nuisances: list[Nuisance], held_out: Rows
+) -> Predictor:
+    """Add the findings, except kept suspects that the model does not read, and both curves.
 
-    @cache
-    def fitted(*columns: int) -> CrossValidated:
-        searched = removal.result if removal else None
-        if searched and len(searched.rows) == len(rows) and searched.reads == list(columns):
-            return searched.fit
-        return cross_validate(learner, sample.with_columns(list(columns)), folds, seed)
-
-    reads = smallest_harmless(selections, sample.to(CPU), lambda own: fitted(*own).out_of_fold)
-    return Tuned(reads, learner, fitted(*reads) if len(sample) == len(rows) else None)
-
-
-def _across_domains(
-    predictor: Predictor, tuned: Tuned, domains: LeftOutDomains, seed: int
-) -> HeldOut:
-    """Predict the left-out domains, for the prediction intervals and the forecast."""
-    models = tuned.left_out
-    if models is None:
-        rows = domains.rows.with_columns(tuned.reads)
-        models = tuned.learner.fit(rows, domains.folds, seed).ensemble.outputs
-    return domains.held_out(predictor, models)
-
-
-def _notes(learner: Learner | Stacking, tried: CrossValidated, rows: Rows) -> list[str]:
-    notes = []
-    if learner.needs_domains and len(rows.domains) < 2:
-        notes.append(ONE_DOMAIN)
-    if tried.ensemble.reads_batch:
-        notes.append(READS_BATCH)
-    return notes
+    `held_out` has the held-out outputs as x, which show what is left of each nuisance.
+    """
+    plain, named = removal.plain, {nuisance.name: nuisance for nuisance in nuisances}
+    reads, findings, reliance = {predictor.blanket[i] for i in predictor.reads}, [], {}
+    for finding in removal.findings:
+        if name := finding.name:
+            before = plain.rows.with_x(plain.outputs)
+            finding, reliance[name] = measure_reliance(finding, named[name], before, held_out)
+        if finding.removed or name or reads.intersection(finding.latents):
+            findings.append(finding)
+    curves = predictor.curves
+    if removal.result is not plain:
+        curves = {"plain": plain.fit.curve, "corrected": curves["plain"]}
+    return replace(predictor, findings=findings, reliance=reliance, curves=curves)

@@ -1,22 +1,23 @@
 """The fitted predictor of Phase III, with what its check and its search for shortcuts found."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from cmbrl.learners.base import Ensemble, Networks
+from cmbrl.learners.base import CrossValidated, Ensemble, Networks
 from cmbrl.learners.boosting import Trees
 from cmbrl.learners.objectives.causal import Transported
 from cmbrl.learners.objectives.context import InContext
 from cmbrl.learners.wrapped import Estimators
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.training import Curve
-from cmbrl.predictor.blend.ensemble import Blend, Mixture
-from cmbrl.shortcuts.erasure import ExplainedPart
+from cmbrl.predictor.blend import Blend, Mixture
 from cmbrl.shortcuts.findings import Finding
-from cmbrl.shortcuts.reliance import Reliance
-from cmbrl.shortcuts.remedy import Projection
+from cmbrl.shortcuts.reliance import ExplainedPart, Reliance
+from cmbrl.shortcuts.remedy import Projection, Remedy
 from cmbrl.shortcuts.slopes import Check
 from cmbrl.storage.parts import Record
 
@@ -56,6 +57,21 @@ class Predictor:
     erasure: Projection | ExplainedPart | None = None
     """Takes out of the latents what weights kept the ensemble from using."""
 
+    @classmethod
+    def of(cls, fit: CrossValidated, reads: list[int], remedy: Remedy, intercept: Tensor) -> Self:
+        """Number the latents by their positions among those that are read or taken out."""
+        projection, moves = remedy.projection, None
+        blanket = sorted({*reads, *remedy.dropped, *(projection.columns if projection else [])})
+        reads, left_out = ([blanket.index(i) for i in own] for own in (reads, remedy.dropped))
+        axes = torch.eye(len(blanket))[:, left_out]
+        if directions := [*([projection.axes] if projection else []), *remedy.axes]:
+            axes = torch.cat(directions, 1)[blanket]
+        if projection:
+            unprojected = axes.shape[1] - len(projection.moves)
+            moves = pad(projection.moves[:, blanket], (0, 0, 0, unprojected)).contiguous()
+        predictor = cls(fit.ensemble, reads, axes, intercept, {"plain": fit.curve})
+        return replace(predictor, left_out=left_out, blanket=blanket, moves=moves)
+
     def inputs(self, z: Tensor) -> Tensor:
         """Take the shortcuts out of the blanket's latents, as the ensemble needs them."""
         return self._projected(z)[:, self.reads]
@@ -69,9 +85,9 @@ class Predictor:
     def _projected(self, z: Tensor) -> Tensor:
         return z if self.moves is None else Projection(self.axes, self.moves)(z)
 
-    def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
+    def outputs(self, z: Tensor) -> Tensor:
         """Compute logits, or a standardised y, from the blanket's latents."""
-        return self.ensemble.outputs(self.inputs(z), fold) + self.intercept
+        return self.ensemble.outputs(self.inputs(z)) + self.intercept
 
 
 PREDICTOR = Record("predictor", Predictor, _STORED)

@@ -6,7 +6,7 @@ stacking. A training row's score is cross-fitted, because the score of a row tha
 has seen would be too good, and the predictor would learn to trust it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 from typing import NamedTuple, Self
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.wide import LinearMap, Matrix, WideFeatures, main_directions
+from cmbrl.shortcuts.slopes import outcomes_of
 from cmbrl.utils.folds import DomainFolds, Folds
 from cmbrl.utils.linear import ridge
 from cmbrl.utils.origins import positions
@@ -28,6 +29,8 @@ PENALTIES = [3.0**power for power in range(-5, 8)]
 """In units of a row's mean squared length."""
 MAX_SCORES = 128
 """Of more classes than this, the commonest get a score each."""
+Solver = Callable[[float, int | None], Array]
+"""Gives a ridge regression's slopes for a penalty, without one fold or with all rows."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class LabelScorer:
     ) -> None:
         """The features have a row for each `origin`, which are those of all labelled rows."""
         self.origin, self.seed = origin.cpu(), seed
-        self.classes = _scored_classes(training)
+        self.outcomes = sorted(outcomes_of(training, MAX_SCORES))
         self._regressions: dict[tuple[int | None, bytes], _Regression] = {}
         # A text's scores are columns of the reader even if they predict nothing.
         self.features = [
@@ -153,19 +156,10 @@ class LabelScorer:
         key = wide.source, rows.origin.numpy().tobytes() + weight.tobytes()
         if key not in self._regressions:
             y = rows.y.numpy()[:, None]
-            y = y if self.classes is None else y == self.classes
+            y = y if rows.classes is None else y == self.outcomes
             folds = Folds(rows, FOLDS, derive_seed(self.seed, "scores")).fold.numpy()
             self._regressions[key] = _fit(wide, self._find(rows), y, weight / weight.mean(), folds)
         return self._regressions[key]
-
-
-def _scored_classes(rows: Rows) -> Array | None:
-    if rows.classes is None:
-        return None
-    if rows.classes == 2:
-        return np.array([1])
-    counts = np.bincount(rows.y.cpu(), minlength=rows.classes)
-    return np.sort(np.argsort(-counts, kind="stable")[:MAX_SCORES])
 
 
 def _fit(wide: WideFeatures, rows: Array, y: Array, weight: Array, fold: Array) -> _Regression:
@@ -176,22 +170,32 @@ def _fit(wide: WideFeatures, rows: Array, y: Array, weight: Array, fold: Array) 
     y = y - known @ ridge(root * known, root * y)
     # By the Frisch-Waugh-Lovell theorem, `known` is taken out of the features as well.
     explained = np.linalg.pinv((root * known).T @ (root * known)) @ (weight * known.T @ x)
-    problem = _Ridge(x, known, explained, y, weight, fold)
+    if isinstance(x, np.ndarray):
+        solve = _dense_ridge(root * (x - known @ explained), root * y, fold)
+    else:
+        solve = _sparse_ridge(x, y, weight, fold)
 
-    def error(scores: Array) -> float:
-        return float(weight @ np.square(y - scores).sum(1))
+    @cache
+    def held_out(penalty: float) -> Array:
+        scores = np.empty_like(y)
+        for number in np.unique(fold):
+            slopes, own = solve(penalty, number), fold == number
+            scores[own] = x[own] @ slopes - known[own] @ (explained @ slopes)
+        return scores
 
-    held_out = cache(problem.cross_fitted)
+    def error(penalty: float) -> float:
+        return float(weight @ np.square(y - held_out(penalty)).sum(1))
+
     best = PENALTIES.index(1)
     for step in (1, -1):  # The error has one minimum, so the search walks downhill.
         while 0 <= best + step < len(PENALTIES):
-            if error(held_out(PENALTIES[best + step])) >= error(held_out(PENALTIES[best])):
+            if error(PENALTIES[best + step]) >= error(PENALTIES[best]):
                 break
             best += step
     scores = held_out(PENALTIES[best])
 
     scale = 1 / max(np.sqrt(weight @ np.square(scores).mean(1) / len(rows)), 1e-12)
-    slopes = scale * problem.slopes(PENALTIES[best])
+    slopes = scale * solve(PENALTIES[best], None)
     offsets = explained @ slopes
     slopes[: wide.encoded] -= offsets[1:]
     values = wide.matrix @ slopes.astype(x.dtype) - offsets[0]
@@ -204,54 +208,34 @@ def _fit(wide: WideFeatures, rows: Array, y: Array, weight: Array, fold: Array) 
     return _Regression(linear, values, bool(gains.mean() > gains.std() / len(gains) ** 0.5))
 
 
-class _Ridge:
-    """Weighted ridge regressions of y on `x - known @ explained`, each without one fold or none.
+def _dense_ridge(x: Array, y: Array, fold: Array) -> Solver:
+    """Share the Gram matrices between the folds and the penalties, which scikit-learn cannot."""
+    features, target = torch.from_numpy(x).float(), torch.from_numpy(y).float()
+    grams, products = {}, {}
+    for number in np.unique(fold):
+        own, label = features[fold == number], target[fold == number]
+        grams[number], products[number] = (own.T @ own).double(), (own.T @ label).double()
+    gram, product = (torch.stack([*own.values()]).sum(0) for own in (grams, products))
+    unit = max(float(gram.trace()) / len(y), 1e-12)
 
-    Dense features share their Gram matrices between the folds and the penalties, where scikit-learn
-    would compute one for each fit. Sparse ones go to its iterative solver.
-    """
+    def solve(penalty: float, left_out: int | None) -> Array:
+        system = gram - grams.get(left_out, 0) + penalty * unit * torch.eye(len(gram))
+        factor = torch.linalg.cholesky(system)
+        return torch.cholesky_solve(product - products.get(left_out, 0), factor).numpy()
 
-    def __init__(
-        self, x: Matrix, known: Array, explained: Array, y: Array, weight: Array, fold: Array
-    ) -> None:
-        self.x, self.known, self.explained = x, known, explained
-        self.y, self.weight, self.fold = y, weight, fold
-        self.grams: dict[int | None, tuple[Tensor, Tensor]] = {}
-        if isinstance(x, np.ndarray):
-            root = np.sqrt(weight)[:, None]
-            centred = torch.from_numpy(root * (x - known @ explained)).float()
-            target = torch.from_numpy(root * y).float()
-            for number in np.unique(fold):
-                own, label = centred[fold == number], target[fold == number]
-                self.grams[number] = (own.T @ own).double(), (own.T @ label).double()
-            grams, products = zip(*self.grams.values(), strict=True)
-            self.whole = torch.stack(grams).sum(0), torch.stack(products).sum(0)
-            self.unit = float(self.whole[0].trace()) / len(y)
-        else:
-            self.unit = float(weight @ (x * x).sum(axis=1)) / len(y)
+    return solve
 
-    def slopes(self, penalty: float, left_out: int | None = None) -> Array:
-        penalty *= max(self.unit, 1e-12)
-        if self.grams:
-            gram, product = self.whole
-            own_gram, own_product = self.grams.get(left_out, (0, 0))
-            system = gram - own_gram + penalty * torch.eye(len(gram))
-            return torch.cholesky_solve(
-                product - own_product, torch.linalg.cholesky(system)
-            ).numpy()
 
-        from sklearn.linear_model import Ridge
+def _sparse_ridge(x: Matrix, y: Array, weight: Array, fold: Array) -> Solver:
+    from sklearn.linear_model import Ridge
 
-        seen, shape = self.fold != left_out, (self.y.shape[1], self.x.shape[1])
-        if not (seen.any() and self.x.shape[1]):
+    unit = max(float(weight @ (x * x).sum(axis=1)) / len(y), 1e-12)
+
+    def solve(penalty: float, left_out: int | None) -> Array:
+        seen, shape = fold != left_out, (y.shape[1], x.shape[1])
+        if not (seen.any() and x.shape[1]):
             return np.zeros(shape).T
-        model = Ridge(penalty, tol=1e-3).fit(self.x[seen], self.y[seen], self.weight[seen])
+        model = Ridge(penalty * unit, tol=1e-3).fit(x[seen], y[seen], weight[seen])
         return model.coef_.reshape(shape).T
 
-    def cross_fitted(self, penalty: float) -> Array:
-        """Predict each row by the regression that left its fold out."""
-        scores = np.empty_like(self.y)
-        for number in np.unique(self.fold):
-            slopes, own = self.slopes(penalty, number), self.fold == number
-            scores[own] = self.x[own] @ slopes - self.known[own] @ (self.explained @ slopes)
-        return scores
+    return solve

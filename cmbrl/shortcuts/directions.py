@@ -183,9 +183,7 @@ def _balancing_by(position: Callable[[Tensor], Tensor], rows: Rows) -> Balancing
 
 def _straight(rows: Rows, seed: int) -> Callable[[Tensor], Tensor] | None:
     axes = shift_axes(rows, seed)
-    if not axes.shape[1]:
-        return None
-    return lambda z: z @ axes.to(z.device)
+    return (lambda z: z @ axes.to(z.device)) if axes.shape[1] else None
 
 
 class _SwitchModel(nn.Module):

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from cmbrl.errors import InputError, listing
 from cmbrl.learners.base import squared_error
-from cmbrl.shortcuts.attempts import Attempt, Fitter, restoring
 from cmbrl.shortcuts.directions import is_continuous, nearest_axes
-from cmbrl.shortcuts.findings import Finding, cost_of, describe_cost
-from cmbrl.shortcuts.reliance import TOLERANCE, Reliance, ValueEffects
-from cmbrl.shortcuts.remedy import Balancing, Projection, Remedy
+from cmbrl.shortcuts.findings import Finding, cost_of
+from cmbrl.shortcuts.reliance import ValueEffects
+from cmbrl.shortcuts.remedy import Attempt, Balancing, Fitter, Projection, Remedy, restoring
 from cmbrl.utils.adjustment import (
     label_indicators,
     r_squared,
@@ -28,7 +27,7 @@ from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.outputs import normal_scores, observed
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.rows import Rows
-from cmbrl.utils.runtime import CPU
+from cmbrl.utils.runtime import CPU, one_thread
 
 MIN_KNOWN = 20
 """The fewest training rows in which a nuisance must be known."""
@@ -41,6 +40,27 @@ LEAK_Z = 3.3
 """The nuisance moves a latent if their correlation is this many standard errors."""
 LACK_OF_FIT = 0.01
 """Numbers are codes if a curve through them misses this share of the label's variance."""
+
+
+@one_thread()
+def read_nuisances(
+    table: pd.DataFrame, training: Rows, validation: Rows, labels: list[str], seed: int
+) -> tuple[list[Nuisance], list[str]]:
+    """Read each column, and estimate it wherever it is unknown. Also gives notes for the user."""
+    from cmbrl.shortcuts.probe import estimate_nuisance  # It imports scikit-learn, which is slow.
+
+    nuisances, notes = [], []
+    for name, column in table.items():
+        given = read_nuisance(str(name), column, training, validation, labels)
+        nuisances.append(estimate_nuisance(given, training, [validation], seed))
+        notes += _empty_groups(given, training, labels) if labels else []
+        if (probe := nuisances[-1].probe) and not probe.is_useful:
+            notes.append(
+                f"The nuisance {given.name!r} could not be learnt from the {probe.known} training "
+                "rows in which it is known, so the model may still lean on it. Give it for more "
+                "rows."
+            )
+    return nuisances, notes
 
 
 def read_nuisance(
@@ -58,7 +78,6 @@ def read_nuisance(
         )
     if own.nunique() < 2:
         raise InputError(f"The nuisance {name!r} is constant, so no model can lean on it.")
-    known = training.take(torch.tensor(own.notna().to_numpy()))
     if column.dtype.kind == "f" and own.nunique() > 3:
         found = _number(name, column, training, validation, labels)
     elif own.value_counts().max() >= MIN_PEOPLE:
@@ -68,7 +87,7 @@ def read_nuisance(
             f"No value of the nuisance {name!r} is shared by {MIN_PEOPLE} rows. It must be a "
             "number, or have a few categories."
         )
-    if _repeats_label(found, known):
+    if _repeats_label(found, training.take(torch.tensor(own.notna().to_numpy()))):
         raise InputError(
             f"The nuisance {name!r} repeats the label in the rows where it is known, so nothing "
             "tells the two apart. Give it for rows in which they disagree."
@@ -91,7 +110,13 @@ def _number(
     own = column.iloc[known.origin.numpy()]
     values = torch.tensor(((column - own.mean()) / own.std()).to_numpy(), dtype=torch.float32)
     number = Nuisance(name, None, values)
-    if len(own) - own.nunique() < MIN_KNOWN or not _are_codes(number, codes, known):
+    if len(own) - own.nunique() < MIN_KNOWN:
+        return number
+    # Test the lack of fit: whether the values tell more of the label than a curve through them.
+    label, curve = balancing_for([number], known).label_and_estimate(known)
+    residuals, variance = known.with_x(label - curve), variance_of(label, known)
+    effects = ValueEffects(residuals, label[:, :0], codes[known.origin], variance)
+    if not effects.exceeds(LACK_OF_FIT):
         return number
     category = _category(name, column, training, validation, labels)
     if _repeats_label(category, known):  # The equal values are then those of copied rows.
@@ -99,14 +124,6 @@ def _number(
     if len(own) < 2 * own.nunique():  # Too few rows share a code to balance it, but not to measure.
         return replace(number, codes=codes)
     return category
-
-
-def _are_codes(number: Nuisance, codes: Tensor, rows: Rows) -> bool:
-    """Test the lack of fit: whether the values tell more of the label than a curve through them."""
-    label, estimate = balancing_for([number], rows).label_and_estimate(rows)
-    residuals, nothing = rows.with_x(label - estimate), label[:, :0]
-    effects = ValueEffects(residuals, nothing, codes[rows.origin], variance_of(label, rows))
-    return effects.exceeds(LACK_OF_FIT)
 
 
 def _category(
@@ -174,7 +191,7 @@ def _target_encoding(codes: Tensor, known: Rows, validation: Rows) -> Tensor:
     return (found - centre) / (weight @ (own - centre).square()).sqrt().clamp(min=1e-6)
 
 
-def empty_groups(nuisance: Nuisance, rows: Rows, labels: list[str]) -> list[str]:
+def _empty_groups(nuisance: Nuisance, rows: Rows, labels: list[str]) -> list[str]:
     """Note the levels in which a class is missing, although chance would have put it there."""
     level, names = nuisance.grouped(rows.origin)
     level = level[rows.origin]
@@ -221,7 +238,7 @@ def remove_nuisances(
     """Reweight the rows. Where the nuisance leaks linearly, a projection may cost less.
 
     The error under those weights decides, which is that in a domain where the nuisance says nothing
-    of the label. The findings count as removed only after `with_reliance`.
+    of the label. The findings count as removed only after `measure_reliance`.
     """
     rows = fitter.rows.to(CPU)
     copies = {nuisance.name: _copies(nuisance, rows) for nuisance in nuisances}
@@ -239,8 +256,8 @@ def remove_nuisances(
         return squared_error(attempt.fit.out_of_fold + restoring(balanced, attempt.rows), balanced)
 
     result = min(map(fitter.attempt, remedies), key=balanced_error)
-    evidence = f"It was named as a nuisance. After the correction, {describe_cost(result, plain)}."
-    cost = cost_of(result, plain)
+    cost, words = cost_of(result, plain)
+    evidence = f"It was named as a nuisance. After the correction, {words}."
     return result, [
         Finding("nuisance", own, None, False, evidence, cost, name) for name, own in copies.items()
     ]
@@ -281,19 +298,3 @@ def _leak(estimate: Tensor, rows: Rows, dropped: list[int]) -> Projection | None
     s, z = root * s, root * z[:, columns]
     moves, axes = ridge(s, z), ridge(z, s, penalty=1)
     return Projection.among(rows.x.shape[1], columns, axes @ (moves @ axes).pinverse(1e-9), moves)
-
-
-def with_reliance(finding: Finding, nuisance: Nuisance, reliance: Reliance) -> Finding:
-    """Count it as removed if every row was reweighted, and the prediction does not follow it."""
-    low, high = reliance.interval
-    evidence = (
-        f"{finding.evidence} Among rows with the same label, the nuisance explains "
-        f"{reliance.after:.0%} ({low:.0%} to {high:.0%}) of the variance of the model's held-out "
-        "predictions."
-    )
-    if reliance.is_left:
-        evidence += f" That is over {TOLERANCE:.0%}, so the model still follows it."
-    is_learnt = bool(finding.latents) or nuisance.probe is None or nuisance.probe.is_useful
-    if not is_learnt:
-        evidence += " It could not be learnt for the rows that lack it."
-    return replace(finding, removed=is_learnt and not reliance.is_left, evidence=evidence)

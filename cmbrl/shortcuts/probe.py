@@ -75,6 +75,7 @@ class _ProbeLearner:
         if nuisance.levels is None:
             self.target = normal_scores(self.target).float()
         self.known = rows.take(torch.arange(len(self.target)))
+        self.truth = within_label(self.target, self.known)
 
         centred = within_label(rows.x, rows)
         pca = PCA(min(COMPONENTS, *centred.shape), random_state=0).fit(centred.numpy())
@@ -121,15 +122,12 @@ class _ProbeLearner:
             scores[scored] = own[scored] / own.std(0).clamp(min=1e-12)
         return scores
 
-    def _with_truth(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        return within_label(scores, self.known), within_label(self.target, self.known)
-
     def correlation(self, scores: Tensor) -> float:
         """Correlate the known rows' scores with the truth, given the label."""
-        return float(correlations(*self._with_truth(scores), self.known).mean())
+        return float(correlations(within_label(scores, self.known), self.truth, self.known).mean())
 
     def p_value(self, scores: Tensor) -> float:
-        z = z_scores(*self._with_truth(scores), self.known)
+        z = z_scores(within_label(scores, self.known), self.truth, self.known)
         return float(special.ndtr(-float(z.sum()) / len(z) ** 0.5))
 
     def quality(self, scores: Tensor) -> float:

@@ -1,19 +1,34 @@
-"""What is done about a shortcut, whether the search found it or the user named it."""
+"""What is done about a shortcut, whether the search found it or the user named it.
 
+A `Remedy` changes the rows that a learner sees. A `Fitter` tries one out in a quick cross-validated
+fit, which gives an `Attempt`.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import compress
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from cmbrl.learners.base import Ensemble, base_rate
+from cmbrl.learners.base import CrossValidated, Ensemble, base_rate, out_of_fold, squared_error
 from cmbrl.learners.linear import LinearLearner
+from cmbrl.shortcuts.slopes import DomainRegression
 from cmbrl.utils.adjustment import bin_borders
-from cmbrl.utils.folds import Splits
+from cmbrl.utils.folds import Folds, Splits, domain_folds
+from cmbrl.utils.outputs import blanking_effects
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU
+
+MAX_SOURCES, RANKING_ROWS = 24, 200
+"""Contributions are computed for so many sources, which are chosen on so many rows."""
+LEFT_OUT_FOLDS = 4
+NEGLIGIBLE = 0.002
+"""A contribution with less of the prediction's variance mostly echoes the other latents."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +59,6 @@ class Projection:
         return z - z @ self.axes.to(z.device) @ self.moves.to(z.device)
 
 
-Position = Callable[[Rows], Tensor]
-"""Gives s for each row, as (rows, columns) of about unit scale."""
-
-
 @dataclass(frozen=True)
 class Balancing:
     """Inverse probability weights, under which the label is independent of a shortcut s.
@@ -61,7 +72,8 @@ class Balancing:
     that an estimate of s carries, and the weights would remove that too.
     """
 
-    position: Position
+    position: Callable[[Rows], Tensor]
+    """Gives s for each row, as (rows, columns) of about unit scale."""
     borders: Tensor | None
     """A number is balanced as classes, which these divide."""
     propensity: Ensemble
@@ -71,7 +83,9 @@ class Balancing:
     equal_classes: bool
 
     @classmethod
-    def fit(cls, position: Position, rows: Rows, equal_classes: bool = False) -> Self:
+    def fit(
+        cls, position: Callable[[Rows], Tensor], rows: Rows, equal_classes: bool = False
+    ) -> Self:
         """With `equal_classes`, a rare class gets the same weight as a common one."""
         borders = None if rows.classes else bin_borders(rows.y.cpu())
         seen = _as_classes(rows, position, borders)
@@ -99,7 +113,7 @@ class Balancing:
         return seen.y[:, None].float(), p @ torch.arange(p.shape[1]).float()[:, None]
 
 
-def _as_classes(rows: Rows, position: Position, borders: Tensor | None) -> Rows:
+def _as_classes(rows: Rows, position: Callable[[Rows], Tensor], borders: Tensor | None) -> Rows:
     """Give each domain its own intercept and slopes, which the penalty draws to common ones."""
     rows = rows.to(CPU)
     s, domain = position(rows), one_hot(rows.u, len(rows.domains))
@@ -107,11 +121,6 @@ def _as_classes(rows: Rows, position: Position, borders: Tensor | None) -> Rows:
     if borders is None:
         return seen
     return replace(seen, y=torch.bucketize(rows.y, borders), classes=len(borders) + 1)
-
-
-Step = Projection | Balancing
-WithScores = Callable[[Rows], Rows]
-"""Gives rows the label scores that were learnt under their weights."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +132,7 @@ class Remedy:
     """
 
     dropped: list[int] = field(default_factory=list)
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Projection | Balancing, ...] = ()
     axes: tuple[Tensor, ...] = ()
     """Each (latents, axes): where a shortcut lies that is neither left out nor projected out."""
 
@@ -131,7 +140,7 @@ class Remedy:
         dropped = sorted({*self.dropped, *later.dropped})
         return Remedy(dropped, self.steps + later.steps, self.axes + later.axes)
 
-    def __call__(self, rows: Rows, with_scores: WithScores | None = None) -> Rows:
+    def __call__(self, rows: Rows, with_scores: Callable[[Rows], Rows] | None = None) -> Rows:
         """Give labelled rows as a learner must see them. The dropped latents are still there.
 
         Label scores are learnt under the weights, or they would hold the shortcut themselves.
@@ -157,3 +166,109 @@ class Remedy:
     def projection(self) -> Projection | None:
         found = [step for step in self.steps if isinstance(step, Projection)]
         return sum(found[1:], found[0]) if found else None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A quick fit, with its held-out outputs."""
+
+    remedy: Remedy
+    reads: list[int]
+    """The latents that the fit reads."""
+    rows: Rows
+    """Under the remedy, and on the CPU."""
+    fit: CrossValidated
+    outputs: Tensor
+    """Held out, and with the base rate of the rows as they came."""
+    error: float
+    """On those rows."""
+
+    @property
+    def constant_error(self) -> float:
+        """The error of predicting the base rate."""
+        return squared_error(base_rate(self.rows).expand(len(self.rows), -1), self.rows)
+
+    @cached_property
+    def domains(self) -> DomainRegression:
+        return DomainRegression(self.rows)
+
+    @cached_property
+    def prediction(self) -> Tensor:
+        """The held-out outputs, as (rows, outcomes)."""
+        return self.domains.by_outcome(self.fit.out_of_fold)
+
+    @cached_property
+    def contributions(self) -> tuple[list[list[int]], Tensor]:
+        """List the sources that matter, and the prediction less that with each of them blanked.
+
+        That is (rows, sources, outcomes). It shows what the model does with a source, be it a
+        number, a category, an empty cell or part of an interaction, whatever the learner.
+        """
+        reads = set(self.reads)
+        sources = [columns for columns in self.rows.by_source() if reads.intersection(columns)]
+
+        def in_first_fold(x: Tensor) -> Tensor:
+            return self.domains.by_outcome(self.fit.ensemble.outputs(x[:, self.reads], 0))
+
+        def in_all_folds(x: Tensor) -> Tensor:
+            rows = self.rows.with_x(x[:, self.reads])
+            return self.domains.by_outcome(out_of_fold(self.fit.ensemble, rows, self.fit.folds))
+
+        if len(sources) > MAX_SOURCES:
+            x = self.rows.x[self.fit.folds.held_out[0][:RANKING_ROWS].cpu()]
+            importance = blanking_effects(in_first_fold, x, sources).var(1).sum(1)
+            main = importance.argsort(descending=True, stable=True)[:MAX_SOURCES]
+            sources = sorted(sources[i] for i in main.tolist())
+        values = blanking_effects(in_all_folds, self.rows.x, sources).transpose(0, 1)
+        matters = values.var(0).sum(1) > NEGLIGIBLE * self.prediction.var(0).sum()
+        return list(compress(sources, matters)), values[:, matters]
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """Fits one learner to the same rows and folds, under different remedies."""
+
+    rows: Rows
+    cross_validate: Callable[[Rows, Folds, int], CrossValidated]
+    available: list[int]
+    """The latents that the final model could read."""
+    folds: Folds
+    seed: int
+    with_scores: Callable[[Rows], Rows]
+    """Gives rows the label scores that were learnt under their weights."""
+
+    def attempt(self, remedy: Remedy) -> Attempt:
+        reads = sorted(set(self.available) - set(remedy.dropped))
+        rows = remedy(self.rows, self.with_scores)
+        fit = self.cross_validate(rows.with_columns(reads), self.folds, self.seed)
+        outputs = fit.out_of_fold + restoring(self.rows, rows)
+        error = squared_error(outputs, self.rows.to(CPU))
+        return Attempt(remedy, reads, rows.to(CPU), fit, outputs, error)
+
+    def after(self, attempt: Attempt) -> "Fitter":
+        """Make the fitter that tries further remedies on top of that attempt's."""
+
+        def with_scores(rows: Rows) -> Rows:
+            scored = self.with_scores(replace(self.rows, weight=rows.weight))
+            return attempt.remedy.projected(scored)
+
+        rows = attempt.rows.to(self.rows.x.device)
+        return replace(self, rows=rows, available=attempt.reads, with_scores=with_scores)
+
+    def worst_left_out_error(self, attempt: Attempt) -> float:
+        """Repeat a fit with whole domains held out, and give the worst fold's error.
+
+        It is NaN, which fails every comparison, if the domains cannot be left out.
+        """
+        seen = attempt.rows.with_columns(attempt.reads).to(self.rows.x.device)
+        if (folds := domain_folds(seen, LEFT_OUT_FOLDS, self.seed)) is None:
+            return math.nan
+        fit = self.cross_validate(seen, folds, self.seed)
+        outputs = fit.out_of_fold + restoring(self.rows, seen)
+        rows, fold = self.rows.take(folds.scored).to(CPU), folds.fold[folds.scored.cpu()]
+        return max(squared_error(outputs[fold == k], rows.take(fold == k)) for k in fold.unique())
+
+
+def restoring(rows: Rows, reweighted: Rows) -> Tensor:
+    """Give what to add to the outputs, so that they have the base rate of the rows as they came."""
+    return (base_rate(rows) - base_rate(reweighted)).cpu()

@@ -104,7 +104,7 @@ class DomainRegression:
             pool_of_domain[pool] = number
         self.pool = pool_of_domain[rows.u]
         self.weight = rows.weighted(torch.ones(len(rows))).double()[:, None]
-        self.outcomes = _tested_outcomes(rows)
+        self.outcomes = outcomes_of(rows, MAX_CLASSES)
         self.y = observed(rows.y, rows.classes or 1)[:, self.outcomes].double()
         self.labels = self.centred(self.y if rows.classes else normal_scores(self.y))
 
@@ -316,12 +316,12 @@ def _pools(rows: Rows, subject: Tensor) -> list[list[int]]:
     return pools
 
 
-def _tested_outcomes(rows: Rows) -> list[int]:
-    if rows.classes is None:
-        return [0]
-    if rows.classes == 2:
-        return [1]
-    return rows.y.bincount().argsort(descending=True, stable=True)[:MAX_CLASSES].tolist()
+def outcomes_of(rows: Rows, limit: int) -> list[int]:
+    """List the outputs that matter: the number, the second of two classes, or the commonest."""
+    if rows.classes is None or rows.classes == 2:
+        return [1] if rows.classes else [0]
+    counts = rows.y.bincount(minlength=rows.classes)
+    return counts.argsort(descending=True, stable=True)[:limit].tolist()
 
 
 def _partial_residuals(x: Tensor, weight: Tensor) -> Tensor:

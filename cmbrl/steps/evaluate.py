@@ -28,7 +28,7 @@ from cmbrl.predictor.predictor import Predictor
 from cmbrl.predictor.scores import LabelScores
 from cmbrl.steps.job import Job
 from cmbrl.steps.latent_nuisances import nuisances_of
-from cmbrl.steps.train_predictor import Predictors, Uncorrected
+from cmbrl.steps.train_predictor import Predictors
 from cmbrl.storage.files import write_json
 from cmbrl.storage.records import Json
 from cmbrl.utils.nuisance import Nuisance
@@ -140,7 +140,7 @@ def _scored(
         references = (job.references or fit_references)(plain, params.seed, params.predictor.refit)
     nuisances, compared = prepared.nuisances, None
     if trained.uncorrected:
-        nuisances, compared = _compared(job, plain_model, plain, trained.uncorrected, outputs)
+        nuisances, compared = _compared(job, plain_model, plain, trained, outputs)
 
     metrics = evaluate(model, prepared, outputs, regions, baseline, references, nuisances)
     metrics["data"]["set_aside"] = prepared.summary.set_aside
@@ -159,13 +159,14 @@ def _scored(
 
 
 def _compared(
-    job: Job, plain_model: Model, plain: Prepared, uncorrected: Uncorrected, outputs: Outputs
+    job: Job, plain_model: Model, plain: Prepared, trained: Predictors, outputs: Outputs
 ) -> tuple[list[Nuisance], dict[str, Compared]]:
     """List all the nuisances, and pair the model's outputs with those of the uncorrected fit.
 
     The held-out training rows count as validation rows here, since the worst group is small.
     """
-    latents, pairs, predictor = [job.latents()], {}, uncorrected.predictor
+    latents, pairs, predictor = [job.latents()], {}, trained.uncorrected
+    assert predictor is not None
     for split in SPLITS:
         rows = getattr(plain, split)
         z = plain_model.encode(rows.x, job.params.device)
@@ -173,12 +174,12 @@ def _compared(
             latents.append(rows.with_x(z))
         output = predictor.outputs(z[:, predictor.blanket])
         pairs[split] = Compared(rows.with_x(output), rows.with_x(outputs[split]))
-    before, after = uncorrected.held_out.to(CPU), uncorrected.model_held_out.to(CPU)
+    before, after = trained.before_and_after
     before = before.take(torch.isin(before.origin, after.origin))
     after = after.take(positions(after.origin, before.origin))
     validation = pairs["validation"]
     pairs["validation"] = Compared(validation.before.joined(before), validation.after.joined(after))
-    return nuisances_of(job, latents), pairs
+    return nuisances_of(job, latents)[0], pairs
 
 
 def _predicted(model: Model, rows: Rows) -> tuple[Tensor, Array | None]:

@@ -1,4 +1,4 @@
-"""The steps in order, and the parameters, steps and code that each reads.
+"""The steps in order, and the parameters and code that each reads.
 
 Each is a stage of dvc.yaml, which is written from this list.
 """
@@ -25,9 +25,13 @@ class Stage:
     name: str
     params: tuple[str, ...]
     """Keys or whole sections."""
-    needs: tuple[str, ...]
     code: tuple[str, ...]
     """Files and folders of the library, besides those that every stage reads."""
+
+    @property
+    def needs(self) -> list[str]:
+        """The steps before it, whose products it may read."""
+        return list(STAGES)[: list(STAGES).index(self.name)]
 
     def values(self, params: Params) -> dict[str, object]:
         """List the values that it reads, once the method's presets are applied."""
@@ -55,26 +59,14 @@ _STAGES = (
     Stage(
         "prepare",
         params=(*_RUN, "data", "images", "evaluation.by"),
-        needs=(),
         code=("datasets", "inputs", "io", "shortcuts"),
     ),
-    Stage("train_vae", params=("method", *_RUN, "latent"), needs=("prepare",), code=("latent",)),
-    Stage(
-        "mi_tests",
-        params=("method", *_RUN, *_TESTS),
-        needs=("prepare", "train_vae"),
-        code=("blanket",),
-    ),
-    Stage(
-        "verify",
-        params=(*_RUN, *(f"blanket.{key}" for key in _SEARCH)),
-        needs=("prepare", "train_vae", "mi_tests"),
-        code=("blanket",),
-    ),
+    Stage("train_vae", params=("method", *_RUN, "latent"), code=("latent",)),
+    Stage("mi_tests", params=("method", *_RUN, *_TESTS), code=("blanket",)),
+    Stage("verify", params=(*_RUN, *(f"blanket.{key}" for key in _SEARCH)), code=("blanket",)),
     Stage(
         "train_predictor",
         params=("method", *_RUN, "data.nuisance", "blanket.lenient", "predictor"),
-        needs=("prepare", "train_vae", "mi_tests", "verify"),
         code=(
             *("adaptation", "inputs", "latent", "learners", "predictor", "shortcuts"),
             "steps/latent_nuisances.py",
@@ -83,7 +75,6 @@ _STAGES = (
     Stage(
         "evaluate",
         params=("method", *_RUN, *SECTIONS),
-        needs=("prepare", "train_vae", "mi_tests", "verify", "train_predictor"),
         code=("adaptation", "audit", "evaluation", "latent", "model", "predictor", "report"),
     ),
 )

@@ -50,11 +50,8 @@ class Job:
     _fields: dict[str, Any] = field(default_factory=dict, init=False)
 
     def run(self, step: str) -> Any:
-        """Run one step. It sees only the parameters and the products that its `Stage` lists."""
-        stage, started = STAGES[step], time.perf_counter()
-        products = {name: self.products[name] for name in stage.needs if name in self.products}
-        folders = {name: self.folders[name] for name in stage.needs if name in self.folders}
-        view = replace(self, params=stage.view(self.params), products=products, folders=folders)
+        """Run one step. It sees only the parameters that its `Stage` lists."""
+        view, started = replace(self, params=STAGES[step].view(self.params)), time.perf_counter()
         self.products[step] = module_of(step).run(view)
         self.seconds[step] = time.perf_counter() - started
         return self.products[step]

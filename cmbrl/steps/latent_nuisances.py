@@ -11,41 +11,22 @@ from cmbrl.utils.nuisance import Nuisance
 from cmbrl.utils.rows import Rows
 
 
-def nuisances_of(job: Job, parts: Sequence[Rows]) -> list[Nuisance]:
-    """List the data's nuisances, and the named latents with their values in these rows' latents."""
-    found, training = list(job.prepared("nuisances")), job.latents()
-    for name, (latent, _, _) in _named_latents(job).items():
-        own = training.x[:, latent].cpu()
-        values = torch.full([1 + max(int(part.origin.max()) for part in parts)], torch.nan)
-        for part in parts:
-            values[part.origin.cpu()] = (part.x[:, latent].cpu() - own.mean()) / own.std()
-        found.append(Nuisance(name, None, values))
-    return found
+def nuisances_of(job: Job, parts: Sequence[Rows]) -> tuple[list[Nuisance], list[str]]:
+    """List the data's nuisances, and the named latents with their values in these rows' latents.
 
-
-def untagged_notes(job: Job) -> list[str]:
-    """Say which latents were named without their whole tag, so that they could not be checked."""
-    return [
-        f"The latent {name} was struck out. It is {name}@{whole} here, and is the one that you saw "
-        "only if that report has the same tag. Give the whole tag, and any other is refused."
-        for name, (_, tag, whole) in _named_latents(job).items()
-        if tag != whole
-    ]
-
-
-def _named_latents(job: Job) -> dict[str, tuple[int, str, str]]:
-    """Check the latents in data.nuisance. Each gets its number, its given tag and its whole one."""
-    columns = {nuisance.name.lower() for nuisance in job.prepared("nuisances")}
+    The notes say which were named without their whole tag, so that they could not be checked.
+    """
+    found, notes = {nuisance.name: nuisance for nuisance in job.prepared("nuisances")}, list[str]()
     given = [name.strip().lower() for name in job.params.data.nuisance if is_latent_name(name)]
-    if not (given := [name for name in given if name not in columns]):
-        return {}
-    representation = job.product("train_vae").representation
+    if not (given := [name for name in given if name not in map(str.lower, found)]):
+        return list(found.values()), notes
+    representation, training = job.product("train_vae").representation, job.latents()
     if representation.keeps_columns:
         raise InputError(
             f"There is no column {given[0]!r}, and no latent of that name either: this data's "
             "columns are its latents. Name a column as the nuisance."
         )
-    names, tags, found = representation.names([]), representation.tags(job.latents()), {}
+    names, tags = representation.names([]), representation.tags(training)
     for name, _, tag in (own.partition("@") for own in given):
         if name not in names:
             raise unknown_name("latent", name, names)
@@ -55,5 +36,15 @@ def _named_latents(job: Job) -> dict[str, tuple[int, str, str]]:
                 f"{name}@{tag} is a latent of other data, other settings or another seed. Run "
                 "without it, and take the name from that report."
             )
-        found[name] = latent, tag, tags[latent]
-    return found
+        if tag != tags[latent]:
+            notes.append(
+                f"The latent {name} was struck out. It is {name}@{tags[latent]} here, and is the "
+                "one that you saw only if that report has the same tag. Give the whole tag, and "
+                "any other is refused."
+            )
+        own = training.x[:, latent].cpu()
+        values = torch.full([1 + max(int(part.origin.max()) for part in parts)], torch.nan)
+        for part in parts:
+            values[part.origin.cpu()] = (part.x[:, latent].cpu() - own.mean()) / own.std()
+        found[name] = Nuisance(name, None, values)
+    return list(found.values()), notes

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from cmbrl.datasets.sources import load_dataset
-from cmbrl.inputs.prepare import PREPARED, Prepared, SplitData, read_rows, split_data
+from cmbrl.inputs.prepare import PREPARED, Prepared, read_rows, split_data
+from cmbrl.shortcuts.nuisance import balancing_for, read_nuisances
 from cmbrl.steps.job import Job
-from cmbrl.utils.nuisance import Nuisance
-from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread, resolve_device
 
 RECORD = PREPARED
@@ -20,57 +19,21 @@ def run(job: Job) -> Prepared:
     else:
         dataset = job.dataset()
     data = split_data(dataset, params, job.backbone)
-    return read_rows(data) if dataset.nuisance is None else _read_with_nuisances(data, params.seed)
+    if (table := data.dataset.nuisance) is None:
+        return read_rows(data)
 
-
-def _read_with_nuisances(data: SplitData, seed: int) -> Prepared:
-    """Read the rows, and estimate each nuisance from their inputs wherever it is unknown.
-
-    A backbone is fine-tuned under the weights that remove the nuisances. So there they are
-    estimated first, from its pretrained features.
-    """
-    from cmbrl.shortcuts.nuisance import balancing_for
-
+    labels = [str(label) for label in data.target.labels or []]
     if data.reader.fine_tuned:
+        # A backbone is fine-tuned under the weights that remove the nuisances. So they are
+        # estimated first, from its pretrained features.
         training, validation = data.pretrained_rows()
-        nuisances = _estimated(data, training, validation, seed)
+        nuisances, notes = read_nuisances(table, training, validation, labels, params.seed)
         with one_thread():
             weight = balancing_for(nuisances, training)(training).weight
         prepared = read_rows(data, weight)
     else:
         prepared = read_rows(data)
-        nuisances = _estimated(data, prepared.training, prepared.validation, seed)
-    notes = [note for nuisance in nuisances for note in _notes(nuisance, data)]
+        training, validation = prepared.training, prepared.validation
+        nuisances, notes = read_nuisances(table, training, validation, labels, params.seed)
     summary = replace(prepared.summary, notes=prepared.summary.notes + notes)
     return replace(prepared, summary=summary, nuisances=nuisances)
-
-
-@one_thread()
-def _estimated(data: SplitData, training: Rows, validation: Rows, seed: int) -> list[Nuisance]:
-    from cmbrl.shortcuts.nuisance import read_nuisance
-    from cmbrl.shortcuts.probe import estimate_nuisance
-
-    assert data.dataset.nuisance is not None
-    given = [
-        read_nuisance(str(name), cells, training, validation, _class_names(data))
-        for name, cells in data.dataset.nuisance.items()
-    ]
-    return [estimate_nuisance(nuisance, training, [validation], seed) for nuisance in given]
-
-
-def _notes(nuisance: Nuisance, data: SplitData) -> list[str]:
-    from cmbrl.shortcuts.nuisance import empty_groups
-
-    classes = _class_names(data)
-    notes = empty_groups(nuisance, data.training, classes) if classes else []
-    if nuisance.probe and not nuisance.probe.is_useful:
-        notes.append(
-            f"The nuisance {nuisance.name!r} could not be learnt from the {nuisance.probe.known} "
-            "training rows in which it is known, so the model may still lean on it. Give it for "
-            "more rows."
-        )
-    return notes
-
-
-def _class_names(data: SplitData) -> list[str]:
-    return [str(label) for label in data.target.labels or []]

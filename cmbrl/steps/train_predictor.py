@@ -9,29 +9,17 @@ from cmbrl.adaptation.storage import STORED_CLASSES as ADAPTATION_CLASSES
 from cmbrl.adaptation.validation import AdaptationValidation, validate_adaptation
 from cmbrl.inputs.wide import LinearMap
 from cmbrl.learners.network import NetworkLearner
-from cmbrl.predictor.assembly import assembled
 from cmbrl.predictor.choice import choose_learner
-from cmbrl.predictor.phase import Fitted, fit_predictor
+from cmbrl.predictor.phase import fit_predictor
 from cmbrl.predictor.predictor import PREDICTOR, Predictor
 from cmbrl.predictor.scores import LabelScorer, LabelScores
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.steps.job import Job
-from cmbrl.steps.latent_nuisances import nuisances_of, untagged_notes
+from cmbrl.steps.latent_nuisances import nuisances_of
 from cmbrl.storage.parts import Record
 from cmbrl.utils.progress import run_in_background
 from cmbrl.utils.rows import Hints, Rows
 from cmbrl.utils.runtime import one_thread, resolve_device
-
-
-@dataclass(frozen=True)
-class Uncorrected:
-    """A quick fit that may lean on the nuisances, with which the model is compared."""
-
-    predictor: Predictor
-    held_out: Rows
-    """Training rows with its held-out outputs as x."""
-    model_held_out: Rows
-    """The same for the model, from ordinary folds."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +38,17 @@ class Predictors:
     by_domain: bool = False
     """Whether those outputs come from models that had not seen the row's domain."""
     adaptation_validation: AdaptationValidation | None = None
-    uncorrected: Uncorrected | None = None
+    uncorrected: Predictor | None = None
+    """A quick fit that may lean on the nuisances, with which the model is compared."""
+    before_and_after: list[Rows] = field(default_factory=list)
+    """Training rows with that fit's held-out outputs as x, and with the model's."""
 
     @property
     def predictor(self) -> Predictor:
         return self.by_split["test"]
 
 
-_CLASSES = (Predictor, Uncorrected, LabelScores, LinearMap, Rows, Hints)
+_CLASSES = (Predictor, LabelScores, LinearMap, Rows, Hints)
 RECORD = Record("train_predictor", Predictors, (*_CLASSES, *PREDICTOR.classes, *ADAPTATION_CLASSES))
 
 
@@ -73,27 +64,33 @@ def run(job: Job) -> Predictors:
         validation = job.product("train_vae").representation.training_latents(rows, device)
         validation = validation.to(device)
         labelled.append(validation)
-    nuisances = nuisances_of(job, labelled)
+    nuisances, notes = nuisances_of(job, labelled)
     scorer = _scorer(job, latents)
     plain_scores = scorer.fit(latents)
+    blanket = job.product("verify")
+    may_widen = job.params.blanket.lenient and job.params.method != "cmbrl-paper"
+    selections = blanket.widenings() if may_widen else [blanket.selected]
 
     with run_in_background(lambda: _baseline(job, plain_scores.of_reader())) as baseline:
-        selections = _selections(job)
         fitted = fit_predictor(
             latents, learner, params, seed, selections, validation, nuisances, scorer
         )
-        fitted.predictor.notes.extend(untagged_notes(job))
-        adaptation_validation = None if job.scores_only else validate_adaptation(fitted, seed)
-        return Predictors(
-            by_split=_by_split(fitted),
+        fitted.predictor.notes.extend(notes)
+        trained = Predictors(
+            by_split={"validation": fitted.cross_validated, "test": fitted.predictor},
+            adaptation_validation=None if job.scores_only else validate_adaptation(fitted, seed),
             baseline=baseline.result(),
             scores=fitted.scores,
             plain_scores=plain_scores,
             held_out=fitted.across.predictions(),
             by_domain=fitted.across.by_domain,
-            adaptation_validation=adaptation_validation,
-            uncorrected=_uncorrected(fitted) if nuisances else None,
         )
+    if not (nuisances and fitted.removal):
+        return trained
+    plain = fitted.removal.plain
+    uncorrected = Predictor.of(plain.fit, plain.reads, Remedy(), torch.zeros(1))
+    held_out = [plain.rows.with_x(plain.fit.out_of_fold), fitted.within.predictions()]
+    return replace(trained, uncorrected=uncorrected, before_and_after=held_out)
 
 
 def _scorer(job: Job, latents: Rows) -> LabelScorer:
@@ -105,13 +102,6 @@ def _scorer(job: Job, latents: Rows) -> LabelScorer:
     return LabelScorer(features, origin, latents, job.params.seed)
 
 
-def _selections(job: Job) -> list[list[int]]:
-    """List the blanket, and the larger sets of latents that the learner may prefer."""
-    blanket = job.product("verify")
-    may_widen = job.params.blanket.lenient and job.params.method != "cmbrl-paper"
-    return blanket.widenings() if may_widen else [blanket.selected]
-
-
 def _baseline(job: Job, scores: LabelScores) -> dict[str, Predictor]:
     if not job.with_baseline:
         return {}
@@ -121,21 +111,6 @@ def _baseline(job: Job, scores: LabelScores) -> dict[str, Predictor]:
     params = replace(job.params.predictor, correction=False, refit=refit)
     training = scores.added_to(job.rows("training")).to(device)
     validation = scores.added_to(job.rows("validation")).clipped().to(device)
-    learner = NetworkLearner(params)
-    return _by_split(
-        fit_predictor(training, learner, params, job.params.seed, validation=validation)
-    )
-
-
-def _by_split(fitted: Fitted) -> dict[str, Predictor]:
+    learner, seed = NetworkLearner(params), job.params.seed
+    fitted = fit_predictor(training, learner, params, seed, validation=validation)
     return {"validation": fitted.cross_validated, "test": fitted.predictor}
-
-
-def _uncorrected(fitted: Fitted) -> Uncorrected:
-    assert fitted.removal is not None
-    plain = fitted.removal.plain
-    return Uncorrected(
-        assembled(plain.reads, plain.fit, Remedy()),
-        plain.rows.with_x(plain.fit.out_of_fold),
-        fitted.within.predictions(),
-    )

@@ -12,8 +12,8 @@ from scipy import special
 from cmbrl import CMBRLClassifier, CMBRLRegressor, load
 from cmbrl.params.methods import apply_method
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.blend.ensemble import Mixture
-from cmbrl.predictor.blend.stacking import Stacking
+from cmbrl.predictor.blend import Mixture
+from cmbrl.predictor.tuning import Stacking
 from cmbrl.utils.folds import Folds, domain_folds
 from cmbrl.utils.progress import run_in_background
 from cmbrl.utils.runtime import one_thread
@@ -105,7 +105,7 @@ def test_the_result_is_the_same_whichever_thread_is_first_and_after_loading(monk
     x = rng.normal(size=(600, 4))
     y, found = np.digitize(x[:, 0] + (x[:, 1] > 0) + rng.normal(0, 0.3, 600), [0, 1]), []
     for schedule in (run_in_background, at_once):
-        monkeypatch.setattr("cmbrl.predictor.blend.ensemble.run_in_background", schedule)
+        monkeypatch.setattr("cmbrl.predictor.blend.run_in_background", schedule)
         model = CMBRLClassifier(params=QUICK, random_state=0).fit(x, y, DOMAIN[:600])
         found.append(model.predict_proba(x).tolist())
     model.save(tmp_path)

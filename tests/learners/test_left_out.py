@@ -10,7 +10,7 @@ from cmbrl.inputs.dataset import Dataset
 from cmbrl.inputs.tables.reader import TableReader
 from cmbrl.inputs.wide import WideFeatures
 from cmbrl.learners.linear import LinearLearner
-from cmbrl.predictor.held_out import LeftOutDomains
+from cmbrl.predictor.phase import leave_domains_out
 from cmbrl.predictor.scores import LabelScorer
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.steps.job import Job
@@ -36,7 +36,7 @@ def test_a_left_out_domains_labels_change_nothing_in_the_model_that_scores_it(ki
     def outputs_by_domain(y):
         rows = rows_of(x[:, :2], y, DOMAIN)
         scorer = LabelScorer([wide], rows.origin, rows, 0)
-        domains = LeftOutDomains.of(scorer.rows, Remedy(), scorer, 3, 0)
+        domains = leave_domains_out(scorer.rows, Remedy(), scorer, 3, 0)
         outputs = []
         for u, fold in enumerate(domains.folds.fold[:3]):
             seen = domains.rows.take(domains.folds.training[fold])

@@ -10,8 +10,8 @@ from cmbrl import CMBRLRegressor
 from cmbrl.learners.base import cross_validate
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.blend.stacking import Stacking
 from cmbrl.predictor.phase import fit_predictor
+from cmbrl.predictor.tuning import Stacking
 from cmbrl.utils.folds import Folds, Splits, domain_folds
 from cmbrl.utils.runtime import one_thread
 from tests.support import QUICK, rows_of

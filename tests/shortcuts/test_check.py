@@ -7,9 +7,9 @@ from scipy import special
 
 from cmbrl import check_invariance
 from cmbrl.shortcuts.directions import shift_axes
-from cmbrl.shortcuts.rule import Remainder
+from cmbrl.shortcuts.findings import Suspect
+from cmbrl.shortcuts.search import is_steadier, remainder_instability
 from cmbrl.shortcuts.slopes import DomainRegression, compare_slopes
-from cmbrl.shortcuts.suspects import Suspect
 from tests.support import rows_of
 
 DOMAIN = np.arange(1_500) % 3
@@ -61,7 +61,8 @@ def slopes_of(strengths, seed=0, rows=6_000):
 def test_a_removal_must_leave_what_is_steady_and_strong_enough_to_tell(after, cured):
     own = slopes_of((1.6, 1.1, 0.6))
     suspect = Suspect.of_slopes([0], [own])
-    assert Remainder.of(slopes_of(after, seed=1)).is_steadier_than([suspect]) is cured
+    remainder, _ = remainder_instability(slopes_of(after, seed=1))
+    assert is_steadier(remainder, [suspect]) is cured
 
 
 @pytest.mark.parametrize("visits", [1, 5])
