@@ -12,7 +12,7 @@ from cmbrl.evaluation.adapted import adapted_scores
 from cmbrl.evaluation.next_domain import next_domain
 from cmbrl.evaluation.nuisances import Compared, nuisance_summary, worst_group
 from cmbrl.evaluation.references import SPLITS, References, fit_references
-from cmbrl.evaluation.scores import Scorer
+from cmbrl.evaluation.scores import Predictions, split_scores
 from cmbrl.evaluation.summary import Outputs, evaluate, latents_summary
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
@@ -146,8 +146,9 @@ def _scored(
     metrics["data"]["set_aside"] = prepared.summary.set_aside
     metrics["data"]["test_has_returning"] = prepared.summary.test_has_returning
     if (rows := prepared.returning) is not None:
-        scorer = Scorer(rows, prepared.preprocessing.target, model.threshold)
-        metrics["returning"] = scorer.scores(*_predicted(model, rows))
+        (output, own), target = _predicted(model, rows), prepared.preprocessing.target
+        predictions = Predictions.of(rows, output, target, model.threshold, own)
+        metrics["returning"] = split_scores(rows, predictions)
     if compared:
         metrics["nuisances"] = {
             nuisance.name: nuisance_summary(nuisance, model, prepared.training, compared)
