@@ -1,5 +1,6 @@
 """Tests of a GPU that need no test runner, and the time of each phase on a device."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -14,7 +16,6 @@ from PIL import Image
 
 from cmbrl.estimator import CMBRLClassifier, CMBRLRegressor, load
 from cmbrl.inputs.images.backbone import BackboneSpec, ImageBackbone, empty_network
-from cmbrl.nn.cuda_graphs import cuda_graphs
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override
 from cmbrl.params.schema import ImageParams, Method, Params
@@ -52,7 +53,7 @@ def _fitted(method: str, numbers: bool, device: str) -> tuple[Any, Callable[[Any
 
 
 def trains_and_loads(method: str, numbers: bool, device: str) -> None:
-    with cuda_graphs(False), tempfile.TemporaryDirectory() as folder:
+    with patch.dict(os.environ, CMBRL_CUDA_GRAPHS="0"), tempfile.TemporaryDirectory() as folder:
         model, score = _fitted(method, numbers, device)
         model.save(folder)
         own = score(model)
@@ -63,8 +64,8 @@ def trains_and_loads(method: str, numbers: bool, device: str) -> None:
 
 def graphs_change_nothing(method: str, device: str) -> None:
     scores = []
-    for wanted in (False, True):
-        with cuda_graphs(wanted):
+    for wanted in ("0", "1"):
+        with patch.dict(os.environ, CMBRL_CUDA_GRAPHS=wanted):
             model, score = _fitted(method, True, device)
         scores.append(score(model))
     _require(np.ptp(scores) < MAX_DIFFERENCE, "it scores {:.2f}, and {:.2f}".format(*scores))
@@ -104,7 +105,7 @@ CHECKS: dict[str, Callable[[str], None]] = {
 
 def phase_times(params: Params, graphs: bool = False) -> dict[str, float]:
     """Train, and time the phases. Each ends by reading from the device, so its time is whole."""
-    with cuda_graphs(graphs):
+    with patch.dict(os.environ, CMBRL_CUDA_GRAPHS="1" if graphs else "0"):
         job = Job(apply_method(params)).run_all()
     model, metrics, prepared = job.evaluation.model, job.evaluation.metrics, job.evaluation.prepared
     optimising = replace(model, params=override(model.params, {"inference.mode": "optimize"}))

@@ -5,8 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cmbrl.blanket.evidence import Evidence
-from cmbrl.nn.likelihoods import likelihood_for
+from cmbrl.blanket.search import Evidence
+from cmbrl.nn.likelihoods import log_likelihood, mixture_entropy
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.training import Curve, Schedule, crossfit
 from cmbrl.utils.folds import Folds
@@ -27,31 +27,26 @@ class EntropyTest:
     """
 
     def __init__(self, network: MLP, rows: Rows, folds: Folds, seed: int) -> None:
-        self.layers = [(weight[0], bias[0]) for weight, bias in network.layers()]
-        self.likelihood = likelihood_for(rows.classes)
-        self.pool = rows.x
+        self.network, self.rows = network, rows
+        generator = torch_generator(seed, "eq5")
         outer = folds.training[0][:OUTER_ROWS]
         shape = (INNER_DRAWS, len(outer))
-        generator = torch_generator(seed, "eq5")
-        self.donors = torch.randint(len(rows), shape, generator=generator).to(rows.x.device)
+        donors = torch.randint(len(rows), shape, generator=generator)
         if rows.weight is not None:
-            drawn = torch.multinomial(
-                rows.weight.cpu(), self.donors.numel(), True, generator=generator
-            )
-            self.donors = drawn.view(shape).to(rows.x.device)
-            outer = self.donors[0].roll(1)
-        self.z = rows.x[outer]
+            drawn = torch.multinomial(rows.weight.cpu(), donors.numel(), True, generator=generator)
+            donors = drawn.view(shape)
+            outer = donors[0].roll(1)
+        self.z, self.donors = rows.x[outer], donors.to(rows.x.device)
         self.entropy = cache(self._entropy)
 
     @staticmethod
     def train(rows: Rows, folds: Folds, max_steps: int, seed: int) -> tuple[MLP, Curve]:
         """Train p(y | z). The test uses the first member. Held-out rows only stop the training."""
-        likelihood = likelihood_for(rows.classes)
 
         def row_loss(network: MLP, batch: Tensor, _: torch.Generator) -> Tensor:
-            return rows.weighted(-likelihood.log_prob(network(rows.x[batch]), rows.y[batch]), batch)
+            return rows.weighted(-log_likelihood(network(rows.x[batch]), rows.y[batch]), batch)
 
-        sizes = [rows.x.shape[1], HIDDEN, HIDDEN, likelihood.outputs]
+        sizes = [rows.x.shape[1], HIDDEN, HIDDEN, rows.classes or 2]
         start = MLP(sizes, torch_generator(seed, "entropy predictor"), members=folds.count)
         return crossfit(start, row_loss, folds, Schedule("Phase II predictor", max_steps), seed)
 
@@ -62,13 +57,10 @@ class EntropyTest:
     def _entropy(self, given: frozenset[int]) -> float:
         """Estimate H(y | C) by Monte Carlo (Eq. 4 and 5)."""
         known = torch.tensor([i in given for i in range(self.z.shape[1])], device=self.z.device)
-        (first, first_bias), (second, second_bias), (last, last_bias) = self.layers
+        weight, bias = self.network.weights[0][0], self.network.biases[0][0]
         # The first layer is a sum of the row's own part and the donor's, each computed once.
-        own = torch.addmm(first_bias, self.z, first * known[:, None])
-        donated = self.pool @ (first * ~known[:, None])
-        last = last.T.contiguous()
-        outputs = []
-        for donors in self.donors:
-            hidden = donated.index_select(0, donors).add_(own).relu_()
-            outputs.append(last @ torch.addmm(second_bias, hidden, second).relu_().T)
-        return self.likelihood.mixture_entropy(torch.stack(outputs).mT + last_bias).mean().item()
+        own = torch.addmm(bias, self.z, weight * known[:, None])
+        donated = self.rows.x @ (weight * ~known[:, None])
+        first_layers = (donated.index_select(0, donors).add_(own) for donors in self.donors)
+        outputs = torch.stack([self.network.after_first_layer(part, 0) for part in first_layers])
+        return mixture_entropy(outputs, self.rows.classes).mean().item()

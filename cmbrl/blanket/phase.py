@@ -4,31 +4,21 @@
 `verify_blanket` runs step 2, and records every test.
 """
 
+import inspect
+import math
 from dataclasses import dataclass, fields, replace
 from functools import cache
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from cmbrl.blanket.baselines import iamb, label_parents
+from cmbrl.blanket import search
 from cmbrl.blanket.entropy import EntropyTest
-from cmbrl.blanket.evidence import (
-    CustomTest,
-    Evidence,
-    FalseDiscoveryRate,
-    Rule,
-    Threshold,
-    one_row_per_group,
-)
 from cmbrl.blanket.heldout import HeldOutTest
-from cmbrl.blanket.search import (
-    Map,
-    RecordedTest,
-    fast_search,
-    forward_backward_search,
-    widen,
-)
+from cmbrl.blanket.search import Evidence, FalseDiscoveryRate, Map, RecordedTest, Rule, Threshold
+from cmbrl.errors import InputError
 from cmbrl.nn.mlp import MLP
 from cmbrl.nn.training import Curve
 from cmbrl.params.schema import BlanketParams
@@ -36,17 +26,60 @@ from cmbrl.storage.parts import Record
 from cmbrl.storage.upgrades.blanket import unrecorded_folds
 from cmbrl.utils import limits
 from cmbrl.utils.folds import Folds
+from cmbrl.utils.groups import MIN_GROUPS, Groups
+from cmbrl.utils.plugins import import_object, one_line
 from cmbrl.utils.rows import Rows
-from cmbrl.utils.runtime import torch_generator
+from cmbrl.utils.runtime import CPU, torch_generator
 
 MANY_ROWS = 6_000
 """From so many rows on, half of them train a predictor well enough, so two folds replace four."""
 LENIENT_LEVELS = (0.25, 0.75)
 LENIENT_BELOW_ROWS = 10_000
-TESTS: dict[str, type[HeldOutTest] | type[EntropyTest]] = {
-    "heldout": HeldOutTest,
-    "entropy": EntropyTest,
-}
+TESTS: dict[str, type[HeldOutTest | EntropyTest]] = {"heldout": HeldOutTest, "entropy": EntropyTest}
+
+
+def one_row_per_group(rows: Rows) -> Rows:
+    """Take independent rows, for a test that knows nothing of groups."""
+    index = Groups.at_least(MIN_GROUPS, rows.group).index.cpu().numpy()
+    return rows.take(torch.from_numpy(np.unique(index, return_index=True)[1]))
+
+
+class CustomTest:
+    """A user's own test, named as `package.module:Name`.
+
+    It is called with the arrays z, y and given, and returns an effect and a p-value.
+    It gets `groups`, `weights` and `domains` if it names them. One that does not name `groups`
+    takes its rows to be independent, and so gets one row of each group.
+    """
+
+    def __init__(self, path: str, rows: Rows) -> None:
+        self.path = path
+        self.function = import_object(path)
+        rows = rows.to(CPU)
+        if not inspect.isroutine(self.function):
+            raise InputError(f"The test {path!r} is not a function. See docs/extending.md.")
+        named = inspect.signature(self.function).parameters
+        if rows.weight is not None and "weights" not in named:
+            raise InputError(f"The rows have weights, and the test {path!r} takes no `weights`.")
+        if "groups" not in named:
+            rows = one_row_per_group(rows)
+        self.z = rows.x.double().numpy()
+        self.y = rows.y.numpy()
+        extras = {"groups": rows.group, "weights": rows.weight, "domains": rows.u}
+        self.extras = {key: own for key, own in extras.items() if key in named and own is not None}
+
+    def __call__(self, latent: int, given: frozenset[int]) -> Evidence:
+        arrays = self.z[:, latent].copy(), self.y.copy(), self.z[:, sorted(given)]
+        try:
+            extras = {key: own.numpy().copy() for key, own in self.extras.items()}
+            effect, p_value = map(float, self.function(*arrays, **extras))
+        except Exception as error:
+            raise InputError(
+                f"The test {self.path!r} gave no effect and p-value: {one_line(error)}."
+            ) from error
+        if not (math.isfinite(effect) and 0 <= p_value <= 1):
+            raise InputError(f"The test {self.path!r} gave the effect {effect} and p = {p_value}.")
+        return Evidence(effect, p_value)
 
 
 @dataclass(frozen=True)
@@ -99,7 +132,7 @@ def screen_latents(
     if params.search == "iamb":
         return screening
     test = screening.independence_test(latents, seed, device)
-    return replace(screening, evidence=fast_search(test, count, map_))
+    return replace(screening, evidence=search.fast_search(test, count, map_))
 
 
 @dataclass(frozen=True)
@@ -150,17 +183,11 @@ def verify_blanket(
     latents: Rows, screening: Screening, params: BlanketParams, seed: int, device: torch.device
 ) -> Blanket:
     """Finish the search, and add the latents that the user wants to keep."""
-    found = _search(latents, screening, params, seed, device)
-    return replace(found, selected=sorted({*found.selected, *latents.hints.keep}))
-
-
-def _search(
-    latents: Rows, screening: Screening, params: BlanketParams, seed: int, device: torch.device
-) -> Blanket:
-    count = latents.x.shape[1]
+    count, keep = latents.x.shape[1], latents.hints.keep
     if screening.search == "pc" and count:
         rows = one_row_per_group(screening.tested_rows(latents, seed))
-        return Blanket(label_parents(rows, params.level, seed), count, params.level, True, [])
+        parents = search.label_parents(rows, params.level, seed)
+        return Blanket(sorted({*parents, *keep}), count, params.level, True, [])
     if screening.test == "none" or count == 0:
         return Blanket(list(range(count)), count, None, True, [])
 
@@ -174,16 +201,20 @@ def _search(
         information = test.held_out_loss(frozenset()) - test.held_out_loss(everything)
         rule = FalseDiscoveryRate(params.level, count, params.min_effect * information)
     if screening.search == "iamb":
-        best = iamb(cache(test), rule, count)
+        best = search.iamb(cache(test), rule, count)
     else:
-        best = forward_backward_search(cache(test), rule, screening.evidence, params.max_rounds)
+        best = search.forward_backward_search(
+            cache(test), rule, screening.evidence, params.max_rounds
+        )
 
     searches = [best]
     if isinstance(test, HeldOutTest) and params.lenient and len(latents) < LENIENT_BELOW_ROWS:
         # For prediction a missed member costs more than an extra one. So the tests are also
         # judged at higher levels, and the lowest held-out loss picks the blanket.
         higher = [level for level in LENIENT_LEVELS if level > params.level]
-        searches += [widen(best, FalseDiscoveryRate(level, count)) for level in higher]
-        best = min(searches, key=lambda search: test.held_out_loss(search.selected))
-    decisions = [decision for search in searches for decision in search.decisions]
-    return Blanket(sorted(best.selected), count, best.level, best.converged, decisions)
+        searches += [search.widen(best, FalseDiscoveryRate(level, count)) for level in higher]
+        best = min(searches, key=lambda found: test.held_out_loss(found.selected))
+    decisions = [decision for found in searches for decision in found.decisions]
+    return Blanket(
+        sorted({*best.selected, *keep}), count, best.rule.level, best.converged, decisions
+    )

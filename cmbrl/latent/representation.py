@@ -4,7 +4,6 @@ There are two kinds. In `IdentityRepresentation` the columns themselves are the 
 `VAERepresentation` has those of a VAE. In a trained model, Phase III's label scores follow either.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cmbrl.inputs.wide import LinearMap
-from cmbrl.latent.vae import VAE, context_of
+from cmbrl.latent.vae import VAE, posterior
 from cmbrl.nn.coupled_prior import Flow
 from cmbrl.nn.training import CHUNK_ROWS, Curve
 from cmbrl.nn.unmixing import Unmixing
@@ -27,77 +26,24 @@ from cmbrl.utils.runtime import CPU
 TAG_ROWS, SHORT_TAG = 32, 6
 
 
-class Representation(ABC):
-    keeps_columns: ClassVar[bool]
-    """Whether each latent is the input column of the same number."""
-
-    @property
-    @abstractmethod
-    def encoder(self) -> str:
-        """Its value of latent.encoder."""
-
-    @property
-    @abstractmethod
-    def count(self) -> int:
-        """The number of latents."""
-
-    @abstractmethod
-    def names(self, columns: list[str]) -> list[str]:
-        """Name the latents, given the names of the input columns."""
-
-    @abstractmethod
-    def columns_of(self, latents: list[int]) -> list[int] | None:
-        """List the input columns that these latents are computed from. None stands for all."""
-
-    @abstractmethod
-    def with_scores(self, maps: Sequence[LinearMap]) -> Self:
-        """Append the label scores of Phase III to the latents."""
-
-    @abstractmethod
-    def training_latents(self, rows: Rows, device: torch.device) -> Rows:
-        """Compute the latents of labelled rows, whose y and u the paper's encoder may see."""
-
-    @abstractmethod
-    def encode(
-        self,
-        x: Tensor,
-        params: InferenceParams,
-        device: torch.device,
-        blanket: list[int] | None = None,
-    ) -> Tensor:
-        """Compute the latents of new inputs. Eq. 7 has another penalty outside the `blanket`."""
-
-    @abstractmethod
-    def decode(self, latents: Tensor, device: torch.device) -> Tensor:
-        """Compute the scaled inputs that these latents stand for."""
-
-    @property
-    def stability(self) -> list[float | None]:
-        """How well each latent comes back on another half of the rows, if that was measured."""
-        return [None] * self.count
-
-    def training_curve(self) -> Curve:
-        return []
-
-    def tags(self, latents: Rows) -> list[str]:
-        """List a fingerprint of each latent that the user can name as a nuisance, from z0 on."""
-        return []
-
-
 @dataclass(frozen=True)
-class IdentityRepresentation(Representation):
-    """The columns themselves are the latents."""
+class IdentityRepresentation:
+    """The columns themselves are the latents. `VAERepresentation` describes the methods."""
 
     columns: int
-    keeps_columns: ClassVar = True
-
-    @property
-    def encoder(self) -> str:
-        return "identity"
+    keeps_columns: ClassVar[bool] = True
+    encoder: ClassVar[str] = "identity"
 
     @property
     def count(self) -> int:
         return self.columns
+
+    @property
+    def stability(self) -> list[float | None]:
+        return [None] * self.count
+
+    def training_curve(self) -> Curve:
+        return []
 
     def names(self, columns: list[str]) -> list[str]:
         return columns
@@ -111,21 +57,18 @@ class IdentityRepresentation(Representation):
     def training_latents(self, rows: Rows, device: torch.device) -> Rows:
         return rows
 
-    def encode(
-        self,
-        x: Tensor,
-        params: InferenceParams,
-        device: torch.device,
-        blanket: list[int] | None = None,
-    ) -> Tensor:
+    def encode(self, x: Tensor, *_: object) -> Tensor:
         return x
 
     def decode(self, latents: Tensor, device: torch.device) -> Tensor:
         return latents
 
+    def tags(self, latents: Rows) -> list[str]:
+        return []
+
 
 @dataclass(frozen=True)
-class VAERepresentation(Representation):
+class VAERepresentation:
     """The latents are the VAE's, then the reader's label scores, then the residual label scores."""
 
     vae: VAE
@@ -140,14 +83,17 @@ class VAERepresentation(Representation):
     """The number of the reader's label scores. They are the last inputs, and bypass the VAE."""
     residual_scores: LinearMap | None = None
     """Predicts the label from what the latents leave of the VAE's inputs."""
-    keeps_columns: ClassVar = False
+    keeps_columns: ClassVar[bool] = False
+    """Whether each latent is the input column of the same number."""
 
     @property
     def encoder(self) -> str:
+        """Its value of latent.encoder."""
         return "xyu" if self.vae.architecture.encoder_sees_context else "x"
 
     @property
     def count(self) -> int:
+        """The number of latents."""
         return len(self.active) + self.score_columns + self._residual_count
 
     @property
@@ -156,6 +102,7 @@ class VAERepresentation(Representation):
 
     @property
     def stability(self) -> list[float | None]:
+        """How well each latent comes back on another half of the rows, if that was measured."""
         measured = self.unmixing.stability if self.unmixing and self.unmixing.stability else []
         return [*measured, *[None] * (self.count - len(measured))]
 
@@ -163,6 +110,7 @@ class VAERepresentation(Representation):
         return self.curve
 
     def names(self, columns: list[str]) -> list[str]:
+        """Name the latents, given the names of the input columns."""
         return [
             *(f"z{i}" for i in range(len(self.active))),
             *columns[self.vae.architecture.inputs :],
@@ -170,14 +118,17 @@ class VAERepresentation(Representation):
         ]
 
     def columns_of(self, latents: list[int]) -> None:
+        """List the input columns that these latents are computed from. None stands for all."""
         return None
 
     def with_scores(self, maps: Sequence[LinearMap]) -> Self:
+        """Append the label scores of Phase III to the latents."""
         columns = sum(len(linear.names) for linear in maps if linear.source is not None)
         residual = next((linear for linear in maps if linear.source is None), self.residual_scores)
         return replace(self, score_columns=columns, residual_scores=residual)
 
     def training_latents(self, rows: Rows, device: torch.device) -> Rows:
+        """Compute the latents of labelled rows, whose y and u the paper's encoder may see."""
         means, _ = posterior(self.vae.to(device), rows.with_x(self._inputs(rows.x)), device)
         hints = rows.hints.after_vae(identified=self.unmixing is not None)
         return replace(rows, x=self._latents(means, rows.x), hints=hints)
@@ -189,6 +140,7 @@ class VAERepresentation(Representation):
         device: torch.device,
         blanket: list[int] | None = None,
     ) -> Tensor:
+        """Compute the latents of new inputs. Eq. 7 has another penalty outside the `blanket`."""
         vae, chunks = self.vae.to(device), self._inputs(x).split(CHUNK_ROWS)
         if params.mode != "optimize":
             means = [vae.encode(chunk.to(device))[0].cpu() for chunk in chunks]
@@ -204,6 +156,7 @@ class VAERepresentation(Representation):
         return self._latents(torch.cat(means), x)
 
     def decode(self, latents: Tensor, device: torch.device) -> Tensor:
+        """Compute the scaled inputs that these latents stand for."""
         own, scores, _ = latents.split(
             [len(self.active), self.score_columns, self._residual_count], 1
         )
@@ -211,9 +164,10 @@ class VAERepresentation(Representation):
             own = self.unmixing.flow.inverse(own)
         z = own.new_zeros(len(own), self.vae.architecture.latents)
         z[:, self.active] = own * self.scale + self.centre
-        return torch.cat([self.vae.to(device).decode(z.to(device)).cpu(), scores], 1)
+        return torch.cat([self.vae.to(device).decoder(z.to(device)).cpu(), scores], 1)
 
     def tags(self, latents: Rows) -> list[str]:
+        """List a fingerprint of each latent that the user can name as a nuisance, from z0 on."""
         return tags(latents)[: len(self.active)]
 
     def _inputs(self, x: Tensor) -> Tensor:
@@ -228,6 +182,7 @@ class VAERepresentation(Representation):
         return torch.cat(parts, 1)
 
 
+Representation = IdentityRepresentation | VAERepresentation
 STORED_CLASSES = (IdentityRepresentation, VAERepresentation, VAE, Unmixing, Flow, LinearMap)
 
 
@@ -247,18 +202,11 @@ def optimize_latents(vae: VAE, x: Tensor, blanket: Tensor, params: InferencePara
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, params.steps)
     for _ in range(params.steps):
         optimizer.zero_grad()
-        (vae.reconstruction_loss(x, z).sum() + (penalty * z.square()).sum()).backward()
+        reconstruction = (vae.decoder(z) - x).square().sum() / (2 * vae.architecture.noise**2)
+        (reconstruction + (penalty * z.square()).sum()).backward()
         optimizer.step()
         schedule.step()
     return z.detach()
-
-
-def posterior(vae: VAE, rows: Rows, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Compute the means and log-variances of q, and return them on the CPU."""
-    chunks = zip(rows.x.split(CHUNK_ROWS), context_of(rows).split(CHUNK_ROWS), strict=True)
-    parts = [torch.stack(vae.encode(x.to(device), given.to(device))).cpu() for x, given in chunks]
-    means, log_variances = torch.cat(parts, 1)
-    return means, log_variances
 
 
 def tags(latents: Rows) -> list[str]:

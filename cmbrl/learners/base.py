@@ -44,13 +44,11 @@ class Networks(Ensemble):
         return cls(MLP.of_layers([(bias.new_zeros(1, rows.x.shape[1], bias.shape[2]), bias)]))
 
     def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
-        network = self.network.cpu()
+        network, parts = self.network.cpu(), z.split(CHUNK_ROWS)
         members = network.members
         if fold is not None:  # A constant has one member for all folds.
-            return torch.cat([network(part, fold % members) for part in z.split(CHUNK_ROWS)])
-        return torch.cat(
-            [network(part.expand(members, -1, -1)).mean(0) for part in z.split(CHUNK_ROWS)]
-        )
+            return torch.cat([network(part, fold % members) for part in parts])
+        return torch.cat([network(part.expand(members, -1, -1)).mean(0) for part in parts])
 
 
 class Fit(NamedTuple):
@@ -139,15 +137,12 @@ def cross_validate(learner: Learner, rows: Rows, folds: Folds, seed: int) -> Cro
 
 def out_of_fold(ensemble: Ensemble, rows: Rows, folds: Folds) -> Tensor:
     """Predict each row by the model that did not see it."""
-
-    def of_fold(number: int, part: Tensor) -> Tensor:
+    found = []
+    for number, part in enumerate(folds.held_out):
         outputs = partial(ensemble.outputs, fold=number)
-        x = rows.x[part.to(rows.x.device)].cpu()
-        if ensemble.reads_batch:
-            return domain_by_domain(outputs, x, rows.u.cpu()[part.cpu()])
-        return outputs(x)
-
-    return folds.in_row_order([of_fold(*pair) for pair in enumerate(folds.held_out)]).cpu()
+        x, u = rows.x[part.to(rows.x.device)].cpu(), rows.u.cpu()[part.cpu()]
+        found.append(domain_by_domain(outputs, x, u) if ensemble.reads_batch else outputs(x))
+    return folds.in_row_order(found).cpu()
 
 
 def refit(learner: Learner, tried: CrossValidated, rows: Rows, seed: int) -> Ensemble:

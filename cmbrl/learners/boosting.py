@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from cmbrl.errors import InputError
@@ -33,14 +32,6 @@ Another fit that is about to call it then crashes Python. Its own threads are no
 their number changes the trees on large data."""
 
 
-def _outputs(model: Any, z: Tensor, classes: int | None) -> Tensor:
-    raw = model.predict(z.cpu().numpy(), "RawFormulaVal", thread_count=1) if len(z) else []
-    values = torch.tensor(raw, dtype=torch.float32)
-    if classes == 2:  # CatBoost gives the log-odds.
-        return torch.stack([-values / 2, values / 2], 1)
-    return values.view(len(z), classes or 1)
-
-
 @dataclass(frozen=True)
 class Trees(Ensemble):
     """CatBoost's models. They are stored in its own format, which holds no code."""
@@ -49,8 +40,14 @@ class Trees(Ensemble):
     classes: int | None
 
     def outputs(self, z: Tensor, fold: int | None = None) -> Tensor:
-        models = self.models if fold is None else [self.models[fold]]
-        return torch.stack([_outputs(model, z, self.classes) for model in models]).mean(0)
+        if not len(z):
+            return torch.zeros(0, self.classes or 1)
+        models, x = self.models if fold is None else [self.models[fold]], z.cpu().numpy()
+        raw = np.stack([model.predict(x, "RawFormulaVal", thread_count=1) for model in models])
+        values = torch.from_numpy(raw).float().view(len(models), len(z), -1)
+        if self.classes == 2:  # CatBoost gives the log-odds.
+            values = torch.cat([-values / 2, values / 2], 2)
+        return values.mean(0)
 
     def pack(self, stem: Path) -> tuple[Json, dict[str, Tensor]]:
         from catboost import CatBoostError
@@ -102,31 +99,31 @@ class BoostingLearner(Learner):
     def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
         from catboost import CatBoost, CatBoostError
 
-        if any(_is_constant(rows.x, part) for part in splits.training):
+        if any((rows.x[part] == rows.x[part[0]]).all() for part in splits.training):
             return Fit(Networks.constant(rows), [])  # CatBoost refuses such rows.
         settings = self.settings(rows)
         loss = settings["loss_function"]
         settings["boost_from_average"] = loss != "MultiClass"
         settings["use_best_model"] = bool(splits.held_out) and not self.stop_together
-
-        def fit_one(member: int) -> Any:
-            part = splits.training[member]
+        models = []
+        for member, part in enumerate(progress(splits.training, "Boosting", "model")):
+            training = _pool(rows, part)
             held_out = _pool(rows, splits.held_out[member]) if splits.held_out else None
             own = {"random_seed": derive_seed(seed, "trees", member) % 2**31}
             try:
                 # The trees store the bins' borders, so a bin should hold several people.
                 own["max_bin"] = min(self.max_bin, len(rows.group[part].unique()) // MIN_PEOPLE + 1)
                 with _ONE_FIT:
-                    return CatBoost(settings | own).fit(_pool(rows, part), eval_set=held_out)
+                    models.append(CatBoost(settings | own).fit(training, eval_set=held_out))
             except (CatBoostError, TypeError, ValueError) as error:
-                raise InputError(
-                    f"Boosting with {asdict(self)} failed: {one_line(error)}."
-                ) from None
-
-        models = [fit_one(member) for member in progress(range(splits.count), "Boosting", "model")]
+                message = f"Boosting with {asdict(self)} failed: {one_line(error)}."
+                raise InputError(message) from None
         if not splits.held_out:
             return Fit(Trees(models, rows.classes), [])
-        losses = _mean_curve([model.evals_result_["validation"][loss] for model in models], splits)
+        curves = [model.evals_result_["validation"][loss] for model in models]
+        # A model that stopped early keeps its last loss.
+        padded = [np.pad(own, (0, max(map(len, curves)) - len(own)), "edge") for own in curves]
+        losses = np.average(padded, 0, [len(part) for part in splits.held_out])
         best = int(losses.argmin())
         if self.stop_together:
             for model in models:
@@ -140,17 +137,6 @@ class BoostingLearner(Learner):
             return self
         rounds = round(best_step(fit.curve) * max(growth, 1) ** 0.5)
         return replace(self, n_estimators=min(rounds, self.n_estimators))
-
-
-def _is_constant(x: Tensor, part: Tensor) -> bool:
-    return all((x[chunk] == x[part[0]]).all() for chunk in part.split(1_000))
-
-
-def _mean_curve(curves: list[list[float]], splits: Splits) -> NDArray[np.float64]:
-    """Average the models' held-out losses. One that stopped early keeps its last."""
-    longest = max(map(len, curves))
-    padded = [np.pad(curve, (0, longest - len(curve)), "edge") for curve in curves]
-    return np.average(padded, 0, [len(part) for part in splits.held_out])
 
 
 def _pool(rows: Rows, part: Tensor) -> Any:

@@ -49,7 +49,7 @@ class LinearLearner(Learner):
             if splits.held_out:
                 curve.append({"step": step, "held_out_loss": problem.loss(held_out)[0]})
             if not curve or best_step(curve) == step:
-                best = problem.network()
+                best = MLP.of_layers([(problem.slopes.mT, problem.intercepts.mT)])
             elif step >= best_step(curve) + PATIENCE:
                 break
         return Fit(Networks(best), curve)
@@ -132,6 +132,3 @@ class _JointLoss:
             objective, zero, jac=True, method="L-BFGS-B", options=options
         )
         move(found.x)
-
-    def network(self) -> MLP:
-        return MLP.of_layers([(self.slopes.mT, self.intercepts.mT)])

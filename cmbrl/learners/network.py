@@ -45,14 +45,9 @@ class NetworkLearner(Learner):
             # its own domains' level would raise the held-out loss, and stop the training at once.
             levels = torch.stack([base_rate(rows.take(part)) for part in splits.training])
             start.biases[-1].data += (levels - base_rate(rows)).cpu()[:, None]
-        schedule = Schedule(
-            "predictor",
-            self.steps or params.max_steps,
-            params.batch_size,
-            params.learning_rate,
-            params.weight_decay,
-            patience=self.patience,
-        )
+        steps = self.steps or params.max_steps
+        settings = params.batch_size, params.learning_rate, params.weight_decay
+        schedule = Schedule("predictor", steps, *settings, patience=self.patience)
         if self.objective is not None:
             return train_with_objective(self.objective, start, rows, splits, params, schedule, seed)
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -42,11 +41,8 @@ class Estimators(Ensemble):
         if not len(z):
             return z.new_zeros(0, self.classes or 1)
         members = range(len(self.models)) if fold is None else [fold]
-        found = [self.expected(member, z) for member in members]
-        return self.as_output(torch.stack(found).mean(0))
-
-    def as_output(self, expected: Tensor) -> Tensor:
-        return (expected if self.classes is None else log_probabilities(expected)).float()
+        mean = torch.stack([self.expected(member, z) for member in members]).mean(0)
+        return (mean if self.classes is None else log_probabilities(mean)).float()
 
     def expected(self, member: int, z: Tensor) -> Tensor:
         """Give one model's number, or its probability of each class."""
@@ -126,12 +122,10 @@ class WrappedLearner(Learner):
             models.append(None if len(classes) == 1 else self._fit_one(x, y, extras, state % 2**31))
             seen.append(classes.tolist())
         ensemble = Estimators(self._copy(), models, seen, rows.classes, self.scale)
-        has_scale = rows.classes is not None and not any(
-            hasattr(m, "predict_proba") for m in models
-        )
-        return Fit(
-            _scaled(ensemble, rows, splits) if has_scale and splits.held_out else ensemble, []
-        )
+        has_probabilities = any(hasattr(model, "predict_proba") for model in models)
+        if rows.classes and splits.held_out and not has_probabilities:
+            ensemble = _scaled(ensemble, rows, splits)
+        return Fit(ensemble, [])
 
     def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:
         fixed = copy.copy(self)
@@ -154,13 +148,20 @@ class WrappedLearner(Learner):
         return clone(self.estimator, safe=False)
 
     def _fit_one(self, x: Any, y: Any, extras: Mapping[str, Any], seed: int) -> Any:
+        from sklearn import config_context
+        from sklearn.pipeline import Pipeline
+
         model = self._copy()
         given = model.get_params() if hasattr(model, "get_params") else {}
         unseeded = [k for k, value in given.items() if k.endswith("random_state") and value is None]
         if unseeded:
             model.set_params(**dict.fromkeys(unseeded, seed))
+        # Without routing, a meta-estimator passes the weights on though no part requested them.
+        # A user's own `fit` may rely on the routing, and keeps it.
+        is_sklearn = isinstance(model, Pipeline) or model.fit.__module__.startswith("sklearn.")
+        routing = False if is_sklearn and self.weight_argument in extras else None
         try:
-            with _without_routing(model) if self.weight_argument in extras else nullcontext():
+            with config_context(enable_metadata_routing=routing):
                 model.fit(x, y, **extras)
         except Exception as error:
             raise InputError(f"The learner {self.name} failed: {one_line(error)}.") from error
@@ -177,19 +178,6 @@ def _weight_argument(estimator: Any) -> str | None:
         step, last = estimator.steps[-1]
         return (argument := _weight_argument(last)) and f"{step}__{argument}"
     return "sample_weight" if has_fit_parameter(estimator, "sample_weight") else None
-
-
-def _without_routing(estimator: Any) -> AbstractContextManager[None]:
-    """Let scikit-learn's meta-estimators pass weights on, though no part has requested them.
-
-    A user's own `fit` may rely on the routing, and keeps it.
-    """
-    from sklearn import config_context
-    from sklearn.pipeline import Pipeline
-
-    if isinstance(estimator, Pipeline) or estimator.fit.__module__.startswith("sklearn."):
-        return config_context(enable_metadata_routing=False)
-    return nullcontext()
 
 
 def _scaled(ensemble: Estimators, rows: Rows, folds: Splits) -> Estimators:

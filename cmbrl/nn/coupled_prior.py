@@ -8,21 +8,115 @@ lambda. Its normalising constant is known, so it is fitted by maximum likelihood
 than latents, the prior identifies such a map too, as in the paper's Theorem 1.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
+import scipy
 import torch
 from torch import Tensor
 
-from cmbrl.nn.optimizers import adamw, minimize, one_cycle, take_step
-from cmbrl.nn.strata import Strata, residuals_of, stratum_of, weights_of
+from cmbrl.nn.optimizers import AdamW, one_cycle
+from cmbrl.utils.groups import sums_by
 from cmbrl.utils.rows import Rows
+
+LABEL_BINS = 4
+"""A number is cut at its quantiles into this many classes."""
+PRIOR_ROWS = 10
+"""A stratum's mean and covariance are shrunk to the pooled ones, as if by so many rows."""
+
+
+@dataclass(frozen=True)
+class Strata:
+    """A partition of the rows, with the covariance of their residuals in each part."""
+
+    index: Tensor
+    """Each row's stratum."""
+    shares: Tensor
+    """Each stratum's share of the weight."""
+    covariances: Tensor
+    """(strata, columns, columns)."""
+
+    @classmethod
+    def of(cls, residuals: Tensor, by: Tensor, weight: Tensor) -> Self:
+        index = by.unique(return_inverse=True)[1]
+        scaled = (residuals * weight.sqrt()[:, None])[index.argsort(stable=True)]
+        sums = torch.stack([part.T @ part for part in scaled.split(index.bincount().tolist())])
+        shares = index.bincount(weight)
+        prior = PRIOR_ROWS * weight.square().sum()
+        covariances = (sums + prior * sums.sum(0)) / (shares + prior)[:, None, None]
+        return cls(index, shares, covariances + 1e-6 * torch.eye(residuals.shape[1]))
+
+    def variances(self, matrix: Tensor) -> Tensor:
+        """Compute the variances of the latents `residuals @ matrix`, as (strata, latents)."""
+        return (self.covariances @ matrix * matrix).sum(1)
+
+
+def stratum_of(rows: Rows) -> Tensor:
+    """Number each combination of class and domain."""
+    return label_classes(rows) * len(rows.domains) + rows.u
+
+
+def residuals_of(rows: Rows) -> Tensor:
+    """Subtract the mean given (y, u) from x."""
+    weight = weights_of(rows)
+    residuals = rows.x.double() - weight @ rows.x.double()
+    if rows.classes is None:
+        y = rows.y.double() - weight @ rows.y.double()
+        slopes = (weight * y) @ residuals / (weight @ y.square()).clamp(min=1e-12)
+        residuals = residuals - torch.outer(y, slopes)
+    for by in (label_classes(rows), rows.u, stratum_of(rows)):
+        residuals = residuals - means_by(by, residuals, weight)
+    return residuals
+
+
+def weights_of(rows: Rows) -> Tensor:
+    """Give each row's share of the total weight, in double precision."""
+    weight = torch.ones_like(rows.u) if rows.weight is None else rows.weight
+    return weight.double() / weight.double().sum()
+
+
+def label_classes(rows: Rows) -> Tensor:
+    """Return each row's class, or for a numeric label its quantile bin."""
+    if rows.classes is not None:
+        return rows.y
+    cuts = rows.y.sort().values[torch.arange(1, LABEL_BINS) * len(rows) // LABEL_BINS]
+    return torch.bucketize(rows.y, cuts)
+
+
+def means_by(index: Tensor, values: Tensor, weight: Tensor) -> Tensor:
+    """Give each row the mean of those with its index, shrunk towards zero."""
+    shares = index.bincount(weight) + PRIOR_ROWS * weight.square().sum()
+    return (sums_by(index, values * weight[:, None]) / shares[:, None])[index]
+
 
 MAX_UNEXPLAINED = 1 / 3
 """The prior may leave this share of the differences between the strata' covariances."""
 MIN_PRECISION = 0.02
 SPARSITY = 0.01
 """The L1 penalty, in nats for each unit of partial correlation between two latents."""
+FLOW_HIDDEN, FLOW_STEPS, FLOW_BATCH_SIZE, FLOW_LEARNING_RATE = 32, 700, 384, 0.025
+
+
+@torch.enable_grad()
+def minimize(loss: Callable[..., Tensor], start: list[Tensor], steps: int) -> list[Tensor]:
+    """Minimise `loss(*tensors)` by L-BFGS-B. The tensors are in double precision, on the CPU."""
+
+    def tensors(flat: Tensor) -> list[Tensor]:
+        parts = flat.split([own.numel() for own in start])
+        return [part.view(own.shape) for part, own in zip(parts, start, strict=True)]
+
+    def value_and_gradient(values: Any) -> tuple[float, Any]:
+        flat = torch.tensor(values, requires_grad=True)
+        value = loss(*tensors(flat))
+        return value.item(), torch.autograd.grad(value, flat)[0].numpy()
+
+    flat = torch.cat([own.flatten() for own in start])
+    options = {"maxiter": steps, "ftol": 1e-7}
+    found = scipy.optimize.minimize(
+        value_and_gradient, flat.numpy(), jac=True, method="L-BFGS-B", options=options
+    )
+    return [own.clone() for own in tensors(torch.from_numpy(found.x))]
 
 
 def coupled_map(strata: Strata, rows: float) -> Tensor | None:
@@ -125,15 +219,7 @@ class Flow:
 
 
 @torch.enable_grad()
-def fit_flow(
-    rows: Rows,
-    matrix: Tensor,
-    generator: torch.Generator,
-    hidden: int = 32,
-    steps: int = 700,
-    batch_size: int = 384,
-    learning_rate: float = 0.025,
-) -> Flow:
+def fit_flow(rows: Rows, matrix: Tensor, generator: torch.Generator) -> Flow:
     """Train a flow together with the prior's parameters, starting from the linear map."""
     matrix = matrix.float() / (rows.x @ matrix.float()).std(0)
     h = rows.x @ matrix
@@ -150,17 +236,17 @@ def fit_flow(
     diagonals = inverses.diagonal(dim1=1, dim2=2).log()
     flow = Flow(
         torch.eye(size),
-        0.7 / size**0.5 * torch.randn(size, hidden, generator=generator),
-        0.5 * torch.randn(hidden, generator=generator),
-        torch.zeros(hidden, size),
+        0.7 / size**0.5 * torch.randn(size, FLOW_HIDDEN, generator=generator),
+        0.5 * torch.randn(FLOW_HIDDEN, generator=generator),
+        torch.zeros(FLOW_HIDDEN, size),
         torch.zeros(size),
     )
     learnt = [flow.matrix, flow.inner, flow.bias, flow.outer, moves, couplings, diagonals]
     rate = torch.zeros(1)
-    optimizer = adamw([[own.requires_grad_() for own in learnt]], rate, 0, (0.9, 0.99))
-    batches = torch.multinomial(weight, steps * batch_size, True, generator=generator)
-    for share, batch in zip(one_cycle(steps), batches.split(batch_size), strict=True):
-        rate.fill_(learning_rate * share)
+    optimizer = AdamW([[own.requires_grad_() for own in learnt]], rate, 0, (0.9, 0.99))
+    batches = torch.multinomial(weight, FLOW_STEPS * FLOW_BATCH_SIZE, True, generator=generator)
+    for share, batch in zip(one_cycle(FLOW_STEPS), batches.split(FLOW_BATCH_SIZE), strict=True):
+        rate.fill_(FLOW_LEARNING_RATE * share)
         x, stratum = h[batch], strata.index[batch]
         precision = precisions(couplings, diagonals)
         z = flow(x) - means[batch] - moves[stratum]
@@ -169,7 +255,7 @@ def fit_flow(
         # The prior fits far better after the flow, so its couplings need less of a penalty.
         penalty = 0.2 * coupling_penalty(couplings, shares @ diagonals)
         (loss.mean() + penalty).backward()
-        take_step(optimizer)
+        optimizer.step()
     for own in learnt:
         own.requires_grad_(False)
     return replace(flow, matrix=matrix @ flow.matrix, inner=matrix @ flow.inner)

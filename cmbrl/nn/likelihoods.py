@@ -1,71 +1,46 @@
-"""How a network's outputs describe p(y | ...), for a class and for a standardised number."""
+"""How a network's outputs describe p(y | ...), for a class and for a standardised number.
+
+For classes the outputs are logits. For a number they are a mean, and in Phase II a log-variance.
+"""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
-_LOG_2PI = math.log(2 * math.pi)
-_MAX_LOG_VARIANCE = 8.0
-
-
-@dataclass(frozen=True)
-class Categorical:
-    """The outputs are logits, one per class."""
-
-    outputs: int
-
-    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        # With the classes first, the softmax is vectorised over rows, which is faster for a few.
-        return output.movedim(-1, 0).log_softmax(0).gather(0, y[None])[0]
-
-    def observed_and_mean(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Return y and E[y] as columns, without the last class, which the others determine."""
-        mean = output.movedim(-1, 0).softmax(0)[:-1].movedim(0, -1)
-        return one_hot(y, self.outputs)[..., :-1], mean
-
-    def mixture_entropy(self, output: Tensor) -> Tensor:
-        """Compute the entropy of the average distribution over the first axis."""
-        return torch.special.entr(output.softmax(-1).mean(0)).sum(-1)
-
-
-@dataclass(frozen=True)
-class Gaussian:
-    """The outputs are a mean and a log-variance, which is softly bounded."""
-
-    outputs: int = 2
-
-    def moments(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        log_variance = _MAX_LOG_VARIANCE * torch.tanh(output[..., 1] / _MAX_LOG_VARIANCE)
-        return output[..., 0], log_variance.exp()
-
-    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        mean, variance = self.moments(output)
-        return -0.5 * ((y - mean) ** 2 / variance + variance.log() + _LOG_2PI)
-
-    def observed_and_mean(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        return y[..., None], output[..., :1]
-
-    def mixture_entropy(self, output: Tensor) -> Tensor:
-        """Approximate the entropy of the mixture over the first axis by that of a Gaussian."""
-        mean, variance = self.moments(output)
-        return 0.5 * ((variance.mean(0) + mean.var(0, correction=0)).log() + _LOG_2PI + 1)
-
-
-Likelihood = Categorical | Gaussian
-
-
-def likelihood_for(classes: int | None) -> Likelihood:
-    return Gaussian() if classes is None else Categorical(classes)
+LOG_2PI = math.log(2 * math.pi)
+MAX_LOG_VARIANCE = 8.0
 
 
 def prediction_loss(output: Tensor, y: Tensor) -> Tensor:
     """Compute each row's cross-entropy for logits, or squared error for one number."""
     if y.is_floating_point():
         return (output[..., 0] - y).square()
-    return -Categorical(output.shape[-1]).log_prob(output, y)
+    # With the classes first, the softmax is vectorised over rows, which is faster for a few.
+    return -output.movedim(-1, 0).log_softmax(0).gather(0, y[None])[0]
+
+
+def log_likelihood(output: Tensor, y: Tensor) -> Tensor:
+    """Compute each row's log p(y), which is Gaussian for a number."""
+    if not y.is_floating_point():
+        return -prediction_loss(output, y)
+    variance = _variance(output)
+    return -0.5 * (prediction_loss(output, y) / variance + variance.log() + LOG_2PI)
+
+
+def mixture_entropy(output: Tensor, classes: int | None) -> Tensor:
+    """Compute the entropy of the average distribution over the first axis.
+
+    For a number, that of a Gaussian with the same variance approximates it.
+    """
+    if classes is not None:
+        return torch.special.entr(output.softmax(-1).mean(0)).sum(-1)
+    variance = _variance(output).mean(0) + output[..., 0].var(0, correction=0)
+    return 0.5 * (variance.log() + LOG_2PI + 1)
+
+
+def _variance(output: Tensor) -> Tensor:
+    return (MAX_LOG_VARIANCE * torch.tanh(output[..., 1] / MAX_LOG_VARIANCE)).exp()
 
 
 def log_probabilities(p: Tensor) -> Tensor:

@@ -82,6 +82,13 @@ class MLP(nn.Module):
         """Apply the output layer."""
         return _affine(features, *self.layers()[-1], member)
 
+    def after_first_layer(self, first_layer: Tensor, member: int) -> Tensor:
+        """Apply one member's second and third layers, in float32. This overwrites its argument."""
+        _, second, (weight, bias) = self.layers()
+        hidden = _affine(first_layer.relu_(), *second, member).relu_()
+        # With few outputs, the transposed product is several times as fast on a CPU.
+        return torch.addmm(bias[member].T, weight[member].T.contiguous(), hidden.T).T
+
     def layers(self) -> list[tuple[Tensor, Tensor]]:
         """List each layer's weight and bias."""
         weights, biases = self.weights, self.biases  # Indexing these takes five times as long.

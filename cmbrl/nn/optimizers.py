@@ -1,12 +1,7 @@
-"""PyTorch's AdamW and SciPy's L-BFGS-B for small networks, and a schedule of the learning rate.
-
-The classes of torch.optim take over a second to import PyTorch's compiler, and its AdamW makes a
-small network's step a sixth slower. So AdamW is called here in its functional form.
-"""
+"""AdamW for small networks, and a schedule of its learning rate."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -15,98 +10,65 @@ from torch.optim.adamw import adamw as adamw_update
 BETAS = (0.9, 0.999)
 
 
-def one_cycle(steps: int, warm_up_share: float = 0.1) -> Tensor:
-    """List each step's share of the peak rate: a linear warm-up, then half a cosine."""
+def one_cycle(steps: int) -> Tensor:
+    """List each step's share of the peak rate: half a cosine, with a warm-up of a tenth."""
     done = (torch.arange(steps, dtype=torch.float64) + 0.5) / steps
-    return ((done / warm_up_share).clamp(max=1) * 0.5 * (1 + (math.pi * done).cos())).float()
+    return ((done / 0.1).clamp(max=1) * 0.5 * (1 + (math.pi * done).cos())).float()
 
 
-class Moments(NamedTuple):
-    """What AdamW remembers of one weight."""
+class AdamW:
+    """PyTorch's AdamW, with a rate for each group of weights. The rates may change in place.
 
-    first: Tensor
-    second: Tensor
-    steps: Tensor
+    The classes of torch.optim take over a second to import PyTorch's compiler, and make a small
+    network's step a sixth slower. So this one calls the functional form.
+    """
 
-
-class AdamW(NamedTuple):
-    """The weights to train, in groups with a learning rate each, and their moments."""
-
-    groups: list[list[tuple[Tensor, Moments]]]
-    rates: list[float | Tensor]
-    weight_decay: float
-    betas: tuple[float, float]
+    def __init__(
+        self,
+        groups: Iterable[Iterable[Tensor]],
+        rates: Iterable[float | Tensor],
+        weight_decay: float,
+        betas: tuple[float, float] = BETAS,
+    ) -> None:
+        self.groups = [(list(group), rate) for group, rate in zip(groups, rates, strict=True)]
+        self.weight_decay, self.betas = weight_decay, betas
+        self.moments = {
+            weight: (torch.zeros_like(weight), torch.zeros_like(weight), weight.new_zeros(()))
+            for weights, _ in self.groups
+            for weight in weights
+        }
 
     def state(self) -> list[Tensor]:
-        return [tensor for group in self.groups for _, moments in group for tensor in moments]
+        """List each weight's first and second moment, and its number of steps."""
+        return [tensor for moments in self.moments.values() for tensor in moments]
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Update the weights that have gradients, and clear those."""
+        for group, rate in self.groups:
+            rows = [(w, w.grad, *self.moments[w]) for w in group if w.grad is not None]
+            if not rows:
+                continue
+            weights, gradients, first, second, steps = map(list, zip(*rows, strict=True))
+            adamw_update(
+                weights,
+                gradients,
+                first,
+                second,
+                [],
+                steps,
+                fused=True,
+                capturable=weights[0].is_cuda,
+                amsgrad=False,
+                beta1=self.betas[0],
+                beta2=self.betas[1],
+                lr=rate,
+                weight_decay=self.weight_decay,
+                eps=1e-8,
+                maximize=False,
+            )
+            for weight in weights:
+                weight.grad = None
 
 
-def adamw(
-    groups: Iterable[Iterable[Tensor]],
-    rates: Sequence[float] | Tensor,
-    weight_decay: float,
-    betas: tuple[float, float] = BETAS,
-) -> AdamW:
-    """Make an optimiser with a rate for each group. A tensor of rates may be changed in place."""
-    paired = [
-        [(w, Moments(torch.zeros_like(w), torch.zeros_like(w), w.new_zeros(()))) for w in group]
-        for group in groups
-    ]
-    return AdamW(paired, list(rates), weight_decay, betas)
-
-
-@torch.no_grad()
-def take_step(optimizer: AdamW) -> None:
-    """Update the weights that have gradients, and clear those."""
-    for group, rate in zip(optimizer.groups, optimizer.rates, strict=True):
-        rows = [(weight, weight.grad, *own) for weight, own in group if weight.grad is not None]
-        if not rows:
-            continue
-        weights, gradients, first, second, steps = map(list, zip(*rows, strict=True))
-        adamw_update(
-            weights,
-            gradients,
-            first,
-            second,
-            [],
-            steps,
-            fused=True,
-            capturable=weights[0].is_cuda,
-            amsgrad=False,
-            beta1=optimizer.betas[0],
-            beta2=optimizer.betas[1],
-            lr=rate,
-            weight_decay=optimizer.weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
-        for weight in weights:
-            weight.grad = None
-
-
-def forget_moments(optimizer: AdamW) -> None:
-    """Reset the optimiser in place, so that a step recorded as a CUDA graph stays valid."""
-    for tensor in optimizer.state():
-        tensor.zero_()
-
-
-@torch.enable_grad()
-def minimize(loss: Callable[..., Tensor], start: list[Tensor], steps: int) -> list[Tensor]:
-    """Minimise `loss(*tensors)` by L-BFGS-B. The tensors are in double precision, on the CPU."""
-    from scipy import optimize
-
-    def tensors(flat: Tensor) -> list[Tensor]:
-        parts = flat.split([own.numel() for own in start])
-        return [part.view(own.shape) for part, own in zip(parts, start, strict=True)]
-
-    def value_and_gradient(values: Any) -> tuple[float, Any]:
-        flat = torch.tensor(values, requires_grad=True)
-        value = loss(*tensors(flat))
-        return value.item(), torch.autograd.grad(value, flat)[0].numpy()
-
-    flat = torch.cat([own.flatten() for own in start])
-    options = {"maxiter": steps, "ftol": 1e-7}
-    found = optimize.minimize(
-        value_and_gradient, flat.numpy(), jac=True, method="L-BFGS-B", options=options
-    )
-    return [own.clone() for own in tensors(torch.from_numpy(found.x))]
+adamw, take_step = AdamW, AdamW.step

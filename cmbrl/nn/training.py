@@ -5,7 +5,9 @@ The members train side by side, as one network whose weights have a first axis f
 
 import copy
 import math
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,19 +16,22 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from cmbrl.errors import TrainingError
-from cmbrl.nn.cuda_graphs import Step, replayed
-from cmbrl.nn.optimizers import adamw, take_step
+from cmbrl.nn.optimizers import AdamW
 from cmbrl.utils.folds import Splits
 from cmbrl.utils.progress import progress
 from cmbrl.utils.runtime import no_denormals, torch_generator
 
 Net = TypeVar("Net", bound=nn.Module)
 Curve = list[dict[str, float]]
+Step = Callable[[], None]
 
 CHUNK_ROWS = 4096
 SCORED_ROWS_PER_FOLD = 4096
 AVERAGING_RATE = 8
 """Step t has the share 8 / (t + 7) in the running average, which so spans the last eighth."""
+EAGER_STEPS = 3
+"""These create the optimiser's state and the libraries' workspaces, which a graph cannot."""
+_one_capture = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,12 @@ def crossfit(
     pool_sizes = torch.tensor([[len(rows)] for rows in folds.training], device=device)
     batch = (folds.count, min(schedule.batch_size, pool.shape[1]))
     weights = network.to(device).parameters()
-    optimizer = adamw([weights], [schedule.learning_rate], schedule.weight_decay)
+    optimizer = AdamW([weights], [schedule.learning_rate], schedule.weight_decay)
 
     def step() -> None:
         draws = torch.randint(2**62, batch, generator=generator, device=device)
         row_loss(network, pool.gather(1, draws % pool_sizes), generator).mean().backward()
-        take_step(optimizer)
+        optimizer.step()
 
     def held_out_loss(average: Net) -> Tensor:
         scored = scored_rows(folds)
@@ -156,3 +161,50 @@ def _diverged(schedule: Schedule, step: int) -> TrainingError:
 def best_step(curve: Curve) -> int:
     """Find the step with the lowest held-out loss."""
     return int(min(curve, key=lambda point: point["held_out_loss"])["step"])
+
+
+def uses_graphs(device: torch.device) -> bool:
+    """Graphs have not been run on a GPU, so they are off unless CMBRL_CUDA_GRAPHS is 1."""
+    return device.type == "cuda" and os.environ.get("CMBRL_CUDA_GRAPHS") == "1"
+
+
+def replayed(step: Step, generator: torch.Generator) -> Step:
+    """Replay a step as a CUDA graph, which launches all its kernels in one call.
+
+    A graph repeats the kernels that it recorded, on the same memory. So the step must not read the
+    device, must draw from `generator` alone, and whatever changes between steps must be a tensor
+    that the step updates in place. Each call of the result takes one step.
+    """
+    if not uses_graphs(generator.device):
+        return step
+
+    def steps() -> Iterator[None]:
+        for _ in range(EAGER_STEPS):
+            _on_side_stream(step)
+            yield
+        replay = capture(step, generator)
+        while True:
+            replay()
+            yield
+
+    return steps().__next__
+
+
+def capture(step: Step, generator: torch.Generator) -> Step:
+    """Record a step without running it. Each replay draws new numbers from the generator."""
+    graph = torch.cuda.CUDAGraph()
+    if torch.__version__ < "2.14":  # Later versions find the generator by themselves.
+        graph.register_generator_state(generator)
+    # Another thread may be training meanwhile, and its calls are no error of this capture.
+    with _one_capture, torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        step()
+    return graph.replay
+
+
+def _on_side_stream(step: Step) -> None:
+    """PyTorch asks that the steps before a capture do not run on the default stream."""
+    side, usual = torch.cuda.Stream(), torch.cuda.current_stream()
+    side.wait_stream(usual)
+    with torch.cuda.stream(side):
+        step()
+    usual.wait_stream(side)

@@ -12,12 +12,22 @@ correlations with y into one latent, which Phase II would take for an effect.
 from dataclasses import dataclass
 from typing import Self
 
+import scipy
 import torch
 from torch import Tensor
 
-from cmbrl.nn.coupled_prior import Flow, coupled_map, fit_flow
-from cmbrl.nn.optimizers import minimize
-from cmbrl.nn.strata import Strata, label_classes, means_by, residuals_of, stratum_of, weights_of
+from cmbrl.nn.coupled_prior import (
+    Flow,
+    Strata,
+    coupled_map,
+    fit_flow,
+    label_classes,
+    means_by,
+    minimize,
+    residuals_of,
+    stratum_of,
+    weights_of,
+)
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
@@ -141,15 +151,13 @@ def _arranged(flow: Flow, rows: Rows) -> Flow:
 
 def _stability(latents: Tensor, versions: list[Tensor]) -> list[float] | None:
     """Match two versions to the latents one to one, and correlate each latent's two matches."""
-    from scipy.optimize import linear_sum_assignment
-
     if len(versions) < 2:
         return None
     latents, *versions = (
         torch.nn.functional.normalize(z - z.mean(0), dim=0) for z in (latents, *versions)
     )
     first, second = (
-        z[:, linear_sum_assignment((latents.T @ z).abs().numpy(), maximize=True)[1]]
+        z[:, scipy.optimize.linear_sum_assignment((latents.T @ z).abs().numpy(), maximize=True)[1]]
         for z in versions
     )
     return (first * second).sum(0).abs().clamp(max=1).tolist()

@@ -3,9 +3,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cmbrl.blanket.baselines import iamb
-from cmbrl.blanket.evidence import Evidence, FalseDiscoveryRate, Threshold
-from cmbrl.blanket.search import fast_search, forward_backward_search, widen
+from cmbrl.blanket.search import (
+    Evidence,
+    FalseDiscoveryRate,
+    Threshold,
+    fast_search,
+    forward_backward_search,
+    iamb,
+    widen,
+)
 
 LATENTS, RULE = 11, Threshold(0.5)
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from cmbrl.blanket.baselines import label_parents
-from cmbrl.blanket.conditionals import MaskedOutputs, SubsetRegression, masked_input
+from cmbrl.blanket.heldout import MaskedOutputs, SubsetRegression, masked_input
 from cmbrl.blanket.phase import TESTS, screen_latents, verify_blanket
+from cmbrl.blanket.search import label_parents
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import BlanketParams
 from cmbrl.utils.folds import Folds
@@ -73,7 +73,7 @@ def test_the_shortcuts_for_small_and_large_sets_are_exact(size):
     first = masked.first_layer(given)
     for found, mask in (
         (masked.outputs(first), known),
-        (masked.outputs_with(first, 8, z[None, :, 8])[0], known + torch.eye(9)[8]),
+        (masked.outputs_with(first, 8, z[:, 8]), known + torch.eye(9)[8]),
     ):
         torch.testing.assert_close(
             found, network(masked_input(z, mask).view(2, 30, 18)).view(60, 2)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from cmbrl.blanket.phase import screen_latents
-from cmbrl.latent.phase import fit_latents
+from cmbrl.latent.phase import fit_latents, wants_identity
 from cmbrl.latent.recovery import mean_correlation
-from cmbrl.latent.sizing import Survey, wants_identity
+from cmbrl.latent.spectrum import Spectrum
 from cmbrl.params.schema import BlanketParams, InferenceParams, LatentParams
 from cmbrl.predictor.scores import LabelScorer
 from cmbrl.steps import train_vae
@@ -41,7 +41,7 @@ def test_a_wide_mixture_gets_a_latent_for_each_source(bend):
 
 def test_only_an_array_that_is_evidently_a_mixture_loses_its_columns():
     def keeps_columns(rows):
-        return wants_identity(rows, SHORT, Survey(rows, 0))
+        return wants_identity(rows, SHORT, Spectrum(rows, 0))
 
     rows = mixture(12, 3)[1]
     assert not keeps_columns(rows)

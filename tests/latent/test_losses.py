@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from cmbrl.latent.priors import PRIORS
-from cmbrl.latent.training import score_matching_loss, vae_losses
-from cmbrl.latent.vae import VAE, Architecture
+from cmbrl.latent.vae import VAE, Architecture, score_matching_loss, vae_losses
 from cmbrl.utils.runtime import torch_generator
 
 
@@ -75,7 +74,7 @@ def test_the_elbo_has_the_gradient_of_its_textbook_form():
     mean, log_variance = vae.encode(x, context)
     q = torch.distributions.Normal(mean, (log_variance / 2).exp())
     z = mean + q.scale * torch.randn(mean.shape, generator=torch_generator(1))
-    likelihood = torch.distributions.Normal(vae.decode(z), 0.5).log_prob(x).sum(1)
+    likelihood = torch.distributions.Normal(vae.decoder(z), 0.5).log_prob(x).sum(1)
     elbo = (likelihood + log_density(vae.prior, z, context) + q.entropy().sum(1)).mean()
     torch.testing.assert_close(found, torch.autograd.grad(-elbo, weights))
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cmbrl import TrainingError
-from cmbrl.latent import training
+from cmbrl.latent import vae
 from cmbrl.latent.phase import fit_latents
 from cmbrl.latent.recovery import mean_correlation
 from cmbrl.latent.representation import optimize_latents
@@ -49,13 +49,13 @@ def test_the_active_latents_are_as_many_as_the_sources_and_span_them():
 def test_eq_7_finds_the_ridge_solution_of_a_linear_decoder_row_by_row():
     rows = mixed(10)[1]
     params = replace(SHORT, encoder="x", size=4, noise=1.0, steps=1, learning_rate=1e-12)
-    vae, x = fit_representation(rows, params, 0, CPU).vae, rows.x[:20]
+    fitted, x = fit_representation(rows, params, 0, CPU).vae, rows.x[:20]
     inference = InferenceParams(steps=300, blanket_penalty=0.1, spurious_penalty=3.0)
-    found = optimize_latents(vae, x, torch.tensor([0, 2]), inference)
-    w, penalties = vae.decoder.linear, torch.tensor([0.1, 3, 0.1, 3])
+    found = optimize_latents(fitted, x, torch.tensor([0, 2]), inference)
+    w, penalties = fitted.decoder.linear, torch.tensor([0.1, 3, 0.1, 3])
     exact = torch.linalg.solve(w @ w.T + 2 * penalties.diag(), w @ x.T).T
     torch.testing.assert_close(found, exact, atol=1e-3, rtol=0)
-    alone = optimize_latents(vae, x[:1], torch.tensor([0, 2]), inference)
+    alone = optimize_latents(fitted, x[:1], torch.tensor([0, 2]), inference)
     torch.testing.assert_close(alone, found[:1], atol=1e-4, rtol=0)
 
 
@@ -67,7 +67,7 @@ def test_a_nan_loss_names_the_cure():
 
 def test_a_stopped_training_resumes_and_ends_with_the_same_weights(tmp_path, monkeypatch):
     rows, params, steps = mixed(10)[1], replace(SHORT, encoder="x"), []
-    whole, losses = fit_representation(rows, params, 0, CPU), training.vae_losses
+    whole, losses = fit_representation(rows, params, 0, CPU), vae.vae_losses
 
     def stopping_once(*arguments):
         steps.append(None)
@@ -76,7 +76,7 @@ def test_a_stopped_training_resumes_and_ends_with_the_same_weights(tmp_path, mon
         return losses(*arguments)
 
     monkeypatch.setattr(checkpoint, "INTERVAL_SECONDS", 0)
-    monkeypatch.setattr(training, "vae_losses", stopping_once)
+    monkeypatch.setattr(vae, "vae_losses", stopping_once)
     with checkpoint.checkpoints_in(tmp_path):
         with pytest.raises(KeyboardInterrupt):
             fit_representation(rows, params, 0, CPU)

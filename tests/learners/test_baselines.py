@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 
 from cmbrl import CMBRLClassifier, load
 from cmbrl.learners.base import cross_validate
-from cmbrl.learners.objectives.games import Team
 from cmbrl.learners.objectives.objective import Batch, Setting
+from cmbrl.learners.objectives.risks import Team
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams

@@ -9,8 +9,7 @@ from cmbrl.flows.cli import main
 from cmbrl.flows.commands import check_gpu
 from cmbrl.latent.priors import PRIORS
 from cmbrl.latent.representation import optimize_latents
-from cmbrl.latent.training import vae_losses
-from cmbrl.latent.vae import VAE, Architecture
+from cmbrl.latent.vae import VAE, Architecture, vae_losses
 from cmbrl.learners.objectives.objective import Batch, Setting
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn.mlp import MLP

@@ -14,14 +14,13 @@ from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cmbrl.blanket.conditionals import train_masked
 from cmbrl.blanket.entropy import EntropyTest
+from cmbrl.blanket.heldout import train_masked
 from cmbrl.latent.priors import PRIORS
-from cmbrl.latent.training import train_vae
-from cmbrl.latent.vae import VAE, Architecture, context_of
+from cmbrl.latent.vae import VAE, Architecture, context_of, train_vae
 from cmbrl.learners.base import cross_validate
 from cmbrl.learners.objectives.training import OBJECTIVES
-from cmbrl.nn import cuda_graphs as replay
+from cmbrl.nn import training as replay
 from cmbrl.params.schema import LatentParams, PredictorParams
 from cmbrl.predictor.choice import choose_learner
 from cmbrl.utils.folds import Folds

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cmbrl.inputs.images.finetune import SWAD, valley
-from cmbrl.nn.optimizers import adamw, forget_moments, take_step
+from cmbrl.nn.optimizers import AdamW
 from cmbrl.utils.progress import progress, run_in_background
 from cmbrl.utils.runtime import no_denormals
 
@@ -16,21 +16,22 @@ from cmbrl.utils.runtime import no_denormals
 def test_each_group_of_weights_moves_at_its_own_rate():
     """Adam's first step has the size of the rate."""
     fast, slow = (torch.ones(2, requires_grad=True) for _ in range(2))
-    optimizer = adamw([[fast], [slow]], rates := torch.ones(2), weight_decay=0)
+    optimizer = AdamW([[fast], [slow]], rates := torch.ones(2), weight_decay=0)
     rates.copy_(torch.tensor([0.1, 0.02]))
     (3 * fast - slow).sum().backward()
-    take_step(optimizer)
+    optimizer.step()
     assert [*fast.tolist(), *slow.tolist()] == pytest.approx([0.9, 0.9, 1.02, 1.02])
     assert fast.grad is slow.grad is None
 
 
 def test_an_optimiser_that_forgot_its_moments_takes_a_first_step():
     weight = torch.zeros(1, requires_grad=True)
-    optimizer = adamw([[weight]], [0.1], weight_decay=0)
+    optimizer = AdamW([[weight]], [0.1], weight_decay=0)
     for slope in (100, -1):
         (slope * weight).backward()
-        take_step(optimizer)
-        forget_moments(optimizer)
+        optimizer.step()
+        for tensor in optimizer.state():
+            tensor.zero_()
     assert weight.item() == pytest.approx(0, abs=1e-6)
 
 

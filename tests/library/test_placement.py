@@ -11,7 +11,7 @@ import torch
 from cmbrl import CMBRLClassifier, CMBRLRegressor, gpu_check, load
 from cmbrl.datasets.synthetic import planted_table
 from cmbrl.nn import checkpoint
-from cmbrl.nn.optimizers import adamw
+from cmbrl.nn.optimizers import AdamW
 from cmbrl.params.schema import Method
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
@@ -88,7 +88,7 @@ def test_each_rule_can_fail(breach, rule):
 
 def test_a_checkpoint_of_a_gpu_goes_on_with_a_cpu(tmp_path, monkeypatch):
     def steps(network, generator):
-        optimizer = adamw([network.parameters()], [0.1], 0)
+        optimizer = AdamW([network.parameters()], [0.1], 0)
         return checkpoint.resumable_steps("", 5, network, optimizer, generator)
 
     monkeypatch.setattr(checkpoint, "INTERVAL_SECONDS", 0)
