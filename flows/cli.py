@@ -23,7 +23,7 @@ COMMANDS = {
     "evaluate": "commands.evaluation:evaluate",
     "adapt": "commands.adaptation:adapt",
     "sweep": "sweep.running:sweep",
-    "ui": "commands.ui:main",
+    "ui": "servers:ui",
     "init": "commands.project:init",
     "stage": "commands.project:stage",
     "check-gpu": "commands.check_gpu:main",

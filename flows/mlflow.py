@@ -19,7 +19,7 @@ from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
 from cmbrl.flows import environment
 from cmbrl.flows.environment import HOST, created_home, ui_address
 from cmbrl.flows.packaging import packaged
-from cmbrl.flows.tracking import LoggedRun, RunRecord
+from cmbrl.flows.tracking import LoggedRun, RunRecord, status_after
 from cmbrl.storage.files import sha256_of
 
 EXPERIMENT = "cmbrl"
@@ -188,11 +188,6 @@ class Tracker:
             )
         kind = {"mlflow.experimentKind": "custom_model_development"}
         return str(self.client.create_experiment(name, place, kind))
-
-
-def status_after(error: BaseException) -> str:
-    """Give the status of a run that this error has ended."""
-    return "FAILED" if isinstance(error, Exception) else "KILLED"
 
 
 def _now() -> int:

@@ -1,20 +1,26 @@
 """Start, find and stop the Prefect and MLflow servers. Those started here bind to loopback."""
 
+import argparse
 import atexit
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+from filelock import FileLock, Timeout
+
 from cmbrl.errors import InputError
 from cmbrl.flows import environment
-from cmbrl.flows.environment import HOST, PYTHON_MODULE, created_home, prefect_home
+from cmbrl.flows.environment import HOST, PYTHON_MODULE, UI_FILE, created_home, prefect_home
+from cmbrl.storage.files import staged_folder, write_json
 
 START_SECONDS = 300
 ONLY_WITH_UI = (
@@ -162,3 +168,44 @@ def _no_server(variable: str, advice_for_https: str) -> InputError:
         f"No server answers at {url.rpartition('@')[2]}, which {variable} names. "
         f"Start it,{advice} or unset {variable}."
     )
+
+
+def ui(args: argparse.Namespace) -> None:
+    """`cmbrl ui`: both servers, until Ctrl-C."""
+    from cmbrl.flows.mlflow import Tracker
+    from cmbrl.flows.prefect import update_links
+
+    home = created_home()
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(home / "ui.lock", timeout=1))
+        except Timeout:
+            raise InputError(f"`cmbrl ui` is already running for {home}.") from None
+        (home / UI_FILE).unlink(missing_ok=True)
+        ports = _port(args.prefect_port, 4200), _port(args.mlflow_port, 5000)
+        print("Starting Prefect and MLflow...", flush=True)
+        prefect = stack.enter_context(prefect_server(ports[0], ui=True))
+        mlflow = stack.enter_context(mlflow_server(ports[1]))
+        page = Tracker(local=True).page()
+        addresses = {"prefect": prefect.wait(), "mlflow": mlflow.wait()}
+        update_links(prefect.url, mlflow.url)
+        with staged_folder(home) as new:
+            write_json(new / UI_FILE, addresses)
+        stack.callback((home / UI_FILE).unlink)
+        print(f"Prefect: {prefect.url.removesuffix('/api')}\nMLflow:  {mlflow.url}{page}")
+        print("Runs and sweeps started in this folder report here. Ctrl-C stops both.", flush=True)
+        while True:
+            for server in (prefect, mlflow):
+                if server.process.poll() is not None:
+                    raise InputError(f"The {server.name} server stopped. See {server.log}.")
+            time.sleep(0.5)
+    print("Stopped.")
+
+
+def _port(chosen: int | None, usual: int) -> int:
+    if chosen is None:
+        with suppress(InputError):
+            return free_port(usual)
+    return free_port(chosen or 0)

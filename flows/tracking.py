@@ -86,6 +86,11 @@ def warning_on_failure() -> Iterator[None]:
         print(f"warning: The results are saved, but not in MLflow: {reason}", file=sys.stderr)
 
 
+def status_after(error: BaseException) -> str:
+    """Give the status of a run that this error has ended."""
+    return "FAILED" if isinstance(error, Exception) else "KILLED"
+
+
 def log_run(record: RunRecord) -> LoggedRun | None:
     """Log a command's results, unless MLflow has them. None if that fails."""
     with warning_on_failure():

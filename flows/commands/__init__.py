@@ -1,1 +1,1 @@
-"""The subcommands, but for `run` and `sweep`. `cli.COMMANDS` names the function of each."""
+"""The subcommands, but for `run`, `sweep` and `ui`. `cli.COMMANDS` lists them all."""

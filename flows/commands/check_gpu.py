@@ -2,8 +2,8 @@
 
 import argparse
 import warnings
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import pandas as pd
 import torch
@@ -26,25 +26,21 @@ ROWS = {
 def main(_: argparse.Namespace) -> int:
     resolve_device("cuda")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
-    passed = [_passes(name, partial(check, "cuda")) for name, check in gpu_check.CHECKS.items()]
-    times = {}
+    times, failed = {}, 0
 
-    def time(name: str, device: str, graphs: bool) -> None:
-        times[name] = gpu_check.phase_times(Params(device=device), graphs)  # type: ignore[arg-type]
+    def time(name: str, device: Any, graphs: bool) -> None:
+        times[name] = gpu_check.phase_times(Params(device=device), graphs)
 
-    for name, run in RUNS.items():
-        passed.append(_passes(f"the default run, {name}", partial(time, name, *run)))
+    checks = {name: partial(check, "cuda") for name, check in gpu_check.CHECKS.items()}
+    checks |= {f"the default run, {name}": partial(time, name, *run) for name, run in RUNS.items()}
+    for name, check in checks.items():
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                check()
+            print(f"passed  {name}", flush=True)
+        except Exception as error:  # A device can fail in any way, and the other checks go on.
+            print(f"FAILED  {name}: {one_line(error)}", flush=True)
+            failed += 1
     print(f"\n{pd.DataFrame(times).rename(ROWS).to_string(float_format='{:.2f}'.format)}")
-    print(f"\n{sum(passed)} of {len(passed)} passed.")
-    return 0 if all(passed) else 1
-
-
-def _passes(name: str, check: Callable[[], None]) -> bool:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            check()
-    except Exception as error:  # A device can fail in any way, and the other checks should go on.
-        print(f"FAILED  {name}: {one_line(error)}", flush=True)
-        return False
-    print(f"passed  {name}", flush=True)
-    return True
+    print(f"\n{len(checks) - failed} of {len(checks)} passed.")
+    return 1 if failed else 0

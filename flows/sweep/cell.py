@@ -133,7 +133,8 @@ def compute(cell: Cell, prepare_only: bool = False) -> None:
         raise InputError(f"This worker does not see {cell.out}. Workers must share that folder.")
     job = cell.cache.attach(Job(apply_method(cell.params), partial(_dataset, cell)))
     # The first cell fills the feature cache, and the others wait for it.
-    waits = cell.extracts and not cell.params.images.finetune_steps
+    extracts = cell.extracts and not cell.params.images.finetune_steps
+    waits = extracts and not cell.stage_folder("prepare").exists()
     with FileLock(cell.cache.root / "features.lock") if waits else nullcontext():
         cell.cache.fill(job, "prepare", run_step)
     if not prepare_only:

@@ -21,7 +21,6 @@ from prefect.types.entrypoint import EntrypointType
 from cmbrl.errors import InputError, TrainingError
 from cmbrl.flows import prefect, servers
 from cmbrl.flows.environment import link_artifact
-from cmbrl.flows.mlflow import status_after
 from cmbrl.flows.options import params_from
 from cmbrl.flows.sharing import TOO_FEW, message_of
 from cmbrl.flows.sweep.cell import Cell, compute
@@ -29,6 +28,7 @@ from cmbrl.flows.sweep.executors import Ending, dask_client, endings
 from cmbrl.flows.sweep.plan import FILES, Sweep, plan
 from cmbrl.flows.sweep.rendering import as_markdown, as_text
 from cmbrl.flows.sweep.tracking import Progress
+from cmbrl.flows.tracking import status_after
 from cmbrl.params.parse import flatten, override
 from cmbrl.params.schema import Params
 from cmbrl.utils.runtime import resolve_device

@@ -13,7 +13,6 @@ from uuid import uuid4
 
 import pandas as pd
 
-from cmbrl.flows.mlflow import KEY_TAG, MAX_NAME, PARENT, Tracker, shortened
 from cmbrl.flows.sharing import TOO_FEW, file_names_only
 from cmbrl.flows.sweep.cell import Cell
 from cmbrl.flows.sweep.executors import Ending
@@ -39,15 +38,16 @@ class SweepRun:
 
         Of several, that is the one with the most cells. Without any, start a run.
         """
+        # MLflow takes seconds to import, in which Prefect's server can start.
+        from cmbrl.flows.mlflow import KEY_TAG, MAX_NAME, PARENT, Tracker, shortened
+
         self.tracker = tracker = Tracker()
         client, tags = tracker.client, {FOLDER_TAG: _id_of(sweep.out)}
         status = {run.info.run_id: run.info.status for run in tracker.search(tags)}
-        children = {
-            parent: {
-                run.data.tags.get(KEY_TAG): run.info for run in tracker.search({PARENT: parent})
-            }
-            for parent in status
-        }
+        children = {}
+        for parent in status:
+            runs = tracker.search({PARENT: parent})
+            children[parent] = {run.data.tags.get(KEY_TAG): run.info for run in runs}
         keys = {None, *(cell.folder.name for cell in cells)}
         if extended := [parent for parent in children if children[parent].keys() <= keys]:
             self.id = max(extended, key=lambda parent: len(children[parent]))
