@@ -39,7 +39,7 @@ def evaluate(args: argparse.Namespace) -> None:
     metrics = monitor(model, new, labelled, by)
     given = {name: [own] for name in ("group", "weight") if (own := getattr(args, name))}
     metrics["data"] |= {"target": args.target, "options": given}
-    plots = performance_plots(labelled.output, labelled.scorer, model)
+    plots = performance_plots(labelled.predictions, model)
     print(*summary_lines(metrics), sep="\n")
     if args.out is None:
         print("With --out DIR, it also writes a page with plots, and all the figures.")

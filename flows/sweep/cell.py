@@ -17,7 +17,7 @@ import cmbrl
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.errors import InputError
 from cmbrl.evaluation.references import References, fit_references
-from cmbrl.evaluation.scores import Scorer
+from cmbrl.evaluation.scores import Predictions
 from cmbrl.flows.prefect import run_step
 from cmbrl.flows.sharing import file_names_only
 from cmbrl.flows.tracking import record_of
@@ -35,7 +35,6 @@ from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
 from cmbrl.storage.parts import load_parts, save_parts
 from cmbrl.storage.records import Json, read_record, write_record
-from cmbrl.utils.outputs import as_array
 from cmbrl.utils.plugins import source_files
 
 
@@ -181,9 +180,8 @@ def _references(cell: Cell, prepared: Prepared, seed: int, refit: bool) -> Refer
 
 def _save_unseen(evaluation: Evaluation, folder: Path) -> None:
     """Keep the outputs on the unseen rows, which the sweep's page pairs between methods."""
-    scorer = Scorer(evaluation.prepared.test, evaluation.model.preprocessing.target)
+    model, rows, output = evaluation.model, evaluation.prepared.test, evaluation.outputs["test"]
+    own = Predictions.of(rows, output, model.preprocessing.target, model.threshold)
     references = evaluation.references.outputs if evaluation.references else {}
-    parts = {"y": scorer.y, "group": scorer.group, "unit": scorer.unit}
-    parts |= {"weight": scorer.weight, "threshold": evaluation.model.threshold}
-    parts["references"] = {name: outputs["test"] for name, outputs in references.items()}
-    save_parts(folder, "unseen", output=as_array(evaluation.outputs["test"]), **parts)
+    others = {name: outputs["test"] for name, outputs in references.items()}
+    save_parts(folder, "unseen", **vars(own), references=others)

@@ -1,18 +1,19 @@
 """results.csv, its summary in the layout of the paper's Table 3, and which method is best."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
 
 from cmbrl.errors import listing
-from cmbrl.evaluation.comparison import DomainOutputs, Results, compare
+from cmbrl.evaluation.comparison import Results, compare
+from cmbrl.evaluation.scores import Predictions
 from cmbrl.flows.options import METRICS, SELECTIONS
 from cmbrl.flows.sweep.cell import Cell
-from cmbrl.report.concerns import FEW_ROWS
 from cmbrl.report.run_verdict import run_verdict
-from cmbrl.report.verdicts import commonest
+from cmbrl.report.verdicts import FEW_ROWS, commonest
 from cmbrl.report.wording import METRIC_INFO, REFERENCES, comparison, format_ends, format_metric
 from cmbrl.storage.parts import load_parts
 from cmbrl.storage.records import Json
@@ -227,15 +228,14 @@ class Ranking:
 
     def _results(self) -> Results:
         """Read the outputs of the cells that were chosen, and of their references."""
-        methods: dict[str, dict[str, dict[int, DomainOutputs]]] = {}
+        methods: dict[str, dict[str, dict[int, Predictions]]] = {}
         for row in self.summary.cells.to_dict("records"):
             stored = load_parts((self.out / row["model"]).parent, "unseen", ())
-            rows = stored["y"], stored["group"], stored["unit"], stored["weight"]
-            found = {row["method"]: DomainOutputs(stored["output"], *rows, stored["threshold"])}
-            for name, output in stored["references"].items():
+            references, cell = stored.pop("references"), Predictions(**stored)
+            found = {row["method"]: cell}
+            for name, output in references.items():
                 if name not in self.summary.methods:
-                    own = DomainOutputs(output, *rows, stored["threshold"], name == "constant")
-                    found[REFERENCE + name] = own
+                    found[REFERENCE + name] = replace(cell, output=output, fixed=name == "constant")
             for name, own in found.items():
                 runs = methods.setdefault(name, {}).setdefault(row["test_domain"], {})
                 runs.setdefault(row["seed"], own)
