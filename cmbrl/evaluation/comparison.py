@@ -93,6 +93,3 @@ def _average(parts: list[_Pooled]) -> _Pooled:
     mean = float(np.mean([part.value for part in parts]))
     scale = len(parts) ** 2
     return _Pooled(mean, Variance(variance / scale, degrees, floor / scale), parts[0].range)
-
-
-DomainOutputs = Predictions

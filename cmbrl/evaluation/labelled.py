@@ -52,8 +52,6 @@ class Labelled:
         predictions = Predictions(as_array(output), *observed, model.threshold, regions=regions)
         return cls(predictions, rows, level, person)
 
-    output = scorer = property(lambda self: self.predictions)
-
     def scores(self, rows: Array) -> Json:
         """Score those of the given rows that have a label."""
         return self.predictions.take(np.isin(self.origin, rows)).scores()

@@ -238,14 +238,3 @@ def _calibration_slope(logits: Array, y: Array, weight: Array) -> Estimate | Non
 
 def _leverages(*weights: Array) -> tuple[Array, ...]:
     return tuple(own / own.sum() for own in weights)
-
-
-class Scorer:
-    def __init__(self, rows: Rows, target: Target, threshold: float | None = None) -> None:
-        self.rows, self.target, self.threshold = rows, target, threshold
-        own = Predictions.of(rows, rows.x[:, :0], target)
-        self.y, self.group, self.unit, self.weight = own.y, own.group, own.unit, own.weight
-
-    def scores(self, output: Tensor, regions: Array | None = None) -> Json | None:
-        own = Predictions.of(self.rows, output, self.target, self.threshold, regions)
-        return split_scores(self.rows, own)

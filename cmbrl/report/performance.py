@@ -17,8 +17,7 @@ MAX_BINS, ROWS_PER_BIN, MAX_POINTS, MAX_CURVES = 10, 25, 2_000, 20
 SIZE = (3.6, 3.2)
 
 
-def performance_plots(rows: Predictions, *more: Model) -> list[Picture]:
-    model = more[-1]
+def performance_plots(rows: Predictions, model: Model) -> list[Picture]:
     p, target = expected(rows.output), model.preprocessing.target
     if target.classes is None:
         predicted, observed = (own * target.std + target.mean for own in (p[:, 0], rows.y))

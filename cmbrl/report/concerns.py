@@ -1,3 +1,0 @@
-from cmbrl.report.verdicts import FEW_ROWS
-
-__all__ = ["FEW_ROWS"]
