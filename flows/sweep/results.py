@@ -30,8 +30,8 @@ def named_scores(scores: Json | None, prefix: str = "") -> Json:
 
 def result_row(cell: Cell, error: str, run_id: str | None) -> Json:
     params = cell.params
-    row = {"method": params.method, "test_domain": params.data.test_domain, "seed": params.seed}
-    row |= {**cell.grid, "status": "failed" if error else "ok", "error": error}
+    row: Json = {"method": params.method, "test_domain": params.data.test_domain}
+    row |= {"seed": params.seed, **cell.grid, "status": "failed" if error else "ok", "error": error}
     if not cell.folder.exists():
         return row | {"mlflow_run_id": run_id}
     result = cell.result()
