@@ -100,4 +100,4 @@ evaluation:
   specificity: null               # or for this
   adapt: false                    # also score after adapting to the unseen domain's inputs
   adapt_labels: 0                 # that adaptation also sees this many of its labels
-  share_examples: false           # the report in MLflow shows training texts and images too
+  share_examples: false           # MLflow also gets training texts, images and notes

@@ -37,7 +37,7 @@ from cmbrl.params.configurable import Configurable
 from cmbrl.params.methods import apply_method, chosen_values, with_backbone
 from cmbrl.params.parse import override
 from cmbrl.params.schema import Params
-from cmbrl.predictor.choice import choose_learner
+from cmbrl.predictor.tuning import choose_learner
 from cmbrl.steps.job import Job
 from cmbrl.utils.plugins import import_path_of
 from cmbrl.utils.progress import show_progress

@@ -72,7 +72,7 @@ def run_steps(
 def check_learner(job: Job) -> None:
     """Refuse a learner or a threshold that cannot work, as soon as the data has shown the task."""
     from cmbrl.adaptation.threshold import Goal
-    from cmbrl.predictor.choice import choose_learner
+    from cmbrl.predictor.tuning import choose_learner
 
     target = job.product("prepare").preprocessing.target
     choose_learner(apply_method(job.params).predictor, target.task)

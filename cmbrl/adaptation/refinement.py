@@ -14,7 +14,7 @@ from scipy import special
 
 from cmbrl.adaptation.step import PRIOR_ODDS, PredictedRows, Proposal
 from cmbrl.inputs.dataset import Array
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from cmbrl.utils.outputs import expected, observed
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.runtime import numpy_generator

@@ -14,7 +14,7 @@ from scipy import special
 
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.calibration import Line, fit_line
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from cmbrl.utils.linear import residuals
 from cmbrl.utils.outputs import expected, observed
 

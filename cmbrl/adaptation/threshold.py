@@ -10,7 +10,7 @@ from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.target import Target
 from cmbrl.params.schema import EvaluationParams
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from cmbrl.utils.privacy import MIN_PEOPLE
 
 MIN_THRESHOLD_PEOPLE = 20

@@ -18,7 +18,7 @@ from cmbrl.inputs import profile
 from cmbrl.inputs.dataset import Array
 from cmbrl.predictor.phase import Fitted, HeldOut
 from cmbrl.predictor.predictor import Predictor
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from cmbrl.utils.outputs import as_array, row_errors
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.rows import Rows

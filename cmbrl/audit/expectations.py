@@ -21,7 +21,7 @@ from cmbrl.audit.new_rows import NewRows
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.profile import MIN_DOMAIN_ROWS, QUANTILES, ColumnProfile, Share, outside
 from cmbrl.inputs.reader import Field
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from cmbrl.utils.outputs import blanking_effects, expected
 from cmbrl.utils.privacy import MIN_PEOPLE, count_people, pooled_quantiles
 from cmbrl.utils.rows import Rows

@@ -12,7 +12,7 @@ from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.inputs.reader import Field, Reading, Wanted
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 
 if TYPE_CHECKING:
     from cmbrl.model.trained import Model

@@ -18,7 +18,7 @@ from cmbrl.model.adapting import adapt
 from cmbrl.model.conformal import LEVEL
 from cmbrl.model.trained import Model
 from cmbrl.storage.records import Json
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from cmbrl.utils.outputs import as_array
 from cmbrl.utils.runtime import numpy_generator
 

@@ -10,9 +10,8 @@ import pandas as pd
 from cmbrl.errors import InputError
 from cmbrl.evaluation.intervals import ALPHA
 from cmbrl.evaluation.scores import Parts, Predictions
-from cmbrl.inputs.chronology import month_of
 from cmbrl.inputs.dataset import Array
-from cmbrl.inputs.periods import as_days, category_order, in_time_order
+from cmbrl.inputs.periods import as_days, category_order, in_time_order, month_of
 from cmbrl.inputs.roles import MISSING_SUBGROUP, subgroups_of
 from cmbrl.io.numbers import TableMarks
 from cmbrl.model.trained import Model

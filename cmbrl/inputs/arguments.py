@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import column_or_1d
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.arrays.reader import checked_array
+from cmbrl.inputs.arrays import checked_array
 from cmbrl.inputs.dataset import DATA_URL, Array, Dataset, ImageFiles, Inputs, with_checked_weights
 from cmbrl.inputs.images.folders import IMAGE_SUFFIXES, find_images
 from cmbrl.inputs.nuisance import with_given_nuisances

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from cmbrl.errors import InputError
-from cmbrl.inputs.arrays.reader import ArrayReader
+from cmbrl.inputs.arrays import ArrayReader
 from cmbrl.inputs.dataset import Array, ImageFiles, Inputs
 from cmbrl.inputs.images.folders import folder_labels, places_of
 from cmbrl.inputs.periods import category_order

@@ -12,10 +12,18 @@ from cmbrl.errors import InputError, listing
 from cmbrl.inputs import splits
 from cmbrl.inputs.dataset import Array, Dataset, Inputs, group_numbers, normalised_weights, take
 from cmbrl.inputs.hashing import copy_numbers
-from cmbrl.inputs.inspection import empty_cells, missing_by_domain, training_notes, zero_notes
 from cmbrl.inputs.periods import in_time_order
 from cmbrl.inputs.preprocessing import Preprocessing, kind_of, reader_class
-from cmbrl.inputs.profile import PROFILE_CLASSES, ColumnProfile, covering, profile_columns
+from cmbrl.inputs.profile import (
+    PROFILE_CLASSES,
+    ColumnProfile,
+    covering,
+    empty_cells,
+    missing_by_domain,
+    profile_columns,
+    training_notes,
+    zero_notes,
+)
 from cmbrl.inputs.reader import Reader, Reading, Setup, Unknown
 from cmbrl.inputs.roles import subgroups_in
 from cmbrl.inputs.scaler import Scaler

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cmbrl.inputs.arrays.reader import ArrayReader, SparseReader
+from cmbrl.inputs.arrays import ArrayReader, SparseReader
 from cmbrl.inputs.dataset import ImageFiles, Inputs
 from cmbrl.inputs.reader import Reader, Reading, Wanted
 from cmbrl.inputs.scaler import Scaler

@@ -13,9 +13,8 @@ from torch.nn.functional import mse_loss, one_hot
 from cmbrl.errors import TrainingError
 from cmbrl.latent import networks
 from cmbrl.latent.priors import PRIORS, Prior
-from cmbrl.nn.checkpoint import resumable_steps
 from cmbrl.nn.optimizers import AdamW, one_cycle
-from cmbrl.nn.training import CHUNK_ROWS, Curve, replayed
+from cmbrl.nn.training import CHUNK_ROWS, Curve, replayed, resumable_steps
 from cmbrl.params.schema import LatentParams
 from cmbrl.storage.records import Json, Trust
 from cmbrl.utils.rows import Rows

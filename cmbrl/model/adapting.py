@@ -19,7 +19,7 @@ from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.reader import Field
 from cmbrl.model.trained import Model
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from cmbrl.utils.outputs import expected, normal_scores
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.runtime import numpy_generator, one_thread

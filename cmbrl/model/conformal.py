@@ -25,8 +25,8 @@ from cmbrl.adaptation.step import PredictedRows
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.profile import CLIP
 from cmbrl.storage.parts import Record
-from cmbrl.utils.design import Design
 from cmbrl.utils.folds import in_latest_period
+from cmbrl.utils.groups import Design
 from cmbrl.utils.outputs import as_array, expected
 from cmbrl.utils.privacy import MIN_PEOPLE, pooled_quantiles
 from cmbrl.utils.rows import Rows

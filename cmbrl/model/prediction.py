@@ -1,21 +1,27 @@
-"""Predictions for raw inputs, as the table that `cmbrl predict` and a served model return."""
+"""Predictions for raw inputs, as a table, and the calibration of their intervals."""
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
 import pandas as pd
 from torch import Tensor
 
-from cmbrl.adaptation.threshold import check_share
+from cmbrl.adaptation.threshold import Goal, check_share, choose_threshold
 from cmbrl.audit.faults import UNKNOWN
 from cmbrl.audit.findings import audit, empty_rows
 from cmbrl.audit.new_rows import NewRows
 from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Inputs
 from cmbrl.inputs.reader import Reading
-from cmbrl.model.conformal import MIN_CALIBRATION_PEOPLE
+from cmbrl.learners.base import domain_by_domain
+from cmbrl.model.conformal import MIN_CALIBRATION_PEOPLE, Conformal
 from cmbrl.model.explanation import contributions
 from cmbrl.model.trained import Model
+from cmbrl.utils.groups import Design
+from cmbrl.utils.outputs import as_array, expected
+from cmbrl.utils.rows import Rows, positions
+from cmbrl.utils.runtime import CPU
 
 
 def scaled_inputs(
@@ -77,3 +83,16 @@ def prediction_table(
     if explain:
         table = table.join(contributions(model, scaled, device).add_prefix("contribution_"))
     return model.preprocessing.reader.annotate(table, x, reading)
+
+
+def calibrated(model: Model, held_out: Rows, by_domain: bool, latents: Rows) -> Model:
+    """Calibrate on training rows. The x of `held_out` holds their held-out outputs."""
+    held_out = held_out.to(CPU)
+    z = latents.x[positions(latents.origin, held_out.origin)]
+    final = as_array(domain_by_domain(model.outputs_of_latents, z, held_out.u))
+    if goal := Goal.in_params(model.params.evaluation, model.preprocessing.target):
+        p, unseen = (expected(output)[:, 1] for output in (final, as_array(held_out.x)))
+        y, design = as_array(held_out.y), Design.of_rows(held_out)
+        model = replace(model, threshold=choose_threshold(goal, p, unseen, y, design)[0])
+    inputs = as_array(model.predictor.inputs(z[:, model.selected]))
+    return replace(model, conformal=Conformal.fit(inputs, held_out, by_domain, final))

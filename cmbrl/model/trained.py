@@ -38,7 +38,7 @@ from cmbrl.storage.records import (
     write_record,
 )
 from cmbrl.storage.upgrades.outputs import mixes_versions
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from cmbrl.utils.outputs import as_array
 from cmbrl.utils.runtime import one_thread, resolve_device
 

@@ -69,6 +69,3 @@ class AdamW:
             )
             for weight in weights:
                 weight.grad = None
-
-
-adamw, take_step = AdamW, AdamW.step

@@ -1,4 +1,4 @@
-"""Train an ensemble with early stopping, each member on its own folds (cross-fitting).
+"""The loop that trains a network, and the checkpoints from which it resumes.
 
 The members train side by side, as one network whose weights have a first axis for the member.
 """
@@ -7,20 +7,29 @@ import copy
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from cmbrl.errors import TrainingError
 from cmbrl.nn.optimizers import AdamW
+from cmbrl.storage.records import write_tensors
 from cmbrl.utils.folds import Splits
 from cmbrl.utils.progress import progress
-from cmbrl.utils.runtime import no_denormals, torch_generator
+from cmbrl.utils.runtime import derive_seed, no_denormals, torch_generator
 
+INTERVAL_SECONDS = 20.0
+
+_folder: ContextVar[Path | None] = ContextVar("cmbrl_checkpoints", default=None)
 Net = TypeVar("Net", bound=nn.Module)
 Curve = list[dict[str, float]]
 Step = Callable[[], None]
@@ -32,6 +41,48 @@ AVERAGING_RATE = 8
 EAGER_STEPS = 3
 """These create the optimiser's state and the libraries' workspaces, which a graph cannot."""
 _one_capture = threading.Lock()
+
+
+@contextmanager
+def checkpoints_in(folder: Path | None) -> Iterator[None]:
+    """Save checkpoints in a folder, which must belong to one set of data, parameters and code."""
+    token = _folder.set(folder)
+    try:
+        yield
+    finally:
+        _folder.reset(token)
+
+
+def resumable_steps(
+    label: str, steps: int, network: nn.Module, optimizer: AdamW, generator: torch.Generator
+) -> Iterator[int]:
+    """Yield the step numbers that remain of 1 to `steps`, and save the state between steps."""
+    folder = _folder.get()
+    if folder is None:
+        yield from progress(range(1, steps + 1), label)
+        return
+    path = folder / "checkpoint.safetensors"
+    # These share their memory with the network and the optimiser.
+    state = network.state_dict() | {f"optimizer.{i}": t for i, t in enumerate(optimizer.state())}
+    done = 0
+    if path.exists():
+        stored = safetensors.torch.load(path.read_bytes())
+        done = int(stored["step"])
+        for name, tensor in state.items():
+            tensor.copy_(stored[name])
+        if stored["generator"].shape == generator.get_state().shape:
+            generator.set_state(stored["generator"])
+        else:  # A CPU and a GPU draw by different algorithms, so the rest gets draws of its own.
+            generator.manual_seed(derive_seed(generator.initial_seed(), "resumed", done))
+    saved = time.monotonic()
+    for step in progress(range(done + 1, steps + 1), label):
+        yield step
+        if time.monotonic() - saved >= INTERVAL_SECONDS:
+            tensors = {"step": torch.tensor(step), "generator": generator.get_state()}
+            folder.mkdir(parents=True, exist_ok=True)
+            write_tensors(path.with_suffix(".partial"), tensors | state)
+            path.with_suffix(".partial").replace(path)
+            saved = time.monotonic()
 
 
 @dataclass(frozen=True)

@@ -202,7 +202,7 @@ class EvaluationParams:
     specificity: float | None = _param(None, "or for this", above=0, below=1)
     adapt: bool = _param(False, "also score after adapting to the unseen domain's inputs")
     adapt_labels: int = _param(0, "that adaptation also sees this many of its labels", at_least=0)
-    share_examples: bool = _param(False, "the report in MLflow shows training texts and images too")
+    share_examples: bool = _param(False, "MLflow also gets training texts, images and notes")
 
     @property
     def adapts(self) -> bool:

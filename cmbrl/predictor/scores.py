@@ -20,8 +20,7 @@ from cmbrl.inputs.wide import LinearMap, Matrix, WideFeatures, main_directions
 from cmbrl.shortcuts.slopes import outcomes_of
 from cmbrl.utils.folds import DomainFolds, Folds
 from cmbrl.utils.linear import ridge
-from cmbrl.utils.origins import positions
-from cmbrl.utils.rows import Rows
+from cmbrl.utils.rows import Rows, positions
 from cmbrl.utils.runtime import CPU, derive_seed
 
 FOLDS = 5

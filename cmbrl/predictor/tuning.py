@@ -1,4 +1,4 @@
-"""The trial, which settles a learner's complexity and prunes the latents that it reads.
+"""Choose the learner, tune it, and prune the latents that it reads.
 
 For the blend this is stacking: the members are cross-validated, and their held-out predictions
 choose their complexity, their weights, the calibration and the pruning. Its folds are whole domains
@@ -6,22 +6,30 @@ if possible, since ordinary folds reward learning the domains by heart.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cmbrl.errors import InputError, unknown_name
 from cmbrl.learners.base import CrossValidated, Learner, base_rate, cross_validate, squared_error
+from cmbrl.learners.boosting import BoostingLearner
 from cmbrl.learners.linear import LinearLearner
-from cmbrl.params.schema import PredictorParams
+from cmbrl.learners.network import NetworkLearner
+from cmbrl.learners.objectives.objective import Objective
+from cmbrl.learners.objectives.training import OBJECTIVES
+from cmbrl.learners.wrapped import WrappedLearner
+from cmbrl.params.parse import override
+from cmbrl.params.schema import Params, PredictorParams
 from cmbrl.predictor.blend import Blend, BlendLearner, Member, Mixture, members_for
 from cmbrl.shortcuts.remedy import Attempt
 from cmbrl.utils.folds import DomainFolds, Folds, ForwardFolds
 from cmbrl.utils.groups import MIN_GROUPS, Groups
 from cmbrl.utils.linear import ridge
 from cmbrl.utils.outputs import expected, observed
+from cmbrl.utils.plugins import import_object, is_import_path, one_line
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
 
@@ -32,6 +40,9 @@ SELECTION_PENALTY, SELECTION_PENALTY_HIGH_DIM = 0.5, 3.0
 DECAYS, DECAY_STEPS = (1.0, 0.5, 0.2), 6
 """The weights that a period may have beside the next. The total decay is capped at that of six
 periods."""
+_BUILT_IN: dict[str, Any] = {"boosting": BoostingLearner, "linear": LinearLearner}
+_NETWORK_OPTIONS = ("hidden", "max_steps", "batch_size", "learning_rate", "weight_decay")
+"""They are also keys of `predictor`."""
 
 
 class Tuned(NamedTuple):
@@ -213,3 +224,51 @@ def _inferred_from(x: Tensor, columns: list[int]) -> Tensor:
     filled = centre + known @ ridge(known, x, penalty=1 + len(columns))
     filled[:, columns] = x[:, columns]
     return filled
+
+
+def choose_learner(params: PredictorParams, task: str, given: Any = None) -> Learner | Stacking:
+    """Check and build the learner. `given` takes the place of the one in predictor.learner."""
+    name, options = params.learner, dict(params.options)
+    if given is None and is_import_path(name):
+        given = import_object(name)
+    is_objective = isinstance(given, type) and issubclass(given, Objective)
+    is_network = is_objective or (given is None and name in ("auto", "network"))
+    if is_network:
+        name = "network"
+    elif params.objective not in ("auto", "erm"):
+        raise InputError(f"The objective {params.objective} trains the network, and not {name}.")
+    elif given is not None:
+        return WrappedLearner(_estimator(given, options, name), task)
+
+    known = [own.name for own in fields(_BUILT_IN[name])] if name in _BUILT_IN else _NETWORK_OPTIONS
+    if unknown := [option for option in options if option not in known]:
+        raise unknown_name(f"option of the learner {name!r} named", unknown[0], known)
+    if name in _BUILT_IN:
+        return _BUILT_IN[name](**options)
+    params = override(Params(predictor=params), {"predictor": options}).predictor
+    if is_network:
+        return NetworkLearner(params, _objective(params.objective, given))
+    return Stacking(params)
+
+
+def _objective(name: str, given: Any) -> type[Objective] | None:
+    kind = given or (import_object(name) if is_import_path(name) else OBJECTIVES.get(name))
+    if kind is None:
+        return None
+    if not (isinstance(kind, type) and issubclass(kind, Objective)):
+        raise InputError(f"The objective {name} is not a subclass of cmbrl.Objective.")
+    if kind.forward is Objective.forward:
+        raise InputError(f"The objective {kind.__name__} has no method forward.")
+    return kind
+
+
+def _estimator(given: Any, options: dict[str, Any], name: str) -> Any:
+    """Make an estimator from its class, a function that returns one, or an instance."""
+    from sklearn.base import clone
+
+    try:
+        if isinstance(given, type) or (callable(given) and not hasattr(given, "fit")):
+            return given(**options)
+        return clone(given).set_params(**options) if options else given
+    except Exception as error:
+        raise InputError(f"Cannot build the learner {name}: {one_line(error)}.") from None

@@ -20,9 +20,8 @@ from cmbrl.utils.adjustment import (
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.groups import MIN_GROUPS, Groups, sums_by
 from cmbrl.utils.nuisance import Nuisance, coarse_bins
-from cmbrl.utils.origins import positions
 from cmbrl.utils.outputs import blanked, expected, observed
-from cmbrl.utils.rows import Rows
+from cmbrl.utils.rows import Rows, positions
 from cmbrl.utils.runtime import CPU, torch_generator
 
 TOLERANCE = 0.03

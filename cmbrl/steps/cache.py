@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from cmbrl.nn.checkpoint import checkpoints_in
+from cmbrl.nn.training import checkpoints_in
 from cmbrl.params.schema import Params
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job

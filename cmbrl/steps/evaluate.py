@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cmbrl.audit.expectations import Expectations
 from cmbrl.evaluation.adapted import adapted_scores
-from cmbrl.evaluation.next_domain import next_domain
+from cmbrl.evaluation.comparison import next_domain
 from cmbrl.evaluation.nuisances import Compared, nuisance_summary, worst_group
 from cmbrl.evaluation.references import SPLITS, References, fit_references
 from cmbrl.evaluation.scores import Predictions, split_scores
@@ -19,9 +19,9 @@ from cmbrl.inputs.prepare import Prepared
 from cmbrl.io.files import write_csv
 from cmbrl.latent.recovery import recovery
 from cmbrl.learners.base import domain_by_domain
-from cmbrl.model.calibrating import calibrated
 from cmbrl.model.conformal import LEVEL
 from cmbrl.model.latents import importances
+from cmbrl.model.prediction import calibrated
 from cmbrl.model.trained import Model
 from cmbrl.nn.training import Curve
 from cmbrl.predictor.predictor import Predictor
@@ -32,9 +32,8 @@ from cmbrl.steps.train_predictor import Predictors
 from cmbrl.storage.files import write_json
 from cmbrl.storage.records import Json
 from cmbrl.utils.nuisance import Nuisance
-from cmbrl.utils.origins import positions
 from cmbrl.utils.outputs import as_array
-from cmbrl.utils.rows import Rows
+from cmbrl.utils.rows import Rows, positions
 from cmbrl.utils.runtime import CPU, one_thread
 
 

@@ -9,10 +9,10 @@ from cmbrl.adaptation.storage import STORED_CLASSES as ADAPTATION_CLASSES
 from cmbrl.adaptation.validation import AdaptationValidation, validate_adaptation
 from cmbrl.inputs.wide import LinearMap
 from cmbrl.learners.network import NetworkLearner
-from cmbrl.predictor.choice import choose_learner
 from cmbrl.predictor.phase import fit_predictor
 from cmbrl.predictor.predictor import PREDICTOR, Predictor
 from cmbrl.predictor.scores import LabelScorer, LabelScores
+from cmbrl.predictor.tuning import choose_learner
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.steps.job import Job
 from cmbrl.steps.latent_nuisances import nuisances_of

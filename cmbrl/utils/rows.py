@@ -133,3 +133,9 @@ class Rows:
 
     def to(self, device: torch.device) -> Self:
         return self._with({name: values.to(device) for name, values in self._by_row().items()})
+
+
+def positions(origin: Tensor, wanted: Tensor) -> Tensor:
+    """Say where in `origin` each of the `wanted` origins stands."""
+    order = origin.argsort()
+    return order[torch.searchsorted(origin[order], wanted.to(origin.device))]

@@ -23,7 +23,7 @@ from cmbrl.inputs.target import Target
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import override, value_of
 from cmbrl.params.schema import BENCHMARKS, DataParams, Params
-from cmbrl.predictor.choice import choose_learner
+from cmbrl.predictor.tuning import choose_learner
 from cmbrl.storage.files import sha256_of
 from cmbrl.storage.ownership import Output
 from cmbrl.utils import limits

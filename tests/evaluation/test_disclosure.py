@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from cmbrl.evaluation.next_domain import next_domain
+from cmbrl.evaluation.comparison import next_domain
 from cmbrl.evaluation.scores import Predictions, split_scores
 from cmbrl.evaluation.subgroups import scores_by, shareable_rows
 from cmbrl.flows.cli import main

@@ -7,9 +7,8 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks.own_data.intervals import SIZES, coverage
-from cmbrl.evaluation.comparison import compare
+from cmbrl.evaluation.comparison import compare, next_domain, predict
 from cmbrl.evaluation.intervals import Estimate
-from cmbrl.evaluation.next_domain import next_domain, predict
 from cmbrl.evaluation.scores import Predictions
 from cmbrl.inputs.target import Target
 from tests.support import rows_of

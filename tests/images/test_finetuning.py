@@ -7,7 +7,7 @@ from cmbrl.inputs.images import finetune
 from cmbrl.inputs.images.backbone import load_backbone
 from cmbrl.inputs.images.finetune import AugmentedBatches
 from cmbrl.inputs.images.folders import find_images
-from cmbrl.nn import checkpoint
+from cmbrl.nn import training as loops
 from cmbrl.params.schema import ImageParams
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU
@@ -64,7 +64,7 @@ def test_an_image_of_no_weight_teaches_nothing(paths, backbone_file):
 def test_a_stopped_fine_tuning_resumes_and_ends_with_the_same_weights(
     swad, paths, backbone_file, tmp_path, monkeypatch
 ):
-    numbers, steps, take_step = torch.arange(30), [], finetune.take_step
+    numbers, steps, take_step = torch.arange(30), [], finetune.AdamW.step
     labels = Rows(numbers[:, None], numbers // 5 % 2, numbers // 10, numbers, numbers, 2, [*"abc"])
     params = ImageParams(finetune_steps=6, finetune_batch_size=2, finetune_swad=swad)
 
@@ -81,9 +81,9 @@ def test_a_stopped_fine_tuning_resumes_and_ends_with_the_same_weights(
 
     monkeypatch.setattr(finetune, "MIN_INTERVAL", 2)
     whole = weights()
-    monkeypatch.setattr(checkpoint, "INTERVAL_SECONDS", 0)
-    monkeypatch.setattr(finetune, "take_step", stopping_once)
-    with checkpoint.checkpoints_in(tmp_path / "work"):
+    monkeypatch.setattr(loops, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(finetune.AdamW, "step", stopping_once)
+    with loops.checkpoints_in(tmp_path / "work"):
         with pytest.raises(KeyboardInterrupt):
             weights()
         torch.testing.assert_close(weights(), whole, atol=0, rtol=0)

@@ -9,7 +9,7 @@ from cmbrl.latent import vae
 from cmbrl.latent.phase import fit_latents
 from cmbrl.latent.recovery import mean_correlation
 from cmbrl.latent.representation import optimize_latents
-from cmbrl.nn import checkpoint
+from cmbrl.nn import training as loops
 from cmbrl.params.schema import InferenceParams, LatentParams
 from cmbrl.utils.rows import Hints
 from cmbrl.utils.runtime import CPU
@@ -75,9 +75,9 @@ def test_a_stopped_training_resumes_and_ends_with_the_same_weights(tmp_path, mon
             raise KeyboardInterrupt
         return losses(*arguments)
 
-    monkeypatch.setattr(checkpoint, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(loops, "INTERVAL_SECONDS", 0)
     monkeypatch.setattr(vae, "vae_losses", stopping_once)
-    with checkpoint.checkpoints_in(tmp_path):
+    with loops.checkpoints_in(tmp_path):
         with pytest.raises(KeyboardInterrupt):
             fit_representation(rows, params, 0, CPU)
         resumed = fit_representation(rows, params, 0, CPU)

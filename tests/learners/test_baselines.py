@@ -15,7 +15,7 @@ from cmbrl.learners.objectives.risks import Team
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn.mlp import MLP
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.choice import choose_learner
+from cmbrl.predictor.tuning import choose_learner
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.runtime import torch_generator
 from tests.support import rows_of

@@ -20,7 +20,7 @@ from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, Objective, load
 from cmbrl.datasets.synthetic import SHORTCUT, planted_table
 from cmbrl.learners.base import cross_validate
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.choice import choose_learner
+from cmbrl.predictor.tuning import choose_learner
 from cmbrl.utils.folds import Folds
 from tests.support import QUICK, predicted, rows_of
 

@@ -7,8 +7,8 @@ from sklearn.neighbors import KNeighborsRegressor
 
 from cmbrl import CMBRLRegressor
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.choice import choose_learner
 from cmbrl.predictor.phase import fit_predictor
+from cmbrl.predictor.tuning import choose_learner
 from tests.support import rows_of
 
 SHORT = {"blanket.max_steps": 150, "predictor.max_steps": 300, "predictor.hidden": 16}

@@ -22,7 +22,7 @@ from cmbrl.learners.base import cross_validate
 from cmbrl.learners.objectives.training import OBJECTIVES
 from cmbrl.nn import training as replay
 from cmbrl.params.schema import LatentParams, PredictorParams
-from cmbrl.predictor.choice import choose_learner
+from cmbrl.predictor.tuning import choose_learner
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.runtime import torch_generator
 from tests.support import rows_of

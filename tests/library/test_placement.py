@@ -10,7 +10,7 @@ import torch
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, gpu_check, load
 from cmbrl.datasets.synthetic import planted_table
-from cmbrl.nn import checkpoint
+from cmbrl.nn import training as loops
 from cmbrl.nn.optimizers import AdamW
 from cmbrl.params.schema import Method
 from cmbrl.utils.rows import Rows
@@ -89,11 +89,11 @@ def test_each_rule_can_fail(breach, rule):
 def test_a_checkpoint_of_a_gpu_goes_on_with_a_cpu(tmp_path, monkeypatch):
     def steps(network, generator):
         optimizer = AdamW([network.parameters()], [0.1], 0)
-        return checkpoint.resumable_steps("", 5, network, optimizer, generator)
+        return loops.resumable_steps("", 5, network, optimizer, generator)
 
-    monkeypatch.setattr(checkpoint, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(loops, "INTERVAL_SECONDS", 0)
     first, second, generator = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1), torch_generator(0)
-    with checkpoint.checkpoints_in(tmp_path):
+    with loops.checkpoints_in(tmp_path):
         assert 3 in steps(first, torch_generator(0))
         stored = safetensors.torch.load((path := tmp_path / "checkpoint.safetensors").read_bytes())
         stored["generator"] = torch.zeros(16, dtype=torch.uint8)  # CUDA keeps a seed and an offset.

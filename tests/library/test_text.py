@@ -15,7 +15,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel, BertConfig, BertModel, BertTokenizerFast, T5Config, T5Model
 
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError, MarkovBlanketSelector, load
-from cmbrl.inputs.arrays.reader import SparseReader
+from cmbrl.inputs.arrays import SparseReader
 from cmbrl.inputs.reader import Setup
 from cmbrl.inputs.text.reader import SentenceEncoder, TextColumns, word_counts
 from cmbrl.inputs.wide import fit_topics

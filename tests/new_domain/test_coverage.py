@@ -11,7 +11,7 @@ import torch
 from cmbrl import CMBRLClassifier, CMBRLRegressor
 from cmbrl.adaptation.step import PredictedRows
 from cmbrl.model.conformal import Conformal
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from tests.new_domain.cases import PARAMS
 from tests.support import rows_of
 

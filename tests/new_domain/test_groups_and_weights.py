@@ -14,7 +14,7 @@ from cmbrl.adaptation.refinement import PENALTIES, ridge_path
 from cmbrl.flows.cli import main
 from cmbrl.model.trained import Model
 from cmbrl.steps.job import Job
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from tests.new_domain.cases import (
     PARAMS,
     case_control,

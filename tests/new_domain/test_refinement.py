@@ -4,7 +4,7 @@ import numpy as np
 
 from cmbrl.adaptation.refinement import Refinement
 from cmbrl.adaptation.step import PredictedRows
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 
 
 def test_two_neighbouring_mistakes_in_fifty_move_no_log_odds_by_one():

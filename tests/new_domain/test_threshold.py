@@ -6,7 +6,7 @@ import pytest
 from cmbrl import CMBRLClassifier, CMBRLRegressor, InputError
 from cmbrl.adaptation.threshold import Goal, choose_threshold
 from cmbrl.report.performance import net_benefit
-from cmbrl.utils.design import Design
+from cmbrl.utils.groups import Design
 from tests.new_domain.cases import CLINIC, clinic_model, patients
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,8 +10,8 @@ from cmbrl import CMBRLClassifier, CMBRLRegressor
 from cmbrl.datasets.synthetic import SHORTCUT, planted_table
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
-from cmbrl.predictor.choice import choose_learner
 from cmbrl.predictor.phase import fit_predictor
+from cmbrl.predictor.tuning import choose_learner
 from cmbrl.utils.rows import Hints
 from tests.support import rows_of
 

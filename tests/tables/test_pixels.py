@@ -9,7 +9,7 @@ from sklearn.datasets import load_sample_image
 from cmbrl.datasets.mnist import packaged_digits
 from cmbrl.datasets.sources import load_dataset
 from cmbrl.inputs.arguments import as_dataset
-from cmbrl.inputs.arrays.reader import looks_like_pixels
+from cmbrl.inputs.arrays import looks_like_pixels
 from cmbrl.inputs.prepare import prepare
 from tests.support import quick
 

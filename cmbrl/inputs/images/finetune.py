@@ -21,10 +21,10 @@ from torchvision.transforms import v2
 from cmbrl.errors import TrainingError
 from cmbrl.inputs.images.backbone import ImageBackbone
 from cmbrl.inputs.images.decode import decode, file_bytes, open_image
-from cmbrl.nn.checkpoint import resumable_steps
 from cmbrl.nn.likelihoods import prediction_loss
 from cmbrl.nn.mlp import MLP
-from cmbrl.nn.optimizers import adamw, one_cycle, take_step
+from cmbrl.nn.optimizers import AdamW, one_cycle
+from cmbrl.nn.training import resumable_steps
 from cmbrl.params.schema import ImageParams
 from cmbrl.utils.folds import Folds
 from cmbrl.utils.rows import Rows
@@ -62,7 +62,7 @@ def finetune(
     peak_rates = params.finetune_learning_rate * torch.tensor([1, HEAD_RATE_FACTOR], device=device)
     rates = peak_rates.clone()
     schedule = (torch.ones(steps) if swad else one_cycle(steps)).to(device)
-    optimizer = adamw([part.parameters() for part in network], rates, weight_decay=0)
+    optimizer = AdamW([part.parameters() for part in network], rates, weight_decay=0)
     interval = max(steps // CHECKS, MIN_INTERVAL)
     average = SWAD(list(network.parameters()), steps // interval + 1) if swad else None
     saved = network if average is None else nn.ModuleList([network, average])
@@ -79,7 +79,7 @@ def finetune(
         loss = mean_loss(network(images), rows)
         loss.backward()
         torch.mul(peak_rates, schedule[step - 1], out=rates)
-        take_step(optimizer)
+        optimizer.step()
         if average is not None:
             average.add_step()
         if step % interval and step < steps:

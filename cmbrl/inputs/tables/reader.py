@@ -11,7 +11,7 @@ import pandas as pd
 from torch import nn
 
 from cmbrl.errors import InputError, listing, nearest_name
-from cmbrl.inputs.arrays.reader import looks_like_pixels
+from cmbrl.inputs.arrays import looks_like_pixels
 from cmbrl.inputs.dataset import Array, Inputs
 from cmbrl.inputs.reader import GROUP_ADVICE, Field, Reader, Reading, Setup, Wanted
 from cmbrl.inputs.tables.columns import Column, ColumnFitter, LeftOut, NumberColumn

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from cmbrl.storage.upgrades import backbones, blanket, new_domain, phases, tables
+from cmbrl.storage.upgrades import blanket, inputs, new_domain, phases
 
 Upgrade = Callable[[dict[str, Any], dict[str, Tensor], int], None]
 
 
 _TO_VERSION = {
-    3: [module.UPGRADES_TO_3 for module in (tables, backbones, phases, new_domain)],
-    4: [module.UPGRADES_TO_4 for module in (backbones, phases, blanket, new_domain)],
+    3: [module.UPGRADES_TO_3 for module in (inputs, phases, new_domain)],
+    4: [module.UPGRADES_TO_4 for module in (inputs, phases, blanket, new_domain)],
 }
 
 

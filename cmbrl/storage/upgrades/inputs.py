@@ -1,8 +1,9 @@
-"""Upgrades of the readers of images, text and sparse matrices, and of their networks."""
+"""Upgrades of the readers of tables, images, text and sparse matrices, and of their networks."""
 
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -10,6 +11,26 @@ if TYPE_CHECKING:
 
 Fields = dict[str, Any]
 Tensors = dict[str, Tensor]
+
+
+def _preprocessing(fields: Fields, tensors: Tensors, version: int) -> None:
+    if version == 1:
+        unbounded = torch.tensor([[-torch.inf], [torch.inf]], dtype=torch.float64)
+        tensors["bounds"] = unbounded.repeat(1, len(tensors["centre"]))
+    if fields["kind"] != "table":
+        return
+    fields["reader"].setdefault("text", [])
+    for column in fields["reader"]["columns"]:
+        if column["kind"] == "category":
+            column["categories"] = [key.removesuffix(" 00:00:00") for key in column["categories"]]
+        if column["kind"] != "date":
+            continue
+        if version == 1:
+            day_first = column.pop("day_first")
+            separators = {True: "/-.", False: "/-", None: ""}[day_first]
+            column["orders"] = dict.fromkeys(separators, day_first)
+        # Those releases moved times to UTC, and put two-digit years within 50 years of 2026.
+        column["format"] = {"orders": column.pop("orders"), "zone": "UTC", "years": [1976, 2075]}
 
 
 def _projection(stem: str, tensors: Tensors) -> Fields | None:
@@ -58,6 +79,7 @@ def _backbone_without_decoding(fields: Fields, tensors: Tensors, version: int) -
 
 UPGRADES_TO_3: dict[str, "Upgrade"] = {
     "backbone": _backbone,
+    "coding": _preprocessing,
     "encoder": _encoder,
     "sparse": _sparse,
     "text": _text,

@@ -1,1 +1,0 @@
-"""Read arrays, tensors and sparse matrices."""
