@@ -3,6 +3,7 @@ stages:
     cmd: cmbrl stage prepare
     deps:
       - cmbrl/steps/prepare.py
+      - cmbrl/concepts
       - cmbrl/datasets
       - cmbrl/errors.py
       - cmbrl/inputs
@@ -19,6 +20,7 @@ stages:
       - data
       - images
       - evaluation.by
+      - evaluation.phrases
     outs:
       - outputs/stages/prepare
   train_vae:
@@ -128,6 +130,7 @@ stages:
       - cmbrl/steps/evaluate.py
       - cmbrl/adaptation
       - cmbrl/audit
+      - cmbrl/concepts
       - cmbrl/errors.py
       - cmbrl/evaluation
       - cmbrl/latent

@@ -15,7 +15,8 @@ data:
   weight: null                    # a table's column with each row's weight
   time_ordered: false             # the domains are periods, in the order of their names
   period: auto                    # what a domain column of dates is cut into
-  nuisance: []                    # what the model must not lean on: a column, a latent, or a CSV of image paths
+  nuisance: []                    # what the model must not lean on: a column, a concept, a latent, or a CSV of images
+  class_names: {}                 # what the photographs of each class show, in words
   drop: []                        # a table's columns to leave out
   categorical: []                 # a table's columns whose numbers are mere codes
   text: []                        # a table's columns of free text
@@ -29,7 +30,8 @@ data:
 
 # How image files become features
 images:
-  backbone: facebook/dinov2-small  # a timm or transformers model, or none for pixels
+  backbone: google/siglip-base-patch16-224  # a timm or transformers model, or none for pixels
+  phrase_model: auto              # the SigLIP model that scores phrases, or none
   side: auto                      # pixels; auto is the backbone's own, or up to 32
   finetune_steps: 0               # 0 keeps the backbone frozen; DomainBed takes 5000
   finetune_batch_size: 32         # images per domain and step
@@ -95,6 +97,7 @@ inference:
 evaluation:
   references: true                # compare with a constant, a linear model and boosting
   by: []                          # a table's columns whose subgroups are scored too
+  phrases: []                     # your own phrases, to see if the model relies on them
   threshold: null                 # predict the positive class from this probability
   sensitivity: null               # or set the threshold for this
   specificity: null               # or for this

@@ -39,6 +39,8 @@ MODULES = {
     "nuisance-faces": "nuisance.faces",
     "nuisance-reviews": "nuisance.reviews",
     "nuisance-planted": "nuisance.planted",
+    "natural-photographs": "concepts.photographs",
+    "natural-texts": "concepts.texts",
     "recovery": "blanket.recovery",
     "null": "blanket.null",
     "scaling": "blanket.scaling",

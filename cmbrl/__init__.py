@@ -12,24 +12,29 @@ if TYPE_CHECKING:
     from cmbrl.estimator import CMBRLClassifier, CMBRLRegressor, load
     from cmbrl.invariance import check_invariance
     from cmbrl.learners.objectives.objective import Objective
+    from cmbrl.params.concepts import Concept, Words
     from cmbrl.selector import MarkovBlanketSelector
 
 __version__ = "0.3.0"
 __all__ = [
     "CMBRLClassifier",
     "CMBRLRegressor",
+    "Concept",
     "InputError",
     "MarkovBlanketSelector",
     "Objective",
     "TrainingError",
+    "Words",
     "check_invariance",
     "load",
 ]
 _MODULES = {
+    "Concept": "params.concepts",
     "InputError": "errors",
     "MarkovBlanketSelector": "selector",
     "Objective": "learners.objectives.objective",
     "TrainingError": "errors",
+    "Words": "params.concepts",
     "check_invariance": "invariance",
 }
 

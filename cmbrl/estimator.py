@@ -19,12 +19,14 @@ from torch import Tensor, nn
 from cmbrl.adaptation.threshold import Goal, check_share
 from cmbrl.audit.findings import as_frame, audit
 from cmbrl.audit.new_rows import NewRows
+from cmbrl.concepts.reliance import as_reliance_table
 from cmbrl.errors import InputError
 from cmbrl.evaluation.labelled import ALL, Labelled, as_table
 from cmbrl.evaluation.subgroups import rows_by_value
 from cmbrl.evaluation.summary import SHORTCUT_FIELDS, invariance_summary, shortcuts_summary
 from cmbrl.inputs.arguments import as_column, as_dataset, record_features, refuse_other_order
 from cmbrl.inputs.dataset import Array, checked_weights, group_numbers
+from cmbrl.inputs.nuisance import split_nuisance
 from cmbrl.inputs.prepare import ONE_DOMAIN_WARNING
 from cmbrl.io.cells import Names
 from cmbrl.model.adapting import adapt, warnings_about
@@ -60,7 +62,7 @@ _DOCUMENTATION = """
         the blend of trees, linear models and a network, weighted by leaving training domains out.
     backbone : str or torch.nn.Module, optional
         The pretrained network that reads images or text: a name on the Hugging Face hub, a
-        folder, a module, or "none". The defaults are DINOv2-small and all-MiniLM-L6-v2.
+        folder, a module, or "none". The defaults are SigLIP and all-MiniLM-L6-v2.
     params : dict, optional
         Any other keys of params.yaml, such as {"data.text": ["notes"], "data.keep": ["age"]}.
     device : {"auto", "cpu", "cuda"}, default="auto"
@@ -80,6 +82,12 @@ _DOCUMENTATION = """
         A row for each latent, the most important first: its `name`, its `importance` as a share of
         all, whether the tests put it `in_blanket` and their `p_value`, whether it is `used`,
         whether it was `removed`, and its `stability`.
+    reliance_ : pandas.DataFrame
+        What the predictions rely on, in words, with the largest share first. A row for each
+        concept: its `name`, its `kind` ("column", "domain", "phrase", "property" or "word"), the
+        `share` of the held-out prediction's variance that it adds, the class or direction that it
+        speaks `towards`, and the text that removes it as a `nuisance`. What the shares leave of 1
+        is unexplained.
     tests_ : pandas.DataFrame
         Every test of the search for the blanket.
     invariance_ : dict
@@ -165,9 +173,11 @@ class _CMBRL(TransformerMixin, Configurable):
             count once in the tests.
         sample_weight : array-like of shape (n_rows,), optional
             How much each row counts in every phase, score and interval. Only ratios matter.
-        nuisance : array-like of shape (n_rows,), or a data frame with several, optional
-            What the model must not lean on, such as the scanner: a category or a number, missing
-            where it is unknown. A few dozen known rows can do. It is never needed to predict.
+        nuisance : Concept, Words, str, array-like, data frame, or a list of these, optional
+            What the model must not lean on. It is never needed to predict. A `Concept` or `Words`
+            needs no labels, and neither does a text from `reliance_["nuisance"]`. Otherwise give
+            a value for each row, such as its scanner: a category or a number, missing where it is
+            unknown. A few dozen known rows can do. A frame holds several.
 
         Returns
         -------
@@ -187,6 +197,8 @@ class _CMBRL(TransformerMixin, Configurable):
         1.0
         """
         params = self._parameters()
+        names, nuisance = split_nuisance(nuisance, X)
+        params = override(params, {"data.nuisance": [*params.data.nuisance, *names]})
         learner = None if isinstance(self.learner, str) else self.learner
         choose_learner(params.predictor, self._task, learner)  # A bad one is refused at once.
         dataset = as_dataset(X, y, domains, groups, params.data, sample_weight, nuisance)
@@ -246,6 +258,14 @@ class _CMBRL(TransformerMixin, Configurable):
         """A row for each latent, the most important first."""
         check_is_fitted(self)
         return latent_table(self._model).reset_index(drop=True)
+
+    @property
+    def reliance_(self) -> pd.DataFrame:
+        """A row for each concept that the predictions rely on, the largest share first."""
+        check_is_fitted(self)
+        if self._model.reliance is None:
+            raise AttributeError("The release that trained this model stored no reliance_.")
+        return as_reliance_table(self._model.reliance)
 
     @property
     def coefficients_(self) -> pd.DataFrame:
@@ -477,7 +497,9 @@ class _CMBRL(TransformerMixin, Configurable):
         -------
         pandas.DataFrame
             A row for each input, and a column for each of the table's, which is 0 if the model
-            does not use it. For images and wide arrays the columns are the latents.
+            does not use it. For images and wide arrays the columns are the latents. A text's
+            strongest words get columns such as "review: awful", with what deleting the word
+            would take from the prediction. The text's own column then holds the rest.
 
         Examples
         --------
@@ -487,8 +509,8 @@ class _CMBRL(TransformerMixin, Configurable):
         >>> model.explain([[2, 5]]).round().to_dict("records")
         [{'x0': 10.0, 'x1': 0.0}]
         """
-        scaled = self._scaled(X)
-        return _indexed_like(X, contributions(self._model, scaled, self.device))
+        scaled, inputs = self._scaled(X), self._model.preprocessing.reader.accept(X)
+        return _indexed_like(X, contributions(self._model, scaled, self.device, inputs))
 
     def transform(self, X: Any) -> Array:
         """Compute the latents that the model predicts from.

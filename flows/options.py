@@ -22,6 +22,7 @@ OPTIONS = {
     "--keep": ("data.keep", "COL"),
     "--group": ("data.group", "COL"),
     "--nuisance": ("data.nuisance", "NAME"),
+    "--phrase": ("evaluation.phrases", "TEXT"),
     "--weight": ("data.weight", "COL"),
     "--by": ("evaluation.by", "COL"),
     "--image-column": ("data.image_column", "COL"),
@@ -41,7 +42,10 @@ SWITCHES = {
     "--share-examples": ("evaluation.share_examples", True),
     "--no-references": ("evaluation.references", False),
 }
-REPEATED = ("--test-domain", "--nuisance", "--drop", "--categorical", "--text", "--keep", "--by")
+REPEATED = (
+    *("--test-domain", "--nuisance", "--phrase", "--by"),
+    *("--drop", "--categorical", "--text", "--keep"),
+)
 SET_HELP = "any parameter, such as latent.steps=500; may be repeated"
 
 
@@ -83,6 +87,8 @@ def add_data_options(add: Callable[..., object]) -> None:
     for flag, (key, value) in SWITCHES.items():
         text = ("" if value else "do not ") + SPECS[key].field.metadata["help"]
         add(flag, dest=key, action="store_const", const=value, help=text)
+    text = "what a class's photographs show, such as blond='blond hair'; may be repeated"
+    add("--class-name", action="append", default=[], metavar="CLASS=TEXT", help=text)
     add("--params", type=Path, metavar="FILE", help="a params.yaml to start from")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help=SET_HELP)
 
@@ -102,6 +108,8 @@ def params_from(args: argparse.Namespace) -> Params:
     backbone = given.pop("images.backbone")
     params = read_params(args.params) if args.params else Params()
     params = override(params, {key: value for key, value in given.items() if value is not None})
+    names = dict(params.data.class_names) | dict(map(assignment, args.class_name))
+    params = override(params, {"data.class_names": names})
     assigned = {key: None if text == "null" else text for key, text in map(assignment, args.set)}
     if backbone is not None:  # It serves the text columns if there are any, which --set may name.
         params = with_backbone(override(params, assigned), backbone)

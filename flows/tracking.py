@@ -16,8 +16,9 @@ from cmbrl.nn.training import Curve
 from cmbrl.params.methods import apply_method
 from cmbrl.params.parse import without_folders
 from cmbrl.params.schema import Params
-from cmbrl.report.run_verdict import run_verdict
+from cmbrl.report.run_verdict import FIRST_CONCEPTS, run_verdict
 from cmbrl.report.sharing import plots_in, shareable_metrics, shareable_page
+from cmbrl.report.wording import concepts_with_shares
 from cmbrl.steps.graph import STAGES
 from cmbrl.steps.job import Job
 from cmbrl.storage.records import Json
@@ -138,9 +139,12 @@ def training_record(
     if not params.evaluation.share_examples:
         page, metrics = shareable_page(page), shareable_metrics(metrics)
     files = table | {"metrics.json": as_json(metrics), "report.html": page.encode()}
+    if reliance := metrics.get("reliance"):
+        files["reliance.csv"] = as_csv(pd.DataFrame(reliance))
+        tags["relies_on"] = concepts_with_shares(reliance[:FIRST_CONCEPTS])
     files["tests.csv"] = (folder / "tests.csv").read_bytes()
     figures = {"blanket_size": metrics["blanket"]["size"], "seconds": sum(seconds.values())}
-    figures |= own_scores(metrics)
+    figures |= own_scores(metrics) | _pick(metrics, "reliance_unexplained")
     others = {f"references_{name}": own for name, own in metrics.get("references", {}).items()}
     others |= {name: metrics.get(name) for name in ("baseline", "adapted")}
     figures |= {

@@ -9,6 +9,7 @@ import pandas as pd
 from benchmarks.harness import Bench, Trial
 from benchmarks.nuisance.protocol import Case
 from benchmarks.paper.table2 import IMAGES
+from benchmarks.paper.table3 import DINOV2
 from cmbrl.datasets.celeba import _images_with_attributes
 from cmbrl.inputs.dataset import Dataset, ImageFiles
 from cmbrl.utils.runtime import numpy_generator
@@ -17,7 +18,7 @@ BLOND, SMILING, WEAK = "Blond_Hair/Male", "Smiling/Male", "Black_Hair/Mouth_Slig
 UNSEEN_PEOPLE, GROUP_ROWS = 0.4, 250
 """The test takes at most so many rows of each group."""
 DRAWN_ROWS, AGREEMENT = 5_000, 0.9
-BACKBONES = {"ResNet-18": (IMAGES, 14_000), "DINOv2": ({}, 8_000)}
+BACKBONES = {"ResNet-18": (IMAGES, 14_000), "DINOv2": ({"backbone": DINOV2}, 8_000)}
 """Each with its parameters, and the training rows of the data as they come."""
 _COUNTS: tuple[int | str, ...] = (50, 200, "all")
 _NAMED = [(method, labels) for labels in _COUNTS for method in ("cmbrl", "dfr")]
@@ -31,8 +32,11 @@ ROWS: dict[tuple[str, str], list[tuple[str, int | str]]] = {
 }
 
 
-def faces(bench: Bench, setting: str, rows: int) -> Dataset:
-    """Every seed gets the same images, so that their features are extracted once."""
+def faces(bench: Bench, setting: str, rows: int, among: int | None = None) -> Dataset:
+    """Every seed gets the same images, so that their features are extracted once.
+
+    The training images are drawn `among` the first so many, or else among all.
+    """
     table, rng = _images_with_attributes(bench.file("celeba")), numpy_generator(0, "faces")
     table = table.sample(frac=1, random_state=rng)
     y, attribute = (1 * (table[name] > 0) for name in setting.split("/"))
@@ -40,12 +44,14 @@ def faces(bench: Bench, setting: str, rows: int) -> Dataset:
     table = table.assign(
         y=y, truth=attribute, unseen=(rng.random(len(table)) < UNSEEN_PEOPLE)[person]
     )
-    seen, unseen = table[~table["unseen"]], table[table["unseen"]]
+    seen, unseen = table[~table["unseen"]][:among], table[table["unseen"]]
     if setting == BLOND:
         seen = seen.head(rows)
     else:
         shares = np.where(seen["y"] == seen["truth"], AGREEMENT, 1 - AGREEMENT)
-        seen = seen[seen.groupby(["y", "truth"]).cumcount() < shares * DRAWN_ROWS / 2]
+        cells = seen.groupby(["y", "truth"])
+        drawn = DRAWN_ROWS if among is None else (2 * cells["y"].transform("size") / shares).min()
+        seen = seen[cells.cumcount() < shares * drawn / 2]
     table = pd.concat([seen, unseen.groupby(["y", "truth"]).head(GROUP_ROWS)])
     return Dataset(
         ImageFiles(table["path"].to_numpy(object)),

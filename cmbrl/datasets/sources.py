@@ -19,6 +19,7 @@ from cmbrl.io.arrays import as_scalars, read_arrays
 from cmbrl.io.cells import MISSING, Names, as_text, keys_of
 from cmbrl.io.files import SUFFIXES, is_table, read_table
 from cmbrl.io.numbers import TableMarks
+from cmbrl.params.concepts import is_concept
 from cmbrl.params.schema import BENCHMARKS, DataParams
 
 TABLE_OPTIONS = ("target", "domain", "group", "drop", "categorical", "text", "keep", "image_column")
@@ -76,7 +77,8 @@ def _roles(params: DataParams) -> list[str]:
 
 def _from_npz(path: Path, params: DataParams, by: Sequence[str]) -> Dataset:
     """Read x, and the other arrays as a table: y, any domain and group, and those named."""
-    others = [n for n in params.nuisance if nuisance.is_latent_name(n) or nuisance.is_file_name(n)]
+    kinds = nuisance.is_latent_name, nuisance.is_file_name, is_concept
+    others = [name for name in params.nuisance if any(is_kind(name) for is_kind in kinds)]
     named = [name for name in (*by, *_roles(params), *params.nuisance) if name not in others]
     arrays = read_arrays(path, ["x", "y", *named], ["domain", "group", *others])
     x = arrays.pop("x")

@@ -26,6 +26,8 @@ BANDS = 0.5
 """The share of a number's variance that its bands must explain. Two equal bands explain 0.75."""
 STRONG_LINK = 0.2
 """A weaker correlation with the label explains no failure."""
+TELLING = 0.25
+"""The share of the label's variance that two domains explain if 75% of each has its own class."""
 
 
 def label_copies(model: Model, training: Rows) -> list[Json]:
@@ -159,3 +161,27 @@ def column_of(model: Model, latents: list[int]) -> str | None:
         return None
     found = {names[sources[latent]] for latent in latents}
     return found.pop() if len(found) == 1 else None
+
+
+def telling_domains(rows: Rows, classes: list[str]) -> list[Json]:
+    """If the domain explains much of the label, count the commonest class of the largest domains.
+
+    Each entry has a `domain`, its commonest `class`, that class's `rows`, and all (`of`) its rows.
+    """
+    table = pd.DataFrame({"u": rows.u.numpy(), "y": rows.y.numpy()})
+    counts = table.value_counts().unstack(fill_value=0)
+    sizes, shares = counts.sum(axis=1), counts.sum() / len(rows)
+    within = (sizes - (counts**2).sum(axis=1) / sizes).sum() / max(len(rows) - len(counts), 1)
+    if within > (1 - TELLING) * (1 - shares @ shares):  # Goodman and Kruskal's tau, adjusted.
+        return []
+    withheld = too_small(table.groupby("u").indices, rows.group.numpy())
+    listed = sizes.drop(withheld).sort_values(ascending=False, kind="stable").index[:4]
+    return [
+        {
+            "domain": rows.domains[u],
+            "class": classes[counts.loc[u].idxmax()],
+            "rows": int(counts.loc[u].max()),
+            "of": int(sizes[u]),
+        }
+        for u in listed
+    ]

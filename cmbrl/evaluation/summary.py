@@ -1,13 +1,20 @@
 """The content of a run's metrics.json: its scores, the references', the blanket and the data."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from cmbrl.evaluation.diagnosis import column_of, label_copies, lost_links, one_class_domains
+from cmbrl.concepts.reliance import unexplained
+from cmbrl.evaluation.diagnosis import (
+    column_of,
+    label_copies,
+    lost_links,
+    one_class_domains,
+    telling_domains,
+)
 from cmbrl.evaluation.nuisances import nuisance_groups
 from cmbrl.evaluation.references import SPLITS, References
 from cmbrl.evaluation.scores import Predictions, shareable_domains, split_scores
@@ -61,6 +68,8 @@ def evaluate(
         "blanket": _blanket_summary(model),
         "invariance": invariance_summary(model),
         "shortcuts": shortcuts_summary(model),
+        "reliance": [asdict(own) for own in model.reliance or []],
+        "reliance_unexplained": None if model.reliance is None else unexplained(model.reliance),
         "data": _data_summary(model, prepared, predicted),
     }
     metrics["lost_links"] = _lost_links(model, prepared, metrics)
@@ -165,6 +174,7 @@ def _data_summary(model: Model, prepared: Prepared, predicted: dict[str, Predict
     }
     if target.labels is not None:
         summary["one_class_domains"] = one_class_domains(seen, summary["classes"])
+        summary["telling_domains"] = telling_domains(seen, summary["classes"])
         summary["unseen_domains"] = {
             name: class_summary(target, {"test": predicted["test"].take(rows)})
             for name, rows in shareable_domains(prepared.test).items()
@@ -254,8 +264,14 @@ def invariance_summary(model: Model) -> Json:
 
 def shortcuts_summary(model: Model) -> list[Json]:
     """Describe each finding by the `SHORTCUT_FIELDS`, and by the user's `column` that it is of."""
-    return [
+    found = [
         {key: getattr(finding, key) for key in SHORTCUT_FIELDS}
         | {"name": model.name_of(finding), "column": column_of(model, finding.latents)}
         for finding in model.predictor.findings
     ]
+    if concepts := (model.removed_reliance or [])[:3]:
+        words = ", ".join(f"{own.name!r} ({own.share:.0%})" for own in concepts)
+        for own in found:
+            if own["removed"] and own["kind"] != "nuisance":
+                own["evidence"] += f" What the removal took out is best described by {words}."
+    return found

@@ -1,6 +1,7 @@
 """Check what a caller hands to an estimator's `fit`, as scikit-learn's conventions ask."""
 
 import os
+import re
 import warnings
 from itertools import combinations
 from pathlib import Path
@@ -128,7 +129,15 @@ def _training_inputs(x: Any, params: DataParams) -> Inputs:
         return ImageFiles(strings.fillna("").to_numpy(object))
     if not is_sparse(x) and (a := np.asarray(x)).ndim == 2:
         has_words = a.dtype.kind in "OSU" and any(isinstance(cell, str | bytes) for cell in a.flat)
-        if has_words or params.drop or params.categorical or params.text or params.keep:
+        names_one = any(re.fullmatch("x[0-9]+", name) for name in params.nuisance)
+        if (
+            has_words
+            or names_one
+            or params.drop
+            or params.categorical
+            or params.text
+            or params.keep
+        ):
             return pd.DataFrame(x).add_prefix("x")
     return checked_array(x)
 

@@ -28,6 +28,8 @@ from cmbrl.utils.plugins import import_object, is_import_path, one_line
 
 Item = TypeVar("Item")
 Weights = dict[str, Tensor]
+Compute = Callable[[list[Item]], Iterable[Mapping[Item, Tensor]]]
+"""Gets the items that the cache lacks, and yields their features in batches."""
 
 BATCH_SIZE = {"cpu": 16, "cuda": 128}
 HUB_FILES = [
@@ -98,29 +100,30 @@ class Backbone(nn.Module, ABC):
         return digest.hexdigest()
 
     def cached(
-        self,
-        keys: Mapping[Item, bytes],
-        compute: Callable[[list[Item]], Iterable[Mapping[Item, Tensor]]],
-        persist: bool = True,
+        self, keys: Mapping[Item, bytes], compute: Compute[Item], persist: bool = True
     ) -> dict[Item, Tensor]:
-        """Give each item's features, from the cache where it has the item's key.
+        """Give each item's features. Without `persist`, nothing is read or stored."""
+        if persist and self.from_library:
+            return cached(self.checksum, keys, compute)
+        return {item: value for batch in compute([*keys]) for item, value in batch.items()}
 
-        `compute` gets the other items, and yields their features in batches. Each batch is stored
-        at once, so that an interrupted run resumes. Without `persist`, nothing is read or stored.
-        """
-        if not (persist and self.from_library):
-            return {item: value for batch in compute([*keys]) for item, value in batch.items()}
-        found = {}
-        with _open_cache(cache_folder() / f"features-{self.checksum}.sqlite") as cache:
-            for item, key in keys.items():
-                for (value,) in cache.execute("SELECT value FROM features WHERE key = ?", (key,)):
-                    found[item] = torch.tensor(np.frombuffer(value, np.float32))
-            for batch in compute([item for item in keys if item not in found]):
-                rows = [(keys[item], value.numpy().tobytes()) for item, value in batch.items()]
-                with cache:
-                    cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", rows)
-                found.update(batch)
-        return found
+
+def cached(network: str, keys: Mapping[Item, bytes], compute: Compute[Item]) -> dict[Item, Tensor]:
+    """Give each item's features, from that network's cache where it has the item's key.
+
+    Each computed batch is stored at once, so that an interrupted run resumes.
+    """
+    found = {}
+    with _open_cache(cache_folder() / f"features-{network}.sqlite") as cache:
+        for item, key in keys.items():
+            for (value,) in cache.execute("SELECT value FROM features WHERE key = ?", (key,)):
+                found[item] = torch.tensor(np.frombuffer(value, np.float32))
+        for batch in compute([item for item in keys if item not in found]):
+            rows = [(keys[item], value.numpy().tobytes()) for item, value in batch.items()]
+            with cache:
+                cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", rows)
+            found.update(batch)
+    return found
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from cmbrl.io.arrays import as_scalars, from_other_libraries
 from cmbrl.io.cells import Names, as_text, quote_first
 from cmbrl.io.files import SUFFIXES, is_table, read_table
 from cmbrl.io.numbers import TableMarks
+from cmbrl.params.concepts import Concept, Words, is_concept
 from cmbrl.params.schema import DataParams
 
 
@@ -31,17 +32,17 @@ def is_latent_name(name: str) -> bool:
 
 def is_file_name(name: str) -> bool:
     """Whether a nuisance's name is that of a table file."""
-    return is_table(Path(name).expanduser())
+    return not is_concept(name) and is_table(Path(name).expanduser())
 
 
 def nuisance_columns(names: Iterable[str], known: Iterable[str], kind: str = "column") -> list[str]:
-    """Find the names among the `known` columns. Those of latents and files are skipped."""
+    """Find the names among the `known` columns. Those of other kinds are skipped."""
     columns = Names(kind, known)
     found = []
     for name in names:
         if (column := columns.get(name)) is not None:
             found.append(column)
-        elif is_latent_name(name) or is_file_name(name):
+        elif is_latent_name(name) or is_file_name(name) or is_concept(name):
             continue
         elif Path(name).suffix.lower() in SUFFIXES:
             raise InputError(f"There is no file {name}, which data.nuisance names.")
@@ -49,8 +50,8 @@ def nuisance_columns(names: Iterable[str], known: Iterable[str], kind: str = "co
             raise unknown_name(kind, name, columns.known)
         else:
             raise InputError(
-                f"This data has no columns, so the nuisance {name!r} must be a latent, such as z3, "
-                "or a CSV file of image paths and values."
+                f"This data has no columns, so the nuisance {name!r} must be a concept, such as "
+                f"{'concept:' + name!r}, a latent, such as z3, or a CSV of image paths and values."
             )
     return list(dict.fromkeys(found))
 
@@ -71,6 +72,33 @@ def read_nuisance(
                 values = text.to_numpy(object, True, np.nan)
         found[name] = pd.Series(values, dtype=values.dtype)
     return pd.DataFrame(found) if found else None
+
+
+def split_nuisance(argument: Any, x: Any) -> tuple[list[str], Any]:
+    """Part the argument `nuisance` of `fit` into names for data.nuisance, and values by row.
+
+    >>> split_nuisance([Words("he", "she"), "sex"], pd.DataFrame(columns=["sex"]))
+    (['words:he,she', 'sex'], None)
+    """
+    if isinstance(argument, str | Concept | Words):
+        return [str(argument)], None
+    if not isinstance(argument, list | tuple):
+        return [], argument
+    columns = set(map(str, getattr(x, "columns", ())))
+
+    def is_name(item: Any) -> bool:
+        is_text = isinstance(item, str | Concept | Words)
+        return is_text and (is_concept(item) or str(item) in columns or is_latent_name(str(item)))
+
+    names = [str(item) for item in argument if is_name(item)]
+    values = [item for item in argument if not is_name(item)]
+    if not names or len(set(names)) < len(names) or any(map(np.isscalar, values)):
+        if any(isinstance(item, Concept | Words) for item in argument):
+            raise InputError("nuisance repeats a concept, or lists one beside an unknown name.")
+        return [], argument
+    if len(values) > 1:
+        raise InputError("nuisance may list one set of values. Join several in a data frame.")
+    return names, next(iter(values), None)
 
 
 def with_given_nuisances(dataset: Dataset, params: DataParams, argument: Any) -> Dataset:
@@ -98,8 +126,8 @@ def _read_argument(values: Any, rows: int) -> pd.DataFrame | None:
         cells = values if isinstance(values, np.ndarray) else np.array(values, dtype=object)
         if cells.ndim not in (1, 2):
             raise InputError(
-                "nuisance needs a value for each row. To name a column or a latent, use "
-                "params={'data.nuisance': [NAME]}."
+                "nuisance takes a value for each row, a Concept, Words, the name of a column or "
+                "latent, or a list of those."
             )
         values = pd.DataFrame(cells)
         numbered = [f"nuisance {number + 1}" for number in values.columns]

@@ -30,13 +30,15 @@ from cmbrl.inputs.scaler import Scaler
 from cmbrl.inputs.target import Target, fit_labels, fit_target
 from cmbrl.inputs.wide import WideFeatures, stacked
 from cmbrl.io.cells import Names
+from cmbrl.params.concepts import is_concept
 from cmbrl.params.parse import flatten
 from cmbrl.params.schema import Params
 from cmbrl.storage.parts import Record
 from cmbrl.utils.nuisance import Nuisance, Probe
 from cmbrl.utils.rows import Hints, Rows
 
-EXCERPTS = 1_000
+KEPT_TEXTS = 5_000
+"""At most so many training texts are kept, to find the words that the model relies on."""
 ONE_DOMAIN_WARNING = (
     "There is one training domain, so the invariance check cannot run and no shortcut can be found."
 )
@@ -54,7 +56,8 @@ class DataSummary:
     missing: dict[str, dict[str, list[int]]] = field(default_factory=dict)
     """For each column and domain with empty cells, their number and that of the domain's rows."""
     texts: dict[str, list[str]] = field(default_factory=dict)
-    """For each column of text, the beginnings of those of `excerpt_rows`."""
+    """For each column of text, those of every `text_step`-th training row."""
+    text_step: int = 1
     subgroups: dict[str, list[str]] = field(default_factory=dict)
     """For each column of evaluation.by, every row's subgroup, by its origin."""
     subgroup_order: dict[str, list[str]] = field(default_factory=dict)
@@ -86,6 +89,8 @@ class Prepared:
     truth: Tensor | None = None
     """The training rows' true latents, if a benchmark knows them."""
     true_blanket: list[int] = field(default_factory=list)
+    class_directions: Array | None = None
+    """(columns, classes): maps scaled features to their scores for the classes' names."""
 
     def read_by(self, preprocessing: Preprocessing) -> Self:
         """Give the rows as a trained model reads them, with the label scores that it appends."""
@@ -210,18 +215,21 @@ def read_rows(data: SplitData, weight: Tensor | None = None) -> Prepared:
         empty.append(empty_cells(reader, own, rows))
 
     notes = [*dataset.notes, *_idle_params(reader, setup.params), *remarks.values(), *column_notes]
-    if len(training.domains) == 1 and dataset.nuisance is None:
+    names_concept = any(map(is_concept, setup.params.data.nuisance))
+    if len(training.domains) == 1 and dataset.nuisance is None and not names_concept:
         notes.append(ONE_DOMAIN_WARNING)
     if test.classes and (new := int((test.y >= test.classes).sum())):
         notes.append(f"{new:,} unseen rows have a class that training lacks. They count as errors.")
     subgroups = dict(pd.DataFrame(dataset.subgroups).astype("category").items())
+    text_step = len(training) // KEPT_TEXTS + 1
     summary = DataSummary(
         rows=len(dataset.y),
         skipped=dataset.skipped,
         notes=notes,
         paths=reader.pictures(dataset.x),
         missing=missing_by_domain(empty),
-        texts=reader.excerpts(take(dataset.x, training.origin[excerpt_rows(training)].numpy())),
+        texts=reader.texts(take(dataset.x, training.origin[::text_step].numpy())),
+        text_step=text_step,
         subgroups={name: cells.tolist() for name, cells in subgroups.items()},
         subgroup_order={name: list(cells.cat.categories) for name, cells in subgroups.items()},
         set_aside=data.unseen.set_aside,
@@ -243,11 +251,6 @@ def read_rows(data: SplitData, weight: Tensor | None = None) -> Prepared:
         truth=truth,
         true_blanket=list(dataset.true_blanket),
     )
-
-
-def excerpt_rows(training: Rows) -> slice:
-    """Choose the training rows whose texts the report may quote."""
-    return slice(None, None, len(training) // EXCERPTS + 1)
 
 
 def _scaled_topics(wide: WideFeatures, scaler: Scaler) -> WideFeatures:

@@ -24,6 +24,7 @@ GROUP_ADVICE = (
     "Unless such rows stay together, the scores and p-values are too good. "
     "Name their subject with --group, or pass groups to fit."
 )
+EXCERPT_LENGTH = 200
 Wanted = Collection[int] | None
 """The columns of the values that a model reads. None stands for all of them."""
 
@@ -188,9 +189,13 @@ class Reader(ABC):
         """List an image file for each row, if there are such, for the report's examples."""
         return None
 
-    def excerpts(self, x: Any) -> dict[str, list[str]]:
-        """Give the beginning of each row's text, for each column of text that the inputs have."""
+    def texts(self, x: Any) -> dict[str, list[str]]:
+        """Give each row's text, for each column of text that the inputs have."""
         return {}
+
+    def excerpts(self, x: Any) -> dict[str, list[str]]:
+        """Give the beginnings of those texts."""
+        return {name: list(map(excerpt, texts)) for name, texts in self.texts(x).items()}
 
     def annotate(self, predictions: pd.DataFrame, x: Any, reading: Reading) -> pd.DataFrame:
         """Add columns that say which input a prediction is for, and why one is missing."""
@@ -210,3 +215,7 @@ class Reader(ABC):
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
         return cls(**fields)
+
+
+def excerpt(text: str) -> str:
+    return text if len(text) <= EXCERPT_LENGTH else f"{text[:EXCERPT_LENGTH]}…"

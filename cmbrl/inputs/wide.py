@@ -90,12 +90,12 @@ def people_of(matrix: sparse.csr_array, labels: Rows) -> Array:
     return (people.cumsum() - people)[pattern] + copy % people[pattern]
 
 
-def common_columns(matrix: sparse.csr_array, person: Array) -> Array:
+def common_columns(matrix: sparse.csr_array, person: Array, limit: int = MAX_FEATURES) -> Array:
     """List the commonest columns of those that `MIN_PEOPLE` people or more use."""
     rows = np.arange(len(person))
     by_person = sparse.csr_array((np.ones(len(rows), bool), (person, rows))) @ (matrix != 0)
     columns, users = np.unique(by_person.indices, return_counts=True)
-    best = np.argsort(-users, kind="stable")[: min(MAX_FEATURES, (users >= MIN_PEOPLE).sum())]
+    best = np.argsort(-users, kind="stable")[: min(limit, (users >= MIN_PEOPLE).sum())]
     return columns[np.sort(best)].astype(np.int64)
 
 

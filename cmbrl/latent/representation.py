@@ -5,7 +5,7 @@ There are two kinds. In `IdentityRepresentation` the columns themselves are the 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import ClassVar, Self
 
@@ -69,7 +69,7 @@ class IdentityRepresentation:
 
 @dataclass(frozen=True)
 class VAERepresentation:
-    """The latents are the VAE's, then the reader's label scores, then the residual label scores."""
+    """The latents are the VAE's, then the reader's label scores, then those of its inputs."""
 
     vae: VAE
     active: Tensor
@@ -81,8 +81,8 @@ class VAERepresentation:
     """Maps the active latents to identified ones."""
     score_columns: int = 0
     """The number of the reader's label scores. They are the last inputs, and bypass the VAE."""
-    residual_scores: LinearMap | None = None
-    """Predicts the label from what the latents leave of the VAE's inputs."""
+    score_maps: list[LinearMap] = field(default_factory=list)
+    """Label scores of the VAE's inputs: from what the latents leave, and from class names."""
     keeps_columns: ClassVar[bool] = False
     """Whether each latent is the input column of the same number."""
 
@@ -94,11 +94,11 @@ class VAERepresentation:
     @property
     def count(self) -> int:
         """The number of latents."""
-        return len(self.active) + self.score_columns + self._residual_count
+        return len(self.active) + self.score_columns + len(self._score_names)
 
     @property
-    def _residual_count(self) -> int:
-        return len(self.residual_scores.names) if self.residual_scores else 0
+    def _score_names(self) -> list[str]:
+        return [f"{own.name} {i + 1}" for own in self.score_maps for i in range(len(own.names))]
 
     @property
     def stability(self) -> list[float | None]:
@@ -114,7 +114,7 @@ class VAERepresentation:
         return [
             *(f"z{i}" for i in range(len(self.active))),
             *columns[self.vae.architecture.inputs :],
-            *(f"rest {i + 1}" for i in range(self._residual_count)),
+            *self._score_names,
         ]
 
     def columns_of(self, latents: list[int]) -> None:
@@ -124,8 +124,8 @@ class VAERepresentation:
     def with_scores(self, maps: Sequence[LinearMap]) -> Self:
         """Append the label scores of Phase III to the latents."""
         columns = sum(len(linear.names) for linear in maps if linear.source is not None)
-        residual = next((linear for linear in maps if linear.source is None), self.residual_scores)
-        return replace(self, score_columns=columns, residual_scores=residual)
+        of_inputs = [linear for linear in maps if linear.source is None] or self.score_maps
+        return replace(self, score_columns=columns, score_maps=of_inputs)
 
     def training_latents(self, rows: Rows, device: torch.device) -> Rows:
         """Compute the latents of labelled rows, whose y and u the paper's encoder may see."""
@@ -158,7 +158,7 @@ class VAERepresentation:
     def decode(self, latents: Tensor, device: torch.device) -> Tensor:
         """Compute the scaled inputs that these latents stand for."""
         own, scores, _ = latents.split(
-            [len(self.active), self.score_columns, self._residual_count], 1
+            [len(self.active), self.score_columns, len(self._score_names)], 1
         )
         if self.unmixing:
             own = self.unmixing.flow.inverse(own)
@@ -177,8 +177,8 @@ class VAERepresentation:
         z = (means[:, self.active] - self.centre) / self.scale
         parts = [self.unmixing.flow(z) if self.unmixing else z]
         parts.append(x[:, self.vae.architecture.inputs :].cpu())
-        if self.residual_scores:
-            parts.append(torch.from_numpy(self.residual_scores(self._inputs(x).cpu().numpy())))
+        for linear in self.score_maps:
+            parts.append(torch.from_numpy(linear(self._inputs(x).cpu().numpy())))
         return torch.cat(parts, 1)
 
 

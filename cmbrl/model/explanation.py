@@ -1,5 +1,6 @@
 """Explain a model in the user's columns: Shapley values, and a linear model's coefficients."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -9,6 +10,10 @@ from torch import Tensor
 
 from cmbrl.adaptation.label_shift import LabelShift
 from cmbrl.adaptation.step import Recalibration
+from cmbrl.inputs.dataset import Inputs
+from cmbrl.inputs.reader import Field
+from cmbrl.inputs.tables.reader import TableReader
+from cmbrl.inputs.text.words import without
 from cmbrl.learners.base import Networks
 from cmbrl.model.trained import Model
 from cmbrl.utils.outputs import as_array
@@ -18,11 +23,18 @@ from cmbrl.utils.runtime import one_thread
 MANY_COLUMNS = 24
 """With more, one order and its reverse are taken in place of two."""
 VALUES_AT_ONCE = 2**22
+WORDS_PER_TEXT, MAX_WORDS = 3, 500
+"""So many words of each text are explained, if they are among the batch's commonest such."""
 
 
 @one_thread()
-def contributions(model: Model, x: Tensor, device: str) -> pd.DataFrame:
-    """Explain the outputs for scaled rows. Behind a VAE the columns are its latents."""
+def contributions(
+    model: Model, x: Tensor, device: str, inputs: Inputs | None = None
+) -> pd.DataFrame:
+    """Explain the outputs for scaled rows. Behind a VAE the columns are its latents.
+
+    Given the rows' `inputs`, a text's contribution is split further, among its words.
+    """
     reader, fields = model.preprocessing.reader, model.needed_fields()
     if model.representation.keeps_columns and reader.fields:
         names = reader.given_names or [field.name for field in reader.fields]
@@ -36,7 +48,37 @@ def contributions(model: Model, x: Tensor, device: str) -> pd.DataFrame:
     table = pd.DataFrame(
         values.double().numpy() * model.preprocessing.target.std, columns=list(parts)
     )
-    return table.reindex(columns=names, fill_value=0.0)
+    table = table.reindex(columns=names, fill_value=0.0)
+    for field in fields:
+        if field.kind == "text" and field.name in table and len(x) and inputs is not None:
+            words = _word_effects(model, reader.texts(inputs)[field.name], field, x, device)
+            table[field.name] -= words.sum(axis=1)
+            table = table.join(words.add_prefix(f"{field.name}: "), rsuffix=" (word)")
+    return table
+
+
+def _word_effects(
+    model: Model, texts: list[str], field: Field, x: Tensor, device: str
+) -> pd.DataFrame:
+    """Delete each text's strongest words in turn, and measure what the prediction loses."""
+    preprocessing = model.preprocessing
+    assert isinstance(preprocessing.reader, TableReader)
+    strongest = preprocessing.reader.text.strongest_words(field.name, texts, WORDS_PER_TEXT)
+    counts = Counter(word for words in strongest for word in words)
+    listed = {word: i for i, (word, _) in enumerate(counts.most_common(MAX_WORDS))}
+    effects = np.zeros((len(texts), len(listed)))
+    for rank in range(WORDS_PER_TEXT):
+        pairs = [(row, own[rank]) for row, own in enumerate(strongest) if rank < len(own)]
+        if not (pairs := [(row, word) for row, word in pairs if word in listed]):
+            continue
+        rows, columns = [row for row, _ in pairs], [listed[word] for _, word in pairs]
+        shorter = pd.DataFrame({field.name: [without([w], [texts[row]])[0] for row, w in pairs]})
+        changed, own_columns = x[rows], field.columns
+        scaled, _ = preprocessing.inputs(shorter, device, own_columns)
+        changed[:, own_columns] = scaled[:, own_columns]
+        both = _explained(torch.stack([model.outputs(own, device) for own in (changed, x[rows])]))
+        effects[rows, columns] = as_array(both[1] - both[0]) * preprocessing.target.std
+    return pd.DataFrame(effects, columns=list(listed))
 
 
 def _shapley(outputs: Callable[[Tensor], Tensor], x: Tensor, parts: list[list[int]]) -> Tensor:

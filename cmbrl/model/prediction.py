@@ -81,7 +81,7 @@ def prediction_table(
         names = [f"in_set_{label}" for label in target.labels or []]
         table = table.join(pd.DataFrame(regions, columns=names, dtype=object))  # Some may be empty.
     if explain:
-        table = table.join(contributions(model, scaled, device).add_prefix("contribution_"))
+        table = table.join(contributions(model, scaled, device, x).add_prefix("contribution_"))
     return model.preprocessing.reader.annotate(table, x, reading)
 
 

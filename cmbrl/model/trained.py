@@ -16,6 +16,7 @@ from cmbrl.adaptation.threshold import GOALS, Goal
 from cmbrl.adaptation.validation import AdaptationValidation
 from cmbrl.audit.expectations import Expectations
 from cmbrl.blanket.phase import BLANKET, Blanket
+from cmbrl.concepts.reliance import ConceptShare
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.preprocessing import Preprocessing
@@ -42,7 +43,10 @@ from cmbrl.utils.groups import Design
 from cmbrl.utils.outputs import as_array
 from cmbrl.utils.runtime import one_thread, resolve_device
 
-_DEPLOYMENT = ("expectations", "adaptation_validation", "adaptation", "threshold")
+_DEPLOYMENT = (
+    *("expectations", "adaptation_validation", "adaptation", "threshold"),
+    *("reliance", "removed_reliance"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,10 @@ class Model:
     """None before format version 3, and if too few rows were held out."""
     importances: list[float] | None = None
     """Of each latent, as it was trained. None before format version 3."""
+    reliance: list[ConceptShare] | None = None
+    """What its held-out predictions rely on, as it was trained. None before format version 4."""
+    removed_reliance: list[ConceptShare] | None = None
+    """What the shortcuts that the search removed from its latents consist of."""
 
     def with_threshold(self, threshold: float | None, goal: Goal | None = None) -> Self:
         """Set the threshold, and keep in the parameters the goal that it was chosen for."""
@@ -245,7 +253,8 @@ class Model:
             raise InputError(f"{folder} holds files of two models. Copy the whole folder again.")
         try:
             phase_1 = load_parts(folder, "representation", STORED_CLASSES, required=True)
-            deployment = load_parts(folder, "deployment", DEPLOYMENT_CLASSES) if recorded else {}
+            classes = (*DEPLOYMENT_CLASSES, ConceptShare)
+            deployment = load_parts(folder, "deployment", classes) if recorded else {}
             return cls(
                 apply_method(override(Params(), fields["params"])),
                 Preprocessing.load(folder, trust),

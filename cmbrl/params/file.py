@@ -10,8 +10,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from cmbrl.errors import InputError
-from cmbrl.params.parse import OPTIONS_KEY, SECTIONS, SPECS, flatten, override
-from cmbrl.params.schema import Params
+from cmbrl.params.parse import SECTIONS, SPECS, flatten, override
+from cmbrl.params.schema import Options, Params
 
 COMMENT_COLUMN = 34
 
@@ -44,9 +44,8 @@ def render_params(params: Params) -> str:
         section, _, name = key.rpartition(".")
         if section in titles:
             lines += ["", f"# {titles.pop(section)}", f"{section}:"]
-        entry = (
-            f"{'  ' * bool(section)}{name}: {_spelt(dict(value) if key == OPTIONS_KEY else value)}"
-        )
+        is_mapping = SPECS[key].field.type == Options
+        entry = f"{'  ' * bool(section)}{name}: {_spelt(dict(value) if is_mapping else value)}"
         lines.append(f"{entry:{COMMENT_COLUMN - 2}}  # {SPECS[key].field.metadata['help']}")
     return "\n".join(lines) + "\n"
 

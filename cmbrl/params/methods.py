@@ -27,6 +27,7 @@ _FOR_ESTIMATORS = (
     "time_ordered",
     "period",
     "nuisance",
+    "class_names",
     "drop",
     "categorical",
     "text",

@@ -198,7 +198,9 @@ def without_folders(params: Params) -> dict[str, Any]:
     values["predictor.options"] = tuple((k, _file_name(v)) for k, v in params.predictor.options)
     for key in PATH_KEYS:
         if value := values[key]:
-            on_hub = "backbone" in key and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", value)
+            on_hub = key.endswith(("backbone", "model")) and re.fullmatch(
+                r"[\w-][\w.-]*/[\w.-]+", value
+            )
             if not on_hub or Path(value).exists():
                 values[key] = PureWindowsPath(value).name or "data"  # It splits at / and at \.
     return values

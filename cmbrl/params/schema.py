@@ -31,8 +31,15 @@ Method = Literal["cmbrl", "cmbrl-paper", ObjectiveName, "icarl", "boosting", "li
 LearnerName = Literal["blend", "network", "boosting", "linear"]
 Options = tuple[tuple[str, Any], ...]
 """Names and values, which users write as a mapping."""
+SIGLIP = "google/siglip-base-patch16-224"
 BENCHMARKS = ("cmnist", "scm", "celeba", "pacs", "vlcs")
-PATH_KEYS = ("data.source", "data.folder", "data.text_backbone", "images.backbone")
+PATH_KEYS = (
+    "data.source",
+    "data.folder",
+    "data.text_backbone",
+    "images.backbone",
+    "images.phrase_model",
+)
 """The parameters that may name a file or folder."""
 PriorName = Literal["standard", "factorized", "nonfactorized", "shared"]
 
@@ -59,8 +66,9 @@ class DataParams:
         "auto", "what a domain column of dates is cut into"
     )
     nuisance: tuple[str, ...] = _param(
-        (), "what the model must not lean on: a column, a latent, or a CSV of image paths"
+        (), "what the model must not lean on: a column, a concept, a latent, or a CSV of images"
     )
+    class_names: Options = _param((), "what the photographs of each class show, in words")
     drop: tuple[str, ...] = _param((), "a table's columns to leave out")
     categorical: tuple[str, ...] = _param((), "a table's columns whose numbers are mere codes")
     text: tuple[str, ...] = _param((), "a table's columns of free text")
@@ -89,9 +97,8 @@ class DataParams:
 class ImageParams:
     """How image files become features"""
 
-    backbone: str = _param(
-        "facebook/dinov2-small", "a timm or transformers model, or none for pixels"
-    )
+    backbone: str = _param(SIGLIP, "a timm or transformers model, or none for pixels")
+    phrase_model: str = _param("auto", "the SigLIP model that scores phrases, or none")
     side: int | Auto = _param(
         "auto", "pixels; auto is the backbone's own, or up to 32", at_least=2, at_most=1024
     )
@@ -195,6 +202,7 @@ class EvaluationParams:
 
     references: bool = _param(True, "compare with a constant, a linear model and boosting")
     by: tuple[str, ...] = _param((), "a table's columns whose subgroups are scored too")
+    phrases: tuple[str, ...] = _param((), "your own phrases, to see if the model relies on them")
     threshold: float | None = _param(
         None, "predict the positive class from this probability", above=0, below=1
     )

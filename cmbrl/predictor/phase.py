@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cmbrl.learners.base import CrossValidated, Learner, cross_validate, out_of_fold, refit
+from cmbrl.learners.base import (
+    CrossValidated,
+    Learner,
+    cross_validate,
+    fit_or_constant,
+    out_of_fold,
+    refit,
+    squared_error,
+)
+from cmbrl.learners.linear import LinearLearner
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
 from cmbrl.predictor.predictor import Predictor, Status
@@ -26,6 +35,8 @@ from cmbrl.utils.runtime import CPU, torch_generator
 
 SEARCH_ROWS, CROSS_VALIDATION_ROWS = 30_000, 100_000
 """The most rows for steps 1 and 4."""
+NAMES_TOLERANCE = 0.02
+"""The share of the label's variance that is given up, to read the classes' names alone."""
 ONE_DOMAIN = "This method compares domains, and there is only one, so it is ordinary training."
 READS_BATCH = (
     "This method reads the unseen domain's inputs: each prediction depends on the other rows that "
@@ -81,6 +92,8 @@ def fit_predictor(
     rows, nuisances = scorer.rows, nuisances or []
     selections = selections or [list(range(latents.x.shape[1]))]
     selections = [_whole_columns({*own, *scorer.useful}, rows) for own in selections]
+    if scorer.of_names and _suffice(scorer.of_names, selections[-1], scorer, seed):
+        selections = [scorer.of_names]
     if isinstance(learner, NetworkLearner):
         learner = _limited_by_all_latents(learner, rows, selections[0], seed)
     # The blend's ordinary folds choose nothing, so before a refit two will do.
@@ -151,6 +164,24 @@ def fit_predictor(
 def _whole_columns(latents: set[int], rows: Rows) -> list[int]:
     """Add the rest of each of the user's columns, so that no two of its categories look alike."""
     return sorted(i for source in rows.by_source() if latents.intersection(source) for i in source)
+
+
+def _suffice(names: list[int], latents: list[int], scorer: LabelScorer, seed: int) -> bool:
+    """Whether the scores of the classes' names alone predict nearly as well as all the latents.
+
+    The names were not learnt from these rows, so they hold none of their shortcuts. The little that
+    the latents add may be just those. Left-out domains decide, if there are any.
+    """
+    rows = trial_sample(scorer.rows, seed)
+    folds: Folds = Folds(rows, 2, seed)
+    if domains := leave_domains_out(rows, Remedy(), scorer, 3, seed):
+        rows, folds = domains.rows, domains.folds
+    scored = rows.take(folds.scored).to(CPU)
+    errors = []
+    for own in (rows.with_columns(names), rows.with_columns(latents), rows.with_columns([])):
+        ensemble = fit_or_constant(LinearLearner(), own, folds, seed).ensemble
+        errors.append(squared_error(out_of_fold(ensemble, own, folds), scored))
+    return errors[0] - errors[1] <= NAMES_TOLERANCE * errors[2]
 
 
 def _limited_by_all_latents(

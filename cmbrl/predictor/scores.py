@@ -28,6 +28,8 @@ PENALTIES = [3.0**power for power in range(-5, 8)]
 """In units of a row's mean squared length."""
 MAX_SCORES = 128
 """Of more classes than this, the commonest get a score each."""
+NAMES = "names"
+"""Marks the features that are a vision-language model's scores for the classes' names."""
 Solver = Callable[[float, int | None], Array]
 """Gives a ridge regression's slopes for a penalty, without one fold or with all rows."""
 
@@ -78,7 +80,7 @@ class LabelScorer:
         """The features have a row for each `origin`, which are those of all labelled rows."""
         self.origin, self.seed = origin.cpu(), seed
         self.outcomes = sorted(outcomes_of(training, MAX_SCORES))
-        self._regressions: dict[tuple[int | None, bytes], _Regression] = {}
+        self._regressions: dict[tuple[str, int | None, bytes], _Regression] = {}
         # A text's scores are columns of the reader even if they predict nothing.
         self.features = [
             wide
@@ -88,6 +90,8 @@ class LabelScorer:
 
         self.useful: list[int] = []
         """The columns of the scores that a predictor should read."""
+        self.of_names: list[int] = []
+        """Those of them that come from the classes' names."""
         start, keep = training.x.shape[1], list(training.hints.keep)
         for wide in self.features:
             regression = self._regression(wide, training)
@@ -98,6 +102,8 @@ class LabelScorer:
                 keep.extend(columns)
             if is_kept or regression.predicts:
                 self.useful.extend(columns)
+            if wide.name == NAMES:
+                self.of_names.extend(columns)
         self.rows = self.with_scores(replace(training, hints=replace(training.hints, keep=keep)))
         """The training rows, with their scores under their own weights."""
 
@@ -152,7 +158,7 @@ class LabelScorer:
         """Fit one matrix's scores. Several remedies share their weights, so the result is kept."""
         rows = rows.to(CPU)
         weight = np.ones(len(rows)) if rows.weight is None else rows.weight.double().numpy()
-        key = wide.source, rows.origin.numpy().tobytes() + weight.tobytes()
+        key = wide.name, wide.source, rows.origin.numpy().tobytes() + weight.tobytes()
         if key not in self._regressions:
             y = rows.y.numpy()[:, None]
             y = y if rows.classes is None else y == self.outcomes

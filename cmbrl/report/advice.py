@@ -122,6 +122,18 @@ class Advice:
             how = self.drop(column)
         return f"If {suspect['name']!r} is not a cause of the label, {how}."
 
+    def remove_concept(self, concept: Json) -> str:
+        """Say how to stop the model from relying on an entry of its reliance."""
+        if concept["kind"] == "column":
+            return self.remove({"name": concept["name"], "column": concept["name"]}, [])
+        if (option := ("--nuisance", concept["nuisance"])) in self.given("nuisance"):
+            return "It is named as a nuisance already."
+        return f"If {concept['name']!r} is not a cause of the label, {self._retrain([option])}."
+
+    def balance_domains(self) -> str:
+        change = self._retrain([("--nuisance", "property:domain")])
+        return f"If that comes from how the rows were collected, {change}."
+
     def name_nuisance(self) -> str:
         if self.data["is_table"]:
             return f"If you know of a shortcut, name its column with {code(('--nuisance', 'COL'))}."

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cmbrl.inputs.prepare import Prepared, excerpt_rows
+from cmbrl.inputs.prepare import Prepared
+from cmbrl.inputs.reader import excerpt
 from cmbrl.model.trained import Model
 from cmbrl.report import figures
 from cmbrl.report.figures import BLUE, GREY, ORANGE, Picture, pixel_pictures
@@ -18,7 +19,7 @@ from cmbrl.storage.records import Json
 from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.runtime import CPU, torch_generator
 
-SAMPLE_ROWS = 4_000
+SAMPLE_ROWS, QUOTED = 4_000, 1_000
 CARDS, DOMAINS, EXAMPLES, TEXTS, WORDS = 8, 6, 4, 3, 8
 """How many of each are shown."""
 
@@ -41,10 +42,12 @@ class Meanings:
     def __init__(self, model: Model, prepared: Prepared) -> None:
         self.model = model
         self.reader = model.preprocessing.reader
-        self.paths, self.texts = prepared.summary.paths, prepared.summary.texts
+        summary, self.paths = prepared.summary, prepared.summary.paths
+        step = len(prepared.training) // summary.text_step // QUOTED + 1
+        self.texts = {name: list(map(excerpt, own[::step])) for name, own in summary.texts.items()}
         self.rows = prepared.training.sample(SAMPLE_ROWS, torch_generator(0, "report"))
         self.z = model.representation.training_latents(self.rows, CPU).x
-        self.quoted = prepared.training.x[excerpt_rows(prepared.training)]
+        self.quoted = prepared.training.x[:: summary.text_step * step]
         """The rows whose `texts` were kept."""
         fields = self.reader.fields if model.representation.keeps_columns else []
         self.text_of = {i: f.name for f in fields if f.name in self.texts for i in f.columns}

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from cmbrl.concepts.training import MeasuredRows
 from cmbrl.evaluation.scores import Predictions
 from cmbrl.evaluation.summary import Outputs
 from cmbrl.inputs.prepare import Prepared
@@ -11,6 +12,7 @@ from cmbrl.params.parse import without_folders
 from cmbrl.report import run_summary
 from cmbrl.report.advice import Advice
 from cmbrl.report.effects import Effects
+from cmbrl.report.examples import ConceptExamples
 from cmbrl.report.figures import losses_plot
 from cmbrl.report.latents import Meanings
 from cmbrl.report.performance import performance_plots
@@ -25,7 +27,12 @@ OFTEN_MISSING = 0.02
 
 @one_thread()
 def render_report(
-    model: Model, prepared: Prepared, metrics: Json, curves: dict[str, Curve], outputs: Outputs
+    model: Model,
+    prepared: Prepared,
+    metrics: Json,
+    curves: dict[str, Curve],
+    outputs: Outputs,
+    measured: MeasuredRows | None,
 ) -> str:
     """Write the page. The `curves` are those of Phase I, of Phase II, and then of Phase III."""
     verdict, effects, plots = run_verdict(metrics), Effects(model, prepared.training), []
@@ -53,6 +60,7 @@ def render_report(
         missing=missing,
         effects=effects,
         meanings=Meanings(model, prepared),
+        examples=measured and ConceptExamples(model, prepared, measured),
         losses={phase: losses_plot(own) for phase, own in phases.items() if any(own.values())},
         params=without_folders(model.params),
     )

@@ -3,8 +3,15 @@
 from collections.abc import Iterator
 
 from cmbrl.errors import listing
-from cmbrl.report.run_verdict import UNCHECKED, run_verdict
-from cmbrl.report.wording import METRIC_INFO, format_metric, format_p, percent, with_interval
+from cmbrl.report.run_verdict import FIRST_CONCEPTS, UNCHECKED, asks_about_reliance, run_verdict
+from cmbrl.report.wording import (
+    METRIC_INFO,
+    concepts_with_shares,
+    format_metric,
+    format_p,
+    percent,
+    with_interval,
+)
 from cmbrl.storage.records import Json
 
 CHECK_OUTCOMES = {
@@ -21,7 +28,10 @@ def summary_lines(metrics: Json, method: str) -> list[str]:
     lines = [f"Task: {data['task']}, on {data['rows']:,} rows ({data['skipped']:,} skipped)."]
     lines += [*_score_lines(metrics, method), blanket_line(metrics)]
     p_value = "" if check["p_value"] is None else f" ({format_p(check['p_value'])})"
-    lines.append(f"Invariance: {check['status']}{p_value}. {check_outcome(metrics)}")
+    if not asks_about_reliance(metrics):
+        lines.append(f"Invariance: {check['status']}{p_value}. {check_outcome(metrics)}")
+        if first := (metrics.get("reliance") or [])[:FIRST_CONCEPTS]:
+            lines.append(f"It relies most on {concepts_with_shares(first)}.")
     if check["untested"]:
         names = listing(check["untested"])
         lines.append(f"Not tested, with too few rows or too little variation: {names}.")

@@ -30,6 +30,7 @@ OUTCOMES = {
 }
 FAILURES = ("reversed", "no skill", "constant", "accuracy", "goal", "slope", "coverage")
 """The kinds of concern that a lost link between an input and the label can explain."""
+FIRST_CONCEPTS = 4
 UNCHECKED = "The model could not be checked for shortcuts."
 
 
@@ -64,6 +65,11 @@ def run_verdict(metrics: Json) -> Verdict:
             training.remove(cause)
     found += training
     return Verdict(HEADLINES[colour_of(found)], _subject(metrics), rows, remarks, found)
+
+
+def asks_about_reliance(metrics: Json) -> bool:
+    """Whether no check could run, so that the reader must judge what the model relies on."""
+    return len(metrics["data"]["domains"]) == 1 and bool(metrics.get("reliance"))
 
 
 def _subject(metrics: Json) -> str:
@@ -237,6 +243,15 @@ def _of_domains(metrics: Json, advice: Advice) -> Iterator[Concern]:
         if failed:
             cause += f" {UNCHECKED}"
         yield Concern("amber", "one-class domain", text, cure, cause)
+    elif asks_about_reliance(metrics):
+        first = metrics["reliance"][:FIRST_CONCEPTS]
+        text = (
+            f"The model relies most on {wording.concepts_with_shares(first)}. Is each a real sign "
+            "of the label, or does it only go with the label in this data?"
+        )
+        cause = "With one training domain, only a person can tell a cause from a shortcut."
+        cure = f"{advice.remove_concept(first[0])} {advice.name_domain()}"
+        yield Concern("amber", "unchecked", text, cure, cause)
     elif failed:
         cause = ""
         if len(data["domains"]) == 1:
@@ -245,6 +260,15 @@ def _of_domains(metrics: Json, advice: Advice) -> Iterator[Concern]:
             cause = f"There are too few rows, or too little variation, in {listing(untested)}."
         cure = f"{advice.name_domain()} {advice.name_nuisance()}"
         yield Concern("amber", "unchecked", UNCHECKED, cure, cause)
+    if telling := data.get("telling_domains"):
+        counts = [
+            f"{own['rows']:,} of {own['of']:,} rows of {own['domain']!r} are {own['class']!r}"
+            for own in telling
+        ]
+        text = "The domain gives the label away, so the model may learn to recognise the domain."
+        cause, cure = f"In training, {joined(counts)}.", advice.balance_domains()
+        if not (names or ("--nuisance", "property:domain") in advice.given("nuisance")):
+            yield Concern("amber", "telling domain", text, cure, cause)
     if not failed and (small := [name for name in untested if name not in names]):
         text = f"Some domains could not be checked for shortcuts: {listing(small)}."
         cause = "They have too few rows, or too little variation."

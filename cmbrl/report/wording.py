@@ -169,3 +169,18 @@ def problems_of(scores: Json) -> str:
     drifted = joined([METRIC_INFO[metric].title.lower() for metric in scores["drift"]])
     problems = {"Unlike training": unlike, "Off target": drifted}
     return " ".join(f"{title}: {names}." for title, names in problems.items() if names)
+
+
+def format_share(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.0095 else f"{share:.1%}"
+
+
+def towards(concept: Json) -> str:
+    """Say which way a concept moves the prediction."""
+    if concept["towards"] in ("higher", "lower"):
+        return f"More of it makes the prediction {concept['towards']}."
+    return f"More of it speaks for {concept['towards']!r}."
+
+
+def concepts_with_shares(concepts: list[Json]) -> str:
+    return joined([f"{own['name']!r} ({format_share(own['share'])})" for own in concepts])

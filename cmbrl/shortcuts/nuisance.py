@@ -43,26 +43,47 @@ LACK_OF_FIT = 0.01
 
 
 @one_thread()
-def read_nuisances(
-    table: pd.DataFrame, training: Rows, validation: Rows, labels: list[str], seed: int
+def with_estimates(
+    nuisances: list[Nuisance],
+    labelled: dict[str, str],
+    training: Rows,
+    validation: Rows,
+    labels: list[str],
+    seed: int,
 ) -> tuple[list[Nuisance], list[str]]:
-    """Read each column, and estimate it wherever it is unknown. Also gives notes for the user."""
+    """Estimate each nuisance wherever it is unknown. Also gives notes for the user.
+
+    `labelled` maps a nuisance to the concept that it labels in some rows. The two become one.
+    """
+    if not nuisances:
+        return [], []
     from cmbrl.shortcuts.probe import estimate_nuisance  # It imports scikit-learn, which is slow.
 
-    nuisances, notes = [], []
-    for name, column in table.items():
-        given = read_nuisance(str(name), column, training, validation, labels)
-        nuisances.append(estimate_nuisance(given, training, [validation], seed))
-        notes += _empty_groups(given, training, labels) if labels else []
-        if (probe := nuisances[-1].probe) and not probe.is_useful:
+    found, notes = {own.name: own for own in nuisances}, []
+    for name in sorted(found, key=labelled.__contains__):
+        guess = None
+        if name in labelled and (concept := found.pop(labelled[name], None)):
+            guess = _estimate(concept, torch.arange(len(concept.values))).nan_to_num()
+        found[name] = estimate_nuisance(found[name], training, [validation], seed, guess)
+    for nuisance in found.values():
+        notes += _empty_groups(nuisance, training, labels) if labels else []
+        if (probe := nuisance.probe) and probe.of_phrases is not None:
+            source = "the phrases" if probe.of_phrases >= probe.quality else "the labelled rows"
             notes.append(
-                f"The nuisance {given.name!r} could not be learnt from the {probe.known} training "
-                "rows in which it is known, so the model may still lean on it. Give it for more "
-                "rows."
+                f"In the {probe.known} labelled training rows, {labelled[nuisance.name]} picks out "
+                f"{nuisance.name!r} with {probe.measure} of {probe.of_phrases:.2f}. The other rows "
+                f"are estimated from {source}, with {probe.measure} of {probe.quality:.2f}."
             )
-    return nuisances, notes
+        if probe and not probe.is_useful:
+            notes.append(
+                f"The nuisance {nuisance.name!r} could not be learnt from the {probe.known} "
+                "training rows in which it is known, so the model may still lean on it. Give it "
+                "for more rows."
+            )
+    return list(found.values()), notes
 
 
+@one_thread()
 def read_nuisance(
     name: str, column: pd.Series, training: Rows, validation: Rows, labels: list[str]
 ) -> Nuisance:
@@ -245,7 +266,7 @@ def remove_nuisances(
     if names := [name for name, own in copies.items() if set(own) & set(rows.hints.keep)]:
         raise InputError(f"data.keep names a column that is the nuisance {listing(names)}.")
     dropped = sorted({latent for own in copies.values() for latent in own})
-    estimate = torch.cat([_estimate(nuisance, rows) for nuisance in nuisances], 1)
+    estimate = torch.cat([_estimate(nuisance, rows.origin) for nuisance in nuisances], 1)
     balancing = balancing_for(nuisances, rows)
     remedies = [Remedy(dropped, (balancing,), (nearest_axes(rows.x, estimate),))]
     if (rows.hints.removable or not rows.classes) and (leak := _leak(estimate, rows, dropped)):
@@ -263,11 +284,11 @@ def remove_nuisances(
     ]
 
 
-def _estimate(nuisance: Nuisance, rows: Rows) -> Tensor:
+def _estimate(nuisance: Nuisance, origin: Tensor) -> Tensor:
     """Give the nuisance itself, or the probe's scores if it is unknown in most rows."""
-    columns = nuisance.columns(rows.origin)
+    columns = nuisance.columns(origin)
     if nuisance.scores is not None and columns.isnan().float().mean() > 0.5:
-        return nuisance.scores[rows.origin]
+        return nuisance.scores[origin]
     return torch.where(columns.isnan(), columns.nanmean(0), columns)
 
 

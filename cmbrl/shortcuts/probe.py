@@ -33,9 +33,12 @@ SELF_TRAINING_ROUNDS = 8
 
 
 def estimate_nuisance(
-    nuisance: Nuisance, training: Rows, others: list[Rows], seed: int
+    nuisance: Nuisance, training: Rows, others: list[Rows], seed: int, guess: Tensor | None = None
 ) -> Nuisance:
-    """Add a probe's scores for the training rows and the others, if any of them lacks a value."""
+    """Add a probe's scores for the training rows and the others, if any of them lacks a value.
+
+    `guess` holds the scores of phrases for it, by origin. They serve if the probe does no better.
+    """
     if not any(nuisance.columns(rows.origin).isnan().any() for rows in (training, *others)):
         return nuisance
     is_known = ~nuisance.columns(training.origin)[:, 0].isnan()
@@ -54,12 +57,19 @@ def estimate_nuisance(
         is_useful=learner.p_value(held_out[rounds]) < 0.01,
     )
     scores = torch.zeros(len(nuisance.values), learner.target.shape[1])
-    if probe.is_useful:
-        weights = learner.basis @ learner.fit(torch.arange(len(known)), rounds)
-        for rows in (training, *others):
-            scores[rows.origin] = rows.x @ weights
-        own = scores[training.origin]
-        scores = (scores - own.mean(0)) / own.std(0).clamp(min=1e-12)
+    weights = learner.basis @ learner.fit(torch.arange(len(known)), rounds)
+    for rows in (training, *others):
+        scores[rows.origin] = rows.x @ weights
+    if guess is not None:
+        guess = guess @ ridge(*learner.with_truth(guess[learner.known.origin]))
+        guessed = guess[learner.known.origin]
+        probe = replace(probe, of_phrases=(quality := learner.quality(guessed)))
+        if quality >= probe.quality:
+            is_useful = learner.p_value(guessed) < 0.01
+            probe = replace(probe, quality=quality, with_half=quality, is_useful=is_useful)
+            scores = guess
+    own = scores[training.origin]
+    scores = (scores - own.mean(0)) / own.std(0).clamp(min=1e-12) * probe.is_useful
     return replace(nuisance, scores=scores, probe=probe)
 
 

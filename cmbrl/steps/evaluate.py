@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cmbrl.audit.expectations import Expectations
+from cmbrl.concepts.training import MeasuredRows
 from cmbrl.evaluation.adapted import adapted_scores
 from cmbrl.evaluation.comparison import next_domain
 from cmbrl.evaluation.nuisances import Compared, nuisance_summary, worst_group
@@ -49,6 +50,8 @@ class Evaluation:
     """That of the network behind Phase II's tests, which the model does not keep."""
     outputs: Outputs
     references: References | None
+    measured: MeasuredRows | None
+    """The concepts in some training rows, from which the report takes its examples."""
 
     def write(self, folder: Path) -> None:
         """Write the outputs of a run into an empty folder."""
@@ -62,7 +65,9 @@ class Evaluation:
         }
         model.save(folder / "model")
         write_json(folder / "metrics.json", self.metrics)
-        page = render_report(model, self.prepared, self.metrics, curves, self.outputs)
+        page = render_report(
+            model, self.prepared, self.metrics, curves, self.outputs, self.measured
+        )
         (folder / "report.html").write_text(page, "utf-8")
         write_csv(model.blanket.tests_table(model.latent_names()), folder / "tests.csv")
         plots = {
@@ -90,6 +95,13 @@ def run(job: Job) -> Evaluation:
     if prepared.columns is not None and not job.scores_only:
         expectations = Expectations.of(model, prepared.training, prepared.columns)
         model = replace(model, expectations=expectations)
+    measured = None
+    if (within := trained.within or trained.held_out) and not job.scores_only:
+        measured = MeasuredRows.of(prepared, within, model.needed_fields(), params)
+        model = replace(model, reliance=measured.reliance_of(within))
+        # A table's columns name a shortcut themselves.
+        if trained.removed and any(own.kind != "column" for own in model.reliance or []):
+            model = replace(model, removed_reliance=measured.reliance_of(trained.removed))
     # The validation rows are scored by a model that has not seen them, with its own intervals.
     cross_validated = replace(model, predictor=trained.by_split["validation"])
     if trained.held_out is not None:
@@ -108,7 +120,8 @@ def run(job: Job) -> Evaluation:
         metrics["next_domain"] = next_domain(trained.held_out, by_domain, target, model.threshold)
     if params.evaluation.adapts:
         metrics["adapted"] = adapted_scores(model, prepared)
-    return Evaluation(model, metrics, prepared, job.product("mi_tests").curve, outputs, references)
+    curve = job.product("mi_tests").curve
+    return Evaluation(model, metrics, prepared, curve, outputs, references, measured)
 
 
 def _assembled(job: Job, predictor: Predictor, scores: LabelScores) -> tuple[Model, Prepared]:

@@ -58,8 +58,8 @@ _SEARCH = ("level", "min_effect", "lenient", "threshold", "max_rounds")
 _STAGES = (
     Stage(
         "prepare",
-        params=(*_RUN, "data", "images", "evaluation.by"),
-        code=("datasets", "inputs", "io", "shortcuts"),
+        params=(*_RUN, "data", "images", "evaluation.by", "evaluation.phrases"),
+        code=("concepts", "datasets", "inputs", "io", "shortcuts"),
     ),
     Stage("train_vae", params=("method", *_RUN, "latent"), code=("latent",)),
     Stage("mi_tests", params=("method", *_RUN, *_TESTS), code=("blanket",)),
@@ -75,7 +75,10 @@ _STAGES = (
     Stage(
         "evaluate",
         params=("method", *_RUN, *SECTIONS),
-        code=("adaptation", "audit", "evaluation", "latent", "model", "predictor", "report"),
+        code=(
+            *("adaptation", "audit", "concepts", "evaluation", "latent", "model", "predictor"),
+            "report",
+        ),
     ),
 )
 STAGES = {stage.name: stage for stage in _STAGES}

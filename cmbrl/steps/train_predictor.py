@@ -7,11 +7,11 @@ import torch
 
 from cmbrl.adaptation.storage import STORED_CLASSES as ADAPTATION_CLASSES
 from cmbrl.adaptation.validation import AdaptationValidation, validate_adaptation
-from cmbrl.inputs.wide import LinearMap
+from cmbrl.inputs.wide import LinearMap, WideFeatures
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.predictor.phase import fit_predictor
 from cmbrl.predictor.predictor import PREDICTOR, Predictor
-from cmbrl.predictor.scores import LabelScorer, LabelScores
+from cmbrl.predictor.scores import NAMES, LabelScorer, LabelScores
 from cmbrl.predictor.tuning import choose_learner
 from cmbrl.shortcuts.remedy import Remedy
 from cmbrl.steps.job import Job
@@ -19,7 +19,7 @@ from cmbrl.steps.latent_nuisances import nuisances_of
 from cmbrl.storage.parts import Record
 from cmbrl.utils.progress import run_in_background
 from cmbrl.utils.rows import Hints, Rows
-from cmbrl.utils.runtime import one_thread, resolve_device
+from cmbrl.utils.runtime import CPU, one_thread, resolve_device
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class Predictors:
     """A quick fit that may lean on the nuisances, with which the model is compared."""
     before_and_after: list[Rows] = field(default_factory=list)
     """Training rows with that fit's held-out outputs as x, and with the model's."""
+    within: Rows | None = None
+    """Training rows with their outputs from ordinary folds as x, under the remedy's weights."""
+    removed: Rows | None = None
+    """Training rows with what the search for shortcuts took out of their outputs as x."""
 
     @property
     def predictor(self) -> Predictor:
@@ -85,20 +89,30 @@ def run(job: Job) -> Predictors:
             held_out=fitted.across.predictions(),
             by_domain=fitted.across.by_domain,
         )
-    if not (nuisances and fitted.removal):
+    removal, within = fitted.removal, fitted.within
+    weight = removal.remedy(within.rows).weight if removal else within.rows.weight
+    trained = replace(trained, within=replace(within.predictions(), weight=weight))
+    if removal and removal.result is not removal.start:
+        difference = removal.start.fit.out_of_fold - removal.result.fit.out_of_fold
+        trained = replace(trained, removed=removal.start.rows.to(CPU).with_x(difference.cpu()))
+    if not (nuisances and removal):
         return trained
-    plain = fitted.removal.plain
+    plain = removal.plain
     uncorrected = Predictor.of(plain.fit, plain.reads, Remedy(), torch.zeros(1))
     held_out = [plain.rows.with_x(plain.fit.out_of_fold), fitted.within.predictions()]
     return replace(trained, uncorrected=uncorrected, before_and_after=held_out)
 
 
 def _scorer(job: Job, latents: Rows) -> LabelScorer:
-    """Gather the labelled rows' wide features: the reader's, and those that Phase I left."""
+    """Gather the labelled rows' wide features: the reader's, Phase I's and the classes' names."""
     phase_1, parts = job.product("train_vae"), [job.rows("training"), job.rows("validation")]
     origin = torch.cat([part.origin for part in parts])
     features = [wide.take(np.arange(len(origin))) for wide in job.prepared("wide")]
     features += phase_1.residual_features(parts)
+    directions, has_vae = job.prepared("class_directions"), not phase_1.representation.keeps_columns
+    if directions is not None and has_vae and job.params.method == "cmbrl":
+        matrix = torch.cat([part.x for part in parts]).numpy() @ directions
+        features.append(WideFeatures(NAMES, None, matrix, basis=directions))
     return LabelScorer(features, origin, latents, job.params.seed)
 
 

@@ -21,6 +21,8 @@ class Probe:
     """The same from half as many rows."""
     is_useful: bool
     """Whether it beats chance. If not, nothing is done about the other rows."""
+    of_phrases: float | None = None
+    """The quality of a concept's phrases, if these rows label one."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,14 @@ class Nuisance:
     """(rows, columns): the mean label of each row's value, if it stands for a category."""
     codes: Tensor | None = None
     """For a category, a number for each value, even where `levels` joins them. -1 is unknown."""
+
+    @property
+    def ends(self) -> list[str]:
+        """Name a number's low and high values. Those of two phrases are the phrases."""
+        phrases = self.name.removeprefix("concept:").split("|")
+        return (
+            phrases if self.name.startswith("concept:") and len(phrases) == 2 else ["low", "high"]
+        )
 
     @property
     def has_indicators(self) -> bool:
@@ -66,7 +76,7 @@ class Nuisance:
         if self.levels is not None:
             return self.values.nan_to_num(-1).long(), self.levels
         high = self.values > self.values[training.cpu()].nanmedian()
-        return torch.where(self.values.isnan(), -1, high.long()), ["low", "high"]
+        return torch.where(self.values.isnan(), -1, high.long()), self.ends
 
 
 def coarse_bins(values: Tensor) -> Tensor:

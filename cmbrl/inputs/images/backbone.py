@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from cmbrl.errors import InputError, nearest_name
 from cmbrl.inputs import hub
 from cmbrl.inputs.images.decode import ImageLoader
+from cmbrl.inputs.images.merging import pooled_with_merging
 from cmbrl.utils.plugins import import_path_of, one_line
 from cmbrl.utils.progress import progress
 from cmbrl.utils.runtime import fast_bfloat16
@@ -27,6 +28,8 @@ from cmbrl.utils.runtime import fast_bfloat16
 IMAGENET_SIDE = 224
 IMAGENET_MEAN = [0.485, 0.456, 0.406]
 IMAGENET_STD = [0.229, 0.224, 0.225]
+SIGLIP_PATCHES, SIGLIP_MERGED = 10, 5
+"""By default SigLIP reads so many patches a side, and merges so many tokens in each layer."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,10 @@ class ImageBackbone(hub.Backbone):
                 f"The backbone {spec.name} cannot read images of {spec.side} pixels a side: "
                 f"{one_line(error)}. images.side sets that size."
             ) from None
+
+    @property
+    def is_siglip(self) -> bool:
+        return isinstance(self.network, PooledTransformer) and self.network.is_siglip
 
     def forward(self, images: Tensor) -> Tensor:
         mean, std = images.new_tensor([self.spec.mean, self.spec.std])[..., None, None]
@@ -124,7 +131,7 @@ def load_backbone(given: Any, side: int | None = None) -> ImageBackbone:
     if not isinstance(given, str):
         spec = BackboneSpec(name, "", {}, *_timm_preprocessing(given, side), "module")
         return ImageBackbone(spec, copy.deepcopy(given))
-    name, weights = _find_weights(name)
+    name, weights = find_weights(name)
     with hub.loading(name):
         config = hub.read_settings(weights.with_name("config.json"))
         if "model_type" in config and "architecture" not in config:
@@ -132,7 +139,7 @@ def load_backbone(given: Any, side: int | None = None) -> ImageBackbone:
         return _from_timm(name, weights, config, side)
 
 
-def _find_weights(name: str) -> tuple[str, Path]:
+def find_weights(name: str) -> tuple[str, Path]:
     """Give the name to store and the file of weights. resnet50 is timm/resnet50.a1_in1k."""
     path = Path(name).expanduser()
     if path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".pkl"):
@@ -205,18 +212,26 @@ class PooledTransformer(nn.Module):
     """An image model of transformers that returns one vector for each image.
 
     With `pooled` that is the model's pooled output, if it has one. Otherwise it is the
-    `class_token`, or the mean over the patches. `bgr` reverses the channels first.
+    `class_token`, or the mean over the patches. `bgr` reverses the channels first. A SigLIP
+    model merges `merged` tokens in each layer.
     """
 
-    def __init__(self, model: Any, pooled: bool, class_token: bool, bgr: bool = False) -> None:
+    def __init__(
+        self, model: Any, pooled: bool, class_token: bool, bgr: bool = False, merged: int = 0
+    ) -> None:
         super().__init__()
         self.model = model
         self.pooled = pooled
         self.class_token = class_token
         self.bgr = bgr
+        self.merged = merged
+        self.is_siglip: bool = model.config.model_type == "siglip_vision_model"
 
     def forward(self, images: Tensor) -> Tensor:
-        options = {}
+        if self.merged:
+            tower = getattr(self.model, "vision_model", self.model)
+            return pooled_with_merging(tower, images, self.merged)
+        options: dict[str, Any] = {"interpolate_pos_encoding": True} if self.is_siglip else {}
         if self.model.config.model_type == "vit_mae" and not self.model.config.mask_ratio:
             # It sorts its patches by this noise, which it would otherwise draw at random.
             order = torch.arange(self.model.embeddings.patch_embeddings.num_patches)
@@ -237,7 +252,8 @@ def _from_transformers(name: str, weights: Path, origin: Path, side: int | None)
     """
     from transformers import AutoConfig, AutoModel
 
-    config = AutoConfig.from_pretrained(weights.parent, trust_remote_code=False)
+    with hub.quiet_transformers():
+        config = AutoConfig.from_pretrained(weights.parent, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
     if config.model_type == "vit_mae":
         config.mask_ratio = 0.0
@@ -248,13 +264,20 @@ def _from_transformers(name: str, weights: Path, origin: Path, side: int | None)
         raise ValueError(f"a {config.model_type} model reads no images")
     with hub.quiet_transformers():
         own_side, mean, std, bgr = _transformers_preprocessing(origin, config)
-    arguments = {
+    arguments: dict[str, Any] = {
         "pooled": has_pooler and not _has_random_pooler(model, origin),
         "class_token": any("cls_token" in key for key in model.state_dict()),
         "bgr": bgr,
     }
+    if side is None and config.model_type == "siglip_vision_model" and _is_base_size(config):
+        side, arguments["merged"] = SIGLIP_PATCHES * config.patch_size, SIGLIP_MERGED
     spec = BackboneSpec(name, "", arguments, side or own_side, mean, std, "transformers")
     return ImageBackbone(spec, PooledTransformer(model, **arguments))
+
+
+def _is_base_size(config: Any) -> bool:
+    """Whether a SigLIP model has the shape for which its quicker reading was measured."""
+    return (config.image_size, config.patch_size, config.num_hidden_layers) == (224, 16, 12)
 
 
 def _has_random_pooler(model: nn.Module, origin: Path) -> bool:

@@ -73,6 +73,15 @@ def open_image(content: bytes, wanted: Size | None = None, tiff_tags: bool = Tru
         raise UnreadableImage(str(error) or type(error).__name__) from None
 
 
+def upright_size(content: bytes) -> Size:
+    """Read the size of a readable image from its header, as it is once turned upright."""
+    with Image.open(io.BytesIO(content), formats=FORMATS) as image:
+        is_sideways = image.format != "TIFF" and image.getexif().get(Base.Orientation) in range(
+            5, 9
+        )
+        return (image.height, image.width) if is_sideways else image.size
+
+
 def _unit_grey(image: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
     """Scale grey values of more than 8 bits to between 0 and 1, which Pillow does not do."""
     values = np.asarray(image, dtype=np.float32)

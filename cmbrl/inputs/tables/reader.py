@@ -27,7 +27,6 @@ from cmbrl.storage.records import Json, Trust
 from cmbrl.utils import limits
 from cmbrl.utils.rows import Hints, Rows
 
-EXCERPT_LENGTH = 200
 FEWER_COLUMNS = "Leave out the ones that do not matter."
 PIXEL_NAME = re.compile(r"(?i)(pix[a-z]*|px|col|column|feature|[fpvx])?[\W_]*[0-9]+([x_][0-9]+)?")
 """A name that gives only a position, as pixel7, x7 and 3x4 do, and q7 and rs7 do not."""
@@ -87,7 +86,7 @@ class TableReader(Reader):
         for column in (column for column in columns if isinstance(column, NumberColumn)):
             topics = ("words", "bounds")
             column.noted.extend(t for t in topics if f"{t} in {column.name}" in reading.notes)
-        text, learnt = TextColumns.fit({n: _texts(table[n]) for n in texts}, labels, setup)
+        text, learnt = TextColumns.fit({n: column_texts(table[n]) for n in texts}, labels, setup)
         values = np.hstack([reading.values, learnt.values]) if texts else reading.values
         reading = replace(reading, values=values, wide=learnt.wide, notes=reading.notes | notes)
         return replace(reader, text=text), reading
@@ -143,7 +142,9 @@ class TableReader(Reader):
                 encoded = column.encode(cells[column.name], marks, reading)
                 for position, values in zip(part.columns, encoded, strict=True):
                     reading.values[:, position] = values
-        texts = {name: _texts(cells[name]) for name in self.text.vocabularies if name in cells}
+        texts = {
+            name: column_texts(cells[name]) for name in self.text.vocabularies if name in cells
+        }
         if not texts:
             return reading
         text = self.text.read(texts, len(table), device)
@@ -205,11 +206,11 @@ class TableReader(Reader):
         sources = [-1 - i if self.given[s] in texts else s for i, s in enumerate(self.sources)]
         return replace(Hints.for_table(), keep=keep, sources=sources)
 
-    def excerpts(self, x: pd.DataFrame) -> dict[str, list[str]]:
+    def texts(self, x: pd.DataFrame) -> dict[str, list[str]]:
         table = _with_text_names(x)
         names = Names("column", table.columns)
         return {
-            name: list(map(_excerpt, _texts(table[column])))
+            name: column_texts(table[column])
             for name in self.text.vocabularies
             if (column := names.get(name))
         }
@@ -244,12 +245,9 @@ def _with_text_names(table: pd.DataFrame) -> pd.DataFrame:
     return table.reset_index(drop=True)
 
 
-def _texts(cells: pd.Series) -> list[str]:
+def column_texts(cells: pd.Series) -> list[str]:
+    """Read a column of text. An empty cell is an empty text."""
     return list(as_text(cells).fillna("").str.replace("\r\n", "\n"))
-
-
-def _excerpt(text: str) -> str:
-    return text if len(text) <= EXCERPT_LENGTH else f"{text[:EXCERPT_LENGTH]}…"
 
 
 def _subject_notes(table: pd.DataFrame, texts: Collection[str], labels: Rows) -> dict[str, str]:

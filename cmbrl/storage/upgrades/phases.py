@@ -138,9 +138,9 @@ def _two_representations(fields: Json, tensors: Tensors, version: int) -> None:
         weights, intercept = (
             {"array": rest["fields"][k]["tensor"]} for k in ("weights", "constant")
         )
-        old["residual_scores"] = _object(
-            "LinearMap", name="rest", source=None, weights=weights, intercept=intercept
-        )
+        old["score_maps"] = [
+            _object("LinearMap", name="rest", source=None, weights=weights, intercept=intercept)
+        ]
     fields["representation"] = _object("VAERepresentation", **old)
 
 
@@ -150,7 +150,7 @@ def _linear_map(name: str, source: int, projection: Json) -> Json:
 
 def _text_maps(fields: Json, tensors: Tensors, version: int) -> None:
     """Each text's scores stay where they were, before its topics."""
-    fields.update(vocabularies=[], maps=[])
+    fields.update(vocabularies=[], maps=[], punctuation=True)
     for number, stored in enumerate(fields.pop("features")):
         old, words = stored["fields"], 2 * number
         fields["vocabularies"].append(_object("Vocabulary", buckets=old["buckets"], idf=old["idf"]))

@@ -69,10 +69,13 @@ def _object(kind: str, fields: Json) -> Json:
 
 
 def _prepared(old: _OldFolder) -> Json:
+    summary = _as_items(old.read(old.path, "summary")[0])
+    summary["text_step"] = len(old.tensors[old.fields("training")["y"]["tensor"]]) // 1_000 + 1
     return {
         "preprocessing": {"class": "Preprocessing", "stem": "coding", "fields": {}},
         **{part: old.rows(part) for part in ("training", "validation", "test", "returning")},
-        "summary": _object("DataSummary", _as_items(old.read(old.path, "summary")[0])),
+        "summary": _object("DataSummary", summary),
+        "class_directions": None,
         "columns": None,
         "test_reading": None,
         **_without_learnt_columns(old.optional("profile")),
@@ -111,8 +114,8 @@ def _predictors(old: _OldFolder) -> Json:
     found: Json = {"by_split": by_split("predictor"), "baseline": by_split("baseline")}
     found |= {"held_out": old.rows("held_out"), **old.optional("deployment")}
     if old.has("representation"):  # Its residual scores replaced those of Phase I.
-        scores = old.fields("representation")["representation"]["fields"]["residual_scores"]
-        found["scores"] = _object("LabelScores", {"maps": [scores]})
+        scores = old.fields("representation")["representation"]["fields"]["score_maps"]
+        found["scores"] = _object("LabelScores", {"maps": scores})
     return found
 
 

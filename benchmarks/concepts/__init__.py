@@ -1,0 +1,1 @@
+"""Natural shortcuts: whether they are named, and whether words remove them."""
