@@ -8,8 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cmbrl.balancing import balancing_weights
     from cmbrl.errors import InputError, TrainingError
     from cmbrl.estimator import CMBRLClassifier, CMBRLRegressor, load
+    from cmbrl.examination import examine
     from cmbrl.invariance import check_invariance
     from cmbrl.learners.objectives.objective import Objective
     from cmbrl.params.concepts import Concept, Words
@@ -25,7 +27,9 @@ __all__ = [
     "Objective",
     "TrainingError",
     "Words",
+    "balancing_weights",
     "check_invariance",
+    "examine",
     "load",
 ]
 _MODULES = {
@@ -35,7 +39,9 @@ _MODULES = {
     "Objective": "learners.objectives.objective",
     "TrainingError": "errors",
     "Words": "params.concepts",
+    "balancing_weights": "balancing",
     "check_invariance": "invariance",
+    "examine": "examination",
 }
 
 

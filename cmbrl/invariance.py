@@ -1,28 +1,19 @@
 """The invariance check on its own, for the predictions of any model."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from scipy.optimize import linear_sum_assignment
-from torch import Tensor
 
 from cmbrl.errors import InputError, listing
 from cmbrl.inputs.arguments import as_column, refuse_other_order
-from cmbrl.inputs.dataset import Array, Dataset, checked_weights, group_numbers, normalised_weights
-from cmbrl.inputs.splits import domain_names
-from cmbrl.inputs.target import as_floats, class_numbers
+from cmbrl.inputs.dataset import Dataset, checked_weights
+from cmbrl.inputs.predictions import read_predictions
 from cmbrl.io.arrays import from_other_libraries
-from cmbrl.io.cells import key_of
-from cmbrl.nn.likelihoods import log_probabilities
 from cmbrl.shortcuts.slopes import MIN_ROWS, compare_slopes
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread
-
-_ADVICE = "Name the class of each column, as in classes=model.classes_."
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,12 +105,18 @@ def check_invariance(
         prediction=prediction, y=y, domains=domains, groups=groups, sample_weight=sample_weight
     )
     rows = _as_rows(from_other_libraries(prediction), y, domains, groups, classes, sample_weight)
-    check = compare_slopes(rows.x, rows)
-    if check is None:
+    if (found := invariance_of(rows)) is None:
         raise InputError(
             f"The check needs two domains where the prediction varies, each with {MIN_ROWS} rows "
             f"or groups outside its largest class. The domains are {listing(rows.domains)}."
         )
+    return found
+
+
+def invariance_of(rows: Rows) -> Invariance | None:
+    """Run the check on rows whose x holds the outputs. None if it cannot run."""
+    if (check := compare_slopes(rows.x, rows)) is None:
+        return None
     domain = pd.Index(rows.domains, name="domain")[rows.u.numpy()]
     table = pd.Series(rows.group.numpy()).groupby(domain).agg(rows="size", groups="nunique")
     table = table.assign(tested=table.index.isin(list(check.slopes)), slope=pd.Series(check.slopes))
@@ -128,87 +125,14 @@ def check_invariance(
 
 def _as_rows(prediction: Any, y: Any, domains: Any, groups: Any, classes: Any, weight: Any) -> Rows:
     """Check the arguments, and give the rows that have a weight, with their outputs as x."""
-    values = as_floats(np.asarray(prediction), "prediction")
     y, domains = as_column(y), as_column(domains, "domains")
     groups = None if groups is None else as_column(groups, "groups")
     weight = np.ones(len(y)) if weight is None else as_column(weight, "sample_weight")
-    parts = {"prediction": values, "domains": domains, "groups": groups, "sample_weight": weight}
-    for name, part in parts.items():
-        if part is not None and part.shape[:1] != y.shape:
-            raise InputError(f"y has {len(y):,} rows, and {name} the shape {part.shape}.")
-    if pd.isna(y).any() or not np.isfinite(values).all():
-        raise InputError("A label or a prediction is missing or infinite. Leave that row out.")
-    if classes is None:
-        classes = _named_classes(prediction, y)
-    else:
-        classes = as_column(classes, "classes").tolist()
-    output, labels, count = _outputs(values.reshape(len(y), -1), y, classes)
+    parts = {"prediction": prediction, "domains": domains, "groups": groups}
+    for name, part in (parts | {"sample_weight": weight}).items():
+        if part is not None and np.shape(part)[:1] != y.shape:
+            raise InputError(f"y has {len(y):,} rows, and {name} the shape {np.shape(part)}.")
+    classes = None if classes is None else as_column(classes, "classes").tolist()
     weight = checked_weights(weight, "sample_weight")
-    kept = np.flatnonzero(weight)
-    u, names = pd.factorize(domain_names(Dataset(values, y, domains))[kept], sort=True)
-    group = group_numbers(groups, len(y))[kept]
-    columns = output[kept], labels[kept], torch.tensor(u), torch.tensor(group), torch.tensor(kept)
-    return Rows(*columns, count, list(names), weight=normalised_weights(weight[kept]))
-
-
-def _named_classes(prediction: Any, y: Array) -> list[Any] | None:
-    """Read the classes from a frame's column names, such as yes or probability_yes."""
-    frame = prediction.to_frame() if isinstance(prediction, pd.Series) else prediction
-    if not isinstance(frame, pd.DataFrame) or frame.columns.equals(pd.RangeIndex(frame.shape[1])):
-        return None
-    names = [n.removeprefix("probability_") if isinstance(n, str) else n for n in frame.columns]
-    if len(names) > 1:
-        return names
-    labels = pd.unique(y)  # One column may have any name, and says something only if it is a class.
-    return names if len(labels) == 2 and key_of(names[0]) in map(key_of, labels) else None
-
-
-def _outputs(
-    values: Array, y: Array, classes: list[Any] | None
-) -> tuple[Tensor, Tensor, int | None]:
-    """Convert to logits and class numbers with their count, or to a column and numbers."""
-    codes, labels = pd.factorize(y, sort=True)
-    in_unit_range = bool(((values >= 0) & (values <= 1)).all())
-    if values.shape[1] == 1:
-        if classes is None and not (len(labels) == 2 and in_unit_range):
-            return torch.tensor(values), torch.tensor(as_floats(y)), None
-        values = np.hstack([1 - values, values])
-        if classes is not None and len(classes) == 1 and len(labels) == 2:
-            classes = list(np.roll(labels, 1 - class_numbers(classes, labels.tolist())[0]))
-    if not in_unit_range or np.abs(values.sum(1) - 1).max() > 0.01:
-        raise InputError("Each row of prediction must hold probabilities that add up to 1.")
-    if classes is None:
-        _refuse_unclear_order(values, codes, labels)
-    elif not len(classes) == len(set(classes)) == values.shape[1]:
-        raise InputError(
-            f"The {values.shape[1]} columns of prediction cannot be {listing(classes)}."
-        )
-    else:
-        try:
-            codes = np.array(class_numbers(labels, classes))[codes]
-        except InputError as error:
-            message = f"y does not fit the columns of prediction. {error} {_ADVICE}"
-            raise InputError(message) from None
-    return log_probabilities(torch.tensor(values)), torch.tensor(codes), values.shape[1]
-
-
-def _refuse_unclear_order(probabilities: Array, codes: Array, labels: Array) -> None:
-    """Refuse to take unnamed columns as the sorted labels, unless nothing speaks against it."""
-    count = probabilities.shape[1]
-    if len(labels) != count:
-        raise InputError(
-            f"prediction has {count} columns, and y {len(labels):,} classes. {_ADVICE}"
-        )
-    if count == 2:
-        return  # The other order would only turn the sign of every slope.
-    numbers = pd.to_numeric(pd.Series(labels), errors="coerce")
-    two_orders = numbers.notna().all() and not numbers.is_monotonic_increasing
-    by_class = pd.DataFrame(probabilities).groupby(codes).mean()
-    best = linear_sum_assignment(by_class, maximize=True)[1]
-    centred, rows = probabilities - probabilities.mean(0), np.arange(len(codes))
-    gain = centred[rows, best[codes]] - centred[rows, codes]
-    # Chance alone gives the best of all orders about this many standard errors at most.
-    if two_orders or gain.sum() > np.sqrt(2 * math.lgamma(count + 1) + 9) * np.linalg.norm(gain):
-        raise InputError(
-            f"The columns of prediction may not be in the order {listing(labels)}. {_ADVICE}"
-        )
+    predicted, kept = read_predictions(prediction, y, classes), np.flatnonzero(weight)
+    return predicted.take(kept).as_rows(Dataset(y, y, domains, groups, weight=weight).subset(kept))

@@ -21,6 +21,7 @@ COMMANDS = {
     "predict": "commands.prediction:predict",
     "audit": "commands.prediction:audit",
     "evaluate": "commands.evaluation:evaluate",
+    "examine": "commands.examination:examine",
     "adapt": "commands.adaptation:adapt",
     "sweep": "sweep.running:sweep",
     "ui": "servers:ui",
@@ -37,6 +38,14 @@ INPUT_HELP = "a table, an .npz, an image or a folder of images"
 TRUST_HELP = "a type that your own learner or backbone may hold; may be repeated"
 ID_HELP = "a column to copy; may be repeated"
 BY_HELP = "a column of subgroups, or of batches such as 2024-03; may be repeated"
+PREDICTION_HELP = "a column, or the start of a column for each class; twice compares two models"
+MODEL_HELP = "a saved cmbrl model, in place of --prediction; twice compares two"
+ATTRIBUTE_HELP = "a column that the model was not given, such as sex; may be repeated"
+EXAMINE_OPTIONS = (
+    *("--target", "--positive", "--threshold", "--domain", "--group", "--weight", "--drop"),
+    *("--categorical", "--text", "--image-column", "--phrase", "--device", "--seed"),
+    "--share-examples",
+)
 GRID_HELP = "values to try, for one method or for all; may be repeated"
 SELECT_HELP = "chooses among the grid, and fills the table; default accuracy or r2"
 SELECT_ON_HELP = "choose on validation rows, the default, or by leaving training domains out"
@@ -104,6 +113,15 @@ def build_parser() -> argparse.ArgumentParser:
         "--specificity": "or that clears this share of the other",
     }.items():
         add(name, type=float, metavar="SHARE", help=text)
+
+    add = command("examine", "Say what any model's predictions rely on, and where they are weak.")
+    add("data", metavar="DATA", help="a table or an .npz with the inputs and the predictions")
+    add("--out", type=Path, required=True, metavar="DIR", help="for a page, and the figures")
+    add("--prediction", action="append", default=[], metavar="COL", help=PREDICTION_HELP)
+    add("--model", action="append", default=[], type=Path, metavar="DIR", help=MODEL_HELP)
+    add("--attribute", action="append", default=[], metavar="COL", help=ATTRIBUTE_HELP)
+    add("--trust", action="append", default=[], metavar="NAME", help=TRUST_HELP)
+    add_data_options(add, EXAMINE_OPTIONS)
 
     add = command("sweep", "Leave each domain out in turn, for several methods and seeds.")
     add("data", metavar="DATA", help=DATA_HELP)

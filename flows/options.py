@@ -1,7 +1,7 @@
 """The options that commands share. Most of them stand for a parameter."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,18 +77,23 @@ SELECTIONS = {
 }
 
 
-def add_data_options(add: Callable[..., object]) -> None:
-    """Add the options of a training with a parser's `add_argument`."""
-    for flag, (key, metavar) in OPTIONS.items():
+def add_data_options(
+    add: Callable[..., object], flags: Collection[str] = (*OPTIONS, *SWITCHES, "--class-name")
+) -> None:
+    """Add the options of a training, or some of them, with a parser's `add_argument`."""
+    for flag in filter(flags.__contains__, OPTIONS):
+        key, metavar = OPTIONS[flag]
         text = SPECS[key].field.metadata["help"] + "; may be repeated" * (flag in REPEATED)
         text += "; with --text, a sentence encoder" * (flag == "--backbone")
         action = "append" if flag in REPEATED else "store"
         add(flag, dest=key, metavar=metavar, action=action, help=text)
-    for flag, (key, value) in SWITCHES.items():
+    for flag in filter(flags.__contains__, SWITCHES):
+        key, value = SWITCHES[flag]
         text = ("" if value else "do not ") + SPECS[key].field.metadata["help"]
         add(flag, dest=key, action="store_const", const=value, help=text)
-    text = "what a class's photographs show, such as blond='blond hair'; may be repeated"
-    add("--class-name", action="append", default=[], metavar="CLASS=TEXT", help=text)
+    if "--class-name" in flags:
+        text = "what a class's photographs show, such as blond='blond hair'; may be repeated"
+        add("--class-name", action="append", default=[], metavar="CLASS=TEXT", help=text)
     add("--params", type=Path, metavar="FILE", help="a params.yaml to start from")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help=SET_HELP)
 
@@ -104,11 +109,11 @@ def params_from(args: argparse.Namespace) -> Params:
     from cmbrl.params.file import read_params
 
     given = {"data.source": args.data, "method": getattr(args, "method", None)}
-    given |= {about[0]: getattr(args, about[0]) for about in (OPTIONS | SWITCHES).values()}
+    given |= {about[0]: vars(args).get(about[0]) for about in (OPTIONS | SWITCHES).values()}
     backbone = given.pop("images.backbone")
     params = read_params(args.params) if args.params else Params()
     params = override(params, {key: value for key, value in given.items() if value is not None})
-    names = dict(params.data.class_names) | dict(map(assignment, args.class_name))
+    names = dict(params.data.class_names) | dict(map(assignment, vars(args).get("class_name", ())))
     params = override(params, {"data.class_names": names})
     assigned = {key: None if text == "null" else text for key, text in map(assignment, args.set)}
     if backbone is not None:  # It serves the text columns if there are any, which --set may name.

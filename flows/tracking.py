@@ -139,9 +139,8 @@ def training_record(
     if not params.evaluation.share_examples:
         page, metrics = shareable_page(page), shareable_metrics(metrics)
     files = table | {"metrics.json": as_json(metrics), "report.html": page.encode()}
-    if reliance := metrics.get("reliance"):
-        files["reliance.csv"] = as_csv(pd.DataFrame(reliance))
-        tags["relies_on"] = concepts_with_shares(reliance[:FIRST_CONCEPTS])
+    reliance_files, reliance_tags = reliance_record(metrics)
+    files, tags = files | reliance_files, tags | reliance_tags
     files["tests.csv"] = (folder / "tests.csv").read_bytes()
     figures = {"blanket_size": metrics["blanket"]["size"], "seconds": sum(seconds.values())}
     figures |= own_scores(metrics) | _pick(metrics, "reliance_unexplained")
@@ -158,6 +157,14 @@ def training_record(
     ]
     run = RunRecord(name, shared_params, figures["seconds"], figures, tags=tags, files=files)
     return replace(run, model=model if with_model else None, children=phases)
+
+
+def reliance_record(metrics: Json) -> tuple[dict[str, bytes], dict[str, str]]:
+    """Give the file and the tag that say what a model relies on."""
+    if not (reliance := metrics.get("reliance")):
+        return {}, {}
+    first = concepts_with_shares(reliance[:FIRST_CONCEPTS])
+    return {"reliance.csv": as_csv(pd.DataFrame(reliance))}, {"relies_on": first}
 
 
 def own_scores(metrics: Json) -> Json:

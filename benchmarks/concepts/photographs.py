@@ -59,14 +59,14 @@ def ham10000(bench: Bench) -> Dataset:
 
 
 def shapes(rows: int, seed: int, coloured: bool = True) -> Dataset:
-    """Draw rings and crosses. Red marks a cross 90% of the time, and 10% in the last domain."""
+    """Draw discs and squares. Red marks a square 90% of the time, and 10% in the last domain."""
     rng, side = numpy_generator(seed, "shapes"), 14
     y, domain = rng.integers(2, size=rows), rng.integers(4, size=rows)
     is_red = y ^ (rng.random(rows) < np.where(domain == 3, 0.9, 0.1))
     across, down = np.mgrid[:side, :side][:, None] - rng.uniform(5, 8, (2, rows, 1, 1))
-    radius, distance = rng.uniform(3, 5, (rows, 1, 1)), np.hypot(across, down)
-    cross = (np.minimum(abs(across), abs(down)) < 1) & (distance < radius + 1)
-    ink = np.where(y[:, None, None], cross, abs(distance - radius) < 0.8)
+    radius, disc = rng.uniform(3, 5, (rows, 1, 1)), np.hypot(across, down)
+    square = np.maximum(abs(across), abs(down)) * 2 / np.sqrt(np.pi)  # Of the same area.
+    ink = (radius + 0.5 - np.where(y[:, None, None], square, disc)).clip(0, 1)
     colours = np.array([[0.1, 0.3, 1], [1, 0.3, 0.1]]) if coloured else np.full((2, 3), 0.6)
     x = ink[:, None] * colours[is_red][..., None, None] + rng.normal(0, 0.05, (rows, 3, side, side))
     return Dataset(x.astype(np.float32), y, domain.astype(str), test_domain="3", truth=is_red)
@@ -89,7 +89,10 @@ def cases(bench: Bench, seed: int) -> Iterator[tuple[str, Case]]:
     for setting in (BLOND, SMILING):
         methods = PLAIN | {"by words": {"data.nuisance": [SEX]}} | UNRELATED
         load = partial(faces, bench, setting, FACES, among=FACES)
-        yield setting, Case(load, worst_group, methods, {"": ("a man", "a woman")})
+        yield (
+            setting,
+            Case(load, worst_group, methods, {"": ("a man", "a woman", "a boy", "a girl")}),
+        )
     by_names: dict[str, Json] = PLAIN | {"class names": {}}
     yield "BAR", Case(partial(bar, bench), accuracy, by_names | UNRELATED, PLACES)
     for domain in PACS_DOMAINS:

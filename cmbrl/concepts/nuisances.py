@@ -86,17 +86,18 @@ def _plain(text: str) -> str:
 def measured_columns(data: SplitData) -> pd.DataFrame:
     """Measure the named words and properties in every row. No network is needed for them."""
     columns: dict[str, Array] = {}
-    concepts = parse_concepts(data.setup.params.data.nuisance)
+    params = data.setup.params
+    concepts = parse_concepts(params.data.nuisance)
     names_one = any(Property(name) in concepts for name in IMAGE_PROPERTIES)
     measured = _image_properties(data) if names_one else {}
     for concept in concepts:
         match concept:
             case Words(words):
-                columns[str(concept)] = _first_used(words, _joined_texts(data))
+                columns[str(concept)] = _first_used(words, joined_texts(data.dataset, params))
             case Property("domain"):
                 columns[str(concept)] = domain_names(data.dataset).astype(object)
             case Property("length"):
-                columns[str(concept)] = length(_joined_texts(data))[:, 0]
+                columns[str(concept)] = length(joined_texts(data.dataset, params))[:, 0]
             case Property(name):
                 columns |= _main_axes(str(concept), measured[name], data.training.origin.numpy())
     return pd.DataFrame({name: pd.Series(own, dtype=own.dtype) for name, own in columns.items()})
@@ -114,7 +115,7 @@ def phrase_columns(data: SplitData, reader: Reader) -> pd.DataFrame:
         return pd.DataFrame()
     scores = pd.DataFrame(np.nan, range(len(data.dataset.y)), phrases)
     if isinstance(reader, TableReader):
-        texts = without(named_words(params.data.nuisance), _joined_texts(data))
+        texts = without(named_words(params.data.nuisance), joined_texts(data.dataset, params))
         scores[:] = similarities(reader.text, texts, phrases, params.device)
     else:
         model, rows = PhraseModel.beside(reader, params), scores.index.to_numpy()
@@ -151,9 +152,10 @@ def labelled_concepts(given: pd.DataFrame, params: Params) -> dict[str, str]:
     return pairs
 
 
-def _joined_texts(data: SplitData) -> list[str]:
-    table = pd.DataFrame(data.dataset.x).rename(columns=str)
-    names = map(Names("column", table.columns).find, data.setup.params.data.text)
+def joined_texts(dataset: Dataset, params: Params) -> list[str]:
+    """Join each row's columns of text."""
+    table = pd.DataFrame(dataset.x).rename(columns=str)
+    names = map(Names("column", table.columns).find, params.data.text)
     return list(map("\n".join, zip(*(column_texts(table[name]) for name in names), strict=True)))
 
 

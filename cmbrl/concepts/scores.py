@@ -17,7 +17,7 @@ from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import resolve_device
 
 MAX_WORDS = 2_000
-MAX_DOMAINS = 30
+MAX_VALUES = 30
 KNOTS = (0.1, 0.5, 0.9)
 
 
@@ -27,7 +27,7 @@ class Scored:
 
     name: str
     kind: str
-    """column, domain, phrase, property or word."""
+    """attribute, column, domain, phrase, property or word."""
     nuisance: str
     """The text that removes it."""
     values: Array
@@ -46,12 +46,16 @@ def columns(x: Array, fields: Sequence[Field]) -> list[Scored]:
     return found
 
 
+def category(name: str, kind: str, nuisance: str, codes: Array) -> list[Scored]:
+    """Make a concept with an indicator for each of the commonest values, unless it is constant."""
+    sizes = np.bincount(codes)
+    largest = np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes) - 1, MAX_VALUES)]
+    values = (codes[:, None] == largest).astype(np.float32)
+    return [Scored(name, kind, nuisance, values, False)] * bool(values.size)
+
+
 def domain(u: Array) -> list[Scored]:
-    """Make a concept of the domain, with an indicator for each of the largest."""
-    sizes = np.bincount(u)
-    largest = np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes) - 1, MAX_DOMAINS)]
-    values = (u[:, None] == largest).astype(np.float32)
-    return [Scored("domain", "domain", str(Property("domain")), values, False)] * bool(values.size)
+    return category("domain", "domain", str(Property("domain")), u)
 
 
 def properties(measured: Mapping[str, Array]) -> list[Scored]:

@@ -36,11 +36,8 @@ class MeasuredRows:
     @classmethod
     def of(cls, prepared: Prepared, held_out: Rows, fields: list[Field], params: Params) -> Self:
         """Sample among the held-out rows. `fields` are the columns that the model reads."""
-        summary, training, reader = (
-            prepared.summary,
-            prepared.training,
-            prepared.preprocessing.reader,
-        )
+        summary, training = prepared.summary, prepared.training
+        reader = prepared.preprocessing.reader
         phrase_model = PhraseModel.beside(reader, params)
         limit = MAX_ROWS if summary.paths is None else MAX_IMAGES
         if phrase_model and phrase_model.backbone is None:

@@ -1,10 +1,11 @@
-"""Load what `data.source` names: a benchmark, a folder of images, a table or an .npz."""
+"""Load what `data.source` names: a benchmark, a folder of images, a table, an .npz or a loader."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from cmbrl.datasets import celeba, mnist, photographs, synthetic
@@ -15,12 +16,13 @@ from cmbrl.inputs.images.folders import folder_dataset
 from cmbrl.inputs.periods import category_order, with_periods
 from cmbrl.inputs.roles import one_spelling, read_labels, read_numbers, subgroups_in
 from cmbrl.inputs.target import last_category
-from cmbrl.io.arrays import as_scalars, read_arrays
+from cmbrl.io.arrays import as_scalars, checked_arrays, from_other_libraries, read_arrays
 from cmbrl.io.cells import MISSING, Names, as_text, keys_of
 from cmbrl.io.files import SUFFIXES, is_table, read_table
 from cmbrl.io.numbers import TableMarks
 from cmbrl.params.concepts import is_concept
 from cmbrl.params.schema import BENCHMARKS, DataParams
+from cmbrl.utils.plugins import import_object, is_import_path, one_line
 
 TABLE_OPTIONS = ("target", "domain", "group", "drop", "categorical", "text", "keep", "image_column")
 DEFAULT_ROWS = {"cmnist": 50_000, "scm": 50_000, "celeba": 5_000}
@@ -38,6 +40,8 @@ def load_dataset(params: DataParams, seed: int, by: Sequence[str] = ()) -> Datas
 def _load(params: DataParams, seed: int, by: Sequence[str]) -> Dataset:
     path = Path(params.source).expanduser()
     named = params.source in BENCHMARKS
+    if is_loader(params.source):
+        return from_table(*_call_loader(params), by, [])
     if not named and (params.folder, params.setting, params.rows) != (None, None, "auto"):
         raise InputError(
             f"data.folder, data.setting and data.rows are for a benchmark, and {params.source} "
@@ -45,10 +49,7 @@ def _load(params: DataParams, seed: int, by: Sequence[str]) -> Dataset:
         )
     if is_table(path):
         notes: list[str] = []
-        roles = _roles(params)
-        verbatim = [*roles, *params.drop, *params.categorical, *params.text, *params.nuisance]
-        table = read_table(path, roles, verbatim=verbatim, training_notes=notes)
-        return _from_table(table, None, params, by, notes)
+        return from_table(open_table(path, params, notes), None, params, by, notes)
     if not named and not path.exists():
         siblings = [str(entry) for entry in path.parent.glob("*")]
         raise InputError(
@@ -69,6 +70,43 @@ def _load(params: DataParams, seed: int, by: Sequence[str]) -> Dataset:
     return _benchmark(params, seed) if named else with_periods(folder_dataset(path), params)
 
 
+def is_loader(source: str) -> bool:
+    """Whether data.source is `package.module:name`, and no file of that name."""
+    return is_import_path(source) and not Path(source).exists()
+
+
+def open_table(path: Path, params: DataParams, notes: list[str]) -> pd.DataFrame:
+    roles = _roles(params)
+    verbatim = [*roles, *params.drop, *params.categorical, *params.text, *params.nuisance]
+    return read_table(path, roles, verbatim=verbatim, training_notes=notes)
+
+
+def _call_loader(params: DataParams) -> tuple[pd.DataFrame, Any, DataParams]:
+    """Call the user's function, with data.folder, data.setting and data.rows if they are set."""
+    options = {name: getattr(params, name) for name in ("folder", "setting", "rows")}
+    options = {name: own for name, own in options.items() if own != getattr(DataParams(), name)}
+    load = import_object(params.source)
+    try:
+        found = from_other_libraries(load(**options))
+    except Exception as error:
+        raise InputError(f"The loader {params.source} failed: {one_line(error)}.") from error
+    if isinstance(found, pd.DataFrame):
+        return found.rename(columns=str).reset_index(drop=True), None, params
+    if not (isinstance(found, Mapping) and {"x", "y"} <= set(found)):
+        raise InputError(
+            f"The loader {params.source} must return a data frame, or a dict of x and y."
+        )
+    arrays = {name: np.asarray(from_other_libraries(own)) for name, own in found.items()}
+    return as_table(checked_arrays(arrays, params.source), params)
+
+
+def as_table(arrays: dict[str, Any], params: DataParams) -> tuple[pd.DataFrame, Any, DataParams]:
+    """Part x from the other arrays, which become a table whose y, domain and group are named."""
+    table = pd.DataFrame({name: values for name, values in arrays.items() if name != "x"})
+    target, domain, group = (name if name in arrays else None for name in ("y", "domain", "group"))
+    return table, arrays["x"], replace(params, target=target, domain=domain, group=group)
+
+
 def _roles(params: DataParams) -> list[str]:
     """List the columns that are named as the label, domain, group, weight and image."""
     given = [params.target, params.domain, params.group, params.weight, params.image_column]
@@ -81,13 +119,10 @@ def _from_npz(path: Path, params: DataParams, by: Sequence[str]) -> Dataset:
     others = [name for name in params.nuisance if any(is_kind(name) for is_kind in kinds)]
     named = [name for name in (*by, *_roles(params), *params.nuisance) if name not in others]
     arrays = read_arrays(path, ["x", "y", *named], ["domain", "group", *others])
-    x = arrays.pop("x")
-    domain, group = (name if name in arrays else None for name in ("domain", "group"))
-    params = replace(params, target="y", domain=domain, group=group)
-    return _from_table(pd.DataFrame(arrays), x, params, by, [])
+    return from_table(*as_table(arrays, params), by, [])
 
 
-def _from_table(
+def from_table(
     table: pd.DataFrame, array: Any, params: DataParams, by: Sequence[str], notes: list[str]
 ) -> Dataset:
     """Read each column for the part that it plays. An `array` takes the place of the features."""
@@ -110,7 +145,7 @@ def _from_table(
 
     x = table.drop(columns=unread) if array is None else array
     if params.image_column is not None:
-        folder = Path(params.source).expanduser().parent
+        folder = Path(params.folder or Path(params.source).parent).expanduser()
         x = ImageFiles.from_column(as_text(column(params.image_column)), folder)
     y = read_labels(column(params.target), params.task, marks, notes)
     dataset = Dataset(x, y, notes=notes, positive=last_category(column(params.target)))

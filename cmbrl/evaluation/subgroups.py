@@ -163,19 +163,30 @@ def scores_by(
     A column is marked as `LOCAL` if subtracting other shared scores from its own could leave a few
     people. Those are the scores of the partitions in `shared`, and of the earlier columns.
     """
-    found = {}
-    for name, values in columns.items():
-        parts = shareable_rows(values, whole.group)
-        found[name] = subgroup_scores(whole, parts, level, goals.get(name))
+    partitions = {name: shareable_rows(values, whole.group) for name, values in columns.items()}
+    found = {
+        n: subgroup_scores(whole, parts, level, goals.get(n)) for n, parts in partitions.items()
+    }
+    for name in local_partitions(partitions, shared, whole.group):
+        found[name] = {value: scores | {LOCAL: True} for value, scores in found[name].items()}
+    return found
+
+
+def local_partitions(
+    partitions: Mapping[str, Parts], shared: list[Parts], person: Array
+) -> list[str]:
+    """Name the partitions whose scores, with the `shared` and earlier ones, expose a few people."""
+    local = []
+    for name, parts in partitions.items():
         # Pairs are tried too, since a third column may spread one person over many parts.
         others = [[own] for own in shared]
         if len(shared) > 1:
             others.append(shared)
-        if any(can_be_singled_out([*own, parts], whole.group) for own in others):
-            found[name] = {value: scores | {LOCAL: True} for value, scores in found[name].items()}
+        if any(can_be_singled_out([*own, parts], person) for own in others):
+            local.append(name)
         else:
             shared = [*shared, parts]
-    return found
+    return local
 
 
 def too_few_people(scores: Json | None) -> bool:

@@ -108,6 +108,11 @@ def as_dataset(
     return with_periods(dataset, params)
 
 
+def count_rows(x: Any, params: DataParams) -> int:
+    """Count the rows of any `X` that `fit` takes, such as the images in a folder."""
+    return int(_training_inputs(from_other_libraries(x), params).shape[0])
+
+
 def _training_inputs(x: Any, params: DataParams) -> Inputs:
     """Check and convert the `X` of an estimator's `fit`.
 
@@ -133,10 +138,7 @@ def _training_inputs(x: Any, params: DataParams) -> Inputs:
         if (
             has_words
             or names_one
-            or params.drop
-            or params.categorical
-            or params.text
-            or params.keep
+            or any((params.drop, params.categorical, params.text, params.keep))
         ):
             return pd.DataFrame(x).add_prefix("x")
     return checked_array(x)

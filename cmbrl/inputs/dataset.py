@@ -88,14 +88,19 @@ class Dataset:
     """The positive class, if the labels came with an order."""
     periods: tuple[str, ...] = ()
     """The domains from first to last, if their order is known."""
+    position: Array | None = None
+    """Each row's among those that the user gave, once some have been left out."""
+
+    @property
+    def positions(self) -> Array:
+        return np.arange(len(self.y)) if self.position is None else self.position
 
     def subset(self, rows: Array) -> Self:
         """Keep the rows at those positions."""
         names = ("x", "y", "domain", "group", "truth", "weight", "subgroups", "nuisance")
         parts = {name: getattr(self, name) for name in names}
-        return replace(
-            self, **{n: take(part, rows) for n, part in parts.items() if part is not None}
-        )
+        kept = {name: take(part, rows) for name, part in parts.items() if part is not None}
+        return replace(self, **kept, position=self.positions[rows])
 
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=[*self.notes, *notes])

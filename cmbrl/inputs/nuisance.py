@@ -112,34 +112,31 @@ def with_given_nuisances(dataset: Dataset, params: DataParams, argument: Any) ->
         known = read_nuisance(table, names, params.categorical, dataset.notes)
         dataset = replace(dataset, nuisance=known, ignored=(*dataset.ignored, *names))
     if argument is not None:
-        dataset = _with_nuisance(dataset, _read_argument(argument, len(dataset.y)))
+        dataset = _with_nuisance(dataset, read_by_row(argument, len(dataset.y), "nuisance", []))
     return with_nuisance_files(dataset, params)
 
 
-def _read_argument(values: Any, rows: int) -> pd.DataFrame | None:
-    """Read the argument `nuisance`: a value for each row, or a frame with a column for each."""
+def read_by_row(values: Any, rows: int, what: str, codes: Sequence[str]) -> pd.DataFrame | None:
+    """Read the argument named `what`: a value for each row, or a frame with several columns."""
     values = from_other_libraries(values)
     if isinstance(values, pd.Series | pd.Categorical):
         values = pd.Series(values)
-        values = values.to_frame("nuisance" if values.name in (None, "") else values.name)
+        values = values.to_frame(what if values.name in (None, "") else values.name)
     elif not isinstance(values, pd.DataFrame):
         cells = values if isinstance(values, np.ndarray) else np.array(values, dtype=object)
         if cells.ndim not in (1, 2):
-            raise InputError(
-                "nuisance takes a value for each row, a Concept, Words, the name of a column or "
-                "latent, or a list of those."
-            )
+            raise InputError(f"{what} needs a value for each row, or a data frame of several.")
         values = pd.DataFrame(cells)
-        numbered = [f"nuisance {number + 1}" for number in values.columns]
-        values.columns = ["nuisance"] if len(numbered) == 1 else numbered
+        numbered = [f"{what} {number + 1}" for number in values.columns]
+        values.columns = [what] if len(numbered) == 1 else numbered
     if len(values) != rows:
-        raise InputError(f"X has {rows:,} rows, and nuisance {len(values):,}.")
+        raise InputError(f"X has {rows:,} rows, and {what} {len(values):,}.")
     table = values.rename(columns=str).reset_index(drop=True)
     if table.columns.has_duplicates:
-        raise InputError("Two columns of nuisance have the same name. Rename one.")
+        raise InputError(f"Two columns of {what} have the same name. Rename one.")
     for name in table.columns[table.dtypes == "object"]:
-        as_scalars(table[name].to_numpy(), "nuisance")
-    return read_nuisance(table, list(table.columns), [], [])
+        as_scalars(table[name].to_numpy(), what)
+    return read_nuisance(table, list(table.columns), codes, [])
 
 
 def _with_nuisance(dataset: Dataset, more: pd.DataFrame | None) -> Dataset:

@@ -221,7 +221,7 @@ def read_rows(data: SplitData, weight: Tensor | None = None) -> Prepared:
     if test.classes and (new := int((test.y >= test.classes).sum())):
         notes.append(f"{new:,} unseen rows have a class that training lacks. They count as errors.")
     subgroups = dict(pd.DataFrame(dataset.subgroups).astype("category").items())
-    text_step = len(training) // KEPT_TEXTS + 1
+    text_step = (len(training) - 1) // KEPT_TEXTS + 1
     summary = DataSummary(
         rows=len(dataset.y),
         skipped=dataset.skipped,

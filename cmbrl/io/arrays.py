@@ -33,9 +33,14 @@ def read_arrays(path: Path, required: list[str], optional: list[str]) -> dict[st
         if "pickle" in str(error):
             message += " Save text with .astype(str): Python objects are not unpickled."
         raise InputError(message) from None
+    return checked_arrays(arrays, str(path))
+
+
+def checked_arrays(arrays: dict[str, np.ndarray], source: str) -> dict[str, np.ndarray]:
+    """Check that `x` holds rows, and each other array a value for each of them."""
     x = arrays.pop("x")
     if x.ndim < 2 or not x.size:
-        raise InputError(f"x in {path} must hold rows of values, and has the shape {x.shape}.")
+        raise InputError(f"x in {source} must hold rows of values, and has the shape {x.shape}.")
     for name, values in arrays.items():
         if values.shape not in ((len(x),), (len(x), 1)):
             raise InputError(f"x has {len(x):,} rows, and {name} the shape {values.shape}.")

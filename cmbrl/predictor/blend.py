@@ -22,7 +22,7 @@ from cmbrl.learners.network import NetworkLearner
 from cmbrl.nn.training import Curve, best_step
 from cmbrl.params.schema import PredictorParams
 from cmbrl.utils.folds import Splits
-from cmbrl.utils.outputs import expected, observed
+from cmbrl.utils.outputs import blanked, expected, observed
 from cmbrl.utils.privacy import pooled_quantiles
 from cmbrl.utils.progress import run_in_background
 from cmbrl.utils.rows import Rows
@@ -127,6 +127,17 @@ class _Trees(_FineTrees):
 
 class _Linear(LinearLearner):
     tolerance = 1e-5
+
+
+@dataclass
+class _LinearOnSome(_Linear):
+    """Sees only some columns, and so gives the others no weight."""
+
+    columns: tuple[int, ...] = ()
+
+    def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
+        others = sorted({*range(rows.x.shape[1])} - {*self.columns})
+        return super().fit(rows.with_x(blanked(rows.x, others)), splits, seed)
 
 
 class _Network(NetworkLearner):
@@ -281,6 +292,12 @@ class BlendLearner(Learner):
     def fit(self, rows: Rows, splits: Splits, seed: int) -> Fit:
         """Fit without early stopping, since the members' complexity is settled."""
         return Fit(self.fit_members(rows, Splits(splits.training, []), seed)[0], self.curve)
+
+    def averaged_with_linear(self, name: str, columns: list[int]) -> Self:
+        """Give half of the weight to a linear model on those columns alone."""
+        member = Member(name, _LinearOnSome(columns=tuple(columns)))
+        mixture = replace(self.mixture, weights=[*(own / 2 for own in self.mixture.weights), 0.5])
+        return replace(self, members=[*self.members, member], mixture=mixture)
 
     def fit_members(self, rows: Rows, splits: Splits, seed: int) -> tuple[Blend, list[Fit]]:
         """Fit the trees in the background. The other members hold the GIL, and so take turns."""

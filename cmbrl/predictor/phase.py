@@ -13,7 +13,6 @@ from cmbrl.learners.base import (
     CrossValidated,
     Learner,
     cross_validate,
-    fit_or_constant,
     out_of_fold,
     refit,
     squared_error,
@@ -21,8 +20,9 @@ from cmbrl.learners.base import (
 from cmbrl.learners.linear import LinearLearner
 from cmbrl.learners.network import NetworkLearner
 from cmbrl.params.schema import PredictorParams
+from cmbrl.predictor.blend import BlendLearner
 from cmbrl.predictor.predictor import Predictor, Status
-from cmbrl.predictor.scores import LabelScorer, LabelScores
+from cmbrl.predictor.scores import NAMES, LabelScorer, LabelScores
 from cmbrl.predictor.tuning import Stacking, prune, trial_sample
 from cmbrl.shortcuts.reliance import fit_erasure, measure_reliance
 from cmbrl.shortcuts.remedy import Fitter, Remedy, restoring
@@ -35,8 +35,8 @@ from cmbrl.utils.runtime import CPU, torch_generator
 
 SEARCH_ROWS, CROSS_VALIDATION_ROWS = 30_000, 100_000
 """The most rows for steps 1 and 4."""
-NAMES_TOLERANCE = 0.02
-"""The share of the label's variance that is given up, to read the classes' names alone."""
+NAMES_TOLERANCE = 0.1
+"""The classes' names alone may leave this much more of the label's variance than all latents."""
 ONE_DOMAIN = "This method compares domains, and there is only one, so it is ordinary training."
 READS_BATCH = (
     "This method reads the unseen domain's inputs: each prediction depends on the other rows that "
@@ -92,8 +92,6 @@ def fit_predictor(
     rows, nuisances = scorer.rows, nuisances or []
     selections = selections or [list(range(latents.x.shape[1]))]
     selections = [_whole_columns({*own, *scorer.useful}, rows) for own in selections]
-    if scorer.of_names and _suffice(scorer.of_names, selections[-1], scorer, seed):
-        selections = [scorer.of_names]
     if isinstance(learner, NetworkLearner):
         learner = _limited_by_all_latents(learner, rows, selections[0], seed)
     # The blend's ordinary folds choose nothing, so before a refit two will do.
@@ -123,6 +121,9 @@ def fit_predictor(
     else:
         tuned = learner.tune(domains.rows, domains.folds, selections, final_rows, seed)
     reads, learner, tried, left_out = tuned
+    names = [reads.index(column) for column in scorer.of_names if column in reads]
+    if names and isinstance(learner, BlendLearner) and _suffice(names, cleaned, reads, seed):
+        learner, tried, left_out = learner.averaged_with_linear(NAMES, names), None, None
 
     # 4. Cross-validate it, which gives the validation scores and the verdict.
     scored, intercept = scores.added_to(rows), restoring(rows, cleaned)
@@ -166,22 +167,19 @@ def _whole_columns(latents: set[int], rows: Rows) -> list[int]:
     return sorted(i for source in rows.by_source() if latents.intersection(source) for i in source)
 
 
-def _suffice(names: list[int], latents: list[int], scorer: LabelScorer, seed: int) -> bool:
-    """Whether the scores of the classes' names alone predict nearly as well as all the latents.
+def _suffice(names: list[int], rows: Rows, reads: list[int], seed: int) -> bool:
+    """Whether the scores of the classes' names alone predict nearly as well as all that is read.
 
-    The names were not learnt from these rows, so they hold none of their shortcuts. The little that
-    the latents add may be just those. Left-out domains decide, if there are any.
+    They then get half of the blend, as in WiSE-FT (Wortsman et al. 2022). The names were not learnt
+    from these rows and hold none of their shortcuts, which no held-out error could reward.
     """
-    rows = trial_sample(scorer.rows, seed)
-    folds: Folds = Folds(rows, 2, seed)
-    if domains := leave_domains_out(rows, Remedy(), scorer, 3, seed):
-        rows, folds = domains.rows, domains.folds
-    scored = rows.take(folds.scored).to(CPU)
-    errors = []
-    for own in (rows.with_columns(names), rows.with_columns(latents), rows.with_columns([])):
-        ensemble = fit_or_constant(LinearLearner(), own, folds, seed).ensemble
-        errors.append(squared_error(out_of_fold(ensemble, own, folds), scored))
-    return errors[0] - errors[1] <= NAMES_TOLERANCE * errors[2]
+    rows = trial_sample(rows, seed).with_columns(reads)
+    folds = Folds(rows, 2, seed)
+    of_names, of_all, of_none = (
+        squared_error(cross_validate(LinearLearner(), own, folds, seed).out_of_fold, rows.to(CPU))
+        for own in (rows.with_columns(names), rows, rows.with_columns([]))
+    )
+    return of_names - of_all <= NAMES_TOLERANCE * of_none
 
 
 def _limited_by_all_latents(

@@ -233,22 +233,24 @@ def choose_learner(params: PredictorParams, task: str, given: Any = None) -> Lea
         given = import_object(name)
     is_objective = isinstance(given, type) and issubclass(given, Objective)
     is_network = is_objective or (given is None and name in ("auto", "network"))
+    objective = None
     if is_network:
-        name = "network"
+        name, objective = "network", _objective(params.objective, given)
     elif params.objective not in ("auto", "erm"):
         raise InputError(f"The objective {params.objective} trains the network, and not {name}.")
     elif given is not None:
         return WrappedLearner(_estimator(given, options, name), task)
 
     known = [own.name for own in fields(_BUILT_IN[name])] if name in _BUILT_IN else _NETWORK_OPTIONS
+    of_objective = objective.default_options if objective else {}
+    options = {option: value for option, value in options.items() if option not in of_objective}
     if unknown := [option for option in options if option not in known]:
-        raise unknown_name(f"option of the learner {name!r} named", unknown[0], known)
+        what = f"option of the learner {name!r} named"
+        raise unknown_name(what, unknown[0], [*of_objective, *known])
     if name in _BUILT_IN:
         return _BUILT_IN[name](**options)
     params = override(Params(predictor=params), {"predictor": options}).predictor
-    if is_network:
-        return NetworkLearner(params, _objective(params.objective, given))
-    return Stacking(params)
+    return NetworkLearner(params, objective) if is_network else Stacking(params)
 
 
 def _objective(name: str, given: Any) -> type[Objective] | None:

@@ -39,7 +39,7 @@ def render_audit(
             texts = reader.excerpts(take(x, rows)).get(problem.column, [])
             pictures = figures.thumbnails(reader.pictures(take(x, rows)) or [])
             if not pictures and reader.image_shape:
-                pictures = figures.pixel_pictures(model, new.x[rows], new.x[rows])
+                pictures = figures.pixel_pictures(model.preprocessing, new.x[rows], new.x[rows])
         elif number < PLOTTED and problem.column in profiles and problem.field:
             present = new.has(problem.field.columns)
             plot = _column_plot(profiles[problem.column], problem, new) if present else None

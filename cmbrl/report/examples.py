@@ -10,7 +10,6 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.prepare import Prepared
 from cmbrl.inputs.reader import EXCERPT_LENGTH, excerpt
 from cmbrl.inputs.text.words import pattern_of
-from cmbrl.model.trained import Model
 from cmbrl.report.figures import pixel_pictures, thumbnails
 from cmbrl.report.latents import EXAMPLES, TEXTS, Meaning
 from cmbrl.storage.records import Json
@@ -18,12 +17,12 @@ from cmbrl.utils.rows import positions
 
 
 class ConceptExamples:
-    def __init__(self, model: Model, prepared: Prepared, measured: MeasuredRows) -> None:
-        self.model, self.prepared, self.measured = model, prepared, measured
+    def __init__(self, prepared: Prepared, measured: MeasuredRows) -> None:
+        self.prepared, self.measured = prepared, measured
 
     def of_concept(self, concept: Json) -> Meaning | None:
-        """Illustrate an entry of the reliance. A column or the domain needs no examples."""
-        if concept["kind"] in ("column", "domain"):
+        """Illustrate an entry of the reliance. Only what was measured needs examples."""
+        if concept["kind"] in ("column", "domain", "attribute"):
             return None
         word = pattern_of([concept["name"]]) if concept["kind"] == "word" else None
         return self._at_ends(self.measured.amounts(concept["nuisance"]), word)
@@ -49,8 +48,8 @@ class ConceptExamples:
         ends = torch.cat([order[:EXAMPLES], order[-EXAMPLES:]])
         if summary.paths:
             return Meaning(examples=thumbnails([summary.paths[row] for row in rows.origin[ends]]))
-        if self.model.preprocessing.reader.image_shape:
-            return Meaning(examples=pixel_pictures(self.model, rows.x[ends], rows.x))
+        if (preprocessing := self.prepared.preprocessing).reader.image_shape:
+            return Meaning(examples=pixel_pictures(preprocessing, rows.x[ends], rows.x))
         if not summary.texts:
             return None
         kept = positions(self.prepared.training.origin, rows.origin[ends]) // summary.text_step

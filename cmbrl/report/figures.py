@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cmbrl.inputs.images.decode import UnreadableImage, decode, file_bytes
-from cmbrl.model.trained import Model
+from cmbrl.inputs.preprocessing import Preprocessing
 from cmbrl.nn.training import Curve
 
 BLUE, GREY, ORANGE = "#2563a8", "#a3abb5", "#c2571a"
@@ -91,9 +91,9 @@ def losses_plot(curves: dict[str, Curve]) -> str:
     return _data_url(png(figure))
 
 
-def pixel_pictures(model: Model, x: Tensor, reference: Tensor) -> list[Picture]:
+def pixel_pictures(preprocessing: Preprocessing, x: Tensor, reference: Tensor) -> list[Picture]:
     """Draw scaled rows of pixels, with the range of the `reference` rows as black and white."""
-    undo, shape = model.preprocessing.scaler.undo, model.preprocessing.reader.image_shape or []
+    undo, shape = preprocessing.scaler.undo, preprocessing.reader.image_shape or []
     low, high = undo(torch.stack(reference.aminmax(dim=0))).aminmax()
     images = (undo(x) - low) / (high - low).clamp(min=1e-12)
     return [Picture(_image_url(image.view(shape), "png")) for image in images]

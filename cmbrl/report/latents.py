@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -155,8 +156,8 @@ class Meanings:
             start, direction = self.z[score.abs().argmin()], score @ self.z / len(score)
             first, last = score.quantile(torch.tensor([0.02, 0.98])).tolist()
             moved = start + torch.linspace(first, last, 2 * EXAMPLES)[:, None] * direction
-            traversal = pixel_pictures(self.model, self.model.representation.decode(moved, CPU), x)
-            return Meaning(traversal, pixel_pictures(self.model, x[ends], x))
+            draw = partial(pixel_pictures, self.model.preprocessing, reference=x)
+            return Meaning(draw(self.model.representation.decode(moved, CPU)), draw(x[ends]))
         if self.paths:
             paths = [self.paths[row] for row in self.rows.origin[ends]]
             return Meaning(examples=figures.thumbnails(paths))

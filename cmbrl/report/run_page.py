@@ -60,7 +60,7 @@ def render_report(
         missing=missing,
         effects=effects,
         meanings=Meanings(model, prepared),
-        examples=measured and ConceptExamples(model, prepared, measured),
+        examples=measured and ConceptExamples(prepared, measured),
         losses={phase: losses_plot(own) for phase, own in phases.items() if any(own.values())},
         params=without_folders(model.params),
     )

@@ -172,7 +172,7 @@ def problems_of(scores: Json) -> str:
 
 
 def format_share(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.0095 else f"{share:.1%}"
+    return f"{share:.0%}" if share >= 0.0095 or not share else f"{share:.1%}"
 
 
 def towards(concept: Json) -> str:

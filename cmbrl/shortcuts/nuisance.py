@@ -228,10 +228,10 @@ def _empty_groups(nuisance: Nuisance, rows: Rows, labels: list[str]) -> list[str
     ]
 
 
-def balancing_for(nuisances: list[Nuisance], rows: Rows) -> Balancing:
-    """Fit the weights. The classes count equally, since the worst group is mostly in the rarest."""
+def balancing_for(nuisances: list[Nuisance], rows: Rows, equal_classes: bool = True) -> Balancing:
+    """Fit the weights. Equal classes help the worst group, which is mostly in the rarest."""
     features = torch.cat([_propensity_features(nuisance, rows) for nuisance in nuisances], 1)
-    return Balancing.fit(lambda some: features[some.origin], rows, equal_classes=True)
+    return Balancing.fit(lambda some: features[some.origin], rows, equal_classes)
 
 
 def _propensity_features(nuisance: Nuisance, training: Rows) -> Tensor:

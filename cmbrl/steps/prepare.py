@@ -12,7 +12,7 @@ from cmbrl.concepts.nuisances import (
 )
 from cmbrl.concepts.phrases import class_directions
 from cmbrl.datasets.sources import load_dataset
-from cmbrl.inputs.prepare import PREPARED, Prepared, read_rows, split_data
+from cmbrl.inputs.prepare import PREPARED, Prepared, SplitData, read_rows, split_data
 from cmbrl.inputs.reader import Reader
 from cmbrl.params.concepts import parse_concepts
 from cmbrl.shortcuts.nuisance import balancing_for, read_nuisance, with_estimates
@@ -32,7 +32,17 @@ def run(job: Job) -> Prepared:
     else:
         dataset = job.dataset()
     check_concepts(dataset, params)
-    data = split_data(dataset, params, job.backbone)
+    prepared, notes = read_with_nuisances(split_data(dataset, params, job.backbone))
+    return replace(
+        prepared,
+        summary=replace(prepared.summary, notes=prepared.summary.notes + notes),
+        class_directions=class_directions(prepared.preprocessing, params),
+    )
+
+
+def read_with_nuisances(data: SplitData) -> tuple[Prepared, list[str]]:
+    """Read the rows, and measure or estimate each nuisance in them. Also gives notes on those."""
+    params = data.setup.params
     given = pd.DataFrame(data.dataset.nuisance).reset_index(drop=True)
     labels = [str(label) for label in data.target.labels or []]
 
@@ -62,9 +72,4 @@ def run(job: Job) -> Prepared:
         prepared = read_rows(data)
         reader = prepared.preprocessing.reader
         nuisances, notes = estimated(reader, prepared.training, prepared.validation)
-    return replace(
-        prepared,
-        summary=replace(prepared.summary, notes=prepared.summary.notes + notes),
-        nuisances=nuisances,
-        class_directions=class_directions(prepared.preprocessing, params),
-    )
+    return replace(prepared, nuisances=nuisances), notes

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
@@ -15,7 +16,7 @@ Name = TypeVar("Name")
 
 
 def count_people(person: NDArray[Any]) -> int:
-    return len(np.unique(person))
+    return len(pd.unique(person))
 
 
 def too_small(parts: Mapping[Name, NDArray[Any]], person: NDArray[Any]) -> list[Name]:
@@ -56,7 +57,7 @@ def can_be_singled_out(
         for rows in parts.values():
             columns[-1][rows], count = count, count + 1
     # A person's rows that lie in the same parts count once.
-    cells = np.unique(np.column_stack([*columns, person]), axis=0)[:, :-1]
+    cells = pd.DataFrame(np.column_stack([*columns, person])).drop_duplicates().to_numpy()[:, :-1]
     starts = np.arange(len(cells) + 1) * len(columns)
     design = sparse.csr_array((np.ones(cells.size), cells.ravel(), starts), (len(cells), count))
     inverse = np.linalg.pinv((design.T @ design).toarray(), 1e-10, hermitian=True)

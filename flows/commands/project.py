@@ -26,6 +26,7 @@ from cmbrl.params.parse import override
 from cmbrl.params.schema import BENCHMARKS, Params
 from cmbrl.steps.job import Job
 from cmbrl.storage.files import SCRATCH_PREFIX, staged_folder, write_json
+from cmbrl.utils.plugins import is_import_path
 
 T = TypeVar("T")
 FLOW = "dvc repro"
@@ -41,10 +42,10 @@ def init(args: argparse.Namespace) -> None:
     if args.data is None:
         params = override(params, {"data": EXAMPLE})
         files[EXAMPLE["source"]] = _example_table()
-    elif not Path(args.data).exists() and args.data not in BENCHMARKS:
+    is_file = not (params.data.source in BENCHMARKS or is_import_path(params.data.source))
+    if is_file and args.data is not None and not Path(args.data).exists():
         raise InputError(f"There is no file or folder {args.data}.")
-    files["params.yaml"] = render_params(params)
-    is_file, adapts = params.data.source not in BENCHMARKS, params.evaluation.adapts
+    files["params.yaml"], adapts = render_params(params), params.evaluation.adapts
     files["dvc.yaml"] = dvc.render_dvc(checkout=False, reads_source=is_file, adapt=adapts)
     for name in files:
         if (folder / name).exists():

@@ -99,7 +99,8 @@ class Planner:
         self._check_learner(apply_method(params).predictor, data.task)
         backbone = params.images.backbone if data.has_images else params.data.text_backbone
         extracts = data.has_images or bool(params.data.text)
-        shared = (params.latent.prior, params.blanket.test, backbone if extracts else "")
+        shared = [params.latent.prior, params.blanket.test, backbone if extracts else ""]
+        shared += [params.data.source]
         own = (params.method, params.predictor.learner, params.predictor.objective)
         sources = {name: self._source(name) for name in (*shared, *own) if is_import_path(name)}
         files = self._weights(backbone) if extracts else ""

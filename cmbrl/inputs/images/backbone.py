@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from cmbrl.errors import InputError, nearest_name
 from cmbrl.inputs import hub
 from cmbrl.inputs.images.decode import ImageLoader
-from cmbrl.inputs.images.merging import pooled_with_merging
 from cmbrl.utils.plugins import import_path_of, one_line
 from cmbrl.utils.progress import progress
 from cmbrl.utils.runtime import fast_bfloat16
@@ -28,8 +27,8 @@ from cmbrl.utils.runtime import fast_bfloat16
 IMAGENET_SIDE = 224
 IMAGENET_MEAN = [0.485, 0.456, 0.406]
 IMAGENET_STD = [0.229, 0.224, 0.225]
-SIGLIP_PATCHES, SIGLIP_MERGED = 10, 5
-"""By default SigLIP reads so many patches a side, and merges so many tokens in each layer."""
+SIGLIP_SIDE = 160
+"""SigLIP reads this size by default, in half the time that its own 224 pixels take."""
 
 
 @dataclass(frozen=True)
@@ -212,25 +211,18 @@ class PooledTransformer(nn.Module):
     """An image model of transformers that returns one vector for each image.
 
     With `pooled` that is the model's pooled output, if it has one. Otherwise it is the
-    `class_token`, or the mean over the patches. `bgr` reverses the channels first. A SigLIP
-    model merges `merged` tokens in each layer.
+    `class_token`, or the mean over the patches. `bgr` reverses the channels first.
     """
 
-    def __init__(
-        self, model: Any, pooled: bool, class_token: bool, bgr: bool = False, merged: int = 0
-    ) -> None:
+    def __init__(self, model: Any, pooled: bool, class_token: bool, bgr: bool = False) -> None:
         super().__init__()
         self.model = model
         self.pooled = pooled
         self.class_token = class_token
         self.bgr = bgr
-        self.merged = merged
         self.is_siglip: bool = model.config.model_type == "siglip_vision_model"
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.merged:
-            tower = getattr(self.model, "vision_model", self.model)
-            return pooled_with_merging(tower, images, self.merged)
         options: dict[str, Any] = {"interpolate_pos_encoding": True} if self.is_siglip else {}
         if self.model.config.model_type == "vit_mae" and not self.model.config.mask_ratio:
             # It sorts its patches by this noise, which it would otherwise draw at random.
@@ -270,7 +262,7 @@ def _from_transformers(name: str, weights: Path, origin: Path, side: int | None)
         "bgr": bgr,
     }
     if side is None and config.model_type == "siglip_vision_model" and _is_base_size(config):
-        side, arguments["merged"] = SIGLIP_PATCHES * config.patch_size, SIGLIP_MERGED
+        side = SIGLIP_SIDE
     spec = BackboneSpec(name, "", arguments, side or own_side, mean, std, "transformers")
     return ImageBackbone(spec, PooledTransformer(model, **arguments))
 

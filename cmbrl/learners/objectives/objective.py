@@ -1,7 +1,8 @@
 """The base class of the objectives, and the batch that they get."""
 
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +49,7 @@ class Setting(NamedTuple):
     domains: int
     seed: int
     learning_rate: float = 3e-3
+    options: Mapping[str, Any] = MappingProxyType({})
 
 
 class Turn(NamedTuple):
@@ -73,12 +75,15 @@ class Objective(nn.Module):
         The untrained network, for an objective that needs its sizes.
     setting : named tuple
         `weight` and `warm_up` from the parameters of the same names, the number of `domains`,
-        the `seed`, and the `learning_rate`.
+        the `seed`, the `learning_rate`, and the objective's own `options`.
 
     Attributes
     ----------
     default_weight : float
         The value of `setting.weight` unless predictor.weight is set.
+    default_options : dict
+        The names and defaults of its own options. predictor.options changes them, and
+        `setting.options` holds the result.
     warms_up : bool
         Whether `setting.warm_up` steps pass before a checkpoint may be chosen.
     needs_domains : bool
@@ -99,6 +104,7 @@ class Objective(nn.Module):
     """
 
     default_weight: ClassVar[float] = 1.0
+    default_options: ClassVar[Mapping[str, Any]] = {}
     warms_up: ClassVar[bool] = False
     needs_domains: ClassVar[bool] = True
     _resets_optimizer: ClassVar[bool] = False

@@ -100,7 +100,9 @@ def train_with_objective(
     epoch = min(max(len(rows) // params.batch_size, WARM_UP_STEPS[0]), WARM_UP_STEPS[1])
     wanted = epoch if params.warm_up == "auto" else params.warm_up
     warm_up = min(wanted, params.max_steps // 2) if kind.warms_up else 0
-    setting = Setting(weight, warm_up, len(rows.domains), seed, params.learning_rate)
+    given = dict(params.options)
+    options = {name: given.get(name, default) for name, default in kind.default_options.items()}
+    setting = Setting(weight, warm_up, len(rows.domains), seed, params.learning_rate, options)
     device = rows.x.device
     network = kind._network(start, setting).to(device)
     objective = kind(network, setting).to(device)
