@@ -24,7 +24,6 @@ from cmbrl.params.schema import Params
 from cmbrl.storage.files import write_json
 from cmbrl.storage.ownership import Output
 from cmbrl.storage.records import Json
-from cmbrl.utils.runtime import one_thread
 
 COMMAND = "cmbrl examine"
 GROUP_COLUMNS = (
@@ -168,7 +167,6 @@ def examine(
     return Examination(examined)
 
 
-@one_thread()
 def examine_rows(
     dataset: Dataset,
     has_labels: bool,

@@ -17,6 +17,7 @@ from cmbrl.blanket.search import Evidence, Threshold, iamb
 from cmbrl.concepts.scores import Scored
 from cmbrl.inputs.dataset import Array
 from cmbrl.utils.groups import Design
+from cmbrl.utils.runtime import one_thread
 
 LEVEL = 0.05
 """The chance that any concept joins the blanket of a prediction that depends on none."""
@@ -41,6 +42,7 @@ class ConceptShare:
     """The text that removes it."""
 
 
+@one_thread()
 def find_reliance(
     output: Array, concepts: Sequence[Scored], design: Design, classes: Sequence[str] | None
 ) -> list[ConceptShare]:

@@ -103,6 +103,11 @@ def _scored(predicted: Predicted, rows: Rows, params: Params) -> Predictions:
     target, threshold = Target(predicted.classes), params.evaluation.threshold
     if threshold is not None and rows.classes != 2:
         raise InputError("A threshold needs a model of two classes.")
+    if not rows.classes and params.data.task != "regression" and len(rows.y.unique()) == 2:
+        raise InputError(
+            "y has two classes, so prediction must hold probabilities or classes. Turn logits into "
+            "probabilities or, if y is a quantity, set data.task to regression."
+        )
     found = Predictions.of(rows, rows.x, target, threshold)
     auroc = found.estimates.get("auroc") if predicted.is_guess else None
     if auroc and (auroc.interval(found.group) or [0, 1])[1] < 0.5:

@@ -136,10 +136,11 @@ class WeakGroups:
         return mean.value, [float(low), float(high)]
 
     def _foreseen(self, group: _Group) -> float:
-        """Give the accuracy that the group would have if the probabilities were right for it."""
-        chance, is_answer = (own[group.with_value] for own in self._chance_of(group.label))
-        weight = self.model.weight[group.with_value] * chance
-        return float(weight @ is_answer / max(weight.sum(), 1e-300))
+        """Give the accuracy that the group would have with only the errors that are foreseen."""
+        (chance, is_answer), weight = self._chance_of(group.label), self.model.weight
+        right = weight[group.rows] @ is_answer[group.rows]
+        wrong = weight[group.with_value] @ (chance * ~is_answer)[group.with_value]
+        return float(right / max(right + wrong, 1e-300))
 
     def _calibrated(self, label: int) -> tuple[Array, Array]:
         """Give each row's chance of a class, by isotonic regression, and whether it is answered."""

@@ -53,7 +53,7 @@ def contributions(
         if field.kind == "text" and field.name in table and len(x) and inputs is not None:
             words = _word_effects(model, reader.texts(inputs)[field.name], field, x, device)
             table[field.name] -= words.sum(axis=1)
-            table = table.join(words.add_prefix(f"{field.name}: "), rsuffix=" (word)")
+            table = pd.concat([table, words.add_prefix(f"{field.name}: ")], axis=1)
     return table
 
 

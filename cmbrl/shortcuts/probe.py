@@ -61,7 +61,8 @@ def estimate_nuisance(
     for rows in (training, *others):
         scores[rows.origin] = rows.x @ weights
     if guess is not None:
-        guess = guess @ ridge(*learner.with_truth(guess[learner.known.origin]))
+        centred = within_label(guess[learner.known.origin], learner.known)
+        guess = guess @ ridge(centred, learner.truth)
         guessed = guess[learner.known.origin]
         probe = replace(probe, of_phrases=(quality := learner.quality(guessed)))
         if quality >= probe.quality:

@@ -82,10 +82,26 @@ class Evaluation:
             write_csv(pd.DataFrame(points, columns=columns), folder / "plots" / f"{name}.csv")
 
 
-@one_thread()
 def run(job: Job) -> Evaluation:
+    trained, measured = job.product("train_predictor"), None
+    with one_thread():
+        model, prepared = _assembled(job, trained.predictor, trained.scores)
+    if (within := trained.within or trained.held_out) and not job.scores_only:
+        # This may run a pretrained network, which should have all the cores.
+        measured = MeasuredRows.of(prepared, within, model.needed_fields(), job.params)
+        model = replace(model, reliance=measured.reliance_of(within))
+        # A table's columns name a shortcut themselves.
+        if trained.removed and any(own.kind != "column" for own in model.reliance or []):
+            model = replace(model, removed_reliance=measured.reliance_of(trained.removed))
+    return _finished(job, model, prepared, measured)
+
+
+@one_thread()
+def _finished(
+    job: Job, model: Model, prepared: Prepared, measured: MeasuredRows | None
+) -> Evaluation:
+    """Add what the model needs for its audit, adaptation and intervals, and score it."""
     params, trained = job.params, job.product("train_predictor")
-    model, prepared = _assembled(job, trained.predictor, trained.scores)
     latents = trained.scores.added_to(job.latents().to(CPU))
     # A fine-tuned backbone has learnt the labels of every training domain.
     by_domain = trained.by_domain and not prepared.preprocessing.reader.fine_tuned
@@ -95,13 +111,6 @@ def run(job: Job) -> Evaluation:
     if prepared.columns is not None and not job.scores_only:
         expectations = Expectations.of(model, prepared.training, prepared.columns)
         model = replace(model, expectations=expectations)
-    measured = None
-    if (within := trained.within or trained.held_out) and not job.scores_only:
-        measured = MeasuredRows.of(prepared, within, model.needed_fields(), params)
-        model = replace(model, reliance=measured.reliance_of(within))
-        # A table's columns name a shortcut themselves.
-        if trained.removed and any(own.kind != "column" for own in model.reliance or []):
-            model = replace(model, removed_reliance=measured.reliance_of(trained.removed))
     # The validation rows are scored by a model that has not seen them, with its own intervals.
     cross_validated = replace(model, predictor=trained.by_split["validation"])
     if trained.held_out is not None:
