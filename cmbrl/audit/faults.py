@@ -77,6 +77,14 @@ def column_faults(profile: ColumnProfile, new: NewRows, design_effect: float) ->
     return [fault for fault in found if fault]
 
 
+def has_odd_cell(profile: ColumnProfile, new: NewRows) -> bool:
+    """Whether a cell cannot be read, or lies beyond the usual values of training."""
+    if profile.field.name in new.reading.unknown or profile.numbers is None:
+        return profile.field.name in new.reading.unknown
+    low, *_, high = profile.numbers.quantiles
+    return any(value < low or value > high for value in new.values_of(profile.field).tolist())
+
+
 def swapped(profiles: list[ColumnProfile], faulty: set[str], new: NewRows) -> dict[str, str]:
     """Pair faulty columns with others, where each has the other's training quantiles."""
     names, now, before = [], [], []

@@ -20,6 +20,7 @@ from cmbrl.errors import InputError
 from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.reader import Field
 from cmbrl.utils.outputs import blanking_effects, expected
+from cmbrl.utils.privacy import MIN_PEOPLE
 from cmbrl.utils.runtime import one_thread
 
 if TYPE_CHECKING:
@@ -115,6 +116,8 @@ def _of_columns(
         for profile in expectations.columns
         if new.has(profile.field.columns) and (profile.field.name in needed or not needed_only)
     }
+    if needed_only and len(new.rows) < MIN_PEOPLE:  # Only their own cells can speak against so few.
+        profiles = {name: own for name, own in profiles.items() if faults.has_odd_cell(own, new)}
     found = {
         name: faults.column_faults(profile, new, expectations.design_effect(name, new))
         for name, profile in profiles.items()

@@ -6,6 +6,7 @@ An error may quote any cell. A note is stored with the model and shared, so it o
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import cached_property
 
 import pandas as pd
 
@@ -25,6 +26,8 @@ MIN_EVIDENCE = 3
 
 def to_strings(cells: pd.Series) -> pd.Series:
     """Convert each filled cell to text, unchanged. Bytes must be UTF-8."""
+    if cells.dtype == "str":
+        return cells
     nested = isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind in "OSV"
     if nested or isinstance(cells.dtype, pd.CategoricalDtype):
         cells = cells.astype(object)
@@ -73,16 +76,20 @@ class Names:
     def __init__(self, kind: str, known: Iterable[str]) -> None:
         self.kind = kind
         self.known = list(known)
-        self.by_key: dict[str, list[str]] = {}
+        self._exact = set(self.known)
+
+    @cached_property
+    def by_key(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
         for name in self.known:
-            self.by_key.setdefault(key_of(name), []).append(name)
+            found.setdefault(key_of(name), []).append(name)
+        return found
 
     def get(self, name: str) -> str | None:
         """Return the known name that matches, or None."""
-        key = key_of(name)
-        matches = self.by_key.get(key, [])
-        if name in matches:
+        if name in self._exact:
             return name
+        matches = self.by_key.get(key := key_of(name), [])
         if not matches and (number := _as_number(key)) is not None:
             matches = [known for known in self.known if _as_number(key_of(known)) == number]
         if len(matches) > 1:

@@ -4,6 +4,7 @@ A date becomes the days since 1970 on its own clock, so that each site keeps its
 What a cell leaves open, such as the order of day and month, is fixed in training by a `DateFormat`.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -111,6 +112,12 @@ class DateFormat:
 
     def days(self, cells: pd.Series, hour_matters: bool) -> np.ndarray:
         """Read dates as days on training's clock. A time without a zone is on it already."""
+        days = _iso_days(cells)
+        days = self._days_by_clock(cells, hour_matters) if days is None else days
+        first, last = self.ends or (-np.inf, np.inf)
+        return np.where(days == days.clip(*ORDINARY_DAYS), days, days.clip(first, last))
+
+    def _days_by_clock(self, cells: pd.Series, hour_matters: bool) -> np.ndarray:
         seconds, offset, zone_name, *_ = parse_dates(cells, self)
         if self.zone in ("local", "mixed"):
             unclear = zone_name.eq("utc") & (self.zone == "local")
@@ -130,9 +137,16 @@ class DateFormat:
             )
         if hour_matters and unclear.any():
             raise InputError(f"{quote_first(cells[unclear.to_numpy()])} {why}")
-        days = np.asarray(seconds / DAY)
-        first, last = self.ends or (-np.inf, np.inf)
-        return np.where(days == days.clip(*ORDINARY_DAYS), days, days.clip(first, last))
+        return np.asarray(seconds / DAY)
+
+
+def _iso_days(cells: pd.Series) -> np.ndarray | None:
+    """Convert text that holds only dates such as 2024-03-15, which is by far the fastest."""
+    with suppress(pa.ArrowInvalid):
+        if cells.dtype == "str":
+            days = pa.array(cells).cast(pa.date32()).cast(pa.int32())
+            return days.to_numpy(zero_copy_only=False).astype(float)
+    return None
 
 
 def looks_like_dates(cells: pd.Series) -> bool:

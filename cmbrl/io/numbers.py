@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,7 @@ _CURRENCY = f"[{_SPACE}]*[$€£¥₹][{_SPACE}]*"
 _BOUND = f"^(?:[<>]=?|[≤≥])[{_SPACE}]*"
 _NEGATIVE = r"^\((.*)\)$|^(.*[.,][0-9]+)-$"
 """As accountants write it: (3.25) or 3.25-. A whole number such as 65- may be a range."""
+_NO_CELLS = pd.Series([], dtype="str")
 _OTHER_MARK = {".": ",", ",": "."}
 _TO_ASCII = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | {0x2212: ord("-")}
 """The full-width characters of East Asian keyboards, and the minus sign."""
@@ -95,7 +96,7 @@ class ParsedNumbers:
 
     def __init__(self, cells: pd.Series, unit: str = "") -> None:
         self.cells = cells
-        self.words = self.bounds = pd.Series([], dtype="str")
+        self.words = self.bounds = _NO_CELLS
         self.ambiguous: dict[str, pd.Series] = {}
         kind = cells.dtype.kind
         self.is_text = kind not in "biuf" and (
@@ -111,8 +112,11 @@ class ParsedNumbers:
             self.readings = {".": numbers, ",": numbers}
             self.evidence = {".": has_fraction(numbers)}
             self.used = ["."] if self.evidence["."].any() else []
-        self.tentative = pd.Series(self.readings["."], cells.index, name=cells.name, copy=False)
         self.proven = +Counter({mark: np.count_nonzero(own) for mark, own in self.evidence.items()})
+
+    @cached_property
+    def tentative(self) -> pd.Series:
+        return pd.Series(self.readings["."], self.cells.index, name=self.cells.name, copy=False)
 
     def _parse_text(self, written: pd.Series, unit: str) -> None:
         text = written if written.str.isascii().all() else written.str.translate(_TO_ASCII)

@@ -12,7 +12,15 @@ from cmbrl.inputs.reader import Reading, Unknown
 from cmbrl.inputs.scaler import pooled_bounds
 from cmbrl.inputs.tables import identifiers
 from cmbrl.io import dates
-from cmbrl.io.cells import MAX_DIGITS, as_text, as_value_text, keys_of, quote_first, to_strings
+from cmbrl.io.cells import (
+    MAX_DIGITS,
+    MISSING,
+    as_value_text,
+    key_of,
+    keys_of,
+    quote_first,
+    to_strings,
+)
 from cmbrl.io.numbers import ParsedNumbers, TableMarks
 from cmbrl.utils import limits
 from cmbrl.utils.privacy import MIN_PEOPLE
@@ -83,11 +91,12 @@ class CategoryColumn:
         return [f"{self.name} = {key or 'missing'}" for key in self.categories[: self.indicators]]
 
     def encode(self, cells: pd.Series, marks: TableMarks, reading: Reading) -> list[Array]:
-        keys = _category_keys(cells)
-        codes = pd.Index(self.categories).get_indexer(pd.Index(keys))
-        filled = (keys != "").to_numpy()
+        keys, of_row = _distinct_keys(cells)
+        known = {key: code for code, key in enumerate(self.categories)}
+        codes = np.array([known.get(key, -1) for key in keys], dtype=int)[of_row]
+        filled = (keys != "")[of_row]
         if (new := (codes < 0) & filled).any():
-            codes[new] = self._match_as_numbers(keys[new])
+            codes[new] = self._match_as_numbers(_category_keys(cells[new]))
         if (unknown := (codes < 0) & filled).any():
             reading.unknown[self.name] = Unknown(unknown, _commonest(cells[unknown]))
         is_single = len(self.categories) == 1
@@ -218,6 +227,8 @@ class ColumnFitter:
             return None
         if not distinct:
             raise LeftOut("empty")
+        if not column.is_text:
+            column.refuse_invalid()
         if distinct == 1:  # One value and blanks become 1 and 0.
             return None
         if not keep and identifiers.is_row_number(numbers):
@@ -318,7 +329,16 @@ def _is_nested(cells: pd.Series) -> bool:
 
 def _category_keys(cells: pd.Series) -> pd.Series:
     """Normalise the spelling of categories. A missing one is the empty string."""
-    return keys_of(as_text(cells).fillna("")).astype("str")
+    keys, of_row = _distinct_keys(cells)
+    return pd.Series(keys[of_row], cells.index, "str", cells.name)
+
+
+def _distinct_keys(cells: pd.Series) -> tuple[Array, Array]:
+    """Give the key of each distinct cell, and the position of each row's among them."""
+    of_row, distinct = to_strings(cells).array.factorize(use_na_sentinel=False)
+    texts = (str(own).strip() for own in distinct.to_numpy(object, na_value=""))
+    keys = ["" if text.lower() in MISSING else key_of(text) for text in texts]
+    return np.array(keys, dtype=object), of_row
 
 
 def _as_numbers(keys: pd.Series) -> pd.Series:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self, get_args
 
@@ -95,13 +96,14 @@ class TableReader(Reader):
         """Pair each column that is read with the names of its values."""
         return [(column.name, column.names) for column in self.columns] + self.text.parts()
 
+    @cached_property
     def _origins(self) -> list[str]:
         """Name the user's column that each value comes from."""
         return [name for name, values in self._parts() for _ in values]
 
     def needed(self, wanted: Wanted = None) -> list[str]:
         """List the user's columns that the wanted values come from."""
-        origins = self._origins()
+        origins = self._origins
         return list(dict.fromkeys(origins if wanted is None else (origins[i] for i in wanted)))
 
     def accept(self, x: Any) -> Inputs:
@@ -126,7 +128,7 @@ class TableReader(Reader):
 
     def read(self, x: pd.DataFrame, device: str, wanted: Wanted = None) -> Reading:
         table = _with_text_names(x)
-        present = Names("column", table.columns)
+        present = Names("column", table.columns.tolist())
         found = {name: present.get(name) for name in self.needed(wanted)}
         if missing := [name for name in found if found[name] is None]:
             spare = set(table.columns).difference(self.given)
@@ -136,7 +138,7 @@ class TableReader(Reader):
             )
         cells = {name: table[spelling] for name, spelling in found.items() if len(table)}
         marks = TableMarks(table)
-        reading = Reading(np.full((len(table), len(self.names)), np.nan, order="F"))
+        reading = Reading(np.full((len(table), len(self._origins)), np.nan, order="F"))
         for column, part in zip(self.columns, self.fields, strict=False):
             if column.name in cells:
                 encoded = column.encode(cells[column.name], marks, reading)
@@ -165,12 +167,12 @@ class TableReader(Reader):
     @property
     def sources(self) -> list[int]:
         position = {name: i for i, name in enumerate(self.given)}
-        return [position[name] for name in self._origins()]
+        return [position[name] for name in self._origins]
 
-    @property
+    @cached_property
     def fields(self) -> list[Field]:
         positions: dict[str, list[int]] = {}
-        for position, name in enumerate(self._origins()):
+        for position, name in enumerate(self._origins):
             positions.setdefault(name, []).append(position)
         found = []
         for column in self.columns:
@@ -197,7 +199,7 @@ class TableReader(Reader):
 
     def hints(self, values: Array, setup: Setup) -> Hints:
         kept = set(self.find(setup.params.data.keep))
-        keep = [i for i, name in enumerate(self._origins()) if name in kept]
+        keep = [i for i, name in enumerate(self._origins) if name in kept]
         are_positions = all(map(PIXEL_NAME.fullmatch, self.needed()))
         if not keep and are_positions and looks_like_pixels(values, self.sources):
             return Hints(channels=1)
@@ -222,7 +224,7 @@ class TableReader(Reader):
 
     def save(self, folder: Path) -> Json:
         columns = [{"kind": column.kind, **asdict(column)} for column in self.columns]
-        return {**vars(self), "columns": columns, "text": self.text.save(folder)}
+        return {"given": self.given, "columns": columns, "text": self.text.save(folder)}
 
     @classmethod
     def load(cls, folder: Path, fields: Json, trust: Trust) -> Self:
@@ -237,9 +239,11 @@ class TableReader(Reader):
 
 def _with_text_names(table: pd.DataFrame) -> pd.DataFrame:
     """Make the column names distinct strings, and the index unique."""
-    table = table.rename(columns=str)
-    if len(repeated := table.columns[table.columns.duplicated()]):
-        raise InputError(f"Two columns are named {repeated[0]!r}. Rename or delete one.")
+    if table.columns.inferred_type != "string":
+        table = table.rename(columns=str)
+    if not table.columns.is_unique:
+        repeated = table.columns[table.columns.duplicated()][0]
+        raise InputError(f"Two columns are named {repeated!r}. Rename or delete one.")
     if table.index.is_unique and table.index.nlevels == 1:
         return table
     return table.reset_index(drop=True)
