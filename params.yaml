@@ -5,8 +5,8 @@ workers: 2                        # per-latent tests at a time; changes no resul
 
 # What to learn from
 data:
-  source: cmnist                  # a table, a folder of images, an .npz, or a benchmark
-  folder: null                    # a benchmark's files; null downloads them, if need be
+  source: cmnist                  # a table, image folder, .npz, benchmark or module:loader
+  folder: null                    # a benchmark's or loader's files; null downloads the former
   setting: null                   # a benchmark's variant; see docs/datasets.md
   target: null                    # a table's column to predict
   positive: null                  # of two classes, the one that sensitivity is about

@@ -31,6 +31,10 @@ stages:
       - nuisance-faces
       - nuisance-reviews
       - nuisance-planted
+      - natural-photographs
+      - natural-texts
+      - examine
+      - false-alarms
       - recovery
       - "null"
       - scaling
@@ -41,6 +45,7 @@ stages:
       deps:
         - cmbrl
         - benchmarks/blanket
+        - benchmarks/concepts
         - benchmarks/latents
         - benchmarks/new_domain
         - benchmarks/nuisance

@@ -41,6 +41,8 @@ MODULES = {
     "nuisance-planted": "nuisance.planted",
     "natural-photographs": "concepts.photographs",
     "natural-texts": "concepts.texts",
+    "examine": "concepts.outside",
+    "false-alarms": "concepts.false_alarms",
     "recovery": "blanket.recovery",
     "null": "blanket.null",
     "scaling": "blanket.scaling",

@@ -44,6 +44,17 @@ times = {"seconds": time.perf_counter() - started, "cpu_seconds": time.process_t
 pathlib.Path("times.json").write_text(json.dumps(times))
 """
 """The first, tiny fit pays for the imports."""
+CALL = """
+import json, pathlib, sys, time, pandas, cmbrl
+from sklearn.ensemble import HistGradientBoostingClassifier
+x = pandas.read_parquet("table.parquet")
+y, p, domain = x.pop("label"), x.pop("p"), x.pop("site")
+{before}
+started, used = time.perf_counter(), time.process_time()
+{timed}
+times = {{"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - used}}
+pathlib.Path("times.json").write_text(json.dumps(times))
+"""
 SAVE_MODEL = """
 import json, sys, pandas, cmbrl
 x = pandas.read_csv("heart.csv", dtype=str)
@@ -110,6 +121,30 @@ def _fit(bench: Bench, folder: Path, seed: int, shortcut: bool) -> Json:
     return process | json.loads((folder / "times.json").read_bytes())
 
 
+def _call(before: str, timed: str, bench: Bench, folder: Path, seed: int) -> Json:
+    """Time a statement on a table of 100,000 rows. Of its 100 columns, 5 are categories."""
+    rng, rows = numpy_generator(seed, "call"), bench.size(100_000, toy=2_000)
+    table = pd.DataFrame(rng.normal(size=(rows, 100))).add_prefix("c")
+    p = 1 / (1 + np.exp(-table.iloc[:, :10] @ rng.normal(size=10)))
+    for name in table.columns[:5]:
+        table[name] = pd.qcut(table[name], 4, ["none", "mild", "bad", "severe"])
+    table = table.assign(p=p, label=rng.random(rows) < p, site=np.arange(rows) % 4)
+    table.to_parquet(folder / "table.parquet")
+    code = CALL.format(before=before, timed=timed)
+    process = _measure(folder, "-c", code, json.dumps(dict(bench.values)))
+    return process | json.loads((folder / "times.json").read_bytes())
+
+
+_examine = partial(_call, "cmbrl.examine(p[:500], x[:500])", "cmbrl.examine(p, x, y, None, domain)")
+_boosting = partial(_call, "", "HistGradientBoostingClassifier().fit(x, y)")
+_rows = partial(
+    _call,
+    "x = x.iloc[:2000, :12]; model = cmbrl.CMBRLClassifier(params=json.loads(sys.argv[1]))\n"
+    "model.fit(x, y[:2000]).predict(x); rows = [x[i : i + 1] for i in range(1000)]",
+    "for row in rows: model.predict(row)",
+)
+
+
 def _run(bench: Bench, folder: Path, seed: int) -> Json:
     roles = "--target=disease", "--domain=hospital", "--test-domain=budapest", f"--seed={seed}"
     return _train(bench, folder, "run", str(bench.file("tables/heart.csv")), *roles)
@@ -156,6 +191,9 @@ WORK: dict[str, tuple[str, Callable[[Bench, Path, int], Json]]] = {
     "run": ("A first `cmbrl run` on `heart.csv`", _run),
     "repro": ("`dvc repro` in a fresh clone", _repro),
     "predict": ("`cmbrl predict` on 100 rows", _predict),
+    "rows": ("1,000 calls of `predict` on one row of 12 columns", _rows),
+    "examine": ("`examine` on 100,000 rows of 100 columns", _examine),
+    "boosting": ("Peer: one fit of scikit-learn's boosting on those", _boosting),
     "sweep": ("`cmbrl sweep` of 20 cells, on 400 rows", _sweep),
     "large": ("`cmbrl run` on 500,000 rows of 100 columns", _large),
 }

@@ -49,17 +49,18 @@ class Case:
             origin = job.rows("test").origin.numpy()
             p = as_array(job.evaluation.outputs["test"].softmax(1))
             if (reliance := job.evaluation.model.reliance) is not None:
-                found = self._named(reliance, list(map(str, classes)))
+                found = self.named(reliance, list(map(str, classes)))
         truth = np.zeros(len(y)) if data.truth is None else data.truth
         base_rate = float(y[np.asarray(data.domain) != data.test_domain].mean())
         scores = self.score(p, y[origin], truth[origin], base_rate)
         return scores | found | {"seconds": time.perf_counter() - started}
 
-    def _named(self, reliance: list[ConceptShare], classes: list[str]) -> Json:
+    def named(self, reliance: list[ConceptShare], classes: list[str]) -> Json:
         """Count the shortcuts that are among the first concepts, of the model or of their class."""
         hits = 0
         for label, names in self.shortcuts.items():
-            own = [c for c in reliance if not label or c.towards == str(classes.index(label))]
+            towards = str(classes.index(label)) if label in classes else None
+            own = [concept for concept in reliance if towards in (None, concept.towards)]
             hits += any(concept.name in names for concept in own[:FIRST])
         first = ", ".join(f"{own.name} {own.share:.0%}" for own in reliance[:FIRST])
         return {"named": hits, "shortcuts": len(self.shortcuts), "first": first}

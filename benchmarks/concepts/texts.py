@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -42,21 +43,19 @@ def texts(bench: Bench, name: str) -> Dataset:
     return Dataset(table[["text"]], y, split, test_domain="test", truth=truth)
 
 
+def cases(bench: Bench) -> Iterator[tuple[str, Case]]:
+    for name, (score, words) in CASES.items():
+        methods: dict[str, Json] = {"tf-idf": {}, "words alone": {"data.text_backbone": "none"}}
+        methods["nothing named"] = {}
+        if len(words) > 1:  # "Reuters" all but repeats the label.
+            methods["by words"] = {"data.nuisance": [str(Words(*words))]}
+            methods["unrelated phrase"] = {"data.nuisance": ["concept:the weather"]}
+        load, shortcuts = partial(texts, bench, name), {"": words} if words else {}
+        yield name, Case(load, score, methods, shortcuts, {"data.text": "text"})
+
+
 def trials(bench: Bench) -> Iterator[Trial]:
-    for seed in bench.seeds(3):
-        for name, (score, words) in CASES.items():
-            methods: dict[str, Json] = {
-                "tf-idf": {},
-                "words alone": {"data.text_backbone": "none"},
-                "nothing named": {},
-            }
-            if len(words) > 1:  # "Reuters" all but repeats the label.
-                methods["by words"] = {"data.nuisance": [str(Words(*words))]}
-                methods["unrelated phrase"] = {"data.nuisance": ["concept:the weather"]}
-            shortcuts = {"": words} if words else {}
-            case = Case(
-                partial(texts, bench, name), score, methods, shortcuts, {"data.text": "text"}
-            )
-            for method in methods:
-                key = {"data": name, "method": method, "seed": seed}
-                yield Trial(key, partial(case.run, bench, method, seed))
+    for seed, (name, case) in product(bench.seeds(3), cases(bench)):
+        for method in case.methods:
+            key = {"data": name, "method": method, "seed": seed}
+            yield Trial(key, partial(case.run, bench, method, seed))

@@ -10,6 +10,7 @@ from benchmarks.harness import PROJECT
 from benchmarks.pages import (
     blanket,
     claims,
+    concepts,
     headline,
     latents,
     new_domain,
@@ -53,6 +54,12 @@ TEXTS: dict[str, Callable[[Results], str]] = {
     "nuisance-faces": partial(nuisance.groups, name="nuisance-faces"),
     "nuisance-reviews": partial(nuisance.groups, name="nuisance-reviews"),
     "nuisance-planted": nuisance.planted,
+    "named": concepts.named,
+    "natural-photographs": partial(concepts.removed, name="natural-photographs"),
+    "natural-texts": partial(concepts.removed, name="natural-texts"),
+    "examine": concepts.examined,
+    "weighted": concepts.weighted,
+    "false-alarms": concepts.false_alarms,
     "recovery": blanket.recovery,
     "null": blanket.null,
     "scaling": lambda _: "![F1 and time against rows and columns](images/scaling.png)",
@@ -70,6 +77,8 @@ SOURCES = {
     "coverage": ["adapt-real"],
     "forecast": ["adapt-real"],
     "claims": [],
+    "named": [],
+    "weighted": ["examine"],
 }
 """The benchmarks behind each block that is not named after its own. One that only repeats the
 figures of others names none."""

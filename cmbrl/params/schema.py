@@ -53,7 +53,7 @@ def _param(default: Any, text: str, **bounds: float) -> Any:
 class DataParams:
     """What to learn from"""
 
-    source: str = _param("cmnist", "a table, folder of images, .npz, benchmark or module:loader")
+    source: str = _param("cmnist", "a table, image folder, .npz, benchmark or module:loader")
     folder: str | None = _param(None, "a benchmark's or loader's files; null downloads the former")
     setting: str | None = _param(None, "a benchmark's variant; see docs/datasets.md")
     target: str | None = _param(None, "a table's column to predict")

@@ -126,13 +126,15 @@ class Advice:
         """Say how to stop the model from relying on an entry of its reliance."""
         if concept["kind"] == "column":
             return self.remove({"name": concept["name"], "column": concept["name"]}, [])
-        if (option := ("--nuisance", concept["nuisance"])) in self.given("nuisance"):
-            return "It is named as a nuisance already."
-        return f"If {concept['name']!r} is not a cause of the label, {self._retrain([option])}."
+        option = ("--nuisance", concept["nuisance"])
+        text = f"If {concept['name']!r} is not a cause of the label, {self._retrain([option])}."
+        return "It is named as a nuisance already." if option in self.given("nuisance") else text
 
     def balance_domains(self) -> str:
-        change = self._retrain([("--nuisance", "property:domain")])
-        return f"If that comes from how the rows were collected, {change}."
+        """Advise making the domain a nuisance. Empty if it is one."""
+        option = ("--nuisance", "property:domain")
+        text = f"If that comes from how the rows were collected, {self._retrain([option])}."
+        return "" if option in self.given("nuisance") else text
 
     def name_nuisance(self) -> str:
         if self.data["is_table"]:

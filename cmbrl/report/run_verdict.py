@@ -266,9 +266,10 @@ def _of_domains(metrics: Json, advice: Advice) -> Iterator[Concern]:
             for own in telling
         ]
         text = "The domain gives the label away, so the model may learn to recognise the domain."
-        cause, cure = f"In training, {joined(counts)}.", advice.balance_domains()
-        if not (names or ("--nuisance", "property:domain") in advice.given("nuisance")):
-            yield Concern("amber", "telling domain", text, cure, cause)
+        if not names and (balance := advice.balance_domains()):
+            yield Concern(
+                "amber", "telling domain", text, balance, f"In training, {joined(counts)}."
+            )
     if not failed and (small := [name for name in untested if name not in names]):
         text = f"Some domains could not be checked for shortcuts: {listing(small)}."
         cause = "They have too few rows, or too little variation."

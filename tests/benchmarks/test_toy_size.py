@@ -15,6 +15,7 @@ from benchmarks.running import MODULES
 from benchmarks.speed import WORK
 from cmbrl.datasets.photographs import PACS_DOMAINS
 from cmbrl.steps import train_predictor
+from tests.concepts.cases import biographies
 from tests.support import hospital_table, write_images
 
 SHORT = {
@@ -74,11 +75,22 @@ CASES = {
     ),
     "nuisance-reviews": ({"labels": [0, 200]}, {"data.text_backbone": "none"}),
     "nuisance-planted": ({"leak": ["into the causes"], "task": ["numbers"], "labels": [200]}, {}),
+    "natural-photographs": (
+        {"data": ["Smiling/Male", "shapes"], "method": ["logistic", "nothing named"]},
+        BACKBONE,
+    ),
+    "natural-texts": (
+        {"data": ["stormfront_hatecheck"], "method": ["tf-idf", "nothing named", "by words"]},
+        {"data.text_backbone": "none"},
+    ),
+    "examine": ({"data": ["stormfront_hatecheck"], "model": ["logistic"]}, {}),
+    "false-alarms": ({}, {}),
     "recovery": ({"case": ["xor", "ecoli70-0"], "selector": ["cmbrl"]}, {}),
     "null": ({"selector": ["cmbrl"]}, {}),
     "scaling": ({"selector": ["cmbrl"], "rows": [500]}, {}),
 }
 """Each benchmark's rows that between them take all of its paths, and its further parameters."""
+UNTRIED = ("fit", "large", "boosting", "rows")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -99,7 +111,7 @@ def write_celeba(folder, rng, count=400):
 def data(tmp_path_factory):
     """A folder laid out as docs/datasets.md says."""
     folder, table = tmp_path_factory.mktemp("data"), hospital_table(300, seed=100)
-    for name in ("real", "text", "tables", "networks"):
+    for name in ("real", "text", "tables", "networks", "shortcuts"):
         (folder / name).mkdir()
     table.replace("east", "budapest").to_csv(folder / "tables/heart.csv", index=False)
     table = table.rename(columns={"hospital": "domain", "disease": "y"}).drop(columns="visit")
@@ -107,6 +119,10 @@ def data(tmp_path_factory):
     texts = table[["domain", "y"]].assign(text=table["pain"] + " pain, " + table["y"] + " fever")
     for name in ("youtube_spam", "amazon_reviews"):
         texts.to_csv(folder / f"text/{name}.csv.gz", index=False)
+    texts = biographies(400).assign(split=np.resize(["train", "test"], 400))
+    texts = texts.assign(y=1 * (texts["job"] == "nurse"), attribute=1 * (texts["sex"] == "F"))
+    texts["text"] = texts["text"].str.replace("She", "Women")
+    texts.to_csv(folder / "shortcuts/stormfront_hatecheck.csv.gz", index=False)
     cpd = {"coefficients": {"(Intercept)": [0], "a": [1], "b": [1]}, "variance": [1]}
     chain = {"nodes": list("abc"), "arcs": ["ab", "bc"], "cpds": dict.fromkeys("abc", cpd)}
     for name in ("ecoli70", "magic-niab"):
@@ -152,8 +168,8 @@ def test_a_benchmark_runs(name, data, backbone_file, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("work", [work for work in WORK if work not in ("fit", "large")])
+@pytest.mark.parametrize("work", [work for work in WORK if work not in UNTRIED])
 def test_the_speed_benchmark_runs(work, data, tmp_path):
-    """The other two rows do as `fit-shortcut` and `run` do, on other data."""
+    """The other rows do as `fit-shortcut`, `run` and `examine` do, with other data or calls."""
     rows = measured("speed", {"work": [work]}, {}, data, tmp_path)
     assert (rows[["seconds", "cpu_seconds", "gigabytes"]] > 0).all(axis=None)

@@ -82,6 +82,13 @@ def unsteady_text():
     return rows.assign(notes=[" ".join([m, *own]) for m, own in zip(mood, words, strict=True)])
 
 
+def telling_sites():
+    """Nine in ten of the rows of 'a' are ill, and one in ten of those of 'b' and 'c'."""
+    rows = table()
+    is_usual = (rows["y"] == (rows["site"] == "a")) | (rows["site"] == "d")
+    return rows[is_usual | (rows.index // 4 % 9 == 0)]
+
+
 def with_subgroup():
     rows = table(3_000)
     return rows.assign(sex=np.where(rows["b"] > 0, "m", "f")).drop(columns="b")
@@ -124,6 +131,11 @@ CASES = {
         f"{USUAL} --set latent.encoder=x",
     ),
     "reversed text": (unsteady_text, f"{USUAL} --text notes --set data.text_backbone=none"),
+    "one source of text": (
+        lambda: unsteady_text().query("site != 'd'").drop(columns="site"),
+        "--target y --text notes --set data.text_backbone=none",
+    ),
+    "telling sites": (telling_sites, USUAL),
     "copy": (with_copy, USUAL),
     "only a copy": (lambda: with_copy().drop(columns=["a", "b"]), USUAL),
     "one bad domain": (one_bad_domain, f"{USUAL} --test-domain c"),

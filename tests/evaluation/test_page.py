@@ -20,7 +20,7 @@ def test_a_struck_latent_has_one_card_whether_or_not_its_removal_worked(removed)
     metrics = run.metrics | {
         "shortcuts": [s | {"removed": removed} for s in run.metrics["shortcuts"]]
     }
-    page = render_report(model, run.prepared, metrics, {}, run.outputs)
+    page = render_report(model, run.prepared, metrics, {}, run.outputs, run.measured)
     assert page.count(f'<h4>{first["name"]} <span class="chip">Struck out') == 1
     assert ("may still follow it</span>" in page) != removed
 

@@ -313,3 +313,26 @@ def test_people_who_were_in_training_are_never_called_unseen(tmp_path):
     assert "scored on 500 rows of 'd', which include people from training" in lines
     assert "not seen" not in lines
     assert "unseen" not in lines
+
+
+def test_one_source_is_asked_about_what_the_model_relies_on():
+    metrics = runs.case("one source of text").evaluation.metrics
+    (concern,) = (own for own in run_verdict(metrics).concerns if own.kind == "unchecked")
+    word = metrics["reliance"][0]["name"]
+    assert word in ("great", "awful")
+    assert concern.text.startswith(f"The model relies most on {word!r} (")
+    assert f"`--nuisance words:{word}`" in concern.cure
+
+
+def test_a_domain_that_gives_the_label_away_is_counted_until_it_is_a_nuisance():
+    def concerns(job):
+        found = run_verdict(job.evaluation.metrics).concerns
+        return [own for own in found if own.kind == "telling domain"]
+
+    (concern,) = concerns(job := runs.case("telling sites"))
+    rows = job.rows("training").joined(job.rows("validation"))
+    ill = rows.y[rows.u == 0]
+    assert f"{int(ill.sum())} of {len(ill)} rows of 'a' are '1'" in concern.cause
+    options = [*runs.USUAL.split(), "--nuisance=property:domain"]
+    assert concerns(runs.run(runs.source("telling sites"), options, False)) == []
+    assert concerns(runs.case("reversed")) == []

@@ -262,7 +262,8 @@ def test_a_word_of_fewer_than_five_people_is_not_stored(groups_named):
     ]
     features, _ = fitted_text(texts, patient % 2, group=patient if groups_named else None)
     words = ["has", "five", "four", *(f"surname{p}" for p in range(100))]
-    assert np.isin(word_counts(words).indices, features.buckets).tolist() == [1, 1] + [0] * 101
+    hashes = word_counts(words, punctuation=False).indices
+    assert np.isin(hashes, features.buckets).tolist() == [1, 1] + [0] * 101
 
 
 def test_a_stock_answer_is_learnt_and_a_few_texts_are_refused():

@@ -82,6 +82,7 @@ def test_params_yaml_still_holds_the_defaults(study, request):
     }
     former = {"blanket.max_steps": 2_000, "latent.prior_learning_rate": 0.001}
     former = former if request.node.callspec.id in ("v1", "v2") else {}
+    former["images.backbone"] = "facebook/dinov2-small"
     assert read_params(study / "params.yaml") == override(Params(), {"data": example, **former})
 
 

@@ -63,7 +63,7 @@ def test_small_domains_are_pooled_and_one_too_small_is_listed_as_untested(discre
         ({"prediction": np.ones((1_800, 2))}, "add up to 1"),
         ({"prediction": np.ones(5)}, "1,800 rows"),
         ({"prediction": np.full(1_800, np.nan)}, "missing"),
-        ({"prediction": ["yes"] * 1_800}, "prediction must be numbers"),
+        ({"prediction": ["yes"] * 1_800}, "no class 'yes'"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

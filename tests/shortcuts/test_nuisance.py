@@ -158,7 +158,7 @@ def test_adapt_puts_it_back_to_use_where_it_still_tells():
         ([None] * len(Y), "is known in 0 of the rows"),
         (SCANNER[:-1], "and nuisance 2,999"),
         ([f"id{i}" for i in range(len(Y))], "must be a number, or have a few categories"),
-        ("scanner", "data.nuisance"),
+        ("scanner", "There is no column 'scanner'"),
     ],
 )
 def test_a_bad_nuisance_is_refused(nuisance, message):
