@@ -85,11 +85,12 @@ def _read(params: Params, names: list[str]) -> tuple[Dataset, bool, pd.DataFrame
     else:
         return load_dataset(data, params.seed), True, pd.DataFrame(), []
     columns = [_prediction_columns(table, name) for name in names]
+    if data.target and any(Names("column", own).get(data.target) for own in columns):
+        raise InputError(f"One column cannot play two parts: {data.target!r}.")
     predictions = [_values(table, own) for own in columns]
     # The other columns that `cmbrl predict` writes would explain the prediction, and say nothing.
-    of_predict = table.filter(regex="^(prediction|probability_.*)$").columns.difference(
-        data.nuisance
-    )
+    of_predict = table.filter(regex="(?i)^(prediction|probability_.*)$").columns
+    of_predict = of_predict.difference([*data.nuisance, data.target or ""])
     inputs = table.drop(columns=[*of_predict, *(name for own in columns for name in own)])
     if not (has_labels := data.target is not None):
         inputs, data = inputs.assign(**{NO_LABEL: 0}), replace(data, target=NO_LABEL)

@@ -1,5 +1,6 @@
 """Type every command and example of the README and the walk-throughs, in their order."""
 
+import json
 import os
 import re
 import signal
@@ -8,8 +9,13 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from mlflow import MlflowClient
+from PIL import Image, ImageDraw
 
+from cmbrl.flows.environment import local_mlflow_uri
 from cmbrl.flows.servers import answers, free_port
+from tests.concepts.cases import as_files, biographies, tinted
+from tests.flows.test_report import opened
 from tests.support import PROJECT, call, wait_until, write_images
 
 pytestmark = pytest.mark.slow
@@ -91,3 +97,81 @@ def test_the_walk_throughs(tmp_path, start, monkeypatch):
     made = ("audit/audit.html", "checked/evaluation.html", "study/outputs/report.html")
     assert all((tmp_path / name).exists() for name in made)
     assert len(pd.read_csv(tmp_path / "predictions.csv")) == 6
+
+
+def write_faces(folder, count=1_000):
+    """In CelebA's layout. Each "face" has a small mouth, and spells out a woman or a man."""
+    rng, names = np.random.default_rng(0), [f"{number:06}.jpg" for number in range(count)]
+    signs = pd.DataFrame(rng.choice([-1, 1], (count, 2)), names, ["Male", "Smiling"])
+    (folder / "img_align_celeba").mkdir(parents=True)
+    (folder / "list_attr_celeba.txt").write_text(
+        f"{count}\n{signs.to_csv(sep=' ', index_label=False)}"
+    )
+    (folder / "identity_CelebA.txt").write_text("".join(f"{n} {n[:6]}\n" for n in names))
+    for name, male, smiling in signs.itertuples():
+        image = Image.new("RGB", (160, 160), tuple(rng.integers(200, 256, 3)))
+        draw, (left, top) = ImageDraw.Draw(image), rng.integers(5, 30, 2)
+        draw.text((left, top), "a man" if male > 0 else "a woman", "black", font_size=30)
+        box = 60 + left, 80 + top, 90 + left, 100 + top
+        draw.arc(box, *((0, 180) if smiling > 0 else (180, 360)), "black", 3)
+        image.save(folder / "img_align_celeba" / name)
+
+
+def tags_in_mlflow(*names):
+    client = MlflowClient(local_mlflow_uri())
+    runs = client.search_runs([own.experiment_id for own in client.search_experiments()])
+    return [run.data.tags for run in runs if run.info.run_name.endswith(names)]
+
+
+def test_the_walk_throughs_of_concepts(tmp_path, page):
+    write_faces(tmp_path / "celeba")
+    bios = biographies(600)
+    comments = bios["text"].str.replace("She", "gay").str.replace("^He ", "", regex=True)
+    table = pd.DataFrame({"comment": comments, "is_toxic": bios["job"] == "nurse"})
+    table.to_csv(tmp_path / "comments.csv", index=False)
+    for language, text in typed("docs/concepts.md"):
+        if language == "sh" and text != "cmbrl ui":
+            call("bash", "-ec", text.replace("rows=2000", "rows=160"), cwd=tmp_path)
+
+    def metrics(run):
+        opened(page, tmp_path / run / "report.html")
+        return json.loads((tmp_path / run / "metrics.json").read_bytes())
+
+    before, first = metrics("faces"), page.locator(".concept").first
+    name = first.locator("b").inner_text()
+    assert re.search("man|boy|girl", name)
+    assert f"relies most on {name!r}" in page.inner_text("#verdict")
+    assert first.locator("code").inner_text() == f"--nuisance 'concept:{name}'"
+    assert first.locator("img").count() == 8
+    assert metrics("faces-cured")["test"]["accuracy"] > before["test"]["accuracy"]
+    assert page.locator(".nuisance .strip img").count() == 8
+
+    assert metrics("comments")["reliance"][0]["name"] == "gay"
+    assert page.locator(".concept").first.locator("blockquote", has_text="gay").count() == 3
+    assert metrics("comments-cured")["reliance"][0]["name"] in ("ward", "scalpel")
+    assert "contribution_comment: ward" in pd.read_csv(tmp_path / "explained.csv")
+    logged = [tags["relies_on"] for tags in tags_in_mlflow("on comments.csv, seed 0")]
+    assert sorted(tag.startswith("'gay'") for tag in logged) == [False, True]
+
+
+def test_the_walk_throughs_of_examine(tmp_path, page):
+    biographies().to_csv(tmp_path / "bios.csv", index=False)
+    x, y, _ = tinted(160, agreement=0.8)
+    for label, name in enumerate(("lower", "upper")):
+        as_files(x[y == label], tmp_path / "photos" / name)
+    for language, text in typed("docs/examine.md"):
+        call(
+            *([sys.executable, "-c"] if language == "python" else ["bash", "-ec"]),
+            text,
+            cwd=tmp_path,
+        )
+    boxes = []
+    for folder in ("compared", "examined", "tuned"):
+        opened(page, tmp_path / folder / "examination.html")
+        boxes.append(page.inner_text("#verdict"))
+        assert page.locator("#comparison table").count() == 2
+    assert page.locator("#meaning img").count() >= 8
+    assert boxes[0] == boxes[1]
+    before, after = re.search(r"whose sex is '.', goes from (.*)% to (.*?)%", boxes[0]).groups()
+    assert float(after) > float(before) + 20
+    assert len(tags_in_mlflow("examination of before and after on scored.csv")) == 1
