@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -74,7 +74,7 @@ class OutsideConcepts:
 
     def values_of(self, name: str, kind: str, nuisance: str) -> pd.Series:
         """Name each row's group by a concept. What takes time to measure is known in the sample."""
-        x = self.dataset.x
+        x: Any = self.dataset.x
         match kind:
             case "attribute":
                 return self.attributes[name]

@@ -264,7 +264,7 @@ def invariance_summary(model: Model) -> Json:
 
 def shortcuts_summary(model: Model) -> list[Json]:
     """Describe each finding by the `SHORTCUT_FIELDS`, and by the user's `column` that it is of."""
-    found = [
+    found: list[Json] = [
         {key: getattr(finding, key) for key in SHORTCUT_FIELDS}
         | {"name": model.name_of(finding), "column": column_of(model, finding.latents)}
         for finding in model.predictor.findings

@@ -87,15 +87,14 @@ class WeakGroups:
     def scores(self, baseline: Predictions | None = None) -> list[Json]:
         """List every group, the worst first. With a `baseline`, add the paired differences."""
         model, found = self.model, []
-        own, other = self._row_scores(model), baseline and self._row_scores(baseline)
+        own, other = self._row_scores(model), self._row_scores(baseline or model)
         alpha = ALPHA / max(sum(len(groups) for _, groups in self.splits), 1)
         for split, groups in self.splits:
             known = split.values.notna().to_numpy()
-            usual = {None: np.average(own[known], weights=model.weight[known])}
-            totals = np.bincount(self.y, model.weight * known).clip(1e-300)
-            usual |= enumerate(np.bincount(self.y, model.weight * known * own) / totals)
+            overall = np.average(own, weights=(weight := model.weight * known))
+            usual = np.bincount(self.y, weight * own) / np.bincount(self.y, weight).clip(1e-300)
             for group in groups:
-                rows, aim = group.rows, float(usual[group.label])
+                rows, aim = group.rows, float(overall if group.label is None else usual[group.label])
                 if self.classes and split.kind not in GIVEN:
                     aim = min(aim, self._foreseen(group))
                 design = Design(model.group[rows], model.weight[rows])
@@ -110,8 +109,8 @@ class WeakGroups:
                     **{"score": score, "low": low, "high": high, "expected": aim},
                     "worse": bool(high < aim if self.classes else low > aim),
                 }
-                if other is not None:
-                    entry |= _paired(own[rows], other[rows], design, alpha)
+                if baseline:
+                    entry |= self._paired(own[rows], other[rows], design, alpha)
                 found.append(entry)
         return sorted(found, key=lambda entry: entry["score"] * (1 if self.classes else -1))
 
@@ -150,9 +149,9 @@ class WeakGroups:
         fit.fit(p[some], model.y[some] == label, model.weight[some])
         return fit.predict(p), model.answers() == label
 
-
-def _paired(own: Array, other: Array, design: Design, alpha: float) -> Json:
-    difference = Estimate.mean(own - other, "any", weight=design.weight)
-    low, high = difference.interval(design.index, alpha) or (None, None)
-    found = {"difference": difference.value, "difference_low": low, "difference_high": high}
-    return {"baseline": float(np.average(other, weights=design.weight)), **found}
+    def _paired(self, own: Array, other: Array, design: Design, alpha: float) -> Json:
+        difference = Estimate.mean(own - other, "any", weight=design.weight)
+        ends, limit = difference.interval(design.index, alpha), 1 if self.classes else np.inf
+        low, high = np.clip(ends, -limit, limit).tolist() if ends else (None, None)
+        found = {"difference": difference.value, "difference_low": low, "difference_high": high}
+        return {"baseline": float(np.average(other, weights=design.weight)), **found}

@@ -20,7 +20,7 @@ from cmbrl.report.wording import (
 )
 from cmbrl.storage.records import Json
 
-SHOWN_GROUPS, NAMED_GROUPS = 16, 3
+SHOWN_GROUPS, NAMED_GROUPS = 10, 3
 CHECK_LEVEL = 0.001
 
 
@@ -78,7 +78,7 @@ def summary_of(metrics: Json) -> Summary:
     elif metrics["groups"]:
         worst = metrics["groups"][0]
         lines.append(
-            f"None of {len(metrics['groups']):,} groups does worse than expected. The hardest is "
+            f"No group of the {len(metrics['groups']):,} does worse than expected. The hardest is "
             f"{title_of(worst)}, with {format_metric(worst['score'], metric)}."
         )
     if check := metrics["invariance"]:

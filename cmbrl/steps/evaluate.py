@@ -167,8 +167,8 @@ def _scored(
     metrics["data"]["set_aside"] = prepared.summary.set_aside
     metrics["data"]["test_has_returning"] = prepared.summary.test_has_returning
     if (rows := prepared.returning) is not None:
-        (output, own), target = _predicted(model, rows), prepared.preprocessing.target
-        predictions = Predictions.of(rows, output, target, model.threshold, own)
+        (output, region), target = _predicted(model, rows), prepared.preprocessing.target
+        predictions = Predictions.of(rows, output, target, model.threshold, region)
         metrics["returning"] = split_scores(rows, predictions)
     if compared:
         metrics["nuisances"] = {

@@ -137,10 +137,10 @@ def test_returning_people_get_their_own_scores_and_the_box_counts_them(page, tmp
     assert page.inner_text("#scores th:nth-child(3)") == "Returning people\n200 rows"
 
 
-def test_a_single_domain_says_what_could_not_be_checked(page, tmp_path):
+def test_a_single_domain_asks_about_what_it_relies_on(page, tmp_path):
     report(page, (hospital_table(), tmp_path), LINEAR, target="disease")
     assert page.get_attribute("#verdict", "class") == "box amber"
-    for words in ("No domain was kept unseen", "could not be checked for shortcuts"):
+    for words in ("No domain was kept unseen", "The model relies most on 'age'"):
         assert words in page.inner_text("#verdict")
 
 
