@@ -94,7 +94,10 @@ class WeakGroups:
             overall = np.average(own, weights=(weight := model.weight * known))
             usual = np.bincount(self.y, weight * own) / np.bincount(self.y, weight).clip(1e-300)
             for group in groups:
-                rows, aim = group.rows, float(overall if group.label is None else usual[group.label])
+                rows, aim = (
+                    group.rows,
+                    float(overall if group.label is None else usual[group.label]),
+                )
                 if self.classes and split.kind not in GIVEN:
                     aim = min(aim, self._foreseen(group))
                 design = Design(model.group[rows], model.weight[rows])

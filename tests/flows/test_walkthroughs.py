@@ -100,7 +100,7 @@ def test_the_walk_throughs(tmp_path, start, monkeypatch):
 
 
 def write_faces(folder, count=1_000):
-    """In CelebA's layout. Each "face" has a small mouth, and spells out a woman or a man."""
+    """In CelebA's layout. A "face" spells out its sex, and its mouth is right in 3 of 4."""
     rng, names = np.random.default_rng(0), [f"{number:06}.jpg" for number in range(count)]
     signs = pd.DataFrame(rng.choice([-1, 1], (count, 2)), names, ["Male", "Smiling"])
     (folder / "img_align_celeba").mkdir(parents=True)
@@ -113,7 +113,7 @@ def write_faces(folder, count=1_000):
         draw, (left, top) = ImageDraw.Draw(image), rng.integers(5, 30, 2)
         draw.text((left, top), "a man" if male > 0 else "a woman", "black", font_size=30)
         box = 60 + left, 80 + top, 90 + left, 100 + top
-        draw.arc(box, *((0, 180) if smiling > 0 else (180, 360)), "black", 3)
+        draw.arc(box, *((0, 180) if rng.random() < 0.5 + smiling / 4 else (180, 360)), "black", 3)
         image.save(folder / "img_align_celeba" / name)
 
 
