@@ -19,7 +19,6 @@ from cmbrl.inputs.dataset import Array
 from cmbrl.inputs.wide import LinearMap, Matrix, WideFeatures, main_directions
 from cmbrl.shortcuts.slopes import outcomes_of
 from cmbrl.utils.folds import DomainFolds, Folds
-from cmbrl.utils.linear import ridge
 from cmbrl.utils.rows import Rows, positions
 from cmbrl.utils.runtime import CPU, derive_seed
 
@@ -161,35 +160,46 @@ class LabelScorer:
         key = wide.name, wide.source, rows.origin.numpy().tobytes() + weight.tobytes()
         if key not in self._regressions:
             y = rows.y.numpy()[:, None]
-            y = y if rows.classes is None else y == self.outcomes
+            y = (y if rows.classes is None else y == self.outcomes).astype(float)
             folds = Folds(rows, FOLDS, derive_seed(self.seed, "scores")).fold.numpy()
             self._regressions[key] = _fit(wide, self._find(rows), y, weight / weight.mean(), folds)
         return self._regressions[key]
 
 
 def _fit(wide: WideFeatures, rows: Array, y: Array, weight: Array, fold: Array) -> _Regression:
-    """Regress y on those rows of the features, beyond what the latents hold of them."""
+    """Regress y on those rows of the features, beyond what the latents hold of them.
+
+    By the Frisch-Waugh-Lovell theorem, the latents are taken out of both y and the features. Each
+    fold does that for itself. Otherwise the residuals of its training rows would give away those of
+    the held-out ones, since all of them together are orthogonal to every latent.
+    """
     x, root = wide.matrix[rows], np.sqrt(weight)[:, None]
     encoded = x[:, : wide.encoded] if wide.encoded else np.empty((len(rows), 0))
     known = np.hstack([np.ones((len(rows), 1)), encoded])
-    y = y - known @ ridge(root * known, root * y)
-    # By the Frisch-Waugh-Lovell theorem, `known` is taken out of the features as well.
-    explained = np.linalg.pinv((root * known).T @ (root * known)) @ (weight * known.T @ x)
+
+    def on_known(values: Matrix, left_out: int | None) -> Array:
+        weighted = (weight * (fold != left_out)) * known.T
+        return np.linalg.pinv(weighted @ known) @ (weighted @ values)
+
+    explained = {number: on_known(x, number) for number in (None, *np.unique(fold))}
     if isinstance(x, np.ndarray):
-        solve = _dense_ridge(root * (x - known @ explained), root * y, fold)
+        solve = _dense_ridge(root * (x - known @ explained[None]), root * y, root * known, fold)
     else:
         solve = _sparse_ridge(x, y, weight, fold)
+    residuals = np.empty(y.shape)
+    for number in np.unique(fold):
+        residuals[fold == number] = (y - known @ on_known(y, number))[fold == number]
 
     @cache
     def held_out(penalty: float) -> Array:
-        scores = np.empty_like(y)
+        scores = np.empty(y.shape)
         for number in np.unique(fold):
             slopes, own = solve(penalty, number), fold == number
-            scores[own] = x[own] @ slopes - known[own] @ (explained @ slopes)
+            scores[own] = x[own] @ slopes - known[own] @ (explained[number] @ slopes)
         return scores
 
     def error(penalty: float) -> float:
-        return float(weight @ np.square(y - held_out(penalty)).sum(1))
+        return float(weight @ np.square(residuals - held_out(penalty)).sum(1))
 
     best = PENALTIES.index(1)
     for step in (1, -1):  # The error has one minimum, so the search walks downhill.
@@ -201,7 +211,7 @@ def _fit(wide: WideFeatures, rows: Array, y: Array, weight: Array, fold: Array) 
 
     scale = 1 / max(np.sqrt(weight @ np.square(scores).mean(1) / len(rows)), 1e-12)
     slopes = scale * solve(PENALTIES[best], None)
-    offsets = explained @ slopes
+    offsets = explained[None] @ slopes
     slopes[: wide.encoded] -= offsets[1:]
     values = wide.matrix @ slopes.astype(x.dtype) - offsets[0]
     values[rows] = scale * scores
@@ -209,24 +219,28 @@ def _fit(wide: WideFeatures, rows: Array, y: Array, weight: Array, fold: Array) 
         slopes = wide.basis @ slopes
     intercept = -offsets[0].astype(np.float32)
     linear = LinearMap(wide.name, wide.source, slopes.astype(np.float32), intercept)
-    gains = weight * (np.square(y) - np.square(y - scores)).sum(1)
+    gains = weight * (np.square(residuals) - np.square(residuals - scores)).sum(1)
     return _Regression(linear, values, bool(gains.mean() > gains.std() / len(gains) ** 0.5))
 
 
-def _dense_ridge(x: Array, y: Array, fold: Array) -> Solver:
-    """Share the Gram matrices between the folds and the penalties, which scikit-learn cannot."""
-    features, target = torch.from_numpy(x).float(), torch.from_numpy(y).float()
+def _dense_ridge(x: Array, y: Array, known: Array, fold: Array) -> Solver:
+    """Share the Gram matrices between the folds and the penalties, which scikit-learn cannot.
+
+    The columns `known` are fitted too, with hardly a penalty, and their slopes are not returned.
+    """
+    features, target = torch.from_numpy(np.hstack([x, known])).float(), torch.from_numpy(y).float()
     grams, products = {}, {}
     for number in np.unique(fold):
         own, label = features[fold == number], target[fold == number]
         grams[number], products[number] = (own.T @ own).double(), (own.T @ label).double()
     gram, product = (torch.stack([*own.values()]).sum(0) for own in (grams, products))
-    unit = max(float(gram.trace()) / len(y), 1e-12)
+    unit, count = max(float(np.square(x).sum()) / len(y), 1e-12), x.shape[1]
 
     def solve(penalty: float, left_out: int | None) -> Array:
-        system = gram - grams.get(left_out, 0) + penalty * unit * torch.eye(len(gram))
-        factor = torch.linalg.cholesky(system)
-        return torch.cholesky_solve(product - products.get(left_out, 0), factor).numpy()
+        penalties = 1e-5 * gram.diagonal() + 1e-12
+        penalties[:count] += penalty * unit
+        factor = torch.linalg.cholesky(gram - grams.get(left_out, 0) + penalties.diag())
+        return torch.cholesky_solve(product - products.get(left_out, 0), factor).numpy()[:count]
 
     return solve
 

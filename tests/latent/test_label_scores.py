@@ -6,8 +6,10 @@ import pytest
 
 from cmbrl import CMBRLClassifier, load
 from cmbrl.inputs.images import finetune
+from cmbrl.inputs.wide import WideFeatures
+from cmbrl.predictor.scores import LabelScorer
 from tests.library.simulated_gpu import simulated_gpu
-from tests.support import QUICK, write_images
+from tests.support import QUICK, rows_of, write_images
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RNG, Y, SITE = np.random.default_rng(100), np.arange(300) % 2, np.arange(300) % 3
@@ -50,3 +52,13 @@ def test_a_backbone_is_fine_tuned_once_under_a_nuisances_weights(
     (labels,) = tuned_on
     agrees = (scanner == y)[labels.origin]
     assert np.average(agrees, weights=labels.weight) == pytest.approx(0.5, abs=0.05)
+
+
+def test_the_residual_score_of_a_few_wide_rows_knows_nothing_of_a_random_label():
+    """Residuals that were taken on all the rows would give a held-out fold's away."""
+    rng = np.random.default_rng(100)
+    x, y = rng.normal(size=(120, 200)), rng.integers(2, size=120)
+    rows = rows_of(x[:, :24], y)
+    rest = WideFeatures("rest", 0, x, encoded=24)
+    scores = LabelScorer([rest], rows.origin, rows, 0).rows.x[:, -1]
+    assert abs(np.corrcoef(scores, y)[0, 1]) < 0.3
