@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from benchmarks.pages.tables import Results, mean, table, where
+from benchmarks.pages.tables import NOT_MEASURED, Results, mean, table, where
 
 SCORES = {"worst": "Worst group", "accuracy": "Accuracy", "gap": "Gap", "auroc": "AUROC"}
 WEIGHTED = ["data", "model", "seed", "worst", "worst_weighted"]
@@ -57,8 +57,9 @@ def weighted(results: Results) -> str:
         own = where(_both(results), data=data).groupby("method")["worst"].mean()
         own_gain = own.get("by words", float("nan")) - own.get("nothing named", float("nan"))
         share = (part["worst_weighted"] - part["worst"]).mean() / own_gain
+        spelt = NOT_MEASURED if pd.isna(share) else f"{share:.0%}"
         figures = [mean(part, "worst"), mean(part, "worst_weighted")]
-        rows.append([data.replace("/", " / "), model, *figures, f"{share:.0%}"])
+        rows.append([data.replace("/", " / "), model, *figures, spelt])
     return table(["Data", "Model", "Worst group", "With the weights", "Of cmbrl's gain"], rows)
 
 

@@ -132,8 +132,8 @@ CASES = {
     ),
     "reversed text": (unsteady_text, f"{USUAL} --text notes --set data.text_backbone=none"),
     "one source of text": (
-        lambda: unsteady_text().query("site != 'd'").drop(columns="site"),
-        "--target y --text notes --set data.text_backbone=none",
+        lambda: unsteady_text().query("site != 'd'"),
+        "--target y --drop site --text notes --set data.text_backbone=none",
     ),
     "telling sites": (telling_sites, USUAL),
     "copy": (with_copy, USUAL),

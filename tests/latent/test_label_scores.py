@@ -57,7 +57,7 @@ def test_a_backbone_is_fine_tuned_once_under_a_nuisances_weights(
 def test_the_residual_score_of_a_few_wide_rows_knows_nothing_of_a_random_label():
     """Residuals that were taken on all the rows would give a held-out fold's away."""
     rng = np.random.default_rng(100)
-    x, y = rng.normal(size=(120, 200)), rng.integers(2, size=120)
+    x, y = rng.normal(size=(120, 1_000)), rng.integers(2, size=120)
     rows = rows_of(x[:, :24], y)
     rest = WideFeatures("rest", 0, x, encoded=24)
     scores = LabelScorer([rest], rows.origin, rows, 0).rows.x[:, -1]
