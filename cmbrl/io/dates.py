@@ -235,7 +235,7 @@ def _split(dates: pd.Series) -> pd.DataFrame:
         for group, part in zip(found.type, found.flatten(), strict=True):
             parts[group.name] = pc.coalesce(parts.get(group.name, part), part)
         text = pc.if_else(found.is_valid(), None, text)
-    return pa.table(parts).to_pandas().fillna("").set_axis(dates.index)
+    return pa.table(parts).to_pandas().fillna("").astype("str").set_axis(dates.index)
 
 
 def _number(part: pd.Series) -> pd.Series:
@@ -256,7 +256,7 @@ def _full_years(dates: pd.Series, parts: pd.DataFrame, trained: DateFormat | Non
         raise InputError(
             f"{quote_first(dates[is_short][unclear])} has a year of two digits. {_ADVICE}"
         )
-    return parts["year"].mask(is_short, years.astype("str"))
+    return parts["year"].mask(is_short, years.astype("str")).astype("str")
 
 
 def _to_days(dates: pd.Series, form: str) -> pd.Series:

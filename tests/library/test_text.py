@@ -78,9 +78,7 @@ def test_a_list_of_texts_is_enough(backbone, encoder, tmp_path):
     model.fit(list(TABLE["notes"]), COUGHS, SITE).save(tmp_path)
     assert load(tmp_path).predict(["Cough wordb", "calm wordb"]).tolist() == [1, 0]
     assert ("notes: meaning" in model.latent_names_) == (backbone != "none")
-    assert backbone != "none" or not any(
-        b"cough" in file.read_bytes() for file in tmp_path.iterdir()
-    )
+    assert not any(b"cough" in file.read_bytes() for file in tmp_path.glob("text.*"))
 
 
 def test_words_that_were_learnt_by_heart_do_not_reach_the_blanket():
