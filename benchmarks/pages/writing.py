@@ -77,7 +77,7 @@ SOURCES = {
     "coverage": ["adapt-real"],
     "forecast": ["adapt-real"],
     "claims": [],
-    "named": [],
+    "named": ["natural-photographs", "natural-texts"],
     "weighted": ["examine"],
 }
 """The benchmarks behind each block that is not named after its own. One that only repeats the
