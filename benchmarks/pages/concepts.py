@@ -19,6 +19,7 @@ def _both(results: Results) -> pd.DataFrame:
 
 def named(results: Results) -> str:
     found = where(_both(results), method="nothing named").query("shortcuts > 0")
+    found = found.fillna({"first": "None was found."})
     rows = [
         [data.replace("/", " / "), _hits(part), part.sort_values("seed")["first"].iloc[0]]
         for data, part in found.groupby("data", sort=False)
