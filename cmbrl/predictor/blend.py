@@ -33,13 +33,13 @@ SQUASH = 3.0
 """A squashed value stays within this many standard deviations."""
 MANY_CLASSES = 20
 """With more, trees would take far longer than the other members."""
-MORE_TREES = 1.5
-"""A factor on the trial's best number of trees. In a blend, too few cost more than too many."""
 MAX_SOURCES = 50
 """The shrinkage never falls below that for so many sources, since the next domain will differ."""
 MIN_WEIGHT = 0.05
 SLOPES = [step / 20 for step in range(2, 25)]
-LEVEL_SHARE, LEVEL_ROWS = 0.25, 30
+LEVEL_SHARE = 0.25
+PRIOR_ROWS = 30
+"""A small domain's statistics are shrunk as if it had so many more average rows."""
 
 
 @dataclass(frozen=True)
@@ -119,9 +119,14 @@ class _Trees(_FineTrees):
         return _FineTrees(rounds, rate, depth, max_bin=4 * self.max_bin).fit(rows, splits, seed)
 
     def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:
+        """Take the geometric mean of the best number of trees and the most.
+
+        One odd domain can stop the trial at once, and in a blend too few trees cost more than too
+        many.
+        """
         if not fit.curve:
             return self
-        rounds = round(MORE_TREES * best_step(fit.curve) * growth**0.5)
+        rounds = round((best_step(fit.curve) * growth**0.5 * self.n_estimators) ** 0.5)
         return replace(self, n_estimators=min(rounds, self.n_estimators))
 
 
@@ -203,22 +208,28 @@ class Mixture:
         """Minimise the squared error or Brier score of the members' held-out outputs.
 
         The weights are shrunk towards the `prior` and the slope towards 1, the less the more
-        independent `sources` the rows have: left-out domains, or else groups.
+        independent `sources` the rows have: folds of left-out domains, or else groups.
 
         `centres` holds, for each row, the base rate that its model learnt from. Where domains
         differ in level, scaling around the base rate of all rows makes the slope too small, since
         that has seen the left-out labels. Scaling around `centres` makes it too large, to make up
         for the level. So the slope leaves 1 only as far as both agree.
 
-        A domain counts by the square root of its rows. The next domain is more like an average
-        domain than an average row, so the level moves a part of the way there.
+        A domain counts by the square root of its rows, and its errors count relative to their mean.
+        Otherwise a domain that no member can predict would choose for all the others. The next
+        domain is more like an average domain than an average row, so the level moves a part of the
+        way there.
         """
         sizes, target = rows.u.bincount()[rows.u, None], observed(rows.y, rows.classes or 1)
         weight = 1 if rows.weight is None else rows.weight[:, None]
-        share, by_domain = weight * sizes**-0.5, weight / (sizes + LEVEL_ROWS)
+        errors = expected(outputs) - target
+        squares = errors.mean(0).square().sum(1) + 1e-12
+        totals = rows.u.bincount(squares)[rows.u, None] + PRIOR_ROWS * squares.mean()
+        by_domain = weight / (sizes + PRIOR_ROWS)
+        share = weight * sizes**-0.5 * (sizes + PRIOR_ROWS) / totals
         share, by_domain = share / share.sum(), by_domain / by_domain.sum()
         penalty = 1 / min(sources, MAX_SOURCES)
-        weights = _weights((expected(outputs) - target) * share.sqrt(), prior, penalty)
+        weights = _weights(errors * share.sqrt(), prior, penalty)
         centre = base_rate(rows)
         mean = cls(weights, 1.0, [0.0], rows.classes)(outputs)
         # A mean of probabilities is too unsure, so for classes the slope may exceed 1.

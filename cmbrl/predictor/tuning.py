@@ -114,7 +114,9 @@ class Stacking:
         rows = rows.with_columns(widest)
         if folds is None:
             rows = trial_sample(rows, seed)
-            folds = Folds(rows, 2 if len(rows) > TRIAL_ROWS / 2 else self.params.folds, seed)
+            # Without a refit, the folds' models are the final one, and half the rows will not do.
+            two_suffice = self.params.refit and len(rows) > TRIAL_ROWS / 2
+            folds = Folds(rows, 2 if two_suffice else self.params.folds, seed)
         decay = self._decay(rows, folds, seed) if isinstance(folds, ForwardFolds) else 1.0
         trial = _Trial(members_for(rows, self.params), rows, folds, seed, decay)
 
@@ -164,9 +166,9 @@ class _Trial:
         parts = enumerate(torch.searchsorted(folds.scored, part).cpu() for part in folds.held_out)
         each = [self.blend.member_outputs(x[part], k).transpose(0, 1) for k, part in parts]
         outputs = folds.in_row_order(each).transpose(0, 1).cpu()
-        sources = self.rows.u if isinstance(folds, DomainFolds) else self.rows.group
+        sources = folds.count if isinstance(folds, DomainFolds) else len(self.rows.group.unique())
         prior = [member.prior for member in self.learner.members]
-        mixture = Mixture.fit(outputs, self.rows, prior, len(sources.unique()), self.centres)
+        mixture = Mixture.fit(outputs, self.rows, prior, sources, self.centres)
         curve = max((fit.curve for fit in self.fits), key=len)
         return CrossValidated(replace(self.blend, mixture=mixture), curve, mixture(outputs), folds)
 
