@@ -52,9 +52,10 @@ class NetworkLearner(Learner):
             return train_with_objective(self.objective, start, rows, splits, params, schedule, seed)
 
         def loss(output: Tensor, batch: Tensor) -> Tensor:
-            return rows.weighted(prediction_loss(output, rows.y[batch]), batch)
+            return prediction_loss(output, rows.y[batch])
 
-        network, curve = crossfit(start, augmented(loss, rows, params), splits, schedule, seed)
+        row_loss = augmented(loss, rows, params)
+        network, curve = crossfit(start, row_loss, splits, schedule, seed, rows.weight)
         return Fit(Networks(network), curve)
 
     def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:

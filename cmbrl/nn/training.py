@@ -23,7 +23,7 @@ from torch.nn.utils.rnn import pad_sequence
 from cmbrl.errors import TrainingError
 from cmbrl.nn.optimizers import AdamW
 from cmbrl.storage.records import write_tensors
-from cmbrl.utils.folds import Splits
+from cmbrl.utils.folds import Splits, weighted_pool
 from cmbrl.utils.progress import progress
 from cmbrl.utils.runtime import derive_seed, no_denormals, torch_generator
 
@@ -109,16 +109,21 @@ def crossfit(
     folds: Splits,
     schedule: Schedule,
     seed: int,
+    weight: Tensor | None = None,
 ) -> tuple[Net, Curve]:
     """Train an ensemble on random batches, and return it as it was at the lowest held-out loss.
 
-    `row_loss` takes row numbers of shape (members, batch) and returns a loss for each.
+    `row_loss` takes row numbers of shape (members, batch) and returns a loss for each. Rows are
+    drawn in proportion to their `weight`, so that no step is spent on those that hardly count.
     """
     device = folds.training[0].device
     generator = torch_generator(seed, schedule.label, device=device)
-    pool = pad_sequence(folds.training, batch_first=True)
-    pool_sizes = torch.tensor([[len(rows)] for rows in folds.training], device=device)
-    batch = (folds.count, min(schedule.batch_size, pool.shape[1]))
+    parts = folds.training
+    batch = (folds.count, min(schedule.batch_size, max(map(len, parts))))
+    if weight is not None:
+        parts = [weighted_pool(part, weight) for part in parts]
+    pool = pad_sequence(parts, batch_first=True)
+    pool_sizes = torch.tensor([[len(rows)] for rows in parts], device=device)
     weights = network.to(device).parameters()
     optimizer = AdamW([weights], [schedule.learning_rate], schedule.weight_decay)
 
@@ -130,7 +135,7 @@ def crossfit(
     def held_out_loss(average: Net) -> Tensor:
         scored = scored_rows(folds)
         losses = row_loss(average, scored, torch_generator(seed, "scoring", device=device))
-        return losses[scored >= 0].mean()
+        return (losses if weight is None else losses * weight[scored])[scored >= 0].mean()
 
     scorer = held_out_loss if folds.held_out else None
     return best_checkpoint(network, step, scorer, schedule, generator)

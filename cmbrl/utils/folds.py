@@ -14,6 +14,7 @@ from cmbrl.utils.runtime import numpy_generator, torch_generator
 LEAST_SHARE = 0.1
 """A model that leaves domains out must keep this share of a class's rows to learn that class."""
 LATEST_ROWS = 100
+REPEATS = 10
 
 
 class Splits:
@@ -167,6 +168,14 @@ def resampled(part: Tensor, weight: Tensor, size: int) -> Tensor:
     """Repeat each row in proportion to its weight, to `size` rows (systematic resampling)."""
     ends = (weight.double().cumsum(0) * (size / weight.double().sum())).round().long()
     return part.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
+
+
+def weighted_pool(part: Tensor, weight: Tensor) -> Tensor:
+    """Repeat those rows so that a uniform draw follows `weight`, which is that of all the rows.
+
+    The copies are interleaved, so that the first ones are a fair sample too.
+    """
+    return resampled(part, weight[part], REPEATS * len(part)).view(-1, REPEATS).T.flatten()
 
 
 def _assign(

@@ -13,7 +13,7 @@ from cmbrl.nn.mlp import MLP
 from cmbrl.nn.optimizers import AdamW
 from cmbrl.nn.training import Schedule, best_checkpoint, rows_at, scored_rows
 from cmbrl.params.schema import PredictorParams
-from cmbrl.utils.folds import Splits, resampled
+from cmbrl.utils.folds import Splits, weighted_pool
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import torch_generator
 
@@ -56,9 +56,7 @@ class _DomainBatches:
         self.shown = min(self.count, shown)
         self.size = max(size // self.shown, MIN_ROWS_PER_DOMAIN)
         if rows.weight is not None:
-            # Ten times the rows, interleaved so that the first ones are not all copies.
-            repeated = [resampled(part, rows.weight[part], 10 * len(part)) for part in parts]
-            parts = [part.view(-1, 10).T.flatten() for part in repeated]
+            parts = [weighted_pool(part, rows.weight) for part in parts]
         self.pool = torch.cat([part[rows.u[part].argsort(stable=True)] for part in parts])
         sizes = torch.stack([rows.u[part].bincount(minlength=self.count) for part in parts])
         starts = sizes.flatten().cumsum(0).view_as(sizes) - sizes
