@@ -183,7 +183,8 @@ class Reader(ABC):
 
     def hints(self, values: Array, setup: Setup) -> Hints:
         """Advise the phases on how to treat the training values."""
-        return Hints(channels=self.image_shape[0] if self.image_shape else None)
+        shape = self.image_shape
+        return Hints(channels=shape[0], width=shape[2]) if shape else Hints()
 
     def pictures(self, x: Any) -> list[str] | None:
         """List an image file for each row, if there are such, for the report's examples."""

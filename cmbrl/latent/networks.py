@@ -6,6 +6,7 @@ import scipy
 import torch
 from torch import Tensor, nn
 
+from cmbrl.latent.edges import EdgeFeatures
 from cmbrl.nn.mlp import MLP
 
 INITIAL_LOG_VARIANCE = -2.0
@@ -68,26 +69,41 @@ class PixelDecoder(nn.Module):
         return planes.flatten(1)
 
 
-class FeatureEncoder(nn.Module):
-    """A fixed linear map, and a network that starts at zero and learns what it misses.
-
-    It starts as the posterior of probabilistic PCA, so the bottleneck costs no more than PCA's.
-    """
+class PCAEncoder(nn.Module):
+    """Holds the posterior of probabilistic PCA, so a bottleneck costs no more than PCA's."""
 
     linear: Tensor
     log_variance: Tensor
 
-    def __init__(self, sizes: list[int], context: int, generator: torch.Generator) -> None:
+    def __init__(self, inputs: int, latents: int) -> None:
         super().__init__()
-        inputs, *rest = sizes
-        self.network = MLP([inputs + context, *rest], generator, zero_output=True)
-        self.register_buffer("linear", torch.zeros(inputs, rest[-1] // 2))
-        self.register_buffer("log_variance", torch.zeros(rest[-1] // 2))
+        self.register_buffer("linear", torch.zeros(inputs, latents))
+        self.register_buffer("log_variance", torch.zeros(latents))
 
     def start_from(self, loadings: Tensor, noise: float) -> None:
         variances = loadings.square().sum(0) + noise**2
         self.linear.copy_(loadings / variances)
         self.log_variance.copy_((noise**2 / variances).log())
+
+
+class EdgeEncoder(PCAEncoder):
+    """That posterior for an image's `EdgeFeatures`. It is fixed, and the decoder learns to draw."""
+
+    def __init__(self, features: EdgeFeatures, latents: int) -> None:
+        super().__init__(features.count, latents)
+        self.features = features
+
+    def forward(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        return self.features(x) @ self.linear, self.log_variance.expand(len(x), -1)
+
+
+class FeatureEncoder(PCAEncoder):
+    """That posterior, and a network that starts at zero and learns what it misses."""
+
+    def __init__(self, sizes: list[int], context: int, generator: torch.Generator) -> None:
+        inputs, *rest = sizes
+        super().__init__(inputs, rest[-1] // 2)
+        self.network = MLP([inputs + context, *rest], generator, zero_output=True)
 
     def forward(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_variance = self.network(torch.cat([x, context], 1)).chunk(2, 1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from cmbrl.errors import InputError
 from cmbrl.inputs.wide import WideFeatures
 from cmbrl.latent import networks
+from cmbrl.latent.edges import MIN_SIDE, is_picture
 from cmbrl.latent.priors import CustomPrior
 from cmbrl.latent.representation import IdentityRepresentation, Representation, VAERepresentation
 from cmbrl.latent.spectrum import Spectrum
@@ -18,7 +19,7 @@ from cmbrl.nn.unmixing import Unmixing
 from cmbrl.params.schema import Auto, LatentParams
 from cmbrl.utils.plugins import is_import_path
 from cmbrl.utils.rows import Rows
-from cmbrl.utils.runtime import torch_generator
+from cmbrl.utils.runtime import CPU, torch_generator
 
 T = TypeVar("T", int, float)
 
@@ -29,6 +30,7 @@ PIXEL_NOISE, IDENTIFIED_NOISE = 0.8, 0.5
 beside a shortcut."""
 SHAPE_LATENTS, LABEL_COPY_NOISE = 3, 2.4
 """For `LabelCopyEncoder`. A decoder that knew more of the shape would not use the label's copy."""
+EDGE_LATENTS = 48
 KEPT_VARIANCE = 0.95
 MAX_AUTO_LATENTS = 256
 IDENTIFIED_LATENTS = 24
@@ -69,7 +71,8 @@ def fit_latents(rows: Rows, params: LatentParams, seed: int, device: torch.devic
     if not (params.identify and representation.count):
         return Latents(representation, latents)
 
-    unmixing = Unmixing.fit(latents, seed)
+    # Images with like edges are alike, and the predictor's noise relies on those distances.
+    unmixing = Unmixing.fit(latents, seed, rigid=representation.encoder == "edges")
     latents = replace(latents, x=unmixing.flow(latents.x), hints=rows.hints.after_vae(True))
     components = None
     if rows.hints.channels is None and representation.count < len(spectrum.variances):
@@ -87,11 +90,17 @@ def _fit_vae(
     vae.mean_context.copy_(context.mean(0))
     if isinstance(vae.decoder, networks.PixelDecoder | networks.LabelCopyDecoder):
         vae.decoder.start_from(rows.x)
+    if isinstance(vae.encoder, networks.EdgeEncoder):
+        some = rows.sample(SUMMARY_ROWS, torch_generator(seed, "edges")).to(CPU)
+        vae.encoder.features.start_from(some.x)
+        spectrum = Spectrum(some.with_x(vae.encoder.features(some.x)), seed)
+        noise = spectrum.noise_for(architecture.latents)
+        vae.encoder.start_from(spectrum.loadings(architecture.latents, noise), noise)
     elif isinstance(vae.encoder, networks.FeatureEncoder):
         loadings = spectrum.loadings(architecture.latents, architecture.noise)
         vae.encoder.start_from(loadings, architecture.noise)
         vae.decoder.get_buffer("linear").copy_(loadings.T)
-    steps = steps_for(rows, params)
+    steps = steps_for(rows, params, architecture)
     stored_prior = vae.prior
     if is_import_path(params.prior):
         sizes = architecture.latents, architecture.context
@@ -107,8 +116,9 @@ def _fit_vae(
     active = (means.var(0) > ACTIVE_RATIO * uncertainty).nonzero()[:, 0]
     means = means[:, active]
     # Whitening each latent would blow up the faint ones, so all share one factor. The latents of
-    # features start white, and measuring them in their uncertainty restores the inputs' geometry.
-    unit = uncertainty[active].sqrt() if rows.hints.channels is None else torch.ones(len(active))
+    # PCA are white, and measuring them in their uncertainty restores the inputs' geometry.
+    is_pca = rows.hints.channels is None or architecture.width
+    unit = uncertainty[active].sqrt() if is_pca else torch.ones(len(active))
     scale = unit * (means.var(0) / unit**2).mean().sqrt() if len(active) else unit
     return VAERepresentation(vae, active, means.mean(0), scale, curve)
 
@@ -124,7 +134,7 @@ def wants_identity(rows: Rows, params: LatentParams, spectrum: Spectrum) -> bool
     A narrow array has no names to lose, so it is compressed if it is evidently a mixture.
     """
     columns = rows.x.shape[1]
-    if rows.hints.keep and params.encoder in ("x", "xyu"):
+    if rows.hints.keep and params.encoder in ("x", "xyu", "edges"):
         raise InputError(
             "data.keep needs the columns themselves as latents, and a VAE mixes them. "
             "Set latent.encoder to identity."
@@ -149,7 +159,9 @@ def architecture_for(rows: Rows, params: LatentParams, spectrum: Spectrum) -> Ar
     hard only if their latents are identified, since the residual label scores then keep the rest.
     """
     inputs, channels, labels = rows.x.shape[1], rows.hints.channels, 0
-    if channels is not None and params.encoder == "xyu" and not params.smooth:
+    if width := _width_for_edges(rows, params):
+        latents, noise = _unless_auto(params.size, EDGE_LATENTS), IDENTIFIED_NOISE
+    elif channels is not None and params.encoder == "xyu" and not params.smooth:
         labels, noise = rows.classes or 1, LABEL_COPY_NOISE
         shapes = _unless_auto(params.size, SHAPE_LATENTS)
         latents = shapes + sum(networks.copy_and_tint_sizes(labels, channels))
@@ -162,8 +174,7 @@ def architecture_for(rows: Rows, params: LatentParams, spectrum: Spectrum) -> Ar
         else:
             needed = max(spectrum.components_for(KEPT_VARIANCE), min(inputs, 32))
         latents = _unless_auto(params.size, min(needed, MAX_AUTO_LATENTS))
-        # Well below the faintest component that has a latent, so that it stays active.
-        noise = max(0.5 * spectrum.variances[:latents][-1].sqrt().item(), 0.05)
+        noise = spectrum.noise_for(latents)
     return Architecture(
         inputs=inputs,
         context=context_of(rows).shape[1],
@@ -175,16 +186,29 @@ def architecture_for(rows: Rows, params: LatentParams, spectrum: Spectrum) -> Ar
         channels=channels,
         smooth=params.smooth,
         labels=labels,
+        width=width,
     )
 
 
-def steps_for(rows: Rows, params: LatentParams) -> int:
+def _width_for_edges(rows: Rows, params: LatentParams) -> int:
+    """Give the images' width if their edges are to be read, and otherwise 0."""
+    channels, width = rows.hints.channels or 1, rows.hints.width or 1
+    suits = is_picture(rows.x.shape[1] // (channels * width), width) and not params.smooth
+    if params.encoder == "edges" and not suits:
+        raise InputError(
+            f"latent.encoder: edges needs the pixels of images, of at least {MIN_SIDE} a side and "
+            "at most twice as long as wide, and latent.smooth: false. Leave it at auto."
+        )
+    return width if suits and params.encoder in ("auto", "edges") else 0
+
+
+def steps_for(rows: Rows, params: LatentParams, architecture: Architecture) -> int:
     """Choose the number of training steps, which is about eight epochs.
 
     Features start from PCA, and so need fewer steps than pixels. They need fewer still where the
-    unmixing, and not the VAE, rotates their latents.
+    unmixing, and not the VAE, rotates their latents. Edges train only the decoder.
     """
-    fewest, most = 1_500, 6_000
+    fewest, most = (300, 600) if architecture.width else (1_500, 6_000)
     if rows.hints.channels is None:
         fewest, most = (100, 100) if params.identify else (200, 2_000)
     return _unless_auto(params.steps, min(max(8 * len(rows) // params.batch_size, fewest), most))

@@ -89,7 +89,10 @@ class VAERepresentation:
     @property
     def encoder(self) -> str:
         """Its value of latent.encoder."""
-        return "xyu" if self.vae.architecture.encoder_sees_context else "x"
+        architecture = self.vae.architecture
+        return (
+            "edges" if architecture.width else "xyu" if architecture.encoder_sees_context else "x"
+        )
 
     @property
     def count(self) -> int:

@@ -52,6 +52,10 @@ class Spectrum:
         """Count the components that hold that share of the variance."""
         return int((self.variances.cumsum(0) < share * self.variances.sum()).sum()) + 1
 
+    def noise_for(self, latents: int) -> float:
+        """Choose a noise well below the faintest component with a latent, so that it is active."""
+        return max(0.5 * self.variances[:latents][-1].sqrt().item(), 0.05)
+
     def loadings(self, latents: int, noise: float) -> Tensor:
         """Give W of probabilistic PCA, x = W z + noise. Components below the noise are zero."""
         variances, directions = self.components

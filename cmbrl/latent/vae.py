@@ -12,6 +12,7 @@ from torch.nn.functional import mse_loss, one_hot
 
 from cmbrl.errors import TrainingError
 from cmbrl.latent import networks
+from cmbrl.latent.edges import EdgeFeatures
 from cmbrl.latent.priors import PRIORS, Prior
 from cmbrl.nn.optimizers import AdamW, one_cycle
 from cmbrl.nn.training import CHUNK_ROWS, Curve, replayed, resumable_steps
@@ -44,6 +45,8 @@ class Architecture:
     smooth: bool
     labels: int = 0
     """The number of the context's columns that hold y, if `LabelCopyEncoder` copies them."""
+    width: int = 0
+    """The images' width, if `EdgeEncoder` reads them."""
 
 
 def context_of(rows: Rows) -> Tensor:
@@ -74,6 +77,10 @@ class VAE(nn.Module):
         elif a.labels:
             self.encoder = networks.LabelCopyEncoder(a.labels, a.channels, down, seen, generator)
             self.decoder = networks.LabelCopyDecoder(a.labels, a.channels, up, generator)
+        elif a.width:
+            shape = a.channels, a.inputs // (a.channels * a.width), a.width
+            self.encoder = networks.EdgeEncoder(EdgeFeatures(shape), a.latents)
+            self.decoder = networks.PixelDecoder(a.channels, up, generator)
         else:
             self.encoder = networks.PixelEncoder(a.channels, down, seen, generator)
             self.decoder = networks.PixelDecoder(a.channels, up, generator)

@@ -112,8 +112,8 @@ class ImageParams:
 class LatentParams:
     """Phase I: the identifiable VAE"""
 
-    encoder: Auto | Literal["x", "xyu", "identity"] = _param(
-        "auto", "q(z|x), q(z|x,y,u), or the columns themselves"
+    encoder: Auto | Literal["x", "xyu", "edges", "identity"] = _param(
+        "auto", "q(z|x), q(z|x,y,u), an image's edges, or the columns themselves"
     )
     prior: PriorName | ImportPath = _param("nonfactorized", "the family of p(z|y,u)")
     identify: Auto | bool = _param("auto", "turn the latents until p(z|y,u) is most likely")
@@ -171,7 +171,7 @@ class PredictorParams:
         0.01, "the level for a column that is already suspect", above=0, below=1
     )
     jitter: float | Auto = _param(
-        "auto", "noise on the latents in training; auto: 0.25 for pixels", at_least=0
+        "auto", "noise on the latents in training; auto: 0.4 for pixels", at_least=0
     )
     blend: float | Auto = _param(
         "auto", "another row's mean share in a row; auto: 0.1 for features", at_least=0, at_most=0.5

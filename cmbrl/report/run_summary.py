@@ -20,7 +20,11 @@ CHECK_OUTCOMES = {
     "differs": "The domains differ, and the model is not corrected for it.",
     "inconclusive": UNCHECKED,
 }
-ENCODERS = {"x": "latents of a VAE", "xyu": "latents of the paper's VAE"}
+ENCODERS = {
+    "x": "latents of a VAE",
+    "xyu": "latents of the paper's VAE",
+    "edges": "latents of the images' edges",
+}
 
 
 def summary_lines(metrics: Json, method: str) -> list[str]:

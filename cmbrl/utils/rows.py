@@ -15,6 +15,8 @@ class Hints:
 
     channels: int | None = None
     """If the columns are pixels, the number of their equal planes."""
+    width: int | None = None
+    """The number of pixels in a line of those planes, if it is known."""
     kind: ColumnKind = "array"
     """The user knows a table's columns by name, and an array's by position. A VAE gives latents."""
     identified: bool = False
@@ -52,7 +54,7 @@ class Hints:
     @property
     def jitter(self) -> float:
         """The default of predictor.jitter."""
-        return 0.25 if self.kind == "pixel latents" else 0.0
+        return 0.4 if self.kind == "pixel latents" else 0.0
 
     @property
     def mixup(self) -> float:

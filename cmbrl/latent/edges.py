@@ -1,0 +1,101 @@
+"""The fixed convolutional layer with which the default encoder reads small images.
+
+The filters are those that the first layer of a trained network tends to find. Being fixed, they
+cannot learn a shortcut or a wrong label, and need no training.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d, conv2d, normalize, pad
+
+MIN_SIDE, MAX_SIDE = 8, 32
+"""A larger image is first reduced to the second size."""
+ORIENTATIONS, CELLS = 8, 7
+POOLING_WIDTH = 0.7
+"""The standard deviation of a cell's Gaussian window, in cells."""
+GREY_SIDE, CHROMA_SIDE = 16, 8
+PIXEL_SHARE = 0.2
+"""The pixels' share of the features' variance. The edges have the rest."""
+
+
+def is_picture(height: int, width: int) -> bool:
+    """Whether a square grid of cells suits that shape, as it does not a long strip of signals."""
+    return max(MIN_SIDE, max(height, width) / 2) <= min(height, width)
+
+
+class EdgeFeatures(nn.Module):
+    """Describes an image by its oriented edges, pooled over small shifts, and by its pixels.
+
+    The edges are those of its brightness, and have unit length, as in a histogram of oriented
+    gradients (Dalal and Triggs, 2005). So a shape has the same ones in every colour and contrast.
+    """
+
+    black: Tensor
+    """Where centring has put black, in each channel and pixel."""
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, int, int]) -> None:
+        super().__init__()
+        self.register_buffer("black", torch.zeros(shape))
+        self.count = sum(part.shape[1] for part in self._parts(self.black.view(1, -1)))
+        self.register_buffer("centre", torch.zeros(self.count))
+        self.register_buffer("scale", torch.ones(self.count))
+
+    def start_from(self, x: Tensor) -> None:
+        """Centre the features of these images, and give them a mean variance of 1."""
+        self.black.copy_(x.amin(0).view_as(self.black))
+        chunks = zip(*(self._parts(chunk) for chunk in x.split(1_024)), strict=True)
+        parts = [torch.cat(own) for own in chunks]
+        scales = [
+            (share * self.count / (part.var(0, correction=0).sum() + 1e-6))
+            .sqrt()
+            .expand_as(part[0])
+            for part, share in zip(parts, (1 - PIXEL_SHARE, PIXEL_SHARE), strict=True)
+        ]
+        self.centre.copy_(torch.cat(parts, 1).mean(0))
+        self.scale.copy_(torch.cat(scales))
+
+    def forward(self, x: Tensor) -> Tensor:
+        chunks = [torch.cat(self._parts(chunk), 1) for chunk in x.split(256)]  # They fit the cache.
+        return (torch.cat(chunks) - self.centre) * self.scale
+
+    def _parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        images = _reduced(x.unflatten(1, self.black.shape) - self.black, MAX_SIDE)
+        grey = images.mean(1, keepdim=True)
+        # Each channel is a multiple of the grey image, its tint, plus the colours that vary in it.
+        energy = grey.square().sum((2, 3), keepdim=True)
+        tint = ((images - grey) * grey).sum((2, 3), keepdim=True) / (energy + 1e-6)
+        chroma = images - grey - tint * grey
+        pixels = [_reduced(grey, GREY_SIDE, keep_length=True)]
+        if len(self.black) > 1:
+            # A tint counts as much as a change of that size in an image of average brightness.
+            length = self.black.mean(0).square().mean().sqrt() * grey[0].numel() ** 0.5
+            pixels += [tint * length, _reduced(chroma, CHROMA_SIDE, keep_length=True)]
+        return _edges(grey), torch.cat([part.flatten(1) for part in pixels], 1)
+
+
+def _reduced(images: Tensor, side: int, keep_length: bool = False) -> Tensor:
+    """Average the pixels down to at most that side. `keep_length` keeps a smooth image's norm."""
+    height, width = images.shape[2:]
+    if max(height, width) <= side:
+        return images
+    small = adaptive_avg_pool2d(images, (min(height, side), min(width, side)))
+    return small * (height * width / math.prod(small.shape[2:])) ** 0.5 if keep_length else small
+
+
+def _edges(grey: Tensor) -> Tensor:
+    angles = torch.arange(ORIENTATIONS, device=grey.device) * (2 * math.pi / ORIENTATIONS)
+    across = grey.new_tensor([[-1, 1], [-1, 1]])
+    filters = angles.cos()[:, None, None] * across + angles.sin()[:, None, None] * across.T
+    responses = conv2d(pad(grey, (1, 1, 1, 1), "replicate"), filters[:, None]).relu_()
+    rows, columns = (_windows(side).to(grey.device) for side in grey.shape[2:])
+    return normalize((rows.T @ (responses @ columns)).flatten(1).sqrt())
+
+
+def _windows(side: int) -> Tensor:
+    """Give each border between pixels its weight in each cell, as (side + 1, CELLS)."""
+    distances = torch.linspace(0, CELLS, side + 1)[:, None] - (torch.arange(CELLS) + 0.5)
+    return (-0.5 * (distances / POOLING_WIDTH) ** 2).exp()
