@@ -111,7 +111,7 @@ class ArrayReader(Reader):
 
     def hints(self, values: Array, setup: Setup) -> Hints:
         if self.image_shape is None and looks_like_pixels(values):
-            return Hints(channels=1)
+            return flattened_hints(values)
         return super().hints(values, setup)
 
     def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
@@ -193,8 +193,20 @@ def _filled(values: Any) -> Matrix:
     return matrix
 
 
+def flattened_hints(values: Array) -> Hints:
+    """Describe flattened images. Their width is known if they are square and of one channel."""
+    side = math.isqrt(values.shape[1])
+    is_square = side**2 == values.shape[1] and side in _widths_of(values)
+    return Hints(channels=1, width=side if is_square else None)
+
+
 def looks_like_pixels(values: Array, positions: list[int] | None = None) -> bool:
-    """Whether the rows are flattened images: many bytes, or values from 0 to 1, on a grid.
+    """Whether the rows are flattened images: many bytes, or values from 0 to 1, on a grid."""
+    return bool(_widths_of(values, positions))
+
+
+def _widths_of(values: Array, positions: list[int] | None = None) -> list[int]:
+    """List the widths at which the rows look like images.
 
     In an image of width w, a pixel is much more like those 1, w - 1, w and w + 1 columns on, which
     are its neighbours, than like the one w / 2 on. Items of a questionnaire, genotypes and spectra
@@ -203,10 +215,10 @@ def looks_like_pixels(values: Array, positions: list[int] | None = None) -> bool
     """
     sample = values[:: max(len(values) // SAMPLED_ROWS, 1)].astype(float)
     if sample.shape[1] < MIN_PIXELS or not sample.min() >= 0:
-        return False
+        return []
     are_bytes = 128 <= sample.max() <= 255 and not (sample % 1).any()
     if sample.max() > 1 and not are_bytes:
-        return False
+        return []
     # The variogram: half the mean squared difference of centred columns that are k apart.
     positions = positions or list(range(sample.shape[1]))
     count = max(positions) + 1
@@ -219,4 +231,4 @@ def looks_like_pixels(values: Array, positions: list[int] | None = None) -> bool
     width = np.arange(MIN_SIDE, len(distance) // MIN_SIDE + 1)
     diagonal = np.minimum(distance[width - 1], distance[width + 1])
     near = np.maximum(distance[1], np.maximum(distance[width], diagonal))
-    return bool((near < MAX_NEIGHBOUR_RATIO * distance[width // 2]).any())
+    return width[near < MAX_NEIGHBOUR_RATIO * distance[width // 2]].tolist()

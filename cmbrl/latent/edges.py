@@ -8,7 +8,14 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, conv2d, normalize, pad
+from torch.nn.functional import (
+    adaptive_avg_pool2d,
+    affine_grid,
+    conv2d,
+    grid_sample,
+    normalize,
+    pad,
+)
 
 MIN_SIDE, MAX_SIDE = 8, 32
 """A larger image is first reduced to the second size."""
@@ -18,6 +25,8 @@ POOLING_WIDTH = 0.7
 GREY_SIDE, CHROMA_SIDE = 16, 8
 PIXEL_SHARE = 0.2
 """The pixels' share of the features' variance. The edges have the rest."""
+WARP, SHIFT = 0.12, 0.03
+"""The standard deviations of a random affine map's entries, and of its shift in sides."""
 
 
 def is_picture(height: int, width: int) -> bool:
@@ -62,6 +71,17 @@ class EdgeFeatures(nn.Module):
         chunks = [torch.cat(self._parts(chunk), 1) for chunk in x.split(256)]  # They fit the cache.
         return (torch.cat(chunks) - self.centre) * self.scale
 
+    def steadying(self, x: Tensor, directions: int, generator: torch.Generator) -> Tensor:
+        """Find the linear map that damps the features which small shifts and warps disturb.
+
+        It whitens their covariance under those changes, plus its mean over that many directions.
+        """
+        images = x.unflatten(1, self.black.shape) - self.black
+        first, second = (self((_warped(images, generator) + self.black).flatten(1)) for _ in "12")
+        variances, axes = torch.linalg.eigh((first - second).T.cov(correction=0).double())
+        variances = variances.clamp(min=0) / (variances.sum() / directions + 1e-6)
+        return (axes * (1 + variances).rsqrt()).float()
+
     def _parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
         images = _reduced(x.unflatten(1, self.black.shape) - self.black, MAX_SIDE)
         grey = images.mean(1, keepdim=True)
@@ -84,6 +104,14 @@ def _reduced(images: Tensor, side: int, keep_length: bool = False) -> Tensor:
         return images
     small = adaptive_avg_pool2d(images, (min(height, side), min(width, side)))
     return small * (height * width / math.prod(small.shape[2:])) ** 0.5 if keep_length else small
+
+
+def _warped(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Shift, turn, stretch and shear each image a little."""
+    spread = torch.tensor([WARP, WARP, 2 * SHIFT])  # The grid's side is 2.
+    maps = torch.eye(2, 3) + spread * torch.randn(len(images), 2, 3, generator=generator)
+    grid = affine_grid(maps, list(images.shape), align_corners=False)
+    return grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 def _edges(grey: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from cmbrl.latent.spectrum import Spectrum
 from cmbrl.latent.vae import VAE, Architecture, context_of, diverged, posterior, train_vae
 from cmbrl.nn.unmixing import Unmixing
 from cmbrl.params.schema import Auto, LatentParams
+from cmbrl.utils.linear import ridge
 from cmbrl.utils.plugins import is_import_path
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import CPU, torch_generator
@@ -30,7 +31,7 @@ PIXEL_NOISE, IDENTIFIED_NOISE = 0.8, 0.5
 beside a shortcut."""
 SHAPE_LATENTS, LABEL_COPY_NOISE = 3, 2.4
 """For `LabelCopyEncoder`. A decoder that knew more of the shape would not use the label's copy."""
-EDGE_LATENTS = 48
+EDGE_LATENTS, EDGE_ROWS = 48, 5_000
 KEPT_VARIANCE = 0.95
 MAX_AUTO_LATENTS = 256
 IDENTIFIED_LATENTS = 24
@@ -71,9 +72,11 @@ def fit_latents(rows: Rows, params: LatentParams, seed: int, device: torch.devic
     if not (params.identify and representation.count):
         return Latents(representation, latents)
 
-    # Images with like edges are alike, and the predictor's noise relies on those distances.
-    unmixing = Unmixing.fit(latents, seed, rigid=representation.encoder == "edges")
-    latents = replace(latents, x=unmixing.flow(latents.x), hints=rows.hints.after_vae(True))
+    unmixing = Unmixing.fit(latents, seed)
+    identified, hints = unmixing.flow(latents.x), rows.hints.after_vae(identified=True)
+    if hints.jitter:
+        hints = replace(hints, noise=ridge(latents.x, identified, penalty=1).T.tolist())
+    latents = replace(latents, x=identified, hints=hints)
     components = None
     if rows.hints.channels is None and representation.count < len(spectrum.variances):
         _, directions = spectrum.components
@@ -91,11 +94,7 @@ def _fit_vae(
     if isinstance(vae.decoder, networks.PixelDecoder | networks.LabelCopyDecoder):
         vae.decoder.start_from(rows.x)
     if isinstance(vae.encoder, networks.EdgeEncoder):
-        some = rows.sample(SUMMARY_ROWS, torch_generator(seed, "edges")).to(CPU)
-        vae.encoder.features.start_from(some.x)
-        spectrum = Spectrum(some.with_x(vae.encoder.features(some.x)), seed)
-        noise = spectrum.noise_for(architecture.latents)
-        vae.encoder.start_from(spectrum.loadings(architecture.latents, noise), noise)
+        _fit_edge_encoder(vae.encoder, rows, seed)
     elif isinstance(vae.encoder, networks.FeatureEncoder):
         loadings = spectrum.loadings(architecture.latents, architecture.noise)
         vae.encoder.start_from(loadings, architecture.noise)
@@ -121,6 +120,18 @@ def _fit_vae(
     unit = uncertainty[active].sqrt() if is_pca else torch.ones(len(active))
     scale = unit * (means.var(0) / unit**2).mean().sqrt() if len(active) else unit
     return VAERepresentation(vae, active, means.mean(0), scale, curve)
+
+
+def _fit_edge_encoder(encoder: networks.EdgeEncoder, rows: Rows, seed: int) -> None:
+    """Take the principal components of the edges that outlast small shifts (oriented PCA)."""
+    generator, latents = torch_generator(seed, "edges"), len(encoder.log_variance)
+    rows = rows.sample(EDGE_ROWS, generator).to(CPU)
+    encoder.features.start_from(rows.x)
+    steadying = encoder.features.steadying(rows.x, 2 * latents, generator)
+    spectrum = Spectrum(rows.with_x(encoder.features(rows.x) @ steadying), seed)
+    noise = spectrum.noise_for(latents)
+    encoder.start_from(spectrum.loadings(latents, noise), noise)
+    encoder.linear.copy_(steadying @ encoder.linear)
 
 
 def _unless_auto(value: T | Auto, automatic: T) -> T:

@@ -76,13 +76,13 @@ def augmented(
     noisy labels. A backbone's features have many latents and few rows. There the network sees
     mixtures of two rows (mixup, Zhang et al.), which keep it nearly linear between them.
     """
-    jitter = rows.hints.jitter if params.jitter == "auto" else params.jitter
+    jitter = rows.jitter(rows.hints.jitter if params.jitter == "auto" else params.jitter)
     mixup = rows.hints.mixup if params.blend == "auto" else params.blend
 
     def row_loss(network: nn.Module, batch: Tensor, generator: torch.Generator) -> Tensor:
         z = rows_at(rows.x, batch)
-        if network.training and jitter:
-            z.add_(torch.randn(z.shape, generator=generator, device=z.device), alpha=jitter)
+        if network.training:
+            z = jitter(z, generator)
         if not (network.training and mixup):
             return loss(network(z), batch)
         # The other row's share is below a half, usually far below, and `mixup` on average.

@@ -60,22 +60,18 @@ class Unmixing:
     """Whether the latents depend on each other given (y, u)."""
 
     @classmethod
-    def fit(cls, rows: Rows, seed: int, linear: bool = False, rigid: bool = False) -> Self:
-        """Find the latents, sorted by their association with the label, and rising with it.
-
-        A `rigid` map is the rotation nearest to the most likely one. It keeps all distances.
-        """
+    def fit(cls, rows: Rows, seed: int, linear: bool = False) -> Self:
+        """Find the latents, sorted by their association with the label, and rising with it."""
         generator = torch_generator(seed, "unmixing")
         rows = rows.to(CPU).take(torch.randperm(len(rows), generator=generator)[:MAX_ROWS])
-        shaped = _nearest_rotation if rigid else lambda matrix: matrix
         matrix, coupled = _linear_map(rows, start=None, couple=True)
         limit = min(FLOW_LATENTS, len(rows) / FLOW_ROWS, len(stratum_of(rows).unique()) - 1)
-        if coupled and not (linear or rigid) and len(matrix) <= limit:
+        if coupled and not linear and len(matrix) <= limit:
             flow = _arranged(fit_flow(rows, matrix, generator), rows)
         else:
-            flow = _arranged(Flow.linear(shaped(matrix)), rows)
+            flow = _arranged(Flow.linear(matrix), rows)
         parts = [rows.take(half) for half in Folds(rows, 2, seed).held_out]
-        halves = [shaped(_linear_map(part, generator, coupled)[0]).float() for part in parts]
+        halves = [_linear_map(part, generator, coupled)[0].float() for part in parts]
         x = rows.x[:SHAPE_ROWS]
         return cls(flow, _stability(flow(x), [x @ half for half in halves]), coupled)
 
@@ -134,12 +130,6 @@ def _independent_rotation(white: Tensor, rows: Rows) -> Tensor:
 def _rotation(matrix: Tensor) -> Tensor:
     orthogonal, triangular = torch.linalg.qr(matrix)
     return orthogonal * triangular.diagonal().sign()
-
-
-def _nearest_rotation(matrix: Tensor) -> Tensor:
-    """Orthogonalise the directions in which the latents move x, each as little as possible."""
-    left, _, right = torch.linalg.svd(torch.nn.functional.normalize(torch.linalg.pinv(matrix)))
-    return (left @ right).T
 
 
 def _arranged(flow: Flow, rows: Rows) -> Flow:

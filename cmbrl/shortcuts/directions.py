@@ -216,11 +216,10 @@ def _curved(rows: Rows, seed: int) -> Callable[[Tensor], Tensor] | None:
     axes = shift_axes(rows.with_x(features), seed)
     if not axes.shape[1]:
         return None
-    start = (features @ axes[:, :1]).sign()
+    start, jitter = (features @ axes[:, :1]).sign(), rows.jitter(rows.hints.jitter)
 
     def inputs(batch: Tensor, generator: torch.Generator) -> Tensor:
-        z = rows_at(rows.x, batch[0])
-        return z + rows.hints.jitter * torch.randn(z.shape, generator=generator, device=z.device)
+        return jitter(rows_at(rows.x, batch[0]), generator)
 
     def imitation(model: _SwitchModel, batch: Tensor, generator: torch.Generator) -> Tensor:
         s = model.switch(inputs(batch, generator)).tanh()

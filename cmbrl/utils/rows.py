@@ -1,5 +1,6 @@
 """Rows as the three phases see them: checked, scaled and numbered."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -21,6 +22,8 @@ class Hints:
     """The user knows a table's columns by name, and an array's by position. A VAE gives latents."""
     identified: bool = False
     """Whether a VAE's latents were unmixed, so that each tends to hold one factor."""
+    noise: list[list[float]] | None = None
+    """For each such latent, its slopes on the VAE's own, in which similar images lie close."""
     keep: list[int] = field(default_factory=list)
     """The columns that the user wants in the model, whatever the tests say."""
     sources: list[int] | None = None
@@ -98,8 +101,22 @@ class Rows:
         keep = [i for i, column in enumerate(columns) if column in self.hints.keep]
         sources = self.hints.sources and [self.hints.sources[column] for column in columns]
         scores = [i for i, column in enumerate(columns) if column in self.hints.scores]
-        hints = replace(self.hints, keep=keep, sources=sources, scores=scores)
+        noise = self.hints.noise and [self.hints.noise[column] for column in columns]
+        hints = replace(self.hints, keep=keep, sources=sources, scores=scores, noise=noise)
         return replace(self, x=self.x[:, columns], hints=hints)
+
+    def jitter(self, deviation: float) -> Callable[[Tensor, torch.Generator], Tensor]:
+        """Make a function that adds Gaussian noise to some of x, alike along the VAE's own axes."""
+        slopes = self.hints.noise and deviation * self.x.new_tensor(self.hints.noise).T
+
+        def add_noise(z: Tensor, generator: torch.Generator) -> Tensor:
+            if not isinstance(slopes, Tensor):
+                noise = torch.randn(z.shape, generator=generator, device=z.device)
+                return z.add(noise, alpha=deviation)
+            shape = *z.shape[:-1], len(slopes)
+            return z + torch.randn(shape, generator=generator, device=z.device) @ slopes
+
+        return add_noise if deviation else lambda z, generator: z
 
     def by_source(self) -> list[list[int]]:
         """Group the columns that came from one of the user's, such as a category's indicators."""
