@@ -40,7 +40,7 @@ images:
 
 # Phase I: the identifiable VAE
 latent:
-  encoder: auto                   # q(z|x), q(z|x,y,u), or the columns themselves
+  encoder: auto                   # q(z|x), q(z|x,y,u), an image's edges, or the columns themselves
   prior: nonfactorized            # the family of p(z|y,u)
   identify: auto                  # turn the latents until p(z|y,u) is most likely
   size: auto                      # latents, before inactive ones go
@@ -75,7 +75,7 @@ predictor:
   correction: auto                # search for shortcuts, and remove them
   check_level: 0.001              # level of the invariance check
   column_level: 0.01              # the level for a column that is already suspect
-  jitter: auto                    # noise on the latents in training; auto: 0.25 for pixels
+  jitter: auto                    # noise on the latents in training; auto: 0.4 for pixels
   blend: auto                     # another row's mean share in a row; auto: 0.1 for features
   hidden: 128                     # width of the two hidden layers
   folds: 4                        # cross-fitted predictors that are averaged

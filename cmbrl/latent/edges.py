@@ -17,6 +17,8 @@ from torch.nn.functional import (
     pad,
 )
 
+from cmbrl.utils.privacy import MIN_PEOPLE
+
 MIN_SIDE, MAX_SIDE = 8, 32
 """A larger image is first reduced to the second size."""
 ORIENTATIONS, CELLS = 8, 7
@@ -32,6 +34,11 @@ WARP, SHIFT = 0.12, 0.03
 def is_picture(height: int, width: int) -> bool:
     """Whether a square grid of cells suits that shape, as it does not a long strip of signals."""
     return max(MIN_SIDE, max(height, width) / 2) <= min(height, width)
+
+
+def darkest(x: Tensor) -> Tensor:
+    """Find where centring has put black in each pixel: the lowest value that five images reach."""
+    return x.topk(min(MIN_PEOPLE, len(x)), 0, largest=False).values[-1]
 
 
 class EdgeFeatures(nn.Module):
@@ -55,7 +62,7 @@ class EdgeFeatures(nn.Module):
 
     def start_from(self, x: Tensor) -> None:
         """Centre the features of these images, and give them a mean variance of 1."""
-        self.black.copy_(x.amin(0).view_as(self.black))
+        self.black.copy_(darkest(x).view_as(self.black))
         chunks = zip(*(self._parts(chunk) for chunk in x.split(1_024)), strict=True)
         parts = [torch.cat(own) for own in chunks]
         scales = [
@@ -92,7 +99,7 @@ class EdgeFeatures(nn.Module):
         pixels = [_reduced(grey, GREY_SIDE, keep_length=True)]
         if len(self.black) > 1:
             # A tint counts as much as a change of that size in an image of average brightness.
-            length = self.black.mean(0).square().mean().sqrt() * grey[0].numel() ** 0.5
+            length = self.black.mean(0).square().mean().sqrt() * math.prod(grey.shape[2:]) ** 0.5
             pixels += [tint * length, _reduced(chroma, CHROMA_SIDE, keep_length=True)]
         return _edges(grey), torch.cat([part.flatten(1) for part in pixels], 1)
 

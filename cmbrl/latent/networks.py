@@ -6,7 +6,7 @@ import scipy
 import torch
 from torch import Tensor, nn
 
-from cmbrl.latent.edges import EdgeFeatures
+from cmbrl.latent.edges import EdgeFeatures, darkest
 from cmbrl.nn.mlp import MLP
 
 INITIAL_LOG_VARIANCE = -2.0
@@ -58,7 +58,7 @@ class PixelDecoder(nn.Module):
         self.register_buffer("brightness", torch.zeros(plane))
 
     def start_from(self, x: Tensor) -> None:
-        self.brightness.copy_(-x.amin(0).view(self.channels, -1).mean(0))
+        self.brightness.copy_(-darkest(x).view(self.channels, -1).mean(0))
 
     def forward(self, z: Tensor) -> Tensor:
         planes: Tensor = self.network(z).unflatten(1, (-1, len(self.brightness)))
@@ -210,7 +210,7 @@ class LabelCopyDecoder(nn.Module):
         self.register_buffer("black", torch.zeros(channels, outputs // channels))
 
     def start_from(self, x: Tensor) -> None:
-        self.black.copy_(x.amin(0).view_as(self.black))
+        self.black.copy_(darkest(x).view_as(self.black))
 
     def forward(self, z: Tensor) -> Tensor:
         copy, tint, shape = z.split(self.parts, 1)

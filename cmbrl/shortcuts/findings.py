@@ -142,6 +142,8 @@ def _markers(attempt: Attempt) -> dict[int, Suspect]:
     the one within them, and that difference takes the place of both tests.
     """
     sources, values = attempt.contributions
+    if not sources:
+        return {}
     within = attempt.domains.centred(values.flatten(1).double()).view(values.shape)
     share_between = (1 - within.var(0).sum(1) / values.var(0).sum(1)).numpy()
     residual = attempt.domains.on_residual(values, attempt.fit.out_of_fold)

@@ -220,7 +220,8 @@ class Attempt:
             main = importance.argsort(descending=True, stable=True)[:MAX_SOURCES]
             sources = sorted(sources[i] for i in main.tolist())
         values = blanking_effects(in_all_folds, self.rows.x, sources).transpose(0, 1)
-        matters = values.var(0).sum(1) > NEGLIGIBLE * self.prediction.var(0).sum()
+        variances = (values - values.mean(0)).square().mean(0)  # `var` warns if there is none.
+        matters = variances.sum(1) > NEGLIGIBLE * self.prediction.var(0).sum()
         return list(compress(sources, matters)), values[:, matters]
 
 
