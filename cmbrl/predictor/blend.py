@@ -33,6 +33,8 @@ SQUASH = 3.0
 """A squashed value stays within this many standard deviations."""
 MANY_CLASSES = 20
 """With more, trees would take far longer than the other members."""
+MORE_TREES = 1.5
+"""A factor on the trial's best number of trees. In a blend, too few cost more than too many."""
 MAX_SOURCES = 50
 """The shrinkage never falls below that for so many sources, since the next domain will differ."""
 MIN_WEIGHT = 0.05
@@ -119,14 +121,9 @@ class _Trees(_FineTrees):
         return _FineTrees(rounds, rate, depth, max_bin=4 * self.max_bin).fit(rows, splits, seed)
 
     def fixed_at(self, fit: Fit, growth: float = 1.0) -> Self:
-        """Take the geometric mean of the best number of trees and the most.
-
-        One odd domain can stop the trial at once, and in a blend too few trees cost more than too
-        many.
-        """
         if not fit.curve:
             return self
-        rounds = round((best_step(fit.curve) * growth**0.5 * self.n_estimators) ** 0.5)
+        rounds = round(MORE_TREES * best_step(fit.curve) * growth**0.5)
         return replace(self, n_estimators=min(rounds, self.n_estimators))
 
 
@@ -306,9 +303,15 @@ class BlendLearner(Learner):
 
     def averaged_with_linear(self, name: str, columns: list[int]) -> Self:
         """Give half of the weight to a linear model on those columns alone."""
-        member = Member(name, _LinearOnSome(columns=tuple(columns)))
-        mixture = replace(self.mixture, weights=[*(own / 2 for own in self.mixture.weights), 0.5])
-        return replace(self, members=[*self.members, member], mixture=mixture)
+        return self.averaged_with(Member(name, _LinearOnSome(columns=tuple(columns))), 0.5)
+
+    def averaged_with(self, member: Member, share: float) -> Self:
+        """Move that share of all the weights to a member, which may be one of these already."""
+        members = self.members + [member] * (member not in self.members)
+        weights = [(1 - share) * own for own in self.mixture.weights] + [0.0]
+        weights[members.index(member)] += share
+        mixture = replace(self.mixture, weights=weights[: len(members)])
+        return replace(self, members=members, mixture=mixture)
 
     def fit_members(self, rows: Rows, splits: Splits, seed: int) -> tuple[Blend, list[Fit]]:
         """Fit the trees in the background. The other members hold the GIL, and so take turns."""

@@ -36,6 +36,9 @@ from cmbrl.utils.runtime import CPU, torch_generator
 TRIAL_ROWS = 50_000
 MARGIN = 0.002
 """Pruning may cost this share of the error."""
+UNTUNED_SHARE = 0.25
+"""A few left-out domains are a small sample, and one odd one can stop the trees at once. So on a
+table, this share of the weight goes to the first member as it was before the trial."""
 SELECTION_PENALTY, SELECTION_PENALTY_HIGH_DIM = 0.5, 3.0
 DECAYS, DECAY_STEPS = (1.0, 0.5, 0.2), 6
 """The weights that a period may have beside the next. The total decay is capped at that of six
@@ -129,7 +132,10 @@ class Stacking:
         result = reading(*reads)
         # More rows allow more complexity, unless the domains' differences are what limits it.
         if isinstance(folds, DomainFolds):
-            return Tuned(reads, trial.settled(result, growth=1), left_out=result.out_of_fold)
+            learner, untuned = trial.settled(result, growth=1), trial.learner.members[0]
+            if rows.hints.removable:
+                learner = learner.averaged_with(untuned, UNTUNED_SHARE)
+            return Tuned(reads, learner, left_out=result.out_of_fold)
         learner = trial.settled(result, growth=final_rows / len(folds.training[0]))
         return Tuned(reads, learner, tried=result if reads == widest else None)
 

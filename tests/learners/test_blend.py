@@ -43,6 +43,33 @@ def test_few_domains_leave_the_weights_near_their_prior(sources):
     assert weights[0] == pytest.approx(0.75 / (1 + 0.09 * sources / 2), abs=0.02)
 
 
+def test_a_domain_that_no_member_can_predict_does_not_choose_the_weights():
+    """The first member is right in two domains. In the third, the other is a little less wrong."""
+    rng = np.random.default_rng(0)
+    y, noise, own = rng.normal(size=(3, len(DOMAIN)))
+    errors = np.where(DOMAIN == 2, [[10], [9]], [0.3 * noise, 0.3 * noise + own])
+    outputs = torch.tensor(y + errors).float()[..., None]
+    assert Mixture.fit(outputs, rows_of(y[:, None], y, DOMAIN), [1, 1], 50).weights[0] > 0.85
+
+
+def test_one_odd_domain_does_not_stop_the_trees():
+    """There the interaction is reversed and far larger, so the trial's first tree is its best."""
+    rng, domain = np.random.default_rng(0), np.arange(4_000) % 4
+    x = rng.normal(size=(len(domain), 3))
+    y = np.where(domain == 3, -2, 1) * np.sign(x[:, 0] * x[:, 1]) + rng.normal(0, 0.1, len(x))
+    rows = rows_of(x, y / y.std(), domain)
+    with one_thread():
+        stacking = Stacking(PredictorParams())
+        blend = stacking.tune(rows, domain_folds(rows, 4, 0), [[0, 1, 2]], len(rows), 0).learner
+    pairs = zip(blend.members, blend.mixture.weights, strict=True)
+    rounds = {own.learner.n_estimators: weight for own, weight in pairs if own.name == "trees"}
+    assert (min(rounds) < 20, rounds[200], sum(blend.mixture.weights)) == (
+        True,
+        0.25,
+        pytest.approx(1),
+    )
+
+
 def test_logits_that_are_twice_too_large_are_halved():
     rng = np.random.default_rng(0)
     odds = 2 * rng.normal(size=len(DOMAIN))

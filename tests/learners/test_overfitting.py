@@ -42,9 +42,16 @@ def test_a_blend_takes_the_same_share_of_the_other_rows_input_and_loss(blend, sh
 
 
 def test_pixels_get_noise_and_columns_and_scored_rows_get_nothing():
-    assert losses(distance, "pixels").square().mean().sqrt() == pytest.approx(0.25, abs=0.01)
+    assert losses(distance, "pixels").square().mean().sqrt() == pytest.approx(0.4, abs=0.01)
     assert not losses(distance, "columns").any()
     assert not any(losses(distance, kind, nn.Identity().eval()).any() for kind in KINDS)
+
+
+def test_the_noise_of_identified_latents_is_that_of_the_vaes_own():
+    slopes = torch.tensor([[1.0, 0], [1, 1], [0, 3]])
+    rows = replace(rows_of(np.zeros((2, 3)), [0, 1]), hints=Hints(noise=slopes.tolist()))
+    noise = rows.with_columns([1, 2]).jitter(0.5)(torch.zeros(100_000, 2), torch_generator(0))
+    torch.testing.assert_close(noise.T.cov(), (slopes @ slopes.T)[1:, 1:] / 4, atol=0.03, rtol=0)
 
 
 def test_the_luck_that_chose_a_blanket_is_not_learnt():
