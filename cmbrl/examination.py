@@ -11,12 +11,11 @@ import pandas as pd
 
 from cmbrl.concepts.reliance import ConceptShare, as_reliance_table
 from cmbrl.errors import InputError
-from cmbrl.evaluation.outside import Examined
+from cmbrl.evaluation.outside import Examined, with_baseline_shares
 from cmbrl.inputs.arguments import as_column, as_dataset, count_rows, refuse_other_order
 from cmbrl.inputs.dataset import Dataset, take
 from cmbrl.inputs.nuisance import read_by_row
 from cmbrl.inputs.predictions import Predicted, read_predictions
-from cmbrl.invariance import Invariance, invariance_of
 from cmbrl.io.arrays import from_other_libraries
 from cmbrl.io.files import write_csv
 from cmbrl.params.parse import override
@@ -58,10 +57,7 @@ class Examination:
         self.groups = pd.DataFrame(metrics["groups"] or dict.fromkeys(GROUP_COLUMNS, ()))
         self.groups = self.groups.drop(columns="nuisance", errors="ignore")
         self.scores = _score_table(metrics)
-        self.invariance: Invariance | None = None
-        if metrics["scores"] and len(examined.rows.domains) > 1:
-            self.invariance = invariance_of(examined.rows)
-        metrics["invariance"] = self.invariance and {"p_value": self.invariance.p_value}
+        self.invariance = examined.invariance
 
     def __repr__(self) -> str:
         from cmbrl.report.examination import summary_lines
@@ -191,14 +187,11 @@ def examine_rows(
 
 
 def _reliance_table(metrics: Json) -> pd.DataFrame:
-    table = as_reliance_table([ConceptShare(**own) for own in metrics["reliance"]])
     if "baseline" not in metrics:
-        return table
-    earlier = {own["nuisance"]: own for own in metrics["baseline"]["reliance"]}
-    gone = [own | {"share": 0.0} for n, own in earlier.items() if n not in set(table["nuisance"])]
-    table = as_reliance_table([ConceptShare(**own) for own in [*metrics["reliance"], *gone]])
-    shares = {nuisance: own["share"] for nuisance, own in earlier.items()}
-    return table.assign(baseline_share=table["nuisance"].map(shares).fillna(0.0))
+        return as_reliance_table([ConceptShare(**own) for own in metrics["reliance"]])
+    pairs = with_baseline_shares(metrics)
+    table = as_reliance_table([ConceptShare(**own) for own, _ in pairs])
+    return table.assign(baseline_share=[share for _, share in pairs])
 
 
 def _score_table(metrics: Json) -> pd.DataFrame:

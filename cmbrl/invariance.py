@@ -1,43 +1,18 @@
 """The invariance check on its own, for the predictions of any model."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cmbrl.errors import InputError, listing
+from cmbrl.evaluation.invariance import Invariance, invariance_of
 from cmbrl.inputs.arguments import as_column, refuse_other_order
 from cmbrl.inputs.dataset import Dataset, checked_weights
 from cmbrl.inputs.predictions import read_predictions
 from cmbrl.io.arrays import from_other_libraries
-from cmbrl.shortcuts.slopes import MIN_ROWS, compare_slopes
+from cmbrl.shortcuts.slopes import MIN_ROWS
 from cmbrl.utils.rows import Rows
 from cmbrl.utils.runtime import one_thread
-
-
-@dataclass(frozen=True, eq=False)
-class Invariance:
-    """The result of `check_invariance`.
-
-    Attributes
-    ----------
-    p_value : float
-        Small if the label follows the prediction differently in different domains.
-    statistic : float
-        Chi-squared, with `degrees` degrees of freedom, if it does not.
-    degrees : int
-        One less than the number of slopes that were compared.
-    domains : pandas.DataFrame
-        A row for each domain: its `rows`, its `groups`, whether it was `tested`, and the `slope`
-        of the label on the prediction. A calibrated model has the slope 1. Domains with under
-        ten rows, or groups, outside their largest class are pooled, and share a slope.
-    """
-
-    p_value: float
-    statistic: float
-    degrees: int
-    domains: pd.DataFrame
 
 
 @one_thread()
@@ -111,16 +86,6 @@ def check_invariance(
             f"or groups outside its largest class. The domains are {listing(rows.domains)}."
         )
     return found
-
-
-def invariance_of(rows: Rows) -> Invariance | None:
-    """Run the check on rows whose x holds the outputs. None if it cannot run."""
-    if (check := compare_slopes(rows.x, rows)) is None:
-        return None
-    domain = pd.Index(rows.domains, name="domain")[rows.u.numpy()]
-    table = pd.Series(rows.group.numpy()).groupby(domain).agg(rows="size", groups="nunique")
-    table = table.assign(tested=table.index.isin(list(check.slopes)), slope=pd.Series(check.slopes))
-    return Invariance(check.p_value, check.statistic, check.degrees, table)
 
 
 def _as_rows(prediction: Any, y: Any, domains: Any, groups: Any, classes: Any, weight: Any) -> Rows:

@@ -9,6 +9,7 @@ import pandas as pd
 from cmbrl.concepts.outside import OutsideConcepts
 from cmbrl.concepts.reliance import ConceptShare, unexplained
 from cmbrl.errors import InputError, listing
+from cmbrl.evaluation.invariance import Invariance, invariance_of
 from cmbrl.evaluation.scores import Predictions
 from cmbrl.evaluation.subgroups import local_partitions
 from cmbrl.evaluation.weak_groups import Split, WeakGroups
@@ -37,6 +38,7 @@ class Examined:
     """With the outputs as x."""
     concepts: OutsideConcepts
     groups: WeakGroups | None
+    invariance: Invariance | None
 
     @classmethod
     def of(
@@ -75,7 +77,12 @@ class Examined:
             groups = WeakGroups(scored[0], classes, _splits(concepts, found))
             metrics["groups"] = groups.scores(*scored[1:])
         metrics["notes"] = [*dataset.notes, *concepts.notes]
-        return cls(metrics, rows[0], concepts, groups)
+        invariance = invariance_of(rows[0]) if scored and len(rows[0].domains) > 1 else None
+        metrics["invariance"] = invariance and {
+            "p_value": invariance.p_value,
+            "differs": bool(invariance.p_value < params.predictor.check_level),
+        }
+        return cls(metrics, rows[0], concepts, groups, invariance)
 
     def shareable(self) -> Json:
         """Leave out of the metrics the notes, and groups whose scores could expose a few people."""
@@ -84,6 +91,16 @@ class Examined:
         local = local_partitions(dict(self.groups.partitions()), [], self.rows.group.numpy())
         groups = [own for own in self.metrics["groups"] if own["nuisance"] not in local]
         return self.metrics | {"notes": [], "groups": groups}
+
+
+def with_baseline_shares(metrics: Json) -> list[tuple[Json, float]]:
+    """List each concept of either model, with the model's share in it and the baseline's beside."""
+    earlier, own = (
+        {concept["nuisance"]: concept for concept in found["reliance"]}
+        for found in (metrics["baseline"], metrics)
+    )
+    own |= {key: concept | {"share": 0.0} for key, concept in earlier.items() if key not in own}
+    return [(own[key], earlier[key]["share"] if key in earlier else 0.0) for key in own]
 
 
 def _aligned(baseline: Predicted, predicted: Predicted) -> Predicted:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cmbrl.evaluation.outside import Examined
+from cmbrl.evaluation.outside import Examined, with_baseline_shares
 from cmbrl.report.examples import ConceptExamples
 from cmbrl.report.run_verdict import FIRST_CONCEPTS
 from cmbrl.report.templates import render
@@ -21,7 +21,6 @@ from cmbrl.report.wording import (
 from cmbrl.storage.records import Json
 
 SHOWN_GROUPS, NAMED_GROUPS = 10, 3
-CHECK_LEVEL = 0.001
 
 
 class Summary(NamedTuple):
@@ -82,9 +81,7 @@ def summary_of(metrics: Json) -> Summary:
             f"{title_of(worst)}, with {format_metric(worst['score'], metric)}."
         )
     if check := metrics["invariance"]:
-        how = (
-            "differently" if check["p_value"] < CHECK_LEVEL else "alike, as far as a test can see,"
-        )
+        how = "differently" if check["differs"] else "alike, as far as a test can see,"
         p_value = format_p(check["p_value"])
         lines.append(f"The label follows its predictions {how} in the domains ({p_value}).")
     return Summary("red" if worse else "amber", headline, [*lines, *_compared(metrics)])
@@ -137,10 +134,7 @@ def _changes(metrics: Json) -> list[tuple[str, float, float]]:
     """List each concept of either model with the baseline's share and the model's."""
     if "baseline" not in metrics:
         return []
-    both = metrics["baseline"]["reliance"], metrics["reliance"]
-    before, after = ({own["nuisance"]: own["share"] for own in found} for found in both)
-    names = {own["nuisance"]: own["name"] for found in both for own in found}
-    changes = [(name, before.get(key, 0.0), after.get(key, 0.0)) for key, name in names.items()]
+    changes = [(own["name"], share, own["share"]) for own, share in with_baseline_shares(metrics)]
     return sorted(changes, key=lambda own: -max(own[1:]))
 
 
