@@ -1,6 +1,8 @@
 """The `cmbrl` command. Only the chosen subcommand's code is imported, so `--help` is quick."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -159,11 +161,19 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
+def _spare_full_collections() -> None:
+    """Each would walk the million objects that the imports leave, and cost a short command 15%."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1_000)
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 2 for bad input or a full disk, and 1 if training diverged or a cell failed."""
     args = build_parser().parse_args(argv)
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if argv is None and args.command not in ("sweep", "ui"):  # The process ends with the command.
+        _spare_full_collections()
     from cmbrl.utils.progress import show_progress
 
     try:

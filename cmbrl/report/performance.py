@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from sklearn.metrics import roc_curve
 
 from cmbrl.evaluation.intervals import Range
 from cmbrl.evaluation.scores import Predictions, ranked_classes
@@ -65,11 +64,17 @@ def _binned_means(axes: Axes, x: Array, y: Array, rows: Predictions, kind: Range
     axes.plot([x.min(), x.max()], [x.min(), x.max()], "--", color="black", linewidth=1)
 
 
+def roc_points(p: Array, positive: Array, weight: Array) -> list[Array]:
+    """Give the rates of false and true positives. scikit-learn's takes a second to import."""
+    rank = np.unique(-p, return_inverse=True)[1] + 1
+    totals = (np.bincount(rank, weight * own).cumsum() for own in (~positive, positive))
+    return [own / own[-1] for own in totals]
+
+
 def _roc(p: Array, rows: Predictions, classes: list[int]) -> Picture:
     axes = new_plot(SIZE, "false alarms (1 - specificity)", "cases found (sensitivity)")
     for k in classes:
-        false_alarms, found, _ = roc_curve(rows.y == k, p[:, k], sample_weight=rows.weight)
-        axes.plot(false_alarms, found, color=BLUE, linewidth=1.5)
+        axes.plot(*roc_points(p[:, k], rows.y == k, rows.weight), color=BLUE, linewidth=1.5)
     axes.plot([0, 1], [0, 1], "--", color="black", linewidth=1)
     caption = (
         "ROC curve: the cases found and the false alarms at each threshold. Higher is better, and "
