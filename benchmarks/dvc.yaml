@@ -6,6 +6,7 @@ stages:
       - irm
       - figure3
       - table2
+      - celeba
       - table3
       - table3-small
       - table3-finetuned # needs a GPU
@@ -39,6 +40,7 @@ stages:
       - "null"
       - scaling
       - speed # needs an idle machine
+      - interfaces # and so does this
     do:
       wdir: ..
       cmd: python -m benchmarks ${item} --data "${data}" && python -m benchmarks pages
@@ -46,6 +48,7 @@ stages:
         - cmbrl
         - benchmarks/blanket
         - benchmarks/concepts
+        - benchmarks/interfaces.py
         - benchmarks/latents
         - benchmarks/new_domain
         - benchmarks/nuisance

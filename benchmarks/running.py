@@ -14,6 +14,7 @@ MODULES = {
     "irm": "paper.irm",
     "figure3": "paper.figure3",
     "table2": "paper.table2",
+    "celeba": "paper.celeba",
     "table3": "paper.table3",
     "table3-small": "paper.small",
     "table3-finetuned": "paper.finetuned",
@@ -47,6 +48,7 @@ MODULES = {
     "null": "blanket.null",
     "scaling": "blanket.scaling",
     "speed": "speed",
+    "interfaces": "interfaces",
 }
 """Each benchmark's module, which has a function `trials`."""
 README: dict[str, dict[str, list[str]]] = {

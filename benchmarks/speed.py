@@ -74,7 +74,7 @@ def _checkout(empty: Path) -> Path:
     return Path(subprocess.check_output([_python(), "-c", code], cwd=empty, text=True)).parents[1]
 
 
-def _measure(folder: Path, *arguments: str, **variables: str) -> Json:
+def measure_python(folder: Path, *arguments: str, **variables: str) -> Json:
     """Run Python with those arguments. The memory is the peak of the sum over its processes."""
     env = {name: value for name, value in os.environ.items() if name not in STORES} | variables
     env["CMBRL_CACHE"] = str(folder / ".cache")
@@ -100,7 +100,7 @@ def _measure(folder: Path, *arguments: str, **variables: str) -> Json:
 
 def _train(bench: Bench, folder: Path, *arguments: str) -> Json:
     options = [f"--set={key}={value}" for key, value in bench.values.items()]
-    return _measure(folder, "-m", "cmbrl", *arguments, *options, "--out=out")
+    return measure_python(folder, "-m", "cmbrl", *arguments, *options, "--out=out")
 
 
 def _write_planted(folder: Path, rows: int, columns: int, seed: int) -> tuple[str, ...]:
@@ -117,7 +117,7 @@ def _fit(bench: Bench, folder: Path, seed: int, shortcut: bool) -> Json:
     x = np.hstack([causes, rng.normal(size=(rows, 30 - causes.shape[1]))])
     x[:, -1] += shortcut * STRENGTHS[domain] * stats.zscore(y)
     np.savez(folder / "table.npz", x=x, y=y, domain=domain)
-    process = _measure(folder, "-c", FIT, json.dumps(dict(bench.values)))
+    process = measure_python(folder, "-c", FIT, json.dumps(dict(bench.values)))
     return process | json.loads((folder / "times.json").read_bytes())
 
 
@@ -131,7 +131,7 @@ def _call(before: str, timed: str, bench: Bench, folder: Path, seed: int) -> Jso
     table = table.assign(p=p, label=rng.random(rows) < p, site=np.arange(rows) % 4)
     table.to_parquet(folder / "table.parquet")
     code = CALL.format(before=before, timed=timed)
-    process = _measure(folder, "-c", code, json.dumps(dict(bench.values)))
+    process = measure_python(folder, "-c", code, json.dumps(dict(bench.values)))
     return process | json.loads((folder / "times.json").read_bytes())
 
 
@@ -163,15 +163,17 @@ def _repro(bench: Bench, folder: Path, seed: int) -> Json:
     if bench.toy:
         params["data"]["rows"] = 300
     yaml.dump(params, clone / "params.yaml")
-    return _measure(clone, "-m", "dvc", "repro", PYTHONPATH=str(clone))
+    return measure_python(clone, "-m", "dvc", "repro", PYTHONPATH=str(clone))
 
 
 def _predict(bench: Bench, folder: Path, seed: int) -> Json:
     table = pd.read_csv(bench.file("tables/heart.csv"), dtype=str)
     table.to_csv(folder / "heart.csv", index=False)
     table.sample(100, random_state=seed).to_csv(folder / "new.csv", index=False)
-    _measure(folder, "-c", SAVE_MODEL, json.dumps(dict(bench.values)))
-    return _measure(folder, "-m", "cmbrl", "predict", "model", "new.csv", "--out=predictions.csv")
+    measure_python(folder, "-c", SAVE_MODEL, json.dumps(dict(bench.values)))
+    return measure_python(
+        folder, "-m", "cmbrl", "predict", "model", "new.csv", "--out=predictions.csv"
+    )
 
 
 def _sweep(bench: Bench, folder: Path, seed: int) -> Json:

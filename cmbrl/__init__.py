@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from cmbrl.params.concepts import Concept, Words
     from cmbrl.selector import MarkovBlanketSelector
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "CMBRLClassifier",
     "CMBRLRegressor",

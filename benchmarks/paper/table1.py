@@ -19,6 +19,8 @@ def _large_batches(weight: float) -> Json:
 
 
 STEPS = 1_000
+FIVE_SEEDS = ("cmbrl", "cmbrl-paper", "erm")
+"""These get as many as in the paper, and the others three."""
 _PENALISED: Settings = [{}, {"predictor.weight": 1_000}, *map(_large_batches, (1_000, 10_000))]
 _PHASE_ONE: Settings = [
     {},
@@ -58,6 +60,8 @@ def trials(bench: Bench) -> Iterator[Trial]:
         params = bench.params(seed, full_cmnist(bench) | DOMAINBED | method | values)
         return _by_weights(bench, params) if method is CORRECTED else bench.scores(params)
 
-    for seed in bench.seeds(3):
+    for seed in bench.seeds(5):
         for name, (method, settings) in ROWS.items():
+            if seed - bench.first_seed >= 3 and not (name in FIVE_SEEDS or bench.seed_count):
+                continue
             yield from tuned(bench, {"method": name}, settings, seed, partial(run, method))

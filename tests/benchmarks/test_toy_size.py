@@ -9,6 +9,7 @@ from PIL import Image
 
 from benchmarks.__main__ import main
 from benchmarks.harness import RESULTS
+from benchmarks.interfaces import CALLS
 from benchmarks.pages.tables import Results
 from benchmarks.pages.writing import PLOTS, SOURCES, TEXTS
 from benchmarks.running import MODULES
@@ -42,6 +43,10 @@ CASES = {
     ),
     "table2": (
         {"setting": ["Smiling/Male"], "agreement": ["0.95/0.65"], "method": ["erm", "oracle"]},
+        BACKBONE,
+    ),
+    "celeba": (
+        {"setting": ["Mustache/Black_Hair"], "method": ["erm", "cmbrl with 200 labels"]},
         BACKBONE,
     ),
     "table3": (PACS | {"backbone": ["facebook/dinov2-small"]}, BACKBONE),
@@ -85,6 +90,7 @@ CASES = {
     ),
     "examine": ({"data": ["stormfront_hatecheck"], "model": ["logistic"]}, {}),
     "false-alarms": ({}, {}),
+    "interfaces": ({"work": [*CALLS, "cmbrl predict"]}, {}),
     "recovery": ({"case": ["xor", "ecoli70-0"], "selector": ["cmbrl"]}, {}),
     "null": ({"selector": ["cmbrl"]}, {}),
     "scaling": ({"selector": ["cmbrl"], "rows": [500]}, {}),
@@ -97,9 +103,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def write_celeba(folder, rng, count=400):
     (folder / "img_align_celeba").mkdir(parents=True)
     names, signs = [f"{number:06}.jpg" for number in range(count)], rng.choice([-1, 1], (count, 2))
-    lines = [f"{name} {a} {b} {b}" for name, (a, b) in zip(names, signs, strict=True)]
+    lines = [f"{name} {a} {b} {b} {b} {a}" for name, (a, b) in zip(names, signs, strict=True)]
     (folder / "list_attr_celeba.txt").write_text(
-        "\n".join([str(count), "Male Smiling Blond_Hair", *lines])
+        "\n".join([str(count), "Male Smiling Blond_Hair Mustache Black_Hair", *lines])
     )
     (folder / "identity_CelebA.txt").write_text("".join(f"{n} {n[:6]}\n" for n in names))
     for name, pair in zip(names, signs, strict=True):
