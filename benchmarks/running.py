@@ -58,7 +58,7 @@ README: dict[str, dict[str, list[str]]] = {
     "no-shortcut": {},
     "adapt-real": {},
     "table1": {"method": ["cmbrl", "cmbrl-paper", "erm"]},
-    "figure3": {"data": ["strong"], "method": ["cmbrl", "fastica"]},
+    "natural-photographs": {"data": ["Smiling/Male"], "method": ["nothing named", "by words"]},
 }
 """The benchmarks behind the README's figures, each with the rows that it needs."""
 

@@ -1,4 +1,4 @@
-"""The blocks of docs/selector.md."""
+"""The blocks on the selector."""
 
 import pandas as pd
 

@@ -1,4 +1,4 @@
-"""The blocks of docs/concepts.md and docs/examine.md."""
+"""The blocks on natural shortcuts."""
 
 import pandas as pd
 

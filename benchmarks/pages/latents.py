@@ -1,4 +1,4 @@
-"""The blocks of docs/latents.md."""
+"""The blocks on the latents."""
 
 from benchmarks.latents.reading import VARIANTS
 from benchmarks.pages.tables import Results, mean, seeds, table, where

@@ -78,10 +78,7 @@ def real(results: Results) -> str:
             "cmbrl over the pooled refit": own["with_labels"] / peers["pooled"],
         }
     )
-    rows = [[name, *map(_spelt, row)] for name, row in ratios.iterrows()]
-    rows.append(
-        ["**Geometric mean**", *(_spelt(v, "**{:.3f}**") for v in np.exp(np.log(ratios).mean()))]
-    )
+    rows: list[list[object]] = [["Geometric mean", *map(_spelt, np.exp(np.log(ratios).mean()))]]
     rows += [
         [name, *map(_spelt, ratios.agg(how))]
         for name, how in (("Median", "median"), ("Worst", "max"))
@@ -92,7 +89,7 @@ def real(results: Results) -> str:
         f"One adaptation without labels took {shares.median():.0%} of the fit's time on "
         f"the median table, and at most {shares.max():.0%}."
     )
-    return f"{table(['Table', *ratios], rows)}\n\n{note}"
+    return f"{table(['Over the tables', *ratios], rows)}\n\n{note}"
 
 
 def audit(results: Results) -> str:
@@ -146,12 +143,8 @@ def coverage(results: Results) -> str:
 def intervals(results: Results) -> str:
     found = results("intervals").drop(columns="seed").groupby(["task", "design"], sort=False).mean()
     rows = [
-        [
-            task,
-            design,
-            own.count(),
-            *(f"{own.agg(how):.1%}" for how in ("min", "mean", "max")),
-        ]
-        for (task, design), own in found.iterrows()
+        [design, own.count(), *(f"{own.agg(how):.1%}" for how in ("min", "mean", "max"))]
+        for design, part in found.groupby("design", sort=False)
+        for own in [pd.Series(part.to_numpy().ravel())]
     ]
-    return table(["Task", "Scored on", "Intervals", "Least coverage", "Mean", "Most"], rows)
+    return table(["Scored on", "Intervals", "Least coverage", "Mean", "Most"], rows)

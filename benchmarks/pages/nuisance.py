@@ -1,6 +1,6 @@
-"""The blocks of docs/nuisances.md."""
+"""The blocks on labelled shortcuts."""
 
-from benchmarks.pages.tables import Results, mean, seeds, table
+from benchmarks.pages.tables import Results, mean, table, where
 
 NAMES = {
     "plain": "cmbrl, with nothing named",
@@ -13,21 +13,15 @@ NAMES = {
 
 
 def groups(results: Results, name: str) -> str:
-    rows = [
-        [
-            f"{data.replace('/', ' / ')}, {backbone}",
-            NAMES.get(method, method),
-            labels if str(labels) != "0" else "",
-            seeds(part),
-            *(mean(part, column) for column in ("worst", "mean")),
-            f"{part['seconds'].median():.0f}",
-        ]
-        for (data, backbone, method, labels), part in results(name).groupby(
-            ["data", "backbone", "method", "labels"]
-        )
-    ]
-    header = ["Data", "Method", "Known rows", "Seeds", "Worst group", "Groups' mean", "Seconds"]
-    return table(header, rows)
+    """Give a row for each method and number of known rows, and a column for each data set."""
+    found = results(name)
+    found["data"] = found["data"].str.replace("/", " / ") + ", " + found["backbone"]
+    columns, rows = sorted(found["data"].unique()), []
+    for (method, labels), part in found.groupby(["method", "labels"], sort=False):
+        own = [where(part, data=data) for data in columns]
+        cells = [mean(each, "worst") if len(each) else "" for each in own]
+        rows.append([NAMES.get(method, method), labels if str(labels) != "0" else "", *cells])
+    return table(["Method", "Known rows", *columns], rows)
 
 
 def planted(results: Results) -> str:

@@ -1,4 +1,4 @@
-"""The blocks of docs/defaults.md."""
+"""The blocks on digits and text."""
 
 from benchmarks.pages.tables import Results, mean, seeds, table, where
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from benchmarks.pages.tables import Results, mean, seeds, table, where
+from benchmarks.paper.celeba import METHODS as HELPED
 from benchmarks.paper.figure3 import METHODS
 from benchmarks.paper.table1 import ROWS
 from benchmarks.paper.table2 import BALANCED, MAIN, NARROW, TUNED, WIDE
@@ -132,6 +133,16 @@ def table2(results: Results) -> str:
             table(["Target / spurious", "Training", "Unseen"], counts.to_numpy()),
         ]
     )
+
+
+def celeba(results: Results) -> str:
+    found = results("celeba")
+    parts = {name: where(found, setting=name) for name in SOUND_SETTINGS} | {"**Mean**": found}
+    rows = [
+        [name, *(mean(where(part, method=method), BALANCED) for method in HELPED)]
+        for name, part in parts.items()
+    ]
+    return table(["Target / spurious", *map(_named, HELPED)], rows)
 
 
 def _by_domain(rows: pd.DataFrame, domains: Sequence[str]) -> list[object]:

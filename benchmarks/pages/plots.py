@@ -1,32 +1,37 @@
 """The pictures under docs/images."""
 
-import pandas as pd
+import re
+
 from matplotlib.figure import Figure
 
 from benchmarks.blanket.graphs import ROWS
 from benchmarks.blanket.scaling import COLUMNS
-from benchmarks.pages.paper import LATENTS, READ_THE_BATCH, SELECTIONS, digits_by
-from benchmarks.pages.tables import Results
+from benchmarks.nuisance.faces import SMILING
+from benchmarks.pages.paper import LATENTS
+from benchmarks.pages.tables import Results, where
 from benchmarks.paper.figure3 import METHODS
-from cmbrl.report.figures import BLUE, GREY, png
+from cmbrl.report.figures import BLUE, GREY, ORANGE, png
 
 
-def table1_plot(results: Results) -> bytes:
-    means = {by: digits_by(results, by).groupby("method")["accuracy"].mean() for by in SELECTIONS}
-    scores = 100 * pd.DataFrame(means).sort_values("oracle")
-    scores = scores.rename({name: f"{name} (reads the batch)" for name in READ_THE_BATCH})
-    figure = Figure((8, 6.5), layout="constrained")
-    axes, places = figure.subplots(), range(len(scores))
-    for column, width, colour, label in (
-        ("training", 0.4, BLUE, "selected on the training domains"),
-        ("oracle", -0.4, GREY, "selected by an oracle"),
-    ):
-        axes.barh(places, scores[column], width, align="edge", color=colour, label=label)
-    axes.axvline(75, color="black", linewidth=0.8, linestyle="--", label="the most without colour")
-    axes.set_yticks(places, scores.index)
-    axes.set(xlabel="unseen accuracy (%)", xlim=(0, 80), ylim=(-0.7, len(scores) - 0.3))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+def reliance_plot(results: Results) -> bytes:
+    """Show what the model of smiles relies on, and what naming that does. It has no photograph."""
+    found = results("natural-photographs", data=SMILING)
+    first = where(found, method="nothing named").sort_values("seed")["first"].iloc[0]
+    shares = {name: int(share) for name, share in re.findall(r"(\w[^,]*) (\d+)%", first)}
+    worst = 100 * found.groupby("method")["worst"].mean()
+    scores = {"as trained": worst["nothing named"], "with the option": worst["by words"]}
+    figure = Figure((8, 2.1), layout="constrained")
+    panels = (
+        ("A model of smiling relies on", shares, [ORANGE] + [GREY] * 4),
+        ("Accuracy in its worst group", scores, [GREY, BLUE]),
+    )
+    for axes, (title, values, colours) in zip(figure.subplots(1, 2), panels, strict=True):
+        bars = axes.barh(list(values), list(values.values()), 0.6, color=colours)
+        axes.bar_label(bars, fmt="{:.0f}%", padding=3)
+        axes.set(xticks=[], xlim=(0, 110), frame_on=False)
+        axes.set_title(title, loc="left", fontweight="bold")
+        axes.tick_params(length=0)
+        axes.invert_yaxis()
     return png(figure)
 
 

@@ -1,5 +1,6 @@
-"""The block of docs/speed.md."""
+"""The blocks on speed."""
 
+from benchmarks.interfaces import SIZES
 from benchmarks.pages.tables import Results, mean, table, where
 from benchmarks.speed import WORK
 
@@ -11,3 +12,11 @@ def speed(results: Results) -> str:
         for work, (heading, _) in WORK.items()
     ]
     return table(["Work", "Seconds", "Peak memory, GB"], rows)
+
+
+def interfaces(results: Results) -> str:
+    rows = [
+        [f"`{work}`", *(mean(where(part, rows=size), "seconds", 2, 1) for size in SIZES)]
+        for work, part in results("interfaces").groupby("work", sort=False)
+    ]
+    return table(["Call", *(f"{size:,} rows" for size in SIZES)], rows)

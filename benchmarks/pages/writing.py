@@ -30,6 +30,7 @@ TEXTS: dict[str, Callable[[Results], str]] = {
     "irm": paper.irm,
     "figure3": paper.figure3,
     "table2": paper.table2,
+    "celeba": paper.celeba,
     "table3": paper.table3,
     "table3-small": paper.table3_small,
     "table3-finetuned": partial(paper.table3, name="table3-finetuned"),
@@ -64,6 +65,7 @@ TEXTS: dict[str, Callable[[Results], str]] = {
     "null": blanket.null,
     "scaling": lambda _: "![F1 and time against rows and columns](images/scaling.png)",
     "speed": speed.speed,
+    "interfaces": speed.interfaces,
     "headline": headline.headline,
     "audit": new_domain.audit,
     "forecast": new_domain.forecast,
@@ -82,7 +84,11 @@ SOURCES = {
 }
 """The benchmarks behind each block that is not named after its own. One that only repeats the
 figures of others names none."""
-PLOTS = {"table1": plots.table1_plot, "figure3": plots.figure3_plot, "scaling": plots.scaling_plot}
+PLOTS = {
+    "reliance": plots.reliance_plot,
+    "figure3": plots.figure3_plot,
+    "scaling": plots.scaling_plot,
+}
 
 
 def filled_pages(folder: Path) -> dict[Path, str]:

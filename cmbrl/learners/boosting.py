@@ -1,4 +1,4 @@
-"""The boosting learner: gradient-boosted trees, by CatBoost. docs/learners.md says why that one."""
+"""The boosting learner: gradient-boosted trees, by CatBoost. docs/method.md says why that one."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace

@@ -2,7 +2,7 @@
 
 A row's score says how wrong its prediction was: the log of its absolute error over its difficulty,
 or the log-odds against its class. An interval or set holds every label that scores below a
-quantile of the held-out scores. docs/uncertainty.md describes the method. In short:
+quantile of the held-out scores. docs/method.md describes the method. In short:
 
 - Left-out domains count equally, as in hierarchical conformal prediction (Lee, Barber and Willett,
   2023). Their guarantee needs infinite intervals when the domains are few. Here the mean coverage

@@ -139,7 +139,7 @@ class Advice:
     def name_nuisance(self) -> str:
         if self.data["is_table"]:
             return f"If you know of a shortcut, name its column with {code(('--nuisance', 'COL'))}."
-        return "If you know of a shortcut, name it as a nuisance, as docs/nuisances.md shows."
+        return "If you know of a shortcut, name it as a nuisance, as docs/concepts.md shows."
 
     def name_domain(self) -> str:
         if self.data["target"] and not self.given("domain"):

@@ -1,7 +1,7 @@
 """Remove the nuisances that the user named, and then search for other shortcuts.
 
 The search ranks the latents, tries remedies, and keeps the best one that the rule `accepts`.
-docs/method.md states that rule, and docs/defaults.md its evidence.
+docs/method.md states that rule, and docs/benchmarks.md its evidence.
 """
 
 from collections.abc import Iterator

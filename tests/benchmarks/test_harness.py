@@ -169,7 +169,7 @@ def test_pages_of_interrupted_benchmarks_say_what_is_missing(tmp_path):
     for path in RESULTS.glob("*.csv"):
         pd.read_csv(path, keep_default_na=False).head(1).to_csv(tmp_path / path.name, index=False)
     pages = {page.name: text for page, text in filled_pages(tmp_path).items()}
-    assert re.search(r"Seconds per table[^\n]*not measured", pages["selector.md"])
+    assert re.search(r"Seconds per table[^\n]*not measured", pages["benchmarks.md"])
     assert re.search(r"baselines on PACS[^\n]*not measured", pages["results.md"])
     assert not re.search(r"\bnan\b", "".join(pages.values()))
 

@@ -83,10 +83,12 @@ def test_repeated_people_widen_the_intervals_and_weights_move_the_scores():
 def test_numbers_get_their_errors_and_domains_the_check():
     rng = np.random.default_rng(100)
     x, site = rng.normal(size=(2_000, 2)), np.resize(["north", "south"], 2_000)
-    y = x[:, 0] * np.where(site == "north", 1, 0.2) + 0.3 * rng.normal(size=2_000)
+    y = x[:, 0] * np.where(site == "north", 1, 0.6) + 0.3 * rng.normal(size=2_000)
     found = examine(x[:, 0], x, y, domains=site)
     assert found.reliance[["name", "towards"]].to_numpy().tolist() == [["x0", "higher"]]
     assert found.invariance.p_value == check_invariance(x[:, 0], y, site).p_value < 1e-6
+    never = examine(x[:, 0], x, y, domains=site, params={"predictor.check_level": 1e-300})
+    assert ("differently" in repr(found), "differently" in repr(never)) == (True, False)
     south = found.groups.query("value == 'south' and label.isna()").iloc[0]
     assert south["worse"]
     assert south["score"] == pytest.approx(np.abs(y - x[:, 0])[site == "south"].mean())

@@ -5,6 +5,7 @@ from sklearn import metrics
 
 from cmbrl.evaluation.scores import Predictions
 from cmbrl.inputs.target import Target
+from cmbrl.report.performance import roc_points
 from tests.support import rows_of
 
 
@@ -32,3 +33,10 @@ def test_what_is_undefined_is_none_and_errors_have_the_labels_unit():
     assert (found["accuracy"], found["auroc"], found["log_loss"]) == (0, None, None)
     found = scores(rows_of(np.zeros((2, 1)), [1.0, -3.0]), torch.zeros(2, 1), Target(None, 5, 10))
     assert found["mae"] == 20
+
+
+def test_the_roc_curve_is_scikit_learns_with_ties_and_weights():
+    rng = np.random.default_rng(0)
+    p, positive, weight = rng.random(200).round(1), rng.random(200) < 0.3, rng.random(200)
+    *wanted, _ = metrics.roc_curve(positive, p, sample_weight=weight, drop_intermediate=False)
+    np.testing.assert_allclose(roc_points(p, positive, weight), wanted)

@@ -1,4 +1,4 @@
-"""The walk-through of docs/nuisances.md, on drawn pictures whose background is a shortcut."""
+"""Strike out a latent, and name a nuisance, in drawn pictures whose background is a shortcut."""
 
 import json
 import re

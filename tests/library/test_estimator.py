@@ -34,7 +34,7 @@ def test_every_method_learns_and_predicts_the_same_after_loading(method, regress
     np.testing.assert_array_equal(loaded.predict(x), model.predict(x))
     np.testing.assert_array_equal(loaded.transform(x), model.transform(x))
     suffixes = {file.suffix for file in (tmp_path / "model").iterdir()}
-    assert suffixes == {".json", ".safetensors", *[".cbm"] * (method == "boosting")}
+    assert suffixes == {".json", ".safetensors", *[".cbm"] * (method in ("boosting", "cmbrl"))}
 
 
 def test_the_blanket_names_a_tables_columns_and_nothing_else_reaches_the_prediction():

@@ -132,6 +132,9 @@ def write_models():
         marked = x.assign(marker=table["marker"])
         fit("unmixed", classifier, "cmbrl", unmixed, marked, table["ill"], table["site"])
         fit("parted", classifier, "cmbrl-paper", {}, *(arrays[n] for n in ("x", "y", "domain")))
+    if cmbrl.__version__ not in ("0.1.0", "0.2.0", "0.3.0"):
+        deleted = words | {"data.nuisance": ["words:mild"], "data.positive": "no"}
+        fit("deleted", classifier, "cmbrl", deleted, x, table["ill"], table["site"])
 
 
 def write_python_predictions():

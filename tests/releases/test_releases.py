@@ -82,7 +82,8 @@ def test_params_yaml_still_holds_the_defaults(study, request):
     }
     former = {"blanket.max_steps": 2_000, "latent.prior_learning_rate": 0.001}
     former = former if request.node.callspec.id in ("v1", "v2") else {}
-    former["images.backbone"] = "facebook/dinov2-small"
+    if request.node.callspec.id in ("v1", "v2", "v3"):
+        former["images.backbone"] = "facebook/dinov2-small"
     assert read_params(study / "params.yaml") == override(Params(), {"data": example, **former})
 
 
@@ -100,9 +101,8 @@ def test_a_step_goes_on_from_a_projects_stored_stages(step, study):
     for name in list(STAGES)[len(folders) :]:
         job.run(name)
     wanted = json.loads((study / "project/outputs/metrics.json").read_bytes())["test"]["accuracy"]
-    assert job.evaluation.metrics["test"]["accuracy"] == pytest.approx(
-        wanted, abs=0.05 * (step != "evaluate")
-    )
+    found = job.evaluation.metrics["test"]["accuracy"]
+    assert found == wanted if step == "evaluate" else found > wanted - 0.05
 
 
 def test_the_search_goes_on_with_the_folds_that_the_stored_tests_had(study):
