@@ -232,7 +232,7 @@ def _curved(rows: Rows, seed: int) -> Callable[[Tensor], Tensor] | None:
         return prediction_loss(output, rows.y[batch[0]])
 
     model = _SwitchModel(rows, torch_generator(seed, "switch"))
-    for loss, steps in ((imitation, 150), (likelihood, 300)):
+    for loss, steps in ((imitation, 150), (likelihood, 1_200)):
         schedule = Schedule("shortcut", steps, 256, 0.01)
         model, _ = crossfit(model.requires_grad_(), loss, Splits.whole(rows), schedule, seed)
     return lambda z: model.switch.to(z.device)(z).sign()
