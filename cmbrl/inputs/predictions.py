@@ -63,6 +63,14 @@ class Predicted:
         )
 
 
+def _refuse_gaps(what: str, is_bad: Array) -> None:
+    if is_bad.any():
+        raise InputError(
+            f"The {what} is missing or infinite in {is_bad.sum():,} of {len(is_bad):,} rows, first "
+            f"in row {is_bad.argmax() + 1:,} of those. Fill them in, or leave them out."
+        )
+
+
 def read_predictions(prediction: Any, y: Array | None, classes: list[Any] | None) -> Predicted:
     """Convert probabilities, classes or numbers. `classes` names the columns of probabilities."""
     prediction = from_other_libraries(prediction)
@@ -70,13 +78,13 @@ def read_predictions(prediction: Any, y: Array | None, classes: list[Any] | None
     if not values.size or values.ndim not in (1, 2):
         raise InputError(f"prediction needs a row for each row, and has the shape {values.shape}.")
     values = values.reshape(len(values), -1)
-    if pd.isna(values).any() or (y is not None and pd.isna(y).any()):
-        raise InputError("A label or a prediction is missing or infinite. Leave that row out.")
+    _refuse_gaps("prediction", pd.isna(values).any(axis=1))
+    if y is not None:
+        _refuse_gaps("label", pd.isna(y))
     if _are_classes(values, y):
         return _from_classes(values[:, 0], y)
     values = as_floats(values, "prediction")
-    if not np.isfinite(values).all():
-        raise InputError("A label or a prediction is missing or infinite. Leave that row out.")
+    _refuse_gaps("prediction", ~np.isfinite(values).all(1))
     classes = classes or _named_classes(prediction, y)
     in_unit_range = bool(((values >= 0) & (values <= 1)).all())
     if values.shape[1] == 1:

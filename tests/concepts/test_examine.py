@@ -143,7 +143,7 @@ def test_every_spelling_of_a_prediction_gives_the_same_groups():
         (lambda p, y: {"prediction": np.c_[p, 1 - p]}, "run against the labels"),
         (lambda p, y: {"prediction": np.c_[p, p]}, "add up to 1"),
         (lambda p, y: {"prediction": 0 * p + 0.3}, "the same in every row"),
-        (lambda p, y: {"prediction": p.mask(p.index == 3)}, "missing or infinite"),
+        (lambda p, y: {"prediction": p.mask(p.index == 3)}, "prediction is missing .* in row 4 "),
         (lambda p, y: {"prediction": special.logit(p)}, "two classes, so prediction must"),
         (lambda p, y: {"attributes": y.map({0: "well", 1: "ill"})}, "repeats the label"),
         (lambda p, y: {"baseline": np.c_[p, 1 - p, 0 * p], "y": None}, "One model predicts"),

@@ -335,8 +335,13 @@ def _category_keys(cells: pd.Series) -> pd.Series:
 
 def _distinct_keys(cells: pd.Series) -> tuple[Array, Array]:
     """Give the key of each distinct cell, and the position of each row's among them."""
-    of_row, distinct = to_strings(cells).array.factorize(use_na_sentinel=False)
-    texts = (str(own).strip() for own in distinct.to_numpy(object, na_value=""))
+    if isinstance(cells.dtype, pd.CategoricalDtype) and cells.dtype.categories.dtype == "str":
+        of_row, codes = pd.factorize(cells.array.codes)
+        distinct = ["" if code < 0 else cells.dtype.categories[code] for code in codes]
+    else:
+        of_row, strings = to_strings(cells).array.factorize(use_na_sentinel=False)
+        distinct = strings.to_numpy(object, na_value="")
+    texts = (str(own).strip() for own in distinct)
     keys = ["" if text.lower() in MISSING else key_of(text) for text in texts]
     return np.array(keys, dtype=object), of_row
 
