@@ -45,6 +45,8 @@ def test_every_model_predicts_what_it_did(study):
         name, wanted = stored.stem, pd.read_csv(stored)
         model = study / name if name in ("run", "adapt") else study / "models" / name
         found = predicted(model, study / IMAGES.get(name, "new.csv"), TRUST)
+        if name == "deleted":  # Its positive class is the first of `classes_`, and last in a file.
+            wanted = wanted.iloc[:, [0, 2, 1]]
         # A backbone runs in bfloat16 on some processors only.
         pd.testing.assert_frame_equal(found, wanted, atol=0.1 if name == "backbone" else 1e-4)
         load(model, trust=[TREE]).save(study / "again")
