@@ -28,7 +28,7 @@ _PHASE_ONE: Settings = [
     {"latent.size": 30, "latent.noise": 0.8},
     {"latent.prior_learning_rate": 0.001},
 ]
-_LATENTS = {"latent.encoder": "edges", "latent.identify": True}
+_LATENTS = {"latent.encoder": "x", "latent.identify": True}
 CORRECTED = {"method": "erm", "predictor.correction": True, "predictor.jitter": 0}
 ROWS: dict[str, tuple[Json, Settings]] = {
     **{name: (bounded(name, STEPS), settings) for name, settings in SETTINGS.items()},
