@@ -110,8 +110,10 @@ class ArrayReader(Reader):
         return [1, math.prod(shape[:-1]), shape[-1]]
 
     def hints(self, values: Array, setup: Setup) -> Hints:
-        if self.image_shape is None and looks_like_pixels(values):
-            return flattened_hints(values)
+        if self.image_shape is None and (widths := _widths_of(values)):
+            # Several widths may fit, so only that of a square of one channel counts as known.
+            square = (width for width in widths if width**2 == values.shape[1])
+            return Hints(channels=1, width=next(square, None))
         return super().hints(values, setup)
 
     def interface(self, wanted: Wanted, outputs: list[tuple[str, str]]) -> Json:
@@ -191,13 +193,6 @@ def _filled(values: Any) -> Matrix:
     matrix = csr_array(values).astype(float)
     matrix.data = np.nan_to_num(matrix.data)
     return matrix
-
-
-def flattened_hints(values: Array) -> Hints:
-    """Describe flattened images. Their width is known if they are square and of one channel."""
-    side = math.isqrt(values.shape[1])
-    is_square = side**2 == values.shape[1] and side in _widths_of(values)
-    return Hints(channels=1, width=side if is_square else None)
 
 
 def looks_like_pixels(values: Array, positions: list[int] | None = None) -> bool:

@@ -67,7 +67,7 @@ def _refuse_gaps(what: str, is_bad: Array) -> None:
     if is_bad.any():
         raise InputError(
             f"The {what} is missing or infinite in {is_bad.sum():,} of {len(is_bad):,} rows, first "
-            f"in row {is_bad.argmax() + 1:,} of those. Fill them in, or leave them out."
+            f"in row {is_bad.argmax() + 1:,} (counting from 1). Fill it in, or leave those out."
         )
 
 

@@ -52,10 +52,16 @@ class EdgeFeatures(nn.Module):
     """Where centring has put black, in each channel and pixel."""
     centre: Tensor
     scale: Tensor
+    filters: Tensor
+    row_windows: Tensor
+    column_windows: Tensor
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
         super().__init__()
         self.register_buffer("black", torch.zeros(shape))
+        self.register_buffer("filters", _filters(), persistent=False)
+        for name, side in zip(("row_windows", "column_windows"), shape[1:], strict=True):
+            self.register_buffer(name, _windows(min(side, MAX_SIDE)), persistent=False)
         self.count = sum(part.shape[1] for part in self._parts(self.black.view(1, -1)))
         self.register_buffer("centre", torch.zeros(self.count))
         self.register_buffer("scale", torch.ones(self.count))
@@ -101,7 +107,12 @@ class EdgeFeatures(nn.Module):
             # A tint counts as much as a change of that size in an image of average brightness.
             length = self.black.mean(0).square().mean().sqrt() * math.prod(grey.shape[2:]) ** 0.5
             pixels += [tint * length, _reduced(chroma, CHROMA_SIDE, keep_length=True)]
-        return _edges(grey), torch.cat([part.flatten(1) for part in pixels], 1)
+        return self._edges(grey), torch.cat([part.flatten(1) for part in pixels], 1)
+
+    def _edges(self, grey: Tensor) -> Tensor:
+        responses = conv2d(pad(grey, (1, 1, 1, 1), "replicate"), self.filters).relu_()
+        pooled = self.row_windows.T @ (responses @ self.column_windows)
+        return normalize(pooled.flatten(1).sqrt())
 
 
 def _reduced(images: Tensor, side: int, keep_length: bool = False) -> Tensor:
@@ -121,13 +132,11 @@ def _warped(images: Tensor, generator: torch.Generator) -> Tensor:
     return grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
-def _edges(grey: Tensor) -> Tensor:
-    angles = torch.arange(ORIENTATIONS, device=grey.device) * (2 * math.pi / ORIENTATIONS)
-    across = grey.new_tensor([[-1, 1], [-1, 1]])
-    filters = angles.cos()[:, None, None] * across + angles.sin()[:, None, None] * across.T
-    responses = conv2d(pad(grey, (1, 1, 1, 1), "replicate"), filters[:, None]).relu_()
-    rows, columns = (_windows(side).to(grey.device) for side in grey.shape[2:])
-    return normalize((rows.T @ (responses @ columns)).flatten(1).sqrt())
+def _filters() -> Tensor:
+    """Give the 2 x 2 difference along each orientation, as the weights of a convolution."""
+    angles = torch.arange(ORIENTATIONS).view(-1, 1, 1, 1) * (2 * math.pi / ORIENTATIONS)
+    across = torch.tensor([[-1.0, 1], [-1, 1]])
+    return angles.cos() * across + angles.sin() * across.T
 
 
 def _windows(side: int) -> Tensor:

@@ -89,10 +89,9 @@ class VAERepresentation:
     @property
     def encoder(self) -> str:
         """Its value of latent.encoder."""
-        architecture = self.vae.architecture
-        return (
-            "edges" if architecture.width else "xyu" if architecture.encoder_sees_context else "x"
-        )
+        if self.vae.architecture.width:
+            return "edges"
+        return "xyu" if self.vae.architecture.encoder_sees_context else "x"
 
     @property
     def count(self) -> int:
